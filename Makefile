@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+CONFIG ?= configs/base.py
+BIN := $(abspath $(VENV))/bin
+
+.PHONY: train test test-full lint docs
+
+train: $(VENV)/.run
+	"$(BIN)/python" -m maxtrn.train $(CONFIG) $(ARGS)
+
+test: $(VENV)/.dev
+	"$(BIN)/python" -m pytest -m "not slow" $(ARGS)
+
+test-full: $(VENV)/.dev
+	"$(BIN)/python" -m pytest -m slow $(ARGS)
+
+# mypy and import-linter read the unpacked wheel, where kernels/ and configs/ lie inside the package.
+lint: $(VENV)/.dev
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	rm -rf build/wheel
+	"$(BIN)/python" -m hatchling build -t wheel -d build/wheel
+	cd build/wheel && "$(BIN)/python" -m zipfile -e *.whl .
+	cd build/wheel && "$(BIN)/mypy" --config-file ../../pyproject.toml --cache-dir ../mypy maxtrn
+	cd build/wheel && "$(BIN)/lint-imports" --config ../../pyproject.toml --no-cache
+
+docs: $(VENV)/.run
+	"$(BIN)/python" -m maxtrn.config.reference > docs/config.md
+
+$(VENV)/.run: pyproject.toml
+	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
+	"$(BIN)/python" -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.run
+	"$(BIN)/python" -m pip install --quiet --editable ".[dev]"
+	touch $@

@@ -1,0 +1,208 @@
+"""Every setting, with its default, limits and documentation.
+
+These frozen dataclasses are all that inner code sees. They also generate the locked `ConfigDict`
+that recipes edit, and `docs/config.md`.
+"""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from maxtrn.config.fields import DataSpec, Names, Options, PathName, Resume, setting
+from maxtrn.registry import OBJECTIVES, OPTIMIZERS, SCHEDULES
+
+FIXED, LEARNING, BY_CONTENT = Resume.FIXED, Resume.LEARNING, Resume.BY_CONTENT
+SYNTHETIC = "synthetic"
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """Where the run lives, and what it starts from."""
+
+    dir: PathName = setting("runs/default", "Folder for checkpoints, metrics and the log.")
+    seed: int = setting(0, "Seed of the initial weights and the data order.", FIXED, least=0, below=2**32)
+    imports: Names = setting((), "Python files or modules to import first, for the parts they register.")
+    compile_cache: bool = setting(True, "Keep compiled programs on disk, so that the next start is quicker.")
+    peak_tflops: float | None = setting(
+        None, "Peak TFLOP/s of one device, for MFU. Unset: from the chip table, which has no CPUs.", above=0
+    )
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The model. A size left unset comes from the preset in `name`."""
+
+    name: str = setting("tiny", "A preset, or a registered model.", FIXED)
+    layers: int | None = setting(None, "Number of blocks.", FIXED, least=1)
+    width: int | None = setting(None, "Width of the residual stream.", FIXED, least=1)
+    heads: int | None = setting(None, "Query heads.", FIXED, least=1)
+    kv_heads: int | None = setting(None, "Key and value heads. With no preset value: `heads`.", FIXED, least=1)
+    head_dim: int | None = setting(None, "Width of a head. Unset: `width / heads`.", FIXED, least=2)
+    mlp_width: int | None = setting(None, "Hidden width of the MLP. With no preset value: `3 * width`.", FIXED, least=1)
+    vocab_size: int | None = setting(
+        None, "Rows of the embedding. With no preset value: the tokenizer's size.", FIXED, least=2
+    )
+    tie_embeddings: bool | None = setting(None, "Use the embedding as the output head.", FIXED)
+    rope_theta: float | None = setting(None, "Base of the rotary frequencies.", FIXED, above=0)
+    norm_eps: float = setting(1e-5, "Epsilon of RMSNorm.", FIXED, above=0)
+    init_std: float = setting(0.02, "Standard deviation of the initial matrices.", FIXED, above=0)
+    options: Options = setting({}, "Keyword arguments for a registered model.", FIXED)
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """What to read, and how it becomes batches."""
+
+    train: DataSpec = setting(
+        "stdlib",
+        "A file, folder, glob, registered source or `synthetic`; a list of them; or a `{path: weight}` mix.",
+        BY_CONTENT,
+    )
+    valid: DataSpec | None = setting(None, "Validation data, in the same forms. Unset: see `holdout`.", BY_CONTENT)
+    holdout: float = setting(
+        0.05, "With no `valid`, the share of `train`, from its end, to validate on. 0: none.", FIXED, least=0, below=1
+    )
+    holdout_max_tokens: int = setting(262_144, "The most tokens held out of each part of a mix.", FIXED, least=2)
+    format: str = setting(
+        "auto",
+        "How to read files. `auto` goes by their names.",
+        BY_CONTENT,
+        choices=("auto", "text", "json", "csv", "tsv", "parquet"),
+    )
+    encoding: str = setting("utf-8", "Encoding of files that have no byte-order mark.", BY_CONTENT)
+    text_field: str | None = setting(None, "The column to train on. Unset: `text`, else `input_ids`.", BY_CONTENT)
+    tokenizer: PathName = setting(
+        "bytes",
+        "`bytes`, `bpe:SIZE`, a `tokenizer.json` or its folder, a tiktoken rank file, or a hub name.",
+        BY_CONTENT,
+    )
+    tokenizer_pattern: str | None = setting(
+        None, "For a tiktoken file: `gpt2`, `cl100k`, `o200k` or a regular expression. Unset: by its size.", BY_CONTENT
+    )
+    cache_dir: PathName | None = setting(None, "Folder of the token cache. Unset: `tokens` in `$MAXTRN_CACHE`.")
+    seq_len: int = setting(128, "Tokens in a row.", FIXED, least=1)
+    batch_size: int = setting(16, "Rows a step, over all devices.", LEARNING, least=1)
+    micro_batch_size: int | None = setting(
+        None, "The most rows that one replica takes at once; the rest are accumulated. Unset: all its rows.", least=1
+    )
+    attend_across_documents: bool = setting(False, "Let documents packed in one row attend to each other.", FIXED)
+    workers: int = setting(1, "Threads that build batches.", least=1)
+    prefetch: int = setting(4, "Batches kept ready.", least=1)
+    options: Options = setting({}, "Keyword arguments for a registered source.", BY_CONTENT)
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """The loop."""
+
+    objective: str = setting("lm", "What is minimised.", FIXED, choices=OBJECTIVES)
+    steps: int = setting(300, "Optimizer steps. Raise it to extend a finished run.", LEARNING, least=1, below=2**31)
+    precision: str = setting(
+        "auto",
+        "Type of the matrix products; weights stay fp32. `auto`: bf16 where the hardware has it.",
+        LEARNING,
+        choices=("auto", "fp32", "bf16"),
+    )
+    remat: str = setting(
+        "none", "`full` recomputes each block in the backward pass, to save memory.", choices=("none", "full")
+    )
+    scan_layers: bool | None = setting(None, "Compile one block and loop over it. Unset: on GPUs only.")
+    log_every: int = setting(10, "Steps between rows of `metrics.jsonl`. The last step is always logged.", least=1)
+    eval_every: int = setting(0, "Steps between validations. 0: at the end only.", least=0)
+    max_nonfinite_steps: int = setting(5, "This many skipped steps in a row stop the run.", least=1)
+    profile_start: int = setting(0, "First step of the JAX profiler's window. 0: no profile.", least=0)
+    profile_steps: int = setting(3, "Steps in the profiler's window.", least=1)
+    tensorboard: bool = setting(True, "Write curves to `tensorboard/`.")
+    sample_prompt: str = setting("", "Start of the sample that `maxtrn train` prints at the end.")
+    sample_tokens: int = setting(120, "Length of that sample. 0: none.", least=0)
+    options: Options = setting({}, "Keyword arguments for a registered objective.", LEARNING)
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    """The update rule and its learning rate."""
+
+    name: str = setting("adamw", "The update rule.", FIXED, choices=OPTIMIZERS)
+    lr: float = setting(3e-3, "Peak learning rate.", LEARNING, least=0)
+    weight_decay: float = setting(0.1, "Decoupled decay of matrices; norms and biases have none.", LEARNING, least=0)
+    beta1: float = setting(0.9, "Decay of Adam's mean.", LEARNING, least=0, below=1)
+    beta2: float = setting(0.95, "Decay of Adam's variance.", LEARNING, least=0, below=1)
+    eps: float = setting(1e-8, "Added to Adam's denominator.", LEARNING, above=0)
+    momentum: float = setting(0.95, "Momentum of Muon and SGD.", LEARNING, least=0, below=1)
+    clip_norm: float = setting(1.0, "Largest global gradient norm. 0: no clipping.", LEARNING, least=0)
+    schedule: str = setting(
+        "cosine", "The rate after warm-up. `wsd` holds it, then decays.", LEARNING, choices=SCHEDULES
+    )
+    warmup_steps: int = setting(20, "Steps over which the rate climbs to `lr`.", LEARNING, least=0)
+    decay_fraction: float = setting(
+        0.2, "For `wsd`: the share of the steps after warm-up that decay.", LEARNING, above=0
+    )
+    min_lr_ratio: float = setting(0.1, "The rate at the last step, as a share of `lr`.", LEARNING, least=0)
+    options: Options = setting({}, "Keyword arguments for a registered optimizer.", LEARNING)
+    schedule_options: Options = setting({}, "Keyword arguments for a registered schedule.", LEARNING)
+
+
+@dataclass(frozen=True)
+class MeshConfig:
+    """How the devices are arranged. It changes speed and memory, never what is learned."""
+
+    data: int | None = setting(None, "Replicas that hold whole copies. Unset: the devices left over.", least=1)
+    fsdp: int = setting(1, "Replicas that share one copy of the weights and optimizer state.", least=1)
+    tensor: int = setting(1, "Devices that share each head, MLP and the vocabulary.", least=1)
+    context: int = setting(1, "Axis for sharding the sequence. Must be 1.", least=1)
+    stage: int = setting(1, "Axis for pipeline stages. Must be 1.", least=1)
+    expert: int = setting(1, "Axis for experts. With a dense model it acts as `data` does.", least=1)
+    cpu_devices: int | None = setting(
+        None,
+        "Devices to make of the CPU. Unset: as many as the cores, the mesh and the batch allow.",
+        least=1,
+        below=4097,
+    )
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    """When to save. A run is also saved when it ends or is stopped."""
+
+    every: int = setting(100, "Steps between checkpoints. 0: none on the way.", least=0)
+    keep: int = setting(2, "How many of the newest to keep.", least=1)
+    keep_best: bool = setting(True, "Also save and keep the one with the lowest validation loss.")
+
+
+@dataclass(frozen=True)
+class KernelsConfig:
+    """The back end of each operation. `auto` takes the best that can run; a name is obeyed or refused."""
+
+    attention: str = setting("auto", "`auto` or `xla`.")
+    norm: str = setting("auto", "`auto` or `xla`.")
+    loss: str = setting("auto", "`auto` or `xla`.")
+    loss_chunk_mib: float = setting(128.0, "Logits larger than this on one device are computed in chunks.", above=0)
+
+
+@dataclass(frozen=True)
+class Config:
+    """A whole run."""
+
+    run: RunConfig
+    model: ModelConfig
+    data: DataConfig
+    train: TrainConfig
+    optimizer: OptimizerConfig
+    mesh: MeshConfig
+    checkpoint: CheckpointConfig
+    kernels: KernelsConfig
+
+    def to_dict(self) -> dict[str, Any]:
+        """The nested form that `config.json` holds."""
+        return json.loads(json.dumps(dataclasses.asdict(self)))
+
+    def replace(self, section: str, **values: Any) -> "Config":
+        return dataclasses.replace(self, **{section: dataclasses.replace(getattr(self, section), **values)})
+
+
+SECTIONS: Mapping[str, Any] = {section.name: section.type for section in dataclasses.fields(Config)}
+FIELDS: Mapping[str, dataclasses.Field] = {
+    f"{name}.{field.name}": field for name, section in SECTIONS.items() for field in dataclasses.fields(section)
+}

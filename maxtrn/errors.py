@@ -1,0 +1,41 @@
+"""The errors that users see as one message, and the exit status of each."""
+
+import difflib
+from collections.abc import Iterable
+
+EXIT_STOPPED = 75  # EX_TEMPFAIL: stopped by a signal, safe to start again.
+
+
+class MaxtrnError(Exception):
+    """A failure whose message names the cause and the fix, so a traceback would add nothing."""
+
+    exit_status = 1
+
+
+class InputError(MaxtrnError):
+    """A config, file or argument that cannot be used."""
+
+    exit_status = 2
+
+
+class TrainingError(MaxtrnError):
+    """The input was sound but the work failed."""
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The one of `known` that is spelt most like `word`, if any comes close."""
+    return next(iter(difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)), None)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `known`, or lists them all when none is near."""
+    names = sorted(known)
+    close = nearest(word.lower(), names)
+    return f"Did you mean {close}?" if close else f"Choose from: {', '.join(names)}."
+
+
+def listing(names: Iterable[object], most: int = 12) -> str:
+    """Names for a message, cut short so that odd input cannot flood the terminal."""
+    shown = [repr(text if len(text) <= 120 else f"{text[:40]}...{text[-70:]}") for text in map(str, names)]
+    more = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + more

@@ -1,0 +1,72 @@
+"""Where caches live, and writes that leave either the old file or the whole new one."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from maxtrn.errors import InputError
+
+
+def cache_home() -> Path:
+    """`$MAXTRN_CACHE`, else `maxtrn` in the user's cache folder."""
+    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("MAXTRN_CACHE") or Path(base, "maxtrn")).expanduser().absolute()
+
+
+def make_folder(path: Path, setting: str) -> Path:
+    """Create `path` if need be; `setting` is what the user changes when that fails."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        reason = "a file has that name" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"Cannot create the folder {path}: {reason}. Set {setting} to another.") from None
+    return path
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, locked: bool = False) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once the block ends without an error.
+
+    A caller that holds a lock on `path` says `locked`: the scratch file then has a fixed name, so
+    what a killed writer left is reused instead of piling up.
+    """
+    scratch = path.with_name(f".{path.name}.{'' if locked else uuid.uuid4().hex}partial")
+    try:
+        with scratch.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def finite(value: Any) -> Any:
+    """`value` with None in place of each NaN and infinity, which JSON cannot hold."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    if hasattr(value, "tolist"):
+        return finite(value.tolist())
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    return json.dumps(finite(value), indent=indent)
+
+
+def fingerprint(*values: Any) -> str:
+    """A short, stable digest of JSON values."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]

@@ -1,0 +1,40 @@
+"""The package's logger: standard error always, and a file while a run is under way."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+FILE_ONLY = {"file_only": True}  # Pass as `extra` for a line that a progress bar already shows.
+
+
+class _StandardError(logging.Handler):
+    """Looks up sys.stderr for each line, since progress bars and notebooks replace it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "file_only", False):
+            return
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        # A closed pipe or terminal must not cost the run.
+        with contextlib.suppress(OSError):
+            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+log = logging.getLogger("maxtrn")
+log.setLevel(logging.INFO)
+log.addHandler(_StandardError())
+log.propagate = False
+
+
+@contextlib.contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    """Also append every line, with its time, to `path`."""
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        handler.close()

@@ -1,0 +1,74 @@
+"""The named parts that a config picks from, and the decorators that add to them.
+
+Built-in parts are import paths until first used, so a config is checked without loading JAX.
+"""
+
+import functools
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from maxtrn.errors import InputError, suggest
+
+Part = TypeVar("Part", bound=Callable[..., Any])
+
+
+class Registry:
+    """Parts of one kind, by name."""
+
+    def __init__(self, kind: str, module: str, **built_in: str) -> None:
+        self.kind = kind
+        self._parts: dict[str, Any] = {name: f"maxtrn.{module}{path}" for name, path in built_in.items()}
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._parts
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts)
+
+    def register(self, name: str) -> Callable[[Part], Part]:
+        """A decorator that adds a part. It replaces any of that name, so a notebook cell can be rerun."""
+        if not isinstance(name, str):
+            raise InputError(f'Give the {self.kind} a name, as in @register_{self.kind}("mine").')
+
+        def add(part: Part) -> Part:
+            self._parts[name] = part
+            return part
+
+        return add
+
+    def get(self, name: str) -> Any:
+        if name not in self._parts:
+            raise InputError(f"There is no {self.kind} named {name!r}. {suggest(name, self)}")
+        part = self._parts[name]
+        return pkgutil.resolve_name(part) if isinstance(part, str) else part
+
+    def bind(self, name: str, options: Mapping[str, Any], setting: str) -> Callable[..., Any]:
+        """The part with `options`, the value of the config key `setting`, as keyword arguments."""
+        part = self.get(name)
+        try:
+            inspect.signature(part.__init__ if inspect.isclass(part) else part).bind_partial(**options)
+        except TypeError as error:
+            raise InputError(f"{setting} does not suit the {self.kind} {name!r}: it {error}.") from None
+        return functools.partial(part, **options)
+
+
+MODELS = Registry("model", "models", llama=".llama:Llama")
+SOURCES = Registry("source", "data", stdlib=".stdlib:source_files")
+OBJECTIVES = Registry("objective", "objectives", lm=".lm:language_modelling")
+OPTIMIZERS = Registry("optimizer", "optim.optimizers", adamw=":adamw", muon=":muon", sgd=":sgd")
+SCHEDULES = Registry(
+    "schedule", "optim.schedules", cosine=":cosine", linear=":linear", constant=":constant", wsd=":wsd"
+)
+# For each operation, its back ends from the least preferred to the most.
+KERNELS = {
+    operation: Registry(f"{operation} kernel", f"kernels.{operation}", xla=":XLA")
+    for operation in ("attention", "norm", "loss")
+}
+
+register_model = MODELS.register
+register_source = SOURCES.register
+register_objective = OBJECTIVES.register
+register_optimizer = OPTIMIZERS.register
+register_schedule = SCHEDULES.register

@@ -1,0 +1,8 @@
+"""`python -m maxtrn.train`, the same as `maxtrn train`."""
+
+import sys
+
+from maxtrn.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main(["train", *sys.argv[1:]]))
