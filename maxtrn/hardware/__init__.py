@@ -1,0 +1,1 @@
+"""What each chip can do, and how JAX is started on it."""

@@ -1,0 +1,59 @@
+"""Facts about this machine that the operating system gives without JAX."""
+
+import ctypes
+import functools
+import os
+import platform
+from pathlib import Path
+
+DEVICE_FOLDER = Path("/dev")
+# A driver's device files -> (the hardware, what JAX needs to use it).
+_ACCELERATORS = {
+    "neuron[0-9]*": ("AWS Neuron devices", "maxtrn[neuron], with AWS's Neuron package index"),
+    "nvidia[0-9]*": ("NVIDIA GPUs", "jax[cuda13] or jax[cuda12], as the driver requires"),
+    "kfd": ("AMD GPUs", "JAX's ROCm plugin"),
+}
+
+
+def cores() -> int:
+    """The cores that this process may use, within a container's CPU quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limit = Path("/sys/fs/cgroup/cpu.max")
+    quota, period = limit.read_text().split() if limit.exists() else ("max", "1")
+    return count if quota == "max" else max(1, min(count, int(quota) // int(period)))
+
+
+@functools.cache
+def _cpu_info() -> dict[str, str]:
+    path = Path("/proc/cpuinfo")
+    pairs = (line.partition(":") for line in (path.read_text().splitlines() if path.exists() else []))
+    return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def cpu_name() -> str:
+    return _cpu_info().get("model name") or platform.processor() or platform.machine()
+
+
+def cpu_has_bf16() -> bool:
+    """Whether the CPU multiplies bf16 natively; without that, bf16 is slower than fp32."""
+    return bool({"avx512_bf16", "amx_bf16"} & set(_cpu_info().get("flags", "").split()))
+
+
+def installed_accelerator() -> tuple[str, str] | None:
+    """The kind of accelerator whose driver is loaded, and what to install for it."""
+    return next((found for files, found in _ACCELERATORS.items() if any(DEVICE_FOLDER.glob(files))), None)
+
+
+def keep_freed_memory() -> None:
+    """Tell glibc to reuse freed memory instead of returning it to the kernel.
+
+    XLA's CPU runtime allocates a step's temporaries afresh each step. By default those are new
+    mappings, whose every page faults in again. Only the main arena can serve blocks that large,
+    hence one arena. The user's own `MALLOC_*` variables win.
+    """
+    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
+        return
+    trim_threshold, mmap_max, arena_max = -1, -4, -8
+    mallopt = ctypes.CDLL(None).mallopt
+    for option, value in ((mmap_max, 0), (trim_threshold, -1), (arena_max, 1)):
+        mallopt(option, value)

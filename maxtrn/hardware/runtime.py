@@ -1,0 +1,77 @@
+"""Starting JAX: its devices, its compile cache, and the check that it sees the accelerators."""
+
+import contextlib
+import os
+from typing import Any
+
+import jax
+
+from maxtrn.errors import InputError
+from maxtrn.files import cache_home, make_folder
+from maxtrn.hardware import host
+from maxtrn.hardware.chips import find_chip
+
+Device = Any  # JAX exports no usable type for a device.
+
+# Whether the user chose the CPU device count, read before `start` makes a choice of its own.
+_USER_SET_CPU_DEVICES = jax.config.jax_num_cpu_devices > 0 or (
+    "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+)
+
+
+def start(cpu_devices: int = 1) -> list[Device]:
+    """All the devices. On a CPU there is one for each core, and `cpu_devices` at the least.
+
+    JAX fixes the count when it first runs; later calls return what there is.
+    """
+    if not (accelerator := host.installed_accelerator()) or _asked_for_cpu():
+        host.keep_freed_memory()
+    if cpu_devices > 1 or not _USER_SET_CPU_DEVICES:
+        with contextlib.suppress(RuntimeError):  # JAX is running already.
+            jax.config.update("jax_num_cpu_devices", max(cpu_devices, 1 if _USER_SET_CPU_DEVICES else host.cores()))
+    try:
+        devices = jax.devices()
+    except RuntimeError as error:
+        raise InputError(f"JAX could not start: {error}") from None
+    if accelerator and devices[0].platform == "cpu" and not _asked_for_cpu():
+        raise InputError(
+            f"This host has {accelerator[0]}, but JAX sees only the CPU. Install {accelerator[1]}, and check "
+            "that no *_VISIBLE_* variable hides them. To use the CPU on purpose, set JAX_PLATFORMS=cpu."
+        )
+    return devices
+
+
+def _asked_for_cpu() -> bool:
+    return (jax.config.jax_platforms or "").split(",")[0] == "cpu"
+
+
+def useful_cpu_devices() -> int:
+    """The most CPU devices that a run takes unasked."""
+    return jax.device_count() if _USER_SET_CPU_DEVICES else min(jax.device_count(), host.cores())
+
+
+def use_compile_cache(enabled: bool) -> None:
+    """Keep compiled programs on disk. A folder that the user gave JAX wins over ours."""
+    jax.config.update("jax_enable_compilation_cache", enabled)
+    if enabled and not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", str(make_folder(cache_home() / "compile", "MAXTRN_CACHE")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def best_precision(device: Device) -> str:
+    """What `train.precision=auto` means on `device`."""
+    if device.platform == "cpu":
+        return "bf16" if host.cpu_has_bf16() else "fp32"
+    # NVIDIA's bf16 units came with compute capability 8. AMD gives a name there, not a number.
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return "fp32" if major.isdigit() and int(major) < 8 else "bf16"
+
+
+def device_name(device: Device) -> str:
+    return host.cpu_name() if device.platform == "cpu" else device.device_kind
+
+
+def peak_tflops(device: Device) -> float | None:
+    """Dense bf16 TFLOP/s of one device, or None for a chip that the table lacks."""
+    chip = find_chip(device.device_kind)
+    return chip.bf16_tflops if chip else None

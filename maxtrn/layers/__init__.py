@@ -1,0 +1,24 @@
+"""Layers that name their logical axes, and so run on any mesh."""
+
+from maxtrn.layers.attention import Attention, KVCache
+from maxtrn.layers.linear import Embedding, Linear, parameter
+from maxtrn.layers.mlp import SwiGLU
+from maxtrn.layers.norm import RMSNorm
+from maxtrn.layers.probes import probe
+from maxtrn.layers.rotary import Rotation
+from maxtrn.layers.stack import Stack
+from maxtrn.parallel.layout import constrain
+
+__all__ = [
+    "Attention",
+    "Embedding",
+    "KVCache",
+    "Linear",
+    "RMSNorm",
+    "Rotation",
+    "Stack",
+    "SwiGLU",
+    "constrain",
+    "parameter",
+    "probe",
+]

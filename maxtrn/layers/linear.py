@@ -1,0 +1,58 @@
+"""Parameters with logical axes, and the two layers that are one matrix."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from maxtrn.kernels import compute
+from maxtrn.kernels.loss import cross_entropy
+from maxtrn.kernels.matmul import matmul
+from maxtrn.parallel.layout import Axes, constrain
+
+
+def parameter(value: jax.Array, axes: Axes) -> nnx.Param:
+    """A trainable array, with a logical name (or None) for each of its axes."""
+    return nnx.Param(value, logical_axes=tuple(axes))
+
+
+def axes_of(variable: nnx.Variable) -> tuple[str | None, ...]:
+    """A variable's logical axes. One that names none, as in Flax's own layers, is replicated."""
+    return variable.get_metadata().get("logical_axes", (None,) * variable.get_value().ndim)
+
+
+class Linear(nnx.Module):
+    """`[..., inputs] -> [..., outputs]`.
+
+    `axes=("embed", "mlp")` makes it column-parallel, and `("mlp", "embed")` row-parallel. The initial
+    weights are normal with deviation `std`, by default `inputs ** -0.5`.
+    """
+
+    def __init__(
+        self, inputs: int, outputs: int, axes: Axes, *, rngs: nnx.Rngs, std: float | None = None, bias: bool = False
+    ) -> None:
+        std = inputs**-0.5 if std is None else std
+        self.kernel = parameter(std * jax.random.normal(rngs.params(), (inputs, outputs)), axes)
+        self.bias = parameter(jnp.zeros(outputs), axes[1:]) if bias else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = matmul(x, self.kernel[...])
+        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+
+class Embedding(nnx.Module):
+    """A `[vocabulary, width]` table, for the way in, the way out, or both."""
+
+    def __init__(self, vocab_size: int, width: int, *, rngs: nnx.Rngs, std: float = 0.02) -> None:
+        self.table = parameter(std * jax.random.normal(rngs.params(), (vocab_size, width)), ("vocab", "embed"))
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        """`[batch, length] -> [batch, length, width]`."""
+        return constrain(self.table[...][tokens].astype(compute.activation_dtype()), "batch", "seq", "embed")
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """`[..., width] -> [..., vocabulary]`, in fp32."""
+        return matmul(hidden, self.table[...].T).astype(jnp.float32)
+
+    def losses(self, hidden: jax.Array, targets: jax.Array) -> jax.Array:
+        """Cross entropy in nats `[batch, length]`, without holding large logits whole."""
+        return cross_entropy(hidden, self.table[...], targets)

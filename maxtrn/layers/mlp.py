@@ -1,0 +1,20 @@
+"""Feed-forward layers."""
+
+import jax
+from flax import nnx
+
+from maxtrn.layers.linear import Linear
+from maxtrn.parallel.layout import constrain
+
+
+class SwiGLU(nnx.Module):
+    """`down(silu(gate(x)) * up(x))` over `[batch, length, width]`."""
+
+    def __init__(self, width: int, hidden: int, *, rngs: nnx.Rngs, std: float, out_std: float) -> None:
+        self.gate = Linear(width, hidden, ("embed", "mlp"), rngs=rngs, std=std)
+        self.up = Linear(width, hidden, ("embed", "mlp"), rngs=rngs, std=std)
+        self.down = Linear(hidden, width, ("mlp", "embed"), rngs=rngs, std=out_std)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        hidden = constrain(jax.nn.silu(self.gate(x)) * self.up(x), "batch", "seq", "mlp")
+        return constrain(self.down(hidden), "batch", "seq", "embed")

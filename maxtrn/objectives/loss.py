@@ -1,0 +1,33 @@
+"""What an objective returns: sums, to be divided once."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    """A summed loss and the weight that it was summed over, such as a count of tokens.
+
+    Sums add up across micro-batches, devices and validation batches, so every token counts the same
+    however the rows were grouped. Each of `metrics` is a sum to divide by `weight`, or a pair of a sum
+    and its own divisor.
+    """
+
+    total: Any
+    weight: Any
+    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __add__(self, other: "Loss") -> "Loss":
+        return jax.tree.map(lambda a, b: a + b, self, other)
+
+    def ratios(self) -> dict[str, tuple[Any, Any]]:
+        """`loss` and each metric, as (sum, divisor)."""
+        sums = {"loss": self.total, **self.metrics}
+        return {name: value if isinstance(value, tuple) else (value, self.weight) for name, value in sums.items()}
+
+
+Objective = Callable[[Any, Any], Loss]  # (module, batch) -> Loss
