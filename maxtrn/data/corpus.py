@@ -1,0 +1,177 @@
+"""From a config to tokens: finding the inputs, the tokenizer, the cache, and the split."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from maxtrn.config.checking import bpe_size
+from maxtrn.config.fields import DataSpec
+from maxtrn.config.schema import SYNTHETIC, Config, DataConfig
+from maxtrn.data.bpe import corpus_bpe
+from maxtrn.data.cache import cached_tokens
+from maxtrn.data.sources import Source, cache_folder, find_sources, memory_source
+from maxtrn.data.token_file import TokenFile
+from maxtrn.data.token_stream import FileStream, Stream, SyntheticStream, hold_out
+from maxtrn.data.tokenizer import ByteTokenizer, Tokenizer
+from maxtrn.data.tokenizer_files import read_tokenizer
+from maxtrn.errors import InputError, listing
+from maxtrn.logs import log
+
+_SYNTHETIC_VALID_ROWS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """One part of a mix, before it is read. `synthetic` has no sources."""
+
+    name: str
+    weight: float
+    sources: Sequence[Source]
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """One part of a mix, as tokens."""
+
+    name: str
+    weight: float
+    stream: Stream
+    files: Sequence[TokenFile]
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    tokenizer: Tokenizer
+    vocab_size: int
+    train: Sequence[Part]
+    valid: Sequence[Part]
+
+    def identity(self) -> dict[str, Any]:
+        """What a checkpoint keeps, to tell whether a later run has the same data."""
+        return {
+            split: [
+                {
+                    "name": part.name,
+                    "share": round(part.weight / sum(other.weight for other in parts), 12),
+                    "tokens": len(part.stream),
+                    "files": [[file.name, file.footer.digest] for file in part.files if file.footer.tokens],
+                }
+                for part in parts
+            ]
+            for split, parts in (("train", self.train), ("valid", self.valid))
+        }
+
+
+def find_inputs(spec: DataSpec, setting: str, config: DataConfig) -> list[Input]:
+    """A mix has a part for each weight; anything else is one part."""
+    items: Sequence[Any] = (spec,) if isinstance(spec, str) else spec
+    groups = [((name,), weight) for name, weight in items] if isinstance(items[0], tuple) else [(items, 1.0)]
+    inputs = []
+    for names, weight in groups:
+        if SYNTHETIC in names and len(names) > 1:
+            raise InputError(f"{setting} lists {SYNTHETIC} among files. Use it alone, or in a weighted mix.")
+        sources = [source for name in names if name != SYNTHETIC for source in find_sources(name, setting, config)]
+        inputs.append(Input(", ".join(names), weight, sources))
+    return inputs
+
+
+def _splits(config: DataConfig, train_rows: Any, valid_rows: Any) -> tuple[list[Input], list[Input]]:
+    def inputs(spec: DataSpec | None, setting: str, rows: Any, argument: str) -> list[Input]:
+        if rows is not None:
+            return [Input(argument, 1.0, [memory_source(rows, argument, config)])]
+        return find_inputs(spec, setting, config) if spec else []
+
+    train = inputs(config.train, "data.train", train_rows, "Trainer(data=)")
+    valid = inputs(config.valid, "data.valid", valid_rows, "Trainer(valid=)")
+    # A folder often holds its own validation file, and a score on trained text would mislead.
+    held = {source.path for part in valid for source in part.sources if source.path}
+    for index, part in enumerate(train):
+        kept = [source for source in part.sources if source.path not in held]
+        if shared := listing(source.name for source in part.sources if source.path in held):
+            if kept:
+                train[index] = dataclasses.replace(part, sources=kept)
+                log.info(f"Left out of training, as data.valid has it: {shared}")
+            else:
+                log.warning(f"data.valid and data.train both have {shared}, so validation scores trained text.")
+    return train, valid
+
+
+def _tokenizer(config: DataConfig, train: Sequence[Input]) -> Tokenizer:
+    if config.tokenizer == "bytes":
+        return ByteTokenizer()
+    if (size := bpe_size(config.tokenizer)) is None:
+        return read_tokenizer(config.tokenizer, config.tokenizer_pattern)
+    if not (sources := [source for part in train for source in part.sources]):
+        raise InputError(
+            f"data.tokenizer={config.tokenizer} has no text to train on. "
+            f"With {SYNTHETIC} data, set data.tokenizer=bytes and model.vocab_size={size}."
+        )
+    return corpus_bpe(sources, size, cache_folder(config))
+
+
+def _tokenise(sources: Sequence[Source], tokenizer: Tokenizer, config: DataConfig) -> list[TokenFile]:
+    files, announced = [], 0.0
+    for number, source in enumerate(sources, 1):
+        # A line for each large file, but not for each of thousands of small ones.
+        if due := len(sources) <= 10 or time.monotonic() - announced > 5:
+            announced = time.monotonic()
+        line = f"Tokenising {source.name}" + (f" ({number} of {len(sources)})" if len(sources) > 1 else "")
+        files.append(cached_tokens(source, tokenizer, cache_folder(config), line if due else None))
+    if blank := [file for file in files if file.footer.blank_rows]:
+        count = sum(file.footer.blank_rows for file in blank)
+        names = listing((file.name for file in blank), 3)
+        log.warning(f"Skipped {count:,} document{'s' * (count > 1)} with no text, in {names}.")
+    return files
+
+
+def read_parts(inputs: Sequence[Input], tokenizer: Tokenizer, vocab_size: int, config: DataConfig) -> list[Part]:
+    """The tokens of `inputs`, from the cache or put there now."""
+    parts = []
+    for part in inputs:
+        files = _tokenise(part.sources, tokenizer, config)
+        if files and vocab_size < tokenizer.size:
+            raise InputError(
+                f"The tokenizer gives token ids up to {tokenizer.size - 1}, beyond model.vocab_size={vocab_size}. "
+                f"Set model.vocab_size to {tokenizer.size} or more, or choose the model's own data.tokenizer."
+            )
+        for file in files:
+            if file.footer.largest_id >= vocab_size:
+                raise InputError(
+                    f"{file.name}{file.footer.largest_id_at}: the token id {file.footer.largest_id} is beyond the "
+                    f"vocabulary of {vocab_size}. Set data.tokenizer to the one that made the ids, "
+                    "or raise model.vocab_size."
+                )
+        stream: Stream = FileStream(files) if files else SyntheticStream(vocab_size)
+        if len(stream) < 2:
+            raise InputError(f"{part.name} is empty: it holds nothing to predict. Add text to it, or leave it out.")
+        parts.append(Part(part.name, part.weight, stream, files))
+    return parts
+
+
+def prepare(
+    config: Config, train_rows: Any = None, valid_rows: Any = None, tokenizer: Tokenizer | None = None
+) -> Corpus:
+    """The corpus of `config`. Rows given here replace `data.train` and `data.valid`."""
+    data = config.data
+    inputs = _splits(data, train_rows, valid_rows)
+    tokenizer = tokenizer or _tokenizer(data, inputs[0])
+    vocab_size = config.model.vocab_size or tokenizer.size
+    train, valid = (read_parts(split, tokenizer, vocab_size, data) for split in inputs)
+    if not valid and data.holdout:
+        for index, part in enumerate(train):
+            most = min(int(len(part.stream) * data.holdout), data.holdout_max_tokens)
+            most = max(2, most if part.files else min(most, _SYNTHETIC_VALID_ROWS * data.seq_len + 1))
+            if len(part.stream) - most < 2:
+                raise InputError(f"{part.name} is too short to hold out a slice. Add text, or set data.holdout=0.")
+            head, tail = hold_out(part.stream, most)
+            train[index] = dataclasses.replace(part, stream=head)
+            valid.append(dataclasses.replace(part, stream=tail))
+    return Corpus(tokenizer, vocab_size, train, valid)
+
+
+def prepare_shard(config: Config, index: int, count: int) -> list[TokenFile]:
+    """Tokenise every `count`-th input from the `index`-th on; other machines take the rest."""
+    train, valid = _splits(config.data, None, None)
+    sources = [source for part in (*train, *valid) for source in part.sources]
+    return _tokenise(sources[index::count], _tokenizer(config.data, train), config.data)

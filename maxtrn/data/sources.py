@@ -1,0 +1,95 @@
+"""Inputs, each of which becomes one entry of the token cache."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from maxtrn.config.schema import DataConfig
+from maxtrn.data.discovery import find_files
+from maxtrn.data.readers import format_of, read_file, read_rows
+from maxtrn.data.records import Piece
+from maxtrn.data.streams import reading
+from maxtrn.errors import InputError
+from maxtrn.files import cache_home, fingerprint, write_text
+from maxtrn.registry import SOURCES
+
+_REMEMBER_FROM = 2**24  # Bytes. Smaller files are quicker to hash than to keep track of.
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Documents that can be read more than once."""
+
+    name: str
+    read: Callable[[], Iterator[Piece]]
+    identify: Callable[[], str]  # A digest that changes whenever the documents may have.
+    path: Path | None = None
+    may_be_empty: bool = False
+
+
+def cache_folder(config: DataConfig) -> Path:
+    return Path(config.cache_dir).expanduser() if config.cache_dir else cache_home() / "tokens"
+
+
+def find_sources(name: str, setting: str, config: DataConfig) -> list[Source]:
+    """What one name in `data.train` or `data.valid` stands for."""
+    if name in SOURCES:
+        make = SOURCES.bind(name, {} if name == "stdlib" else config.options, "data.options")
+        return [_of_rows(make, name, config)]
+    files = find_files(name, setting, config)
+    return [
+        Source(
+            str(path),
+            functools.partial(read_file, path, config),
+            functools.cache(functools.partial(_identify_file, path, config)),
+            path.resolve(),
+            # Folders of notes or code have blank files, but a blank shard is a failed download.
+            may_be_empty=len(files) > 1 and format_of(path, config) == "text",
+        )
+        for path in files
+    ]
+
+
+def memory_source(rows: Any, name: str, config: DataConfig) -> Source:
+    if isinstance(rows, str | bytes) or (not isinstance(rows, Iterable | list) and not hasattr(rows, "columns")):
+        raise InputError(
+            f"{name} must be a list, a DataFrame or a dataset, not {rows!r:.60}. "
+            "Put a single text in a list, and a path in the config."
+        )
+    held = list(rows) if isinstance(rows, Iterator) else rows
+    return _of_rows(lambda: held, name, config)
+
+
+def _of_rows(make: Callable[[], Any], name: str, config: DataConfig) -> Source:
+    def read() -> Iterator[Piece]:
+        return read_rows(make(), name, config.text_field)
+
+    @functools.cache
+    def identify() -> str:
+        digest = hashlib.sha256()
+        for content, _, last in read():
+            text = content if isinstance(content, str) else str(content.tolist())
+            digest.update(f"{type(content).__name__} {last} {len(text)} {text}".encode(errors="surrogatepass"))
+        return digest.hexdigest()
+
+    return Source(name, read, identify)
+
+
+def _identify_file(path: Path, config: DataConfig) -> str:
+    """By content, so that a copy on another machine finds the same cache entry."""
+    with reading(path):
+        stat = path.stat()
+        seen = fingerprint(str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
+        memo = cache_folder(config) / f"{seen}.sha256"
+        digest = memo.read_text() if stat.st_size >= _REMEMBER_FROM and memo.exists() else ""
+        if len(digest) != 64:
+            with path.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+            if stat.st_size >= _REMEMBER_FROM:
+                with contextlib.suppress(OSError):  # A prepared cache may be read-only.
+                    write_text(memo, digest)
+    return fingerprint(digest, format_of(path, config), config.encoding, config.text_field)

@@ -1,0 +1,83 @@
+"""A tiktoken rank file as a `tokenizers` BPE that gives the same ids."""
+
+import base64
+from pathlib import Path
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
+
+from maxtrn.data.tokenizer import BOS, EOS
+from maxtrn.errors import InputError
+from maxtrn.logs import log
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _UPPER, _LOWER = (r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]")
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+# How each family splits text before merging. A rank file does not record it.
+PATTERNS = {
+    "gpt2": r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",
+    "cl100k": _CONTRACTION + "|" + _LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES,
+    "o200k": f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?|"
+    + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
+    + _SPACES,
+}
+# Llama 3's file has 128,000 ranks.
+_PATTERN_BY_SIZE = {50_256: "gpt2", 50_280: "gpt2", 100_256: "cl100k", 128_000: "cl100k", 199_998: "o200k"}
+
+
+def _byte_characters() -> dict[int, str]:
+    """Byte-level BPE spells a printable byte as itself, and the rest with the characters from 256 on."""
+    printable = {ord(character) for character in pre_tokenizers.ByteLevel.alphabet()}
+    others = [byte for byte in range(256) if byte not in printable]
+    return {byte: chr(256 + place) for place, byte in enumerate(others)}
+
+
+def _read_ranks(text: str, path: Path) -> dict[str, int]:
+    spelling, ranks = _byte_characters(), {}
+    for number, line in enumerate(text.splitlines(), 1):
+        if not line.strip():
+            continue
+        try:
+            token, rank = line.split()
+            if not 0 <= int(rank) < 2**24:
+                raise ValueError
+            ranks[base64.b64decode(token, validate=True).decode("latin-1").translate(spelling)] = int(rank)
+        except ValueError:
+            raise InputError(
+                f"{path}, line {number}: expected a tokenizer.json, or tiktoken's lines of base64 and a rank. "
+                "Set data.tokenizer to one of those."
+            ) from None
+    if missing := set(pre_tokenizers.ByteLevel.alphabet()) - set(ranks):
+        raise InputError(f"{path} has no rank for {len(missing)} of the 256 bytes. Copy or download it again.")
+    return ranks
+
+
+def from_ranks(text: str, path: Path, pattern: str | None) -> tokenizers.Tokenizer:
+    """The tokenizer of the rank file `text`, with BOS and EOS after its last rank."""
+    ranks = _read_ranks(text, path)
+    if not (pattern := pattern or _PATTERN_BY_SIZE.get(len(ranks))):
+        pattern = "cl100k"
+        log.warning(
+            f"{path} is no known rank file, so text is split as for cl100k. data.tokenizer_pattern changes that."
+        )
+    try:
+        splitter = tokenizers.Regex(PATTERNS.get(pattern, pattern))
+    except Exception as error:
+        raise InputError(f"data.tokenizer_pattern is not a regular expression ({error}). Correct it.") from None
+    if pattern not in PATTERNS and pattern.isidentifier():
+        raise InputError(f"data.tokenizer_pattern cannot be {pattern!r}. Choose from: {', '.join(PATTERNS)}.")
+    # tiktoken joins whichever two neighbours make the lowest rank, so every split of a token is a merge.
+    merges = [
+        (token[:at], token[at:])
+        for token in sorted(ranks, key=ranks.__getitem__)
+        for at in range(1, len(token))
+        if token[:at] in ranks and token[at:] in ranks
+    ]
+    size = max(ranks.values()) + 1
+    tokenizer = tokenizers.Tokenizer(models.BPE({**ranks, BOS: size, EOS: size + 1}, merges, ignore_merges=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(splitter, "isolated"), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([BOS, EOS])
+    return tokenizer

@@ -1,0 +1,90 @@
+"""Documents end to end, as one long sequence of tokens."""
+
+import bisect
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from maxtrn.data.token_file import Run, TokenFile
+
+
+class Stream(Protocol):
+    def __len__(self) -> int: ...
+
+    def read(self, start: int, stop: int) -> Run: ...
+
+
+class FileStream:
+    """Entries of the token cache, one after another."""
+
+    def __init__(self, files: Sequence[TokenFile]) -> None:
+        self.files = [file for file in files if file.footer.tokens]
+        self._offsets = [0, *itertools.accumulate(file.footer.tokens for file in self.files)]
+
+    def __len__(self) -> int:
+        return self._offsets[-1]
+
+    def read(self, start: int, stop: int) -> Run:
+        tokens, starts = [], []
+        for index in range(bisect.bisect(self._offsets, start) - 1, bisect.bisect_left(self._offsets, stop)):
+            offset = self._offsets[index]
+            begin = max(start, offset)
+            run = self.files[index].read(begin - offset, stop - offset)
+            tokens.append(run.tokens)
+            starts.append(run.starts + (begin - start))
+        return Run(np.concatenate(tokens), np.concatenate(starts))
+
+
+@dataclasses.dataclass(frozen=True)
+class SyntheticStream:
+    """One endless document of uniformly random ids, for benchmarks."""
+
+    vocab_size: int
+
+    def __len__(self) -> int:
+        return 2**32
+
+    def read(self, start: int, stop: int) -> Run:
+        return Run(np.random.default_rng(start).integers(self.vocab_size, size=stop - start), np.zeros(0, np.int64))
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice:
+    whole: Stream
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def read(self, start: int, stop: int) -> Run:
+        return self.whole.read(self.start + start, self.start + stop)
+
+
+def hold_out(stream: Stream, most: int) -> tuple[Stream, Stream]:
+    """`stream` split before its last `most` tokens, or at a document's start in the first half of them."""
+    at = len(stream) - most
+    starts = stream.read(at, at + max(1, most // 2)).starts
+    at += int(starts[0]) if len(starts) else 0
+    return Slice(stream, 0, at), Slice(stream, at, len(stream))
+
+
+def documents(stream: Stream, window: int = 2**16) -> Iterator[np.ndarray]:
+    """The tokens of each document, in order. A stream with no document starts gives its windows."""
+    held: list[np.ndarray] = []
+    for start in range(0, len(stream), window):
+        tokens, starts = stream.read(start, min(start + window, len(stream)))
+        if not held and not len(starts):
+            yield tokens
+            continue
+        for index, part in enumerate(np.split(tokens, starts)):
+            if index and held:
+                yield np.concatenate(held)
+                held = []
+            if len(part):
+                held.append(part)
+    if held:
+        yield np.concatenate(held)
