@@ -1,0 +1,127 @@
+"""Reading one checkpoint.
+
+`STEP/model` holds the weights and `STEP/optimizer` the rest of the state, each as an Orbax item of
+arrays by dotted name. `STEP/metadata/metadata.json` has the format version, every array's shape and
+what the trainer adds; `STEP/tokenizer/tokenizer.json` is there unless the tokenizer is bytes.
+"""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from maxtrn.data.tokenizer import Tokenizer
+from maxtrn.errors import InputError
+
+FORMAT_VERSION = 1
+METADATA, TOKENIZER = Path("metadata/metadata.json"), Path("tokenizer/tokenizer.json")
+
+
+def named_arrays(tree: Any) -> dict[str, Any]:
+    """The leaves of `tree` by dotted path, so that a checkpoint depends on no library's classes."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
+def by_item(arrays: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    items: dict[str, dict[str, Any]] = {}
+    for name, array in arrays.items():
+        items.setdefault("model" if name.startswith(("params.", "frozen.")) else "optimizer", {})[name] = array
+    return items
+
+
+def describe(array: Any) -> str:
+    return f"{array.dtype}{list(array.shape)}"
+
+
+def saved_steps(folder: Path) -> list[int]:
+    """The complete checkpoints in `folder`. Orbax gives one its plain number only once it is whole."""
+    names = os.listdir(folder) if folder.is_dir() else []
+    return sorted(int(name) for name in names if name.isascii() and name.isdigit())
+
+
+class Checkpoint:
+    """One `checkpoints/STEP` folder."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.metadata = self._json(METADATA)
+        if not isinstance(version := self.metadata.get("format_version"), int):
+            raise self._damaged("it has no format version")
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {version}, and this maxtrn reads up to {FORMAT_VERSION}. Upgrade maxtrn."
+            )
+        self.step: int = self.metadata["step"]
+
+    @classmethod
+    def newest(cls, folder: Path) -> "Checkpoint | None":
+        steps = saved_steps(folder)
+        return cls(folder / str(steps[-1])) if steps else None
+
+    @classmethod
+    def find(cls, model: str | os.PathLike[str]) -> "Checkpoint":
+        """The checkpoint `model`, or the newest of the run directory `model`."""
+        path = Path(model).expanduser()
+        if (path / METADATA.parent).is_dir() and (path / "model").is_dir():
+            return cls(path)
+        if found := cls.newest(path / "checkpoints") or cls.newest(path):
+            return found
+        problem = "holds no checkpoint" if path.exists() else "does not exist"
+        raise InputError(f"{path} {problem}. Give a run directory, or one of its checkpoints/STEP folders.")
+
+    def tokenizer(self) -> Tokenizer:
+        saved = self.metadata["tokenizer"]
+        definition = None if saved["kind"] == "bytes" else self._json(TOKENIZER)
+        return Tokenizer.restore(definition, saved["bos"], saved["eos"])
+
+    def restore(self, like: Any) -> Any:
+        """The saved values of `like`, a tree of arrays or shapes, read straight into its shardings.
+
+        The mesh that saved them plays no part. `like` may leave out the whole optimizer state.
+        """
+        import orbax.checkpoint as ocp
+
+        arrays = named_arrays(like)
+        items = by_item(arrays)
+        restored = {}
+        with ocp.StandardCheckpointer() as checkpointer:
+            for item, wanted in items.items():
+                self._check_same(by_item(self.metadata["arrays"]).get(item, {}), wanted)
+                try:
+                    shapes = jax.tree.map(ocp.utils.to_shape_dtype_struct, wanted)
+                    restored |= checkpointer.restore(self.path / item, shapes)
+                except jax.errors.JaxRuntimeError:
+                    raise  # Such as a device out of memory, which is no fault of the files.
+                except Exception as error:  # Orbax wraps read errors in a plain Exception.
+                    raise self._damaged(f"{item}: {str(error)[:200]}") from error
+        return jax.tree.structure(like).unflatten([restored[name] for name in arrays])
+
+    def _check_same(self, saved: Mapping[str, str], wanted: Mapping[str, Any]) -> None:
+        now = {name: describe(array) for name, array in wanted.items()}
+        lines = [
+            f"  {name}: {saved.get(name, 'absent')} -> {now.get(name, 'absent')}"
+            for name in sorted({*saved, *now})
+            if saved.get(name) != now.get(name)
+        ]
+        if lines:
+            shown = "\n".join(lines[:8]) + (f"\n  and {len(lines) - 8} more" if len(lines) > 8 else "")
+            raise InputError(
+                f"The arrays in {self.path} are not those of this model and optimizer:\n{shown}\n"
+                "Use the code that saved them, or train in a new run.dir."
+            )
+
+    def _json(self, name: Path) -> dict[str, Any]:
+        try:
+            return {**json.loads((self.path / name).read_bytes())}
+        except (OSError, ValueError, TypeError) as error:
+            raise self._damaged(f"{name}: {getattr(error, 'strerror', None) or error}") from None
+
+    def _damaged(self, reason: str) -> InputError:
+        return InputError(
+            f"{self.path} is damaged, or is not a maxtrn checkpoint ({reason}). "
+            "Copy it again, or move it away so that the one before it is used."
+        )

@@ -1,0 +1,29 @@
+"""`maxtrn eval`."""
+
+import argparse
+
+from maxtrn.cli.arguments import add_model, add_overrides, at_least, read_model
+from maxtrn.files import to_json
+
+_DATA_KEYS = ("text_field", "format", "encoding", "cache_dir", "micro_batch_size", "attend_across_documents")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    add_overrides(parser, f"mesh.*, or data. with one of: {', '.join(_DATA_KEYS)}")
+    parser.add_argument("--data", metavar="FILE", required=True, help="a file, folder or glob")
+    parser.add_argument("--objective", metavar="NAME", help="default: the run's")
+    parser.add_argument("--seq-len", metavar="N", type=at_least(1), help="tokens in a row; default: the run's")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    model, settings = read_model(arguments, _DATA_KEYS)
+    if arguments.seq_len:
+        settings["seq_len"] = arguments.seq_len
+    scores = model.evaluate(arguments.data, objective=arguments.objective, **settings)
+    if arguments.json:
+        print(to_json(scores))
+        return
+    for name, value in scores.items():
+        print(f"{name}: {'n/a' if value is None else round(value, 4)}")

@@ -1,0 +1,77 @@
+"""Picking the verb, and turning errors into a message and an exit status."""
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+from typing import NoReturn
+
+from maxtrn.cli.arguments import rewrite
+from maxtrn.errors import EXIT_STOPPED, InputError, MaxtrnError, suggest
+from maxtrn.version import __version__
+
+# Verb -> (module, what it does). A module has `add_arguments(parser)` and `run(arguments)`.
+VERBS = {
+    "train": ("train", "Train; continue if the run directory holds a checkpoint."),
+    "prepare": ("prepare", "Build the token cache, and show what is trained on."),
+    "eval": ("evaluate", "Score a model on a file: loss, bits per byte and perplexity."),
+    "generate": ("generate", "Print a model's continuation of a prompt."),
+    "config": ("config", "List, copy or show recipes."),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def _overview() -> str:
+    verbs = "\n".join(f"  {verb:<10}{job}" for verb, (_, job) in VERBS.items())
+    return (
+        "usage: maxtrn VERB ...\n\nTrain language models with JAX. To start: maxtrn train configs/base.py\n\n"
+        f"{verbs}\n\n`maxtrn VERB --help` gives a verb's arguments."
+    )
+
+
+def _dispatch(argv: list[str]) -> int:
+    if argv[:1] in (["-h"], ["--help"], ["help"], ["--version"]):
+        print(f"maxtrn {__version__}" if argv[0] == "--version" else _overview())
+        return 0
+    if not argv:
+        raise InputError(f"Name a verb: {', '.join(VERBS)}. See `maxtrn --help`.")
+    if argv[0] not in VERBS:
+        raise InputError(f"There is no verb {argv[0]!r}. {suggest(argv[0], VERBS)}")
+    module, job = VERBS[argv[0]]
+    verb = importlib.import_module(f"maxtrn.cli.{module}")
+    parser = _Parser(prog=f"maxtrn {argv[0]}", description=job, allow_abbrev=False)
+    verb.add_arguments(parser)
+    return verb.run(parser.parse_intermixed_args(rewrite(argv[1:]))) or 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    # Until training takes over the signals there is nothing to save, and the cache is safe to leave.
+    in_main = threading.current_thread() is threading.main_thread()
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler) if in_main else None
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except MaxtrnError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("Stopped. It is safe to start again.", file=sys.stderr)
+        return EXIT_STOPPED
+    except SystemExit as stop:
+        if not isinstance(stop.code, int):
+            raise
+        return stop.code
+    except BrokenPipeError:
+        # The reader, such as `head`, has what it wanted. Python would complain again on closing the stream.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    finally:
+        if previous is not None:
+            signal.signal(signal.SIGTERM, previous)

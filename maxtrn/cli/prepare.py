@@ -1,0 +1,57 @@
+"""`maxtrn prepare`."""
+
+import argparse
+import itertools
+import json
+import re
+
+from maxtrn.cli.arguments import add_config, at_least, read_config
+from maxtrn.errors import InputError
+from maxtrn.logs import log
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(f"expected I/N with I from 0 to N - 1, as in 0/4, not {text!r}")
+    return int(match[1]), int(match[2])
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--show", metavar="N", type=at_least(0), help="print the first N examples as JSON lines")
+    parser.add_argument("--shard", metavar="I/N", type=_shard, help="do only the I-th of N shares of the files, from 0")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.shard and arguments.show is not None:
+        raise InputError("--show needs every file. Use it without --shard.")
+    config = read_config(arguments)
+    from maxtrn.data.corpus import prepare, prepare_shard
+    from maxtrn.data.sources import cache_folder
+    from maxtrn.data.token_stream import FileStream, documents
+
+    if arguments.shard:
+        files = prepare_shard(config, *arguments.shard)
+        lines = [f"{file.name}: {file.footer.tokens:,} tokens" for file in files]
+    else:
+        corpus = prepare(config)
+        splits = (("train", corpus.train), ("valid", corpus.valid))
+        lines = [
+            f"{split}: {part.name}, {len(part.stream):,} tokens"
+            for split, parts in splits
+            for part in parts
+            if part.files
+        ]
+    report = "\n".join([*lines, f"Token cache: {cache_folder(config.data)}"])
+    if arguments.show is None:
+        print(report)
+        return
+    log.info(report)
+    # Whole documents, also those that the held-out slice takes or cuts.
+    streams = (FileStream(part.files) if part.files else part.stream for part in corpus.train)
+    for ids in itertools.islice(itertools.chain.from_iterable(map(documents, streams)), arguments.show):
+        text = corpus.tokenizer.decode(ids.tolist())
+        # A document's first token is never a target. In text that is BOS, so all of the text is.
+        supervised = text if ids[0] == corpus.tokenizer.bos else corpus.tokenizer.decode(ids[1:].tolist())
+        print(json.dumps({"text": text, "supervised": [supervised]}))

@@ -1,0 +1,32 @@
+"""`maxtrn train`."""
+
+import argparse
+import time
+
+from maxtrn.cli.arguments import add_config, printable, read_config
+from maxtrn.errors import EXIT_STOPPED
+
+add_arguments = add_config
+
+
+def run(arguments: argparse.Namespace) -> int:
+    started = time.monotonic()
+    config = read_config(arguments)
+    from maxtrn.training.trainer import Trainer
+
+    trainer = Trainer(config)
+    trainer.startup_seconds = time.monotonic() - started  # With the time that loading JAX took.
+    result = trainer.fit()
+    if result.interrupted:
+        return EXIT_STOPPED
+    figures = {"Training loss": result.loss, "Validation loss": result.val_loss, "Bits per byte": result.val_bpb}
+    for name, value in figures.items():
+        if value is not None:
+            print(f"{name}: {value:.4f}")
+    train = config.train
+    # A model of random ids has no text to show.
+    if train.sample_tokens and any(part.files for part in trainer.corpus.train):
+        sample = trainer.generate(train.sample_prompt, train.sample_tokens, seed=config.run.seed)
+        print(f"Sample:\n{printable(train.sample_prompt + sample)}\n")
+    print(f"Run directory: {printable(str(result.run_dir))}")
+    return 0

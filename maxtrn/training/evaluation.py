@@ -1,0 +1,43 @@
+"""Scoring a model on batches."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+
+from maxtrn.kernels.compute import Compute, running
+from maxtrn.models.definition import Arrays, ModelDef
+from maxtrn.objectives.loss import Loss, Objective
+from maxtrn.parallel.layout import Layout
+from maxtrn.training.step import checked
+
+Scores = dict[str, Any]
+
+
+def make_evaluator(
+    model: ModelDef, objective: Objective, layout: Layout, compute: Compute
+) -> Callable[[Arrays, Arrays, Iterable[Any]], Scores]:
+    """`evaluate(params, frozen, batches)`, which gives `loss`, `bpb`, `perplexity`, `tokens` and the objective's own.
+
+    Each is one sum over all batches divided once; it is None where there was nothing to divide by.
+    """
+
+    @jax.jit
+    def score(params: Arrays, frozen: Arrays, batch: Any) -> Loss:
+        with running(layout, compute):
+            return checked(objective(model.bind(params, frozen), batch))
+
+    def evaluate(params: Arrays, frozen: Arrays, batches: Iterable[Any]) -> Scores:
+        summed = None
+        for batch in batches:
+            # Python's floats are 64-bit; an fp32 sum would stop counting tokens at 17 million.
+            loss = jax.tree.map(float, score(params, frozen, layout.shard_batch(batch)))
+            summed = loss if summed is None else summed + loss
+        summed = summed or Loss(0.0, 0.0)
+        scores: Scores = {name: total / count if count else None for name, (total, count) in summed.ratios().items()}
+        loss = scores["loss"]
+        perplexity = None if loss is None else math.inf if loss > 700 else math.exp(loss)
+        return {"loss": loss, "bpb": None, "perplexity": perplexity, "tokens": round(summed.weight), **scores}
+
+    return evaluate

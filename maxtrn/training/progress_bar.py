@@ -1,0 +1,112 @@
+"""Showing progress: a bar in a terminal or a notebook, and plain lines anywhere else."""
+
+import collections
+import datetime
+import html
+import statistics
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from maxtrn.logs import FILE_ONLY, log
+from maxtrn.training.callbacks import Callback
+
+if TYPE_CHECKING:
+    from maxtrn.training.trainer import Trainer
+
+_REFRESH_SECONDS = 0.25
+
+
+class _TerminalBar:
+    def __init__(self, total: int) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn
+        from rich.table import Column
+
+        # Drawn only when told to: a refresh thread would compete with the step for the cores.
+        self._bar = Progress(
+            BarColumn(bar_width=None, table_column=Column(ratio=1)),
+            TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True, soft_wrap=False),
+            auto_refresh=False,
+            redirect_stdout=sys.stdout.isatty(),
+            expand=True,
+        )
+        self._task = self._bar.add_task("", total=total)
+        self._bar.start()
+
+    def show(self, step: int, text: str) -> None:
+        self._bar.update(self._task, completed=step, description=text, refresh=True)
+
+    def close(self) -> None:
+        self._bar.stop()
+
+
+class _NotebookBar:
+    """Plain HTML, which needs no widget extension and survives in the saved notebook."""
+
+    def __init__(self, total: int) -> None:
+        from IPython.display import display
+
+        self._total = total
+        self._handle = display({"text/plain": ""}, raw=True, display_id=True)
+
+    def show(self, step: int, text: str) -> None:
+        bar = f'<progress value="{step}" max="{self._total}"></progress> <code>{html.escape(text)}</code>'
+        self._handle.update({"text/html": bar, "text/plain": text}, raw=True)
+
+    def close(self) -> None:
+        pass
+
+
+def _in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel")
+
+
+def scores_text(loss: float | None, bpb: float | None) -> str:
+    return f"loss {'n/a' if loss is None else f'{loss:.4f}'}" + ("" if bpb is None else f", {bpb:.4f} bits per byte")
+
+
+class ProgressDisplay(Callback):
+    """Loss, tokens a second, MFU and time left. `train.log` gets the plain lines in any case."""
+
+    def __init__(self) -> None:
+        self._bar: _TerminalBar | _NotebookBar | None = None
+        self._recent: collections.deque[dict[str, Any]] = collections.deque(maxlen=25)
+        self._shown_at = 0.0
+
+    def on_fit_start(self, trainer: "Trainer") -> None:
+        self._recent.clear()
+        if _in_notebook():
+            self._bar = _NotebookBar(trainer.config.train.steps)
+        elif sys.stderr.isatty():
+            self._bar = _TerminalBar(trainer.config.train.steps)
+
+    def on_step_end(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
+        self._recent.append(dict(metrics))
+        if self._bar and time.monotonic() - self._shown_at > _REFRESH_SECONDS:
+            self._shown_at = time.monotonic()
+            self._bar.show(trainer.step, self._text(trainer))
+
+    def on_log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
+        if "val_loss" in row:
+            log.info(f"step {row['step']}  validation {scores_text(row['val_loss'], row['val_bpb'])}")
+        else:
+            log.info(self._text(trainer), extra=FILE_ONLY if self._bar else None)
+
+    def on_fit_end(self, trainer: "Trainer") -> None:
+        bar, self._bar = self._bar, None
+        if bar:
+            if self._recent:
+                bar.show(trainer.step, self._text(trainer))
+            bar.close()
+
+    def _text(self, trainer: "Trainer") -> str:
+        last, steps = self._recent[-1], trainer.config.train.steps
+        seconds = statistics.median(metrics["step_seconds"] for metrics in self._recent)
+        scale = last["step_seconds"] / seconds
+        mfu = "n/a" if last["mfu"] is None else f"{last['mfu'] * scale:.1%}"
+        left = datetime.timedelta(seconds=round((steps - last["step"]) * seconds))
+        speed = f"{last['tokens_per_second'] * scale:,.0f} tokens/s"
+        return f"step {last['step']}/{steps}  loss {last['loss']:.4f}  {speed}  MFU {mfu}  {left} left"

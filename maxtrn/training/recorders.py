@@ -1,0 +1,74 @@
+"""The built-in callbacks that write TensorBoard's curves and the profile."""
+
+import math
+import numbers
+import time
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from maxtrn.files import finite
+from maxtrn.logs import log
+from maxtrn.training.callbacks import Callback
+
+if TYPE_CHECKING:
+    from maxtrn.training.trainer import Trainer
+
+
+class Curves(Callback):
+    """Every number of `metrics.jsonl`, for TensorBoard."""
+
+    def __init__(self) -> None:
+        self._writer: Any = None
+
+    def on_fit_start(self, trainer: "Trainer") -> None:
+        from tensorboardX import SummaryWriter
+
+        # Points after the checkpoint are about to be written again. Files are named by the second.
+        self._writer = SummaryWriter(
+            str(trainer.directory.tensorboard),
+            purge_step=trainer.step + 1,
+            flush_secs=10,
+            filename_suffix=f".{time.time_ns()}",
+        )
+
+    def on_log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
+        for name, value in finite(row).items():
+            if name != "step" and isinstance(value, numbers.Real) and math.isfinite(value):
+                self._writer.add_scalar(name, value, row["step"])
+
+    def on_fit_end(self, trainer: "Trainer") -> None:
+        if self._writer:
+            self._writer.close()
+            self._writer = None
+
+
+class Profile(Callback):
+    """Traces the steps of `train.profile_start` and `train.profile_steps`."""
+
+    def __init__(self) -> None:
+        self._tracing = False
+
+    def on_fit_start(self, trainer: "Trainer") -> None:
+        if not any(trainer.step < step <= trainer.config.train.steps for step in self._window(trainer)):
+            log.warning("The steps still to run are outside the profiler's window. Change train.profile_start.")
+
+    def on_step_start(self, trainer: "Trainer", batch: dict[str, Any]) -> None:
+        if not self._tracing and trainer.step + 1 in self._window(trainer):
+            jax.profiler.start_trace(trainer.directory.tensorboard)
+            self._tracing = True
+
+    def on_step_end(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
+        if trainer.step + 1 not in self._window(trainer):
+            self.on_fit_end(trainer)
+
+    def on_fit_end(self, trainer: "Trainer") -> None:
+        if self._tracing:
+            self._tracing = False
+            jax.profiler.stop_trace()
+            log.info(f"Wrote a profile to {trainer.directory.tensorboard / 'plugins' / 'profile'}")
+
+    @staticmethod
+    def _window(trainer: "Trainer") -> range:
+        train = trainer.config.train
+        return range(train.profile_start, train.profile_start + train.profile_steps)

@@ -1,0 +1,67 @@
+"""Whether a checkpoint may be continued under the present config and data."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from maxtrn.checkpoint.saved import Checkpoint
+from maxtrn.config.fields import Resume
+from maxtrn.config.schema import FIELDS, Config
+from maxtrn.errors import InputError, listing
+
+_ELSEWHERE = "set another run.dir to start a new run"
+
+
+def _changes(saved: dict[str, Any], config: Config) -> dict[str, str]:
+    """For each key that differs, a line that shows how. A key newer than the checkpoint had its default."""
+    now, lines = config.to_dict(), {}
+    for key, field in FIELDS.items():
+        section, name = key.split(".")
+        default = json.loads(json.dumps({} if callable(field.default_factory) else field.default))
+        if key != "run.dir" and (before := saved[section].get(name, default)) != now[section][name]:
+            lines[key] = f"{key}: {before!r} -> {now[section][name]!r}"
+    return lines
+
+
+def _data_changes(saved: dict[str, Any], identity: dict[str, Any]) -> Iterator[str]:
+    def contents(parts: list[dict[str, Any]]) -> list[Any]:
+        return [(part["share"], part["tokens"], [digest for _, digest in part["files"]]) for part in parts]
+
+    for split, parts in identity.items():
+        if contents(saved[split]) == contents(parts):
+            continue
+        before, now = (
+            {name: digest for part in side for name, digest in part["files"]} for side in (saved[split], parts)
+        )
+        counts = (sum(part["tokens"] for part in side) for side in (saved[split], parts))
+        found = {
+            "changed": [name for name in now if before.get(name, now[name]) != now[name]],
+            "added": [name for name in now if name not in before and now[name] not in before.values()],
+            "removed": [name for name in before if name not in now and before[name] not in now.values()],
+        }
+        files = "; ".join(f"{verb} {listing(names, 5)}" for verb, names in found.items() if names)
+        yield (
+            f"data.{split}: " + "{:,} -> {:,} tokens".format(*counts) + f" ({files or 'another order, mix or split'})"
+        )
+
+
+def check_resumable(checkpoint: Checkpoint, config: Config, identity: dict[str, Any]) -> list[str]:
+    """The changes that the run can go on with, a line each. Any other is an error."""
+    if "config" not in checkpoint.metadata:
+        raise InputError(f"{checkpoint.path} was not saved by a Trainer, so {_ELSEWHERE}.")
+    changes = _changes(checkpoint.metadata["config"], config)
+
+    def refuse(why: str, lines: list[str], fix: str) -> InputError:
+        shown = "".join(f"\n  {line}" for line in lines)
+        return InputError(f"{checkpoint.path.parents[1]} {why}:{shown}\n{fix}, or {_ELSEWHERE}.")
+
+    def of_kind(kind: Resume) -> list[str]:
+        return [line for key, line in changes.items() if FIELDS[key].metadata["rules"].resume is kind]
+
+    data = list(_data_changes(checkpoint.metadata["data"], identity))
+    if refused := of_kind(Resume.FIXED) + (of_kind(Resume.BY_CONTENT) + data if data else []):
+        raise refuse("was trained with another model, data or settings", refused, "Undo the change to resume it")
+    if (learning := of_kind(Resume.LEARNING)) and config.train.steps <= checkpoint.step:
+        why = f"has already trained {checkpoint.step:,} steps, so no step is left for these changes"
+        raise refuse(why, learning, f"Raise train.steps above {checkpoint.step:,} to extend it")
+    return list(changes.values())

@@ -1,0 +1,73 @@
+"""What a run says of itself as it starts, and in `summary.json` as it ends."""
+
+import importlib.metadata
+import platform
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from maxtrn.data.corpus import Part
+from maxtrn.hardware import host, runtime
+from maxtrn.version import __version__
+
+if TYPE_CHECKING:
+    from maxtrn.training.trainer import Trainer
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain")
+
+
+def _tokens(parts: Sequence[Part]) -> str:
+    total = sum(part.weight for part in parts)
+    return "; ".join(
+        (f"{part.weight / total:.0%} " if len(parts) > 1 else "")
+        + (f"{part.name} ({len(part.stream):,} tokens)" if part.files else part.name)
+        for part in parts
+    )
+
+
+def opening(trainer: "Trainer", kernels: Mapping[str, str]) -> str:
+    config, layout, setup, corpus = trainer.config, trainer.layout, trainer.setup, trainer.corpus
+    model, data, optimizer = config.model, config.data, config.optimizer
+    epochs = config.train.steps * data.batch_size / trainer.data.rows_per_epoch
+    micro = f" in {setup.accumulation} micro-batches" if setup.accumulation > 1 else ""
+    held_out = "held out of " if corpus.valid and corpus.valid[0].files is corpus.train[0].files else ""
+    lines = {
+        "run": trainer.directory.path,
+        "devices": f"{layout.mesh.size} x {layout.device.platform} ({runtime.device_name(layout.device)})",
+        "mesh": layout.describe(),
+        "model": f"{model.name}, {setup.model.parameter_count:,} parameters: {model.layers} layers, "
+        f"width {model.width}, vocabulary {model.vocab_size:,}",
+        "precision": setup.compute.precision,
+        "kernels": ", ".join(f"{name}={choice}" for name, choice in sorted(kernels.items())) or "none dispatched",
+        "train": f"{_tokens(corpus.train)}, tokenizer {data.tokenizer}",
+        "valid": held_out + _tokens(corpus.valid) or "none",
+        "steps": f"{config.train.steps:,} of {data.batch_size} x {data.seq_len} tokens{micro}, {epochs:.2f} epochs",
+        "optimizer": f"{optimizer.name}, peak rate {optimizer.lr:g}, {optimizer.schedule} schedule",
+    }
+    return "\n".join([f"maxtrn {__version__}", *(f"  {name:<10} {value}" for name, value in lines.items())])
+
+
+def closing(trainer: "Trainer", startup_seconds: float) -> dict[str, Any]:
+    result, progress, layout = trainer.result(), trainer.progress, trainer.layout
+    names = ("steps", "loss", "val_loss", "val_bpb", "train_seconds", "tokens_per_second")
+    return {
+        **{name: result[name] for name in names},
+        "startup_seconds": startup_seconds,
+        "tokens": progress.rows * trainer.config.data.seq_len,
+        "parameters": trainer.setup.model.parameter_count,
+        "best_val_loss": progress.best_val_loss,
+        "skipped_steps": progress.skipped_steps,
+        "changes": progress.changes,
+        "versions": {
+            "maxtrn": __version__,
+            "python": platform.python_version(),
+            **{name: importlib.metadata.version(name) for name in _LIBRARIES},
+        },
+        "hardware": {
+            "platform": layout.device.platform,
+            "device": runtime.device_name(layout.device),
+            "devices": layout.mesh.size,
+            "cores": host.cores(),
+            "mesh": dict(layout.mesh.shape),
+            "precision": trainer.setup.compute.precision,
+        },
+    }
