@@ -87,7 +87,7 @@ class Checkpoint:
 
         arrays = named_arrays(like)
         items = by_item(arrays)
-        restored = {}
+        restored: dict[str, Any] = {}
         with ocp.StandardCheckpointer() as checkpointer:
             for item, wanted in items.items():
                 self._check_same(by_item(self.metadata["arrays"]).get(item, {}), wanted)
@@ -98,7 +98,7 @@ class Checkpoint:
                     raise  # Such as a device out of memory, which is no fault of the files.
                 except Exception as error:  # Orbax wraps read errors in a plain Exception.
                     raise self._damaged(f"{item}: {str(error)[:200]}") from error
-        return jax.tree.structure(like).unflatten([restored[name] for name in arrays])
+        return jax.tree.unflatten(jax.tree.structure(like), [restored[name] for name in arrays])
 
     def _check_same(self, saved: Mapping[str, str], wanted: Mapping[str, Any]) -> None:
         now = {name: describe(array) for name, array in wanted.items()}

@@ -53,7 +53,9 @@ def _walk(folder: Path, config: DataConfig) -> list[Path]:
     def fail(error: OSError) -> None:
         raise error
 
-    files, passed_over, seen = [], [], set()
+    files: list[Path] = []
+    passed_over: list[Path] = []
+    seen = set()
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
         seen.add(os.path.realpath(parent))
         # A run kept inside the data folder is not data, and a link may lead back up.

@@ -52,7 +52,7 @@ def write_tokens(file: BinaryIO, runs: Iterable[Run], footer: Footer) -> None:
             footer.dtype = tokens.dtype.str
             for target, digest, array in zip((file, waiting), digests, (tokens, starts + footer.tokens), strict=True):
                 target.write(array.tobytes())
-                digest.update(array)
+                digest.update(array.data)
             footer.tokens += len(tokens)
             footer.documents += len(starts)
         file.write(bytes(footer.starts_at - file.tell()))

@@ -44,7 +44,7 @@ def with_markers(inner: tokenizers.Tokenizer, settings: dict[str, Any]) -> Subwo
         found += [index for name in names if (index := inner.token_to_id(name)) is not None][:1]
     if not found:
         inner.add_special_tokens([EOS])
-        found = [inner.token_to_id(EOS)]
+        found = [inner.get_vocab()[EOS]]
     return SubwordTokenizer(inner, found[0], found[-1])
 
 

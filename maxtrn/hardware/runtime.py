@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from typing import Any
 
 import jax
@@ -13,10 +14,14 @@ from maxtrn.hardware.chips import find_chip
 
 Device = Any  # JAX exports no usable type for a device.
 
-# Whether the user chose the CPU device count, read before `start` makes a choice of its own.
-_USER_SET_CPU_DEVICES = jax.config.jax_num_cpu_devices > 0 or (
-    "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-)
+
+def _user_cpu_devices() -> int:
+    flag = re.search(r"xla_force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    return max(jax.config.values["jax_num_cpu_devices"], int(flag[1]) if flag else 0)
+
+
+# The count that the user gave JAX, or 0; read before `start` makes a choice of its own.
+_USER_CPU_DEVICES = _user_cpu_devices()
 
 
 def start(cpu_devices: int = 1) -> list[Device]:
@@ -26,9 +31,8 @@ def start(cpu_devices: int = 1) -> list[Device]:
     """
     if not (accelerator := host.installed_accelerator()) or _asked_for_cpu():
         host.keep_freed_memory()
-    if cpu_devices > 1 or not _USER_SET_CPU_DEVICES:
-        with contextlib.suppress(RuntimeError):  # JAX is running already.
-            jax.config.update("jax_num_cpu_devices", max(cpu_devices, 1 if _USER_SET_CPU_DEVICES else host.cores()))
+    with contextlib.suppress(RuntimeError):  # JAX is running already.
+        jax.config.update("jax_num_cpu_devices", max(cpu_devices, _USER_CPU_DEVICES or host.cores()))
     try:
         devices = jax.devices()
     except RuntimeError as error:
@@ -42,18 +46,18 @@ def start(cpu_devices: int = 1) -> list[Device]:
 
 
 def _asked_for_cpu() -> bool:
-    return (jax.config.jax_platforms or "").split(",")[0] == "cpu"
+    return (jax.config.values["jax_platforms"] or "").split(",")[0] == "cpu"
 
 
 def useful_cpu_devices() -> int:
     """The most CPU devices that a run takes unasked."""
-    return jax.device_count() if _USER_SET_CPU_DEVICES else min(jax.device_count(), host.cores())
+    return jax.device_count() if _USER_CPU_DEVICES else min(jax.device_count(), host.cores())
 
 
 def use_compile_cache(enabled: bool) -> None:
     """Keep compiled programs on disk. A folder that the user gave JAX wins over ours."""
     jax.config.update("jax_enable_compilation_cache", enabled)
-    if enabled and not jax.config.jax_compilation_cache_dir:
+    if enabled and not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(make_folder(cache_home() / "compile", "MAXTRN_CACHE")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 

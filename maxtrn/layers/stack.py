@@ -51,7 +51,7 @@ class Stack(nnx.Module):
         outputs = []
         for index in range(self.count):
             with probes.scope(f"layers.{index}"):
-                x, output = layer(x, structure.unflatten([leaf[index] for leaf in unstacked]))
+                x, output = layer(x, jax.tree.unflatten(structure, [leaf[index] for leaf in unstacked]))
                 probes.probe("output", x)
             outputs.append(output)
         return x, jax.tree.map(lambda *parts: jnp.stack(parts), *outputs)

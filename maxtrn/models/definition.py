@@ -19,7 +19,6 @@ from maxtrn.parallel.layout import Layout
 from maxtrn.registry import MODELS
 
 Arrays = dict[str, jax.Array]  # By dotted name, as in "layers.block.mlp.up.kernel".
-_KINDS = (nnx.Param, nnx.RngState, ...)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +46,8 @@ class ModelDef:
                 f"{type(module).__name__} keeps batch statistics, which would change with the mesh and the "
                 "micro-batch. Use LayerNorm or RMSNorm."
             )
-        self.module_type = type(module)
-        self._graph, params, self._rng_state, frozen = nnx.split(module, *_KINDS)
+        self.module_type: Any = type(module)
+        self._graph, params, self._rng_state, frozen = _split(module)
         self._paths = {_name(path): path for state in (params, frozen) for path, _ in nnx.to_flat_state(state)}
         self.params, self.frozen = _describe(params), _describe(frozen)
 
@@ -68,7 +67,7 @@ class ModelDef:
 
     def init(self, key: jax.Array) -> tuple[Arrays, Arrays]:
         """New trainable parameters, and the module's other variables, which training leaves alone."""
-        _, params, _, frozen = nnx.split(self._build(nnx.Rngs(key)), *_KINDS)
+        _, params, _, frozen = _split(self._build(nnx.Rngs(key)))
         return _arrays(params), _arrays(frozen)
 
     def bind(self, params: Arrays, frozen: Arrays, key: jax.Array | None = None) -> Any:
@@ -96,6 +95,10 @@ class ModelDef:
             {name: struct(name, info) for name, info in group.items()} for group in (self.params, self.frozen)
         )
         return params, frozen
+
+
+def _split(module: nnx.Module) -> Any:
+    return nnx.split(module, nnx.Param, nnx.RngState, ...)
 
 
 def _name(path: tuple[Any, ...]) -> str:

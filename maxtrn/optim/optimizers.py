@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import optax
 
 from maxtrn.config.schema import OptimizerConfig
@@ -22,22 +23,20 @@ def make_optimizer(config: OptimizerConfig, params: Parameters) -> optax.Gradien
     return optax.GradientTransformationExtraArgs(rule(config, config.lr, params).init, update)
 
 
-def _decayed(params: Parameters) -> dict[str, bool]:
-    return {name: info.is_matrix for name, info in params.items()}
+def _descend(
+    direction: optax.GradientTransformation, config: OptimizerConfig, learning_rate: Any, params: Parameters
+) -> optax.GradientTransformation:
+    """A step along `direction`, with decoupled decay of the matrices."""
+    decay = optax.add_decayed_weights(config.weight_decay, {name: info.is_matrix for name, info in params.items()})
+    return optax.chain(direction, decay, optax.scale_by_learning_rate(learning_rate))
 
 
 def adamw(config: OptimizerConfig, learning_rate: Any, params: Parameters) -> optax.GradientTransformation:
-    return optax.adamw(
-        learning_rate, config.beta1, config.beta2, config.eps, weight_decay=config.weight_decay, mask=_decayed(params)
-    )
+    return _descend(optax.scale_by_adam(config.beta1, config.beta2, config.eps), config, learning_rate, params)
 
 
 def sgd(config: OptimizerConfig, learning_rate: Any, params: Parameters) -> optax.GradientTransformation:
-    return optax.chain(
-        optax.trace(config.momentum),
-        optax.add_decayed_weights(config.weight_decay, _decayed(params)),
-        optax.scale_by_learning_rate(learning_rate),
-    )
+    return _descend(optax.trace(config.momentum), config, learning_rate, params)
 
 
 def muon(config: OptimizerConfig, learning_rate: Any, params: Parameters) -> optax.GradientTransformation:
@@ -47,20 +46,16 @@ def muon(config: OptimizerConfig, learning_rate: Any, params: Parameters) -> opt
     """
     # Left to itself optax takes the 2-D arrays, which here are the tables and the stacked norms.
     last_two = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
-    hidden = {
-        name: last_two if info.is_matrix and "vocab" not in info.axes and not name.endswith("embedding") else None
+    hidden = optax.chain(
+        optax.contrib.scale_by_muon(
+            beta=config.momentum, weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: last_two, tree)
+        ),
+        optax.stateless_with_tree_map(lambda update, _: update * 0.2 * max(update.shape[-2:]) ** 0.5),
+    )
+    # Flax's own table is named `embedding` and has no logical axes.
+    rules = {
+        name: "muon" if info.is_matrix and "vocab" not in info.axes and not name.endswith("embedding") else "adam"
         for name, info in params.items()
     }
-    return optax.chain(
-        optax.contrib.muon(
-            learning_rate,
-            beta=config.momentum,
-            eps=config.eps,
-            adam_b1=config.beta1,
-            adam_b2=config.beta2,
-            muon_weight_dimension_numbers=hidden,
-            consistent_rms=0.2,
-        ),
-        # After the rate has been applied, hence its sign; optax's own decay has no mask for Adam's part.
-        optax.add_decayed_weights(-learning_rate * config.weight_decay, _decayed(params)),
-    )
+    adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
+    return _descend(optax.partition({"muon": hidden, "adam": adam}, rules), config, learning_rate, params)

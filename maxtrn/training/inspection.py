@@ -5,37 +5,33 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from maxtrn.kernels.compute import running
 from maxtrn.layers import probes
 from maxtrn.models.definition import Arrays
-from maxtrn.parallel.layout import Layout
 from maxtrn.training.setup import Setup
 from maxtrn.training.state import TrainState
 from maxtrn.training.step import loss_and_gradients
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def gradients(setup: Setup, layout: Layout, state: TrainState, batch: Any) -> Arrays:
-    with running(layout, setup.compute):
+@functools.partial(jax.jit, static_argnums=0)
+def gradients(setup: Setup, state: TrainState, batch: Any) -> Arrays:
+    with running(setup.layout, setup.compute):
         return loss_and_gradients(setup.model, setup.objective, state, batch, setup.accumulation)[1]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _activations(setup: Setup, layout: Layout, state: TrainState, batch: Any) -> Any:
+@functools.partial(jax.jit, static_argnums=0)
+def _activations(setup: Setup, state: TrainState, batch: Any) -> Any:
     found: Arrays = {}
-    with running(layout, dataclasses.replace(setup.compute, remat="none", scan_layers=False)), probes.collecting(found):
+    with (
+        running(setup.layout, dataclasses.replace(setup.compute, remat="none", scan_layers=False)),
+        probes.collecting(found),
+    ):
         setup.objective(setup.model.bind(state.params, state.frozen), batch)
     # jit sorts a dictionary's keys, so each value brings its place in the forward pass.
     return {name: (place, value) for place, (name, value) in enumerate(found.items())}
 
 
-def activations(setup: Setup, layout: Layout, state: TrainState, batch: Any) -> Arrays:
-    found = _activations(setup, layout, state, batch)
+def activations(setup: Setup, state: TrainState, batch: Any) -> Arrays:
+    found = _activations(setup, state, batch)
     return {name: found[name][1] for name in sorted(found, key=lambda name: int(found[name][0]))}
-
-
-@jax.jit
-def all_finite(tree: Any) -> jax.Array:
-    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()

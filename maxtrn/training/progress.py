@@ -22,6 +22,23 @@ class Progress:
     best_val_loss: float | None = None
     changes: list[str] = dataclasses.field(default_factory=list)
 
+    def count(self, rows: int, tokens: int, seconds: float, loss: float, skipped: bool, *, steady: bool) -> None:
+        """Add one step."""
+        self.step += 1
+        self.rows += rows
+        self.loss = loss
+        self.train_seconds += seconds
+        self.steady_seconds += seconds * steady
+        self.steady_tokens += tokens * steady
+        self.skipped_steps += skipped
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
+
+    def result(self, run_dir: Path, seq_len: int, interrupted: bool) -> "Result":
+        tokens, seconds = self.steady_tokens or self.rows * seq_len, self.steady_seconds or self.train_seconds
+        bpb = None if self.val_loss is None else self.validation["val_bpb"]
+        speed = tokens / seconds if seconds else None
+        return Result(run_dir, self.step, self.loss, self.val_loss, bpb, speed, self.train_seconds, interrupted)
+
     @property
     def val_loss(self) -> float | None:
         """Of the present weights, if they have been validated."""

@@ -1,6 +1,5 @@
 """The built-in callbacks that write TensorBoard's curves and the profile."""
 
-import math
 import numbers
 import time
 from typing import TYPE_CHECKING, Any
@@ -20,21 +19,20 @@ class Curves(Callback):
 
     def __init__(self) -> None:
         self._writer: Any = None
+        self._first_step = 0
 
     def on_fit_start(self, trainer: "Trainer") -> None:
-        from tensorboardX import SummaryWriter
-
-        # Points after the checkpoint are about to be written again. Files are named by the second.
-        self._writer = SummaryWriter(
-            str(trainer.directory.tensorboard),
-            purge_step=trainer.step + 1,
-            flush_secs=10,
-            filename_suffix=f".{time.time_ns()}",
-        )
+        self._first_step = trainer.step + 1
 
     def on_log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
+        if self._writer is None:
+            from tensorboardX import SummaryWriter  # Slow to import, so it waits until training is under way.
+
+            # Points after the checkpoint are being written again. Files are otherwise named by the second.
+            folder, suffix = str(trainer.directory.tensorboard), f".{time.time_ns()}"
+            self._writer = SummaryWriter(folder, purge_step=self._first_step, flush_secs=10, filename_suffix=suffix)
         for name, value in finite(row).items():
-            if name != "step" and isinstance(value, numbers.Real) and math.isfinite(value):
+            if name != "step" and isinstance(value, numbers.Real):
                 self._writer.add_scalar(name, value, row["step"])
 
     def on_fit_end(self, trainer: "Trainer") -> None:

@@ -2,14 +2,25 @@
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from maxtrn.checkpoint.saved import Checkpoint
+from maxtrn.config.checking import bpe_size
 from maxtrn.config.fields import Resume
 from maxtrn.config.schema import FIELDS, Config
+from maxtrn.data.tokenizer import Tokenizer
 from maxtrn.errors import InputError, listing
 
 _ELSEWHERE = "set another run.dir to start a new run"
+
+
+def trained_bpe(checkpoints: Path, config: Config) -> Tokenizer | None:
+    """A resumed run keeps its own BPE, whatever training one again would give."""
+    found = Checkpoint.newest(checkpoints) if bpe_size(config.data.tokenizer) else None
+    if found and "config" in found.metadata and found.metadata["config"]["data"]["tokenizer"] == config.data.tokenizer:
+        return found.tokenizer()
+    return None
 
 
 def _changes(saved: dict[str, Any], config: Config) -> dict[str, str]:

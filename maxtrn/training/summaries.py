@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from maxtrn.data.corpus import Part
@@ -24,7 +24,16 @@ def _tokens(parts: Sequence[Part]) -> str:
     )
 
 
-def opening(trainer: "Trainer", kernels: Mapping[str, str]) -> str:
+def _changed(changes: Sequence[str]) -> str:
+    return " Changed settings:" * bool(changes) + "".join(f"\n  {line}" for line in changes)
+
+
+def already_finished(trainer: "Trainer", changes: Sequence[str]) -> str:
+    done = f"{trainer.directory.path} has finished its {trainer.step:,} steps, so nothing was trained now."
+    return f"{done} Raise train.steps to extend it, or set another run.dir.{_changed(changes)}"
+
+
+def opening(trainer: "Trainer", changes: Sequence[str]) -> str:
     config, layout, setup, corpus = trainer.config, trainer.layout, trainer.setup, trainer.corpus
     model, data, optimizer = config.model, config.data, config.optimizer
     epochs = config.train.steps * data.batch_size / trainer.data.rows_per_epoch
@@ -37,21 +46,23 @@ def opening(trainer: "Trainer", kernels: Mapping[str, str]) -> str:
         "model": f"{model.name}, {setup.model.parameter_count:,} parameters: {model.layers} layers, "
         f"width {model.width}, vocabulary {model.vocab_size:,}",
         "precision": setup.compute.precision,
-        "kernels": ", ".join(f"{name}={choice}" for name, choice in sorted(kernels.items())) or "none dispatched",
+        "kernels": ", ".join(f"{name}={choice}" for name, choice in sorted(trainer.kernels.items()))
+        or "none dispatched",
         "train": f"{_tokens(corpus.train)}, tokenizer {data.tokenizer}",
         "valid": held_out + _tokens(corpus.valid) or "none",
         "steps": f"{config.train.steps:,} of {data.batch_size} x {data.seq_len} tokens{micro}, {epochs:.2f} epochs",
         "optimizer": f"{optimizer.name}, peak rate {optimizer.lr:g}, {optimizer.schedule} schedule",
     }
-    return "\n".join([f"maxtrn {__version__}", *(f"  {name:<10} {value}" for name, value in lines.items())])
+    resuming = [f"Resuming from step {trainer.step:,}.{_changed(changes)}"] if trainer.step else []
+    return "\n".join([f"maxtrn {__version__}", *(f"  {name:<10} {value}" for name, value in lines.items()), *resuming])
 
 
-def closing(trainer: "Trainer", startup_seconds: float) -> dict[str, Any]:
+def closing(trainer: "Trainer") -> dict[str, Any]:
     result, progress, layout = trainer.result(), trainer.progress, trainer.layout
     names = ("steps", "loss", "val_loss", "val_bpb", "train_seconds", "tokens_per_second")
     return {
         **{name: result[name] for name in names},
-        "startup_seconds": startup_seconds,
+        "startup_seconds": trainer.startup_seconds,
         "tokens": progress.rows * trainer.config.data.seq_len,
         "parameters": trainer.setup.model.parameter_count,
         "best_val_loss": progress.best_val_loss,

@@ -1,0 +1,189 @@
+"""The training loop: step, log, validate, save."""
+
+import contextlib
+import math
+import signal
+import time
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from maxtrn.data.packing import Batch
+from maxtrn.errors import EXIT_STOPPED
+from maxtrn.files import to_json, write_text
+from maxtrn.logs import log, logging_to
+from maxtrn.training import summaries
+from maxtrn.training.callbacks import Callback
+from maxtrn.training.interrupts import Interrupts
+from maxtrn.training.progress_bar import ProgressDisplay
+from maxtrn.training.recorders import Curves, Profile
+from maxtrn.training.run_state import RunState
+
+if TYPE_CHECKING:
+    from maxtrn.training.trainer import Trainer
+
+Metrics = dict[str, Any]
+
+
+class Loop:
+    """One call of `Trainer.fit()` or `Trainer.steps()`."""
+
+    def __init__(self, trainer: "Trainer", run: RunState, interrupts: Interrupts) -> None:
+        self._trainer, self._run, self._interrupts = trainer, run, interrupts
+        self._config = config = trainer.config
+        self._hooks: list[Callback] = [*trainer.callbacks, ProgressDisplay()]
+        self._hooks += [Curves()] if config.train.tensorboard else []
+        self._hooks += [Profile()] if config.train.profile_start else []
+        self._unlogged: Metrics | None = None
+        self._warm = self.stopping = self.active = False
+
+    def steps(self) -> Generator[Metrics, None, None]:
+        trainer, run, interrupts = self._trainer, self._run, self._interrupts
+        with interrupts.deferred(), trainer.directory.locked(trainer.close):
+            run.refresh()
+            if self._finished() and trainer.directory.read_summary().get("steps") == trainer.step:
+                log.info(summaries.already_finished(trainer, run.changes))
+                return
+            with self._session(), contextlib.closing(trainer.data.batches(run.progress.rows)) as batches:
+                try:
+                    self._do_what_is_due()  # A stop during validation leaves it undone.
+                    while not (self._finished() or interrupts.received):
+                        metrics = self._take_step(batches)
+                        self._do_what_is_due()
+                        with interrupts.released(trainer.close):
+                            yield metrics
+                except GeneratorExit:
+                    pass  # The caller left its loop, which is one more way to stop and save.
+                except KeyboardInterrupt:
+                    if interrupts.received or run.torn:
+                        raise
+                    interrupts.received = signal.SIGINT  # Raised by code, not by the signal.
+                self._do_what_is_due()
+                self._conclude()
+        if interrupts.received == signal.SIGTERM:
+            raise SystemExit(EXIT_STOPPED)
+
+    def save(self) -> None:
+        if self._run.save():
+            self._call("on_save", self._run.saved_step)
+
+    def _finished(self) -> bool:
+        return self.stopping or self._run.progress.step >= self._config.train.steps
+
+    @contextlib.contextmanager
+    def _session(self) -> Iterator[None]:
+        """Open the run's files and callbacks, and close them however the loop ends."""
+        trainer, run, directory = self._trainer, self._run, self._trainer.directory
+        with logging_to(directory.log), contextlib.ExitStack() as stack:
+            log.info(summaries.opening(trainer, run.changes))
+            run.progress.changes += [f"after step {trainer.step}, {line}" for line in run.changes]
+            run.changes = []
+            directory.summary.unlink(missing_ok=True)
+            write_text(directory.config, to_json(self._config.to_dict(), indent=2) + "\n")
+            directory.rewind(trainer.step)
+            if not self._finished():
+                trainer.compile()
+            stack.enter_context(run.store)
+            stack.callback(setattr, self, "active", False)
+            self.active = True
+            try:
+                for hooks in self._hooks:
+                    hooks.on_fit_start(trainer)
+                    stack.callback(hooks.on_fit_end, trainer)
+                yield
+            except BaseException as error:
+                self._call("on_exception", error)
+                raise
+
+    def _take_step(self, batches: Iterator[Batch]) -> Metrics:
+        trainer, run, progress, data = self._trainer, self._run, self._run.progress, self._config.data
+        started = time.perf_counter()
+        batch = next(batches)
+        for hooks in self._hooks:
+            batch = hooks.on_step_start(trainer, batch) or batch
+        rate, placed = trainer.setup.schedule(progress.step + 1), trainer.layout.shard_batch(batch)
+        run.torn = True
+        run.arrays, outputs = trainer.train_step(run.arrays, placed, learning_rate=np.float32(rate))
+        values = {name: value.item() for name, value in jax.device_get(outputs).items()}
+        seconds, tokens = time.perf_counter() - started, data.batch_size * data.seq_len
+        progress.count(data.batch_size, tokens, seconds, values["loss"], values.pop("skipped"), steady=self._warm)
+        run.torn, self._warm = False, True
+
+        self._unlogged = metrics = {
+            **{"step": progress.step, "loss": progress.loss, "learning_rate": rate, **values},
+            "tokens": progress.rows * data.seq_len,
+            "tokens_per_second": tokens / seconds,
+            "step_seconds": seconds,
+            "mfu": trainer.setup.mfu(tokens / seconds),
+            "skipped_steps": progress.skipped_steps,
+        }
+        if progress.skipped_in_a_row:
+            log.warning(f"Skipped step {progress.step}: its loss or gradients were not finite.")
+        self._call("on_step_end", metrics)
+        per_epoch = trainer.data.rows_per_epoch
+        for epoch in range((progress.rows - data.batch_size) // per_epoch, progress.rows // per_epoch):
+            self._call("on_epoch_end", epoch + 1)
+        return metrics
+
+    def _do_what_is_due(self) -> None:
+        """Whatever this step calls for and has not had. Rows come before the save that makes them final."""
+        progress, train, keeping = self._run.progress, self._config.train, self._config.checkpoint
+        if self._unlogged and (progress.step % train.log_every == 0 or self._finished()):
+            row, self._unlogged = self._unlogged, None
+            self._record(row)
+        if progress.skipped_in_a_row >= train.max_nonfinite_steps:
+            raise self._run.diverged(f"{progress.skipped_in_a_row} steps in a row were not finite")
+        on_time = progress.step and train.eval_every and progress.step % train.eval_every == 0
+        is_best = (on_time or self._finished()) and self._validation_wanting() and self._validate()
+        # Not a test of this very step, so that a skipped one only delays its checkpoint.
+        overdue = keeping.every and progress.step // keeping.every > self._run.saved_step // keeping.every
+        if overdue or (is_best and keeping.keep_best):
+            self.save()
+
+    def _validation_wanting(self) -> bool:
+        return bool(self._trainer.corpus.valid) and self._run.progress.validation.get("step") != self._trainer.step
+
+    def _validate(self) -> bool:
+        """Whether the score is the best so far. A signal abandons it, since a save is more urgent."""
+        progress = self._run.progress
+        if self._interrupts.received:
+            return False
+        self._call("on_eval_start")
+        row = self._trainer.evaluate(until=lambda: self._interrupts.received is not None)
+        if self._interrupts.received:
+            return False
+        progress.validation, loss, best = dict(row), row["val_loss"], progress.best_val_loss
+        if is_best := loss is not None and loss < (math.inf if best is None else best):
+            progress.best_val_loss = loss
+        try:
+            self._call("on_eval_end", row)
+        finally:
+            self._record(row)
+        return is_best
+
+    def _conclude(self) -> None:
+        trainer, run, progress = self._trainer, self._run, self._run.progress
+        if progress.skipped_in_a_row:
+            # Skipped steps changed nothing, so weights that still give a finite loss are worth keeping.
+            loss = trainer.setup.evaluate(run.arrays.params, run.arrays.frozen, [trainer.next_batch()])["loss"]
+            if not math.isfinite(loss or 0):
+                raise run.diverged("The last steps were not finite")
+            progress.skipped_in_a_row = 0
+        self.save()
+        run.store.wait()
+        if self._finished() and not self._validation_wanting():
+            write_text(trainer.directory.summary, to_json(summaries.closing(trainer), indent=2) + "\n")
+        elif progress.step:
+            log.info(f"Stopped and saved at step {progress.step:,}. Start again to go on.")
+
+    def _record(self, row: Metrics) -> None:
+        try:
+            self._call("on_log", row)
+        finally:
+            self._trainer.directory.append_metrics(row)
+
+    def _call(self, hook: str, *arguments: Any) -> None:
+        for hooks in self._hooks:
+            getattr(hooks, hook)(self._trainer, *arguments)

@@ -1,0 +1,44 @@
+import os
+import shutil
+import tempfile
+
+# Before JAX loads. Child processes inherit these, and with them one compile cache.
+CACHE = tempfile.mkdtemp(prefix="maxtrn-tests-")
+os.environ.update(MAXTRN_CACHE=CACHE, JAX_PLATFORMS="cpu", AWS_EC2_METADATA_DISABLED="true")
+# Tiny models spend their time compiling, not running.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+
+import jax  # noqa: E402
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+import maxtrn  # noqa: E402
+from helpers import TEXTS, tiny, write_jsonl  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.devices()
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(CACHE, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("data") / "corpus.jsonl", TEXTS)
+
+
+@pytest.fixture
+def config(corpus, tmp_path):
+    """Makes the tiny config, with overrides, in this test's own run directory."""
+    return lambda *overrides: maxtrn.load_config("base", [*tiny(corpus, tmp_path / "run"), *overrides])
+
+
+@pytest.fixture(scope="session")
+def straight(corpus, tmp_path_factory):
+    """A Trainer that ran the tiny config without a break. Tests only read it."""
+    trainer = maxtrn.Trainer(maxtrn.load_config("base", tiny(corpus, tmp_path_factory.mktemp("straight"))))
+    trainer.fit()
+    return trainer
