@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+# Extra pip requirements, as in: make test VENV=build/old PINS=jax==0.9.0
+PINS ?=
 CONFIG ?= configs/base.py
 BIN := $(abspath $(VENV))/bin
 
@@ -22,16 +24,16 @@ lint: $(VENV)/.dev
 	"$(BIN)/python" -m hatchling build -t wheel -d build/wheel
 	cd build/wheel && "$(BIN)/python" -m zipfile -e *.whl .
 	cd build/wheel && "$(BIN)/mypy" --config-file ../../pyproject.toml --cache-dir ../mypy maxtrn
-	cd build/wheel && "$(BIN)/lint-imports" --config ../../pyproject.toml --no-cache
+	cd build/wheel && "$(BIN)/lint-imports" ../../pyproject.toml --no-cache --no-logo
 
 docs: $(VENV)/.run
 	"$(BIN)/python" -m maxtrn.config.reference > docs/config.md
 
 $(VENV)/.run: pyproject.toml
 	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
-	"$(BIN)/python" -m pip install --quiet --editable .
+	"$(BIN)/python" -m pip install --quiet --editable . $(PINS)
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.run
-	"$(BIN)/python" -m pip install --quiet --editable ".[dev]"
+	"$(BIN)/python" -m pip install --quiet --editable ".[dev]" $(PINS)
 	touch $@

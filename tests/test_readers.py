@@ -86,6 +86,12 @@ def test_text_file_is_one_document(encoding, capsys, tmp_path):
     assert shown(capsys, write(tmp_path, "a.txt", "one\r\n\r\ntwo é\r\n".encode(encoding))) == ["one\n\ntwo é\n"]
 
 
+def test_stray_nul_is_text(capsys, tmp_path):
+    assert shown(capsys, write(tmp_path, "a.csv", "text,id\nsome text with a\0stray byte,1\n")) == [
+        "some text with a\0stray byte"
+    ]
+
+
 def test_unquoted_tabs_named_field_and_encoding(capsys, tmp_path):
     path = write(tmp_path, "a.tsv", 'body\tn\n"Olé" he said\t1\n5" nail\t2\n'.encode("cp1252"))
     assert shown(capsys, path, "data.text_field=Body", "data.encoding=cp1252") == ['"Olé" he said', '5" nail']

@@ -77,9 +77,9 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
     with open_bytes(path) as stream:
         head = stream.read(4096)
     encoding = _detect(head, encoding)
-    if "\0" in head.decode(encoding, "replace"):
+    if head.decode(encoding, "replace").count("\0") > 3:  # Scraped text has a stray one now and then.
         raise InputError(
-            f"{path} is not a text file. Unpack it if it is an archive, export it as CSV if it is a "
+            f"{path} is not a text file: it has NUL bytes. Unpack it if it is an archive, export it as CSV if it is a "
             "spreadsheet, or set data.format=parquet if it is Parquet."
         )
     with open_bytes(path) as stream:

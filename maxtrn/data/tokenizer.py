@@ -52,7 +52,10 @@ class Tokenizer(abc.ABC):
     def restore(definition: dict[str, Any] | None, bos: int, eos: int) -> "Tokenizer":
         if definition is None:
             return ByteTokenizer()
-        return SubwordTokenizer(tokenizers.Tokenizer.from_str(json.dumps(definition)), bos, eos)
+        tokenizer = SubwordTokenizer(tokenizers.Tokenizer.from_str(json.dumps(definition)), bos, eos)
+        # Another release of the library may write it out differently, which would orphan the token cache.
+        tokenizer.definition = definition
+        return tokenizer
 
 
 class ByteTokenizer(Tokenizer):
