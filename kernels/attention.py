@@ -1,20 +1,39 @@
 """Causal attention with grouped queries, over packed rows or a cache."""
 
-import functools
+import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from maxtrn.errors import InputError
-from maxtrn.kernels.dispatch import Backend, dispatch
+from maxtrn.kernels import blockwise
+from maxtrn.kernels.dispatch import Backend, choose
 from maxtrn.kernels.matmul import product
-from maxtrn.parallel.layout import per_device, shards
+from maxtrn.parallel.context import context_attention
+from maxtrn.parallel.layout import active_layout, per_device, shards
+from maxtrn.parallel.ordering import balance, is_balanced, unbalance
 
-_MASKED = -1e30  # Finite, so that no subtraction can give NaN.
-# Queries go in blocks, each against the keys up to its end: that skips most of the masked half.
-_LEAST_BLOCK, _MOST_BLOCKS = 128, 8
+# Up to this length, keeping the weights for the backward pass costs little memory and saves time.
+KEEPS_WEIGHTS_UP_TO = 256
+# There, queries go in blocks, each against the keys up to its end, which skips much of the masked half.
+QUERY_BLOCK = 128
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttentionBackend(Backend):
+    """`run` is `attention` on one device. Context parallelism builds on the two passes beneath it.
+
+    `forward((q, segments), (k, v, segments), causal=)` gives the output and the log-sum-exp of the scores
+    `[batch, length, heads]`, in fp32. `backward((q, segments), (log_sum, row_sums, d_out), (k, v, segments),
+    causal=)` gives dq, dk and dv, where `row_sums` is the sum of `out * d_out` over a head.
+    """
+
+    forward: Callable[..., Any]
+    backward: Callable[..., Any]
 
 
 def attention(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> jax.Array:
@@ -31,9 +50,18 @@ def attention(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> 
     if kv_heads % pieces:
         # Each device needs the key heads of its own queries, so some are held more than once.
         k, v = (jnp.repeat(x, math.lcm(kv_heads, pieces) // kv_heads, axis=2) for x in (k, v))
-    axes = ("batch", None, "heads", None)
-    local = per_device(functools.partial(dispatch, "attention"), (axes, axes, axes, ("batch", None)), axes)
-    return local(q, k, v, segments)
+    spread, axes = shards("seq") > 1, ("batch", "seq", "heads", None)
+
+    def local(*arrays: jax.Array) -> jax.Array:
+        backend = choose("attention", *arrays)
+        if spread:
+            return context_attention(backend, active_layout.value.options.context_method, *arrays)
+        return backend(*arrays)
+
+    run = per_device(local, (axes, axes, axes, ("batch", "seq")), axes)
+    if is_balanced():
+        return run(q, k, v, segments)
+    return unbalance(run(*(balance(x, "heads", None) for x in (q, k, v)), balance(segments)), "heads", None)
 
 
 def cached_attention(q: jax.Array, k: jax.Array, v: jax.Array, start: jax.Array) -> jax.Array:
@@ -44,12 +72,12 @@ def cached_attention(q: jax.Array, k: jax.Array, v: jax.Array, start: jax.Array)
 
 
 def _xla(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> jax.Array:
-    length = q.shape[1]
+    if (length := q.shape[1]) > KEEPS_WEIGHTS_UP_TO:
+        return _in_tiles(q, k, v, segments)
     q, k, v = _group(q, k.shape[2]), k.swapaxes(1, 2), v.swapaxes(1, 2)
-    block = max(_LEAST_BLOCK, -(-length // _MOST_BLOCKS))
     blocks = []
-    for start in range(0, length, block):
-        stop = min(start + block, length)
+    for start in range(0, length, QUERY_BLOCK):
+        stop = min(start + QUERY_BLOCK, length)
         causal = jnp.arange(start, stop)[:, None] >= jnp.arange(stop)
         visible = causal & (segments[:, start:stop, None] == segments[:, None, :stop])
         blocks.append(_attend(q[:, :, :, start:stop], k[:, :, :stop], v[:, :, :stop], visible))
@@ -74,7 +102,7 @@ def _attend(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> jax
 
 
 def _attend_forward(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array) -> tuple[jax.Array, Any]:
-    scores = jnp.where(visible[:, None, None], product("bhgqd,bhkd->bhgqk", q, k), _MASKED)
+    scores = jnp.where(visible[:, None, None], product("bhgqd,bhkd->bhgqk", q, k), blockwise.MASKED)
     weights = jax.nn.softmax(scores).astype(q.dtype)
     out = product("bhgqk,bhkd->bhgqd", weights, v).astype(q.dtype)
     return out, (q, k, v, weights, out)
@@ -95,4 +123,25 @@ def _attend_backward(saved: Any, d_out: jax.Array) -> tuple[jax.Array, jax.Array
 
 _attend.defvjp(_attend_forward, _attend_backward)
 
-XLA = Backend(_xla)
+
+@jax.custom_vjp
+def _in_tiles(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> jax.Array:
+    return _in_tiles_forward(q, k, v, segments)[0]
+
+
+def _in_tiles_forward(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> tuple[jax.Array, Any]:
+    out, log_sum = blockwise.forward((q, segments), (k, v, segments), causal=True)
+    out, log_sum = checkpoint_name(out.astype(q.dtype), "attention"), checkpoint_name(log_sum, "attention")
+    return out, (q, k, v, segments, out, log_sum)
+
+
+def _in_tiles_backward(saved: Any, d_out: jax.Array) -> Any:
+    q, k, v, segments, out, log_sum = saved
+    known = log_sum, jnp.sum(out.astype(jnp.float32) * d_out, axis=-1), d_out
+    dq, dk, dv = blockwise.backward((q, segments), known, (k, v, segments), causal=True)
+    return dq.astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), None
+
+
+_in_tiles.defvjp(_in_tiles_forward, _in_tiles_backward)
+
+XLA = AttentionBackend(_xla, forward=blockwise.forward, backward=blockwise.backward)

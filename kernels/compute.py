@@ -10,6 +10,8 @@ import jax.numpy as jnp
 
 from maxtrn.config.checking import check_section
 from maxtrn.config.schema import KernelsConfig
+from maxtrn.errors import InputError
+from maxtrn.hardware.chips import find_chip
 from maxtrn.hardware.runtime import Device, best_precision
 from maxtrn.parallel.layout import Layout, active_layout
 
@@ -22,9 +24,15 @@ class Compute:
     remat: str = "none"
     scan_layers: bool = False
     kernels: KernelsConfig = dataclasses.field(default_factory=KernelsConfig)
+    remat_layers: int | None = None
 
     def __post_init__(self) -> None:
-        check_section("train", {"precision": self.precision, "remat": self.remat})
+        check_section("train", {"precision": self.precision, "remat": self.remat, "remat_layers": self.remat_layers})
+
+    @property
+    def state_dtype(self) -> Any:
+        """The type of the weights and the optimizer's state, or None for the model's own."""
+        return jnp.bfloat16 if self.precision == "bf16_sr" else None
 
 
 _active = jax.make_user_context(Compute())
@@ -35,6 +43,9 @@ def running(layout: Layout | None, compute: Compute) -> Iterator[None]:
     """Layers traced in this block follow `layout` and `compute`; elsewhere they are unsharded fp32."""
     with active_layout(layout), _active(compute):
         yield
+
+
+recomputing = jax.make_user_context(False)  # True inside a block that the backward pass runs again.
 
 
 def current() -> Compute:
@@ -51,7 +62,18 @@ def operand_dtype() -> Any:
     precision = current().precision
     if precision == "auto":
         precision = best_precision(device())
-    return jnp.bfloat16 if precision == "bf16" else jnp.float32
+    return jnp.float32 if precision == "fp32" else jnp.bfloat16
+
+
+def fp8_dtypes() -> tuple[Any, Any]:
+    """The linear layers' types for the forward pass and for gradients; None where they are not FP8."""
+    if current().precision != "fp8":
+        return None, None
+    chip = find_chip(device().device_kind)
+    if chip and chip.fp8_types is None:
+        raise InputError(f"{chip.name} has no FP8 units. Set train.precision=bf16.")
+    forward, backward = chip.fp8_types if chip and chip.fp8_types else ("float8_e4m3fn", "float8_e5m2")
+    return jnp.dtype(forward), jnp.dtype(backward)
 
 
 def activation_dtype() -> Any:

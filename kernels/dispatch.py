@@ -25,7 +25,12 @@ class Backend:
 
 
 def dispatch(operation: str, *arguments: Any) -> Any:
-    """Run `operation` with the back end that was asked for, or for `auto` the best that can."""
+    """Run `operation` with the back end that `choose` gives."""
+    return choose(operation, *arguments)(*arguments)
+
+
+def choose(operation: str, *arguments: Any) -> Any:
+    """The back end that was asked for, or for `auto` the best that can take `arguments`."""
     wanted = getattr(compute.current().kernels, operation)
     backends = KERNELS[operation]
     refusals = []
@@ -36,7 +41,7 @@ def dispatch(operation: str, *arguments: Any) -> Any:
             continue
         if (choices := _choices.get()) is not None:
             choices[operation] = name + "".join(f" ({refusal})" for refusal in refusals)
-        return backend(*arguments)
+        return backend
     raise InputError(f"kernels.{operation}={wanted} cannot run here ({'; '.join(refusals)}). Set it to auto.")
 
 

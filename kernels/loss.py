@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from maxtrn.kernels import compute
 from maxtrn.kernels.dispatch import Backend, dispatch
 from maxtrn.kernels.matmul import product
-from maxtrn.parallel.layout import per_device, shards
+from maxtrn.parallel.layout import gathered, per_device, shards
 
 _MASKED = -1e30
 
@@ -24,7 +24,7 @@ def cross_entropy(hidden: jax.Array, table: jax.Array, targets: jax.Array) -> ja
     """
     vocabulary, pieces = table.shape[0], shards("vocab")
     padding = -vocabulary % pieces
-    table = jnp.pad(table, ((0, padding), (0, 0)))
+    table = jnp.pad(gathered(table, ("vocab", "embed")), ((0, padding), (0, 0)))
     ids = jnp.arange(vocabulary + padding)
 
     def local(hidden: jax.Array, table: jax.Array, targets: jax.Array, ids: jax.Array) -> Any:

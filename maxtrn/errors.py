@@ -22,6 +22,12 @@ class TrainingError(MaxtrnError):
     """The input was sound but the work failed."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """XLA has no class for it, and each back end its own words."""
+    signs = ("resource_exhausted", "out of memory", "failed to allocate")
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
+
+
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The one of `known` that is spelt most like `word`, if any comes close."""
     return next(iter(difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)), None)

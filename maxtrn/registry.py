@@ -4,14 +4,39 @@ Built-in parts are import paths until first used, so a config is checked without
 """
 
 import functools
+import hashlib
 import inspect
 import pkgutil
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from maxtrn.errors import InputError, suggest
 
 Part = TypeVar("Part", bound=Callable[..., Any])
+
+
+def _code(value: Any, depth: int = 0) -> str:
+    """The instructions and constants of a function or class, without comments, line numbers or addresses."""
+    if isinstance(value, types.CodeType):
+        return f"{value.co_code.hex()}{value.co_names}{_code(value.co_consts, depth)}"
+    if isinstance(value, tuple | list | frozenset):
+        items = [_code(item, depth) for item in value]
+        return str(sorted(items) if isinstance(value, frozenset) else items)
+    if isinstance(value, int | float | str | None):
+        return repr(value)
+    if depth > 3:
+        return ""
+    if isinstance(value, types.FunctionType):
+        # Helpers and layers defined beside it are part of what it does.
+        used = [value.__globals__.get(name) for name in value.__code__.co_names]
+        beside = [item for item in used if callable(item) and getattr(item, "__module__", None) == value.__module__]
+        defaults = [value.__defaults__, [*(value.__kwdefaults__ or {}).values()]]
+        return _code([value.__code__, defaults, beside], depth + 1)
+    if isinstance(value, type):
+        own = [item for item in vars(value).values() if getattr(item, "__module__", None) == value.__module__]
+        return _code([getattr(item, "__func__", item) for item in own], depth)
+    return ""
 
 
 class Registry:
@@ -43,6 +68,11 @@ class Registry:
             raise InputError(f"There is no {self.kind} named {name!r}. {suggest(name, self)}")
         part = self._parts[name]
         return pkgutil.resolve_name(part) if isinstance(part, str) else part
+
+    def code_digest(self, name: str) -> str | None:
+        """What changes when a user's part is redefined to do something else. None for a built-in one."""
+        part = self._parts.get(name)
+        return None if part is None or isinstance(part, str) else hashlib.sha256(_code(part).encode()).hexdigest()[:12]
 
     def bind(self, name: str, options: Mapping[str, Any], setting: str) -> Callable[..., Any]:
         """The part with `options`, the value of the config key `setting`, as keyword arguments."""

@@ -43,6 +43,7 @@ def test_override_forms_are_equal(arguments, capsys, tmp_path, monkeypatch):
         ("model.kv_heads=3", "model.kv_heads=3"),
         ("data.tokenizer=bpe:10", "bpe:4096"),
         ("data.micro_batch_size=5", "multiple of data.micro_batch_size"),
+        ("data.encoding=idna", "not an encoding"),
         ("data.encoding=klingon", "not an encoding"),
         ('data.train={"a": 0}', "weight 0"),
         ("mesh.fsdp=3", "does not divide"),

@@ -82,14 +82,15 @@ def test_shards_made_apart_add_up_to_the_whole_cache(shards, capsys, tmp_path):
 def test_packing_trains_on_each_token_once(texts, seq_len, across):
     corpus = prepare(settings("data.holdout=0"), texts)
     rows = PackedRows(corpus.train[0], corpus.tokenizer, seq_len, across)
-    batch = stack([rows[index] for index in range(len(rows))], len(rows))
+    batch = stack([rows[index] for index in range(len(rows))])
     trained = batch["weights"] == 1
     assert batch["targets"][trained].tolist() == [token for text in texts for token in (*text.encode(), 257)]
     assert batch["tokens"][trained].tolist() == [token for text in texts for token in (256, *text.encode())]
+    assert (batch["segments"] >= 0).sum() == len(corpus.train[0].stream) - 1
     assert batch["target_bytes"][trained].sum() == len("".join(texts).encode())
     for tokens, positions, segments in zip(batch["tokens"], batch["positions"], batch["segments"], strict=True):
         assert positions[0] == 0
-        for at in range(1, seq_len):
+        for at in range(1, (segments >= 0).sum()):
             restarts = tokens[at] == 256 and not across
             assert (positions[at], segments[at] != segments[at - 1]) == (
                 0 if restarts else positions[at - 1] + 1,
@@ -179,7 +180,7 @@ def test_rows_in_python_give_the_same_tokens_as_a_file(corpus):
     frame = pandas.DataFrame({"label": 0, "Text": [*TEXTS, None]}, index=range(5, 6 + len(TEXTS)))
     dataset = datasets.Dataset.from_dict({"text": TEXTS})
     forms = [TEXTS, iter(TEXTS), [{"text": text} for text in TEXTS], frame, frame["Text"], np.array(TEXTS)]
-    for rows in [*forms, {"text": TEXTS}, dataset, dataset.to_iterable_dataset()]:
+    for rows in [*forms, {"text": TEXTS}, [*TEXTS, np.nan], dataset, dataset.to_iterable_dataset()]:
         np.testing.assert_array_equal(tokens(rows), tokens(None))
     wrong = {"Pass one": datasets.DatasetDict(train=dataset), "must be a list": "a.txt", "'label'": frame[["label"]]}
     for words, rows in {**wrong, "is empty": []}.items():

@@ -3,10 +3,11 @@
 import runpy
 
 import pytest
+from flax import nnx
 
 import maxtrn
 from helpers import ROOT, cli, learning, tiny
-from maxtrn.layers import Embedding
+from maxtrn.layers import Embedding, Stack
 
 PARTS = ROOT / "examples" / "custom_parts.py"
 
@@ -59,3 +60,30 @@ def test_notebook_runs(tmp_path):
     assert any('<progress value="60" max="60">' in data.get("text/html", "") for data in shown)
     assert any("image/png" in data for data in shown)
     assert learning(tmp_path / "runs" / "tour")[-1]["val_bpb"] < 6
+
+
+@pytest.mark.slow
+def test_own_blocks_with_dropout_and_flax_layers_run_in_a_circular_pipeline(config, tmp_path):
+    class Block(nnx.Module):
+        def __init__(self, rngs, rate):
+            self.linear, self.dropout = nnx.Linear(16, 16, rngs=rngs), nnx.Dropout(rate, rngs=rngs)
+
+        def __call__(self, x, positions):
+            return x + self.dropout(nnx.tanh(self.linear(x) + positions[..., None] / 16))
+
+    @maxtrn.register_model("stacked")
+    class Stacked(maxtrn.LanguageModel):
+        def __init__(self, shape, *, rngs, rate):
+            self.table = Embedding(shape.vocab_size, 16, rngs=rngs)
+            self.blocks = Stack(lambda rngs: Block(rngs, rate), shape.layers, rngs=rngs)
+
+        def __call__(self, tokens, positions, segments):
+            return self.table.logits(self.blocks(self.table(tokens), positions))
+
+    losses, pipeline = [], "mesh.cpu_devices=4 mesh.stage=2 mesh.stage_repeats=2"
+    for index, more in enumerate(
+        ("model.options.rate=0", f"model.options.rate=0 {pipeline}", f"model.options.rate=0.1 {pipeline}")
+    ):
+        settings = config("model.name=stacked", "model.layers=5", f"run.dir={tmp_path}/{index}", *more.split())
+        losses.append(maxtrn.Trainer(settings).fit().loss)
+    assert losses[1] == pytest.approx(losses[0], 1e-4) and 1e-4 < abs(losses[2] - losses[0]) < 0.5

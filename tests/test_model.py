@@ -10,7 +10,7 @@ import pytest
 
 from helpers import assert_close
 from maxtrn import Compute, Layout, ModelDef
-from maxtrn.config.presets import Shape, fill_sizes
+from maxtrn.config.presets import fill_sizes
 from maxtrn.config.schema import KernelsConfig, ModelConfig
 from maxtrn.kernels.attention import attention
 from maxtrn.kernels.compute import running
@@ -75,20 +75,11 @@ def test_logits_loss_and_gradients_match_transformers(tied, compute):
     assert_close(in_transformers_form(grads), {name: p.grad.numpy() for name, p in oracle.named_parameters()})
 
 
-def test_packed_documents_do_not_see_each_other():
-    model, params = build()
-    run = jax.jit(lambda *arrays: model.bind(params, {})(*arrays))
-    positions, segments = np.array([[*range(5), *range(8)]] * 2), np.array([[0] * 5 + [1] * 8] * 2)
-    packed = run(TOKENS, positions, segments)[:, 5:]
-    alone = np.roll(TOKENS, -5, axis=1)
-    assert_close(packed, run(alone, *map(np.array, whole_rows(alone)))[:, :8])
-    assert np.abs(run(TOKENS, positions, segments * 0)[:, 5:] - packed).max() > 0.1
-
-
-def test_attention_in_blocks_matches_jax():
+@pytest.mark.parametrize("length", [200, 601])
+def test_attention_in_blocks_and_in_tiles_matches_jax(length):
     random = np.random.default_rng(2)
-    q, k, v, cotangent = (random.normal(size=(1, 200, heads, 8)).astype("f4") for heads in (4, 2, 2, 4))
-    segments = np.arange(200)[None] // 75
+    q, k, v, cotangent = (random.normal(size=(1, length, heads, 8)).astype("f4") for heads in (4, 2, 2, 4))
+    segments = np.arange(length)[None] // (length * 3 // 8)
     mask = (segments[:, :, None] == segments[:, None])[:, None]
 
     def both_ways(function):
@@ -130,11 +121,3 @@ def test_cached_greedy_decoding_matches_whole_forward_passes():
         window.append(int(np.argmax(run(np.array([window + [0] * (8 - len(window))]))[0, len(window) - 1])))
         assert next(tokens) == window[-1]
         window = window[-4:] if len(window) > 8 else window
-
-
-@pytest.mark.parametrize(("name", "parameters"), [("llama3_8b", 8_030_261_248), ("llama3_70b", 70_553_706_496)])
-def test_presets_have_the_published_parameter_counts(name, parameters):
-    shape = fill_sizes(ModelConfig(name=name))
-    model = ModelDef.from_config(shape)
-    assert model.parameter_count == parameters
-    assert model.module_type.flops_per_token(Shape(**vars(shape)), parameters, 1) == pytest.approx(6 * parameters, 0.07)

@@ -56,6 +56,8 @@ SAVED_AS = {
     "declared.csv": "sep=|\n" + table(CELLS, delimiter="|"),
     "title.csv": "Export of text, March,\n,\n" + table([["ID", " Text "], *CELLS[1:], ["", ""]]),
     "title named text.csv": "Text\n\n" + table(CELLS),
+    "title with commas.csv": "Export: id, text, label\n" + table(CELLS, delimiter=";"),
+    "dated.csv": "Exported,2024-03-01\n" + table(CELLS),
     "one column.csv": table([["text"], *([text] for text in TEXTS)], delimiter=";"),
     "quoted.tsv": table(CELLS, delimiter="\t").encode("utf-16"),
     "a.parquet": parquet(ROWS),
@@ -86,6 +88,13 @@ def test_text_file_is_one_document(encoding, capsys, tmp_path):
     assert shown(capsys, write(tmp_path, "a.txt", "one\r\n\r\ntwo é\r\n".encode(encoding))) == ["one\n\ntwo é\n"]
 
 
+def test_rows_that_look_like_something_else(capsys, tmp_path):
+    assert shown(capsys, write(tmp_path, "a.csv", "text\nHello, text, me\nsecond\n")) == ["Hello, text, me", "second"]
+    assert shown(capsys, write(tmp_path, "ids.jsonl", "[256, 97, 257]\n[256, 98, 257]\n")) == ["a", "b"]
+    path = write(tmp_path, "a.tsv", 'id\ttext\n1\t"I am going\n2\tplain\n3\tthat is all."\n4\tlast\n')
+    assert "2 rows if its quotes enclose cells" in cli(capsys, "prepare", "base", f"data.train={path}")[2]
+
+
 def test_stray_nul_is_text(capsys, tmp_path):
     assert shown(capsys, write(tmp_path, "a.csv", "text,id\nsome text with a\0stray byte,1\n")) == [
         "some text with a\0stray byte"
@@ -110,6 +119,7 @@ BROKEN = {
     "number.jsonl": ('{"text": 5}', "line 1: expected text"),
     "twice.csv": ("TEXT,Text\na,b\n", "could each be the text"),
     "columns.csv": ("Report\nbody;id\na;1\n", "Found: 'body', 'id'"),
+    "kinds.csv": ("id,type,body\n1,image,a cat\n2,text,hello\n3,text,fine\n", "Found: 'id', 'type', 'body'"),
     "columns.parquet": (parquet([{"body": "a"}]), "Found: 'body'"),
     "wide.csv": ('text,id\n"a\nb",1\nc,d,2\n', "line 4: the row has 3 cells"),
     "quote.csv": ('text,id\na,1\n"b,2\nc,3\n', "line 3: a quote"),

@@ -211,3 +211,63 @@ def test_divergence_exits_1_and_keeps_the_good_checkpoint(copied, capsys, tmp_pa
     )
     assert status == 1 and "Lower optimizer.lr" in err and not (tmp_path / "run" / "summary.json").exists()
     assert np.isfinite(maxtrn.load(tmp_path / "run").logits([[1, 2]])).all()
+
+
+def test_score_that_comes_after_the_save_counts(config):
+    class Early(maxtrn.Callback):
+        best = float("inf")
+
+        def on_step_start(self, trainer, batch):
+            return {**batch, "targets": batch["targets"] * 0} if trainer.step >= 4 else None
+
+        def on_step_end(self, trainer, metrics):
+            if trainer.step in (4, 12):
+                trainer.save()
+
+        def state_dict(self):
+            return {"best": self.best}
+
+        def load_state_dict(self, state):
+            self.best = state["best"]
+
+    settings = config("train.eval_every=4", "checkpoint.keep=1", "optimizer.lr=0.1")
+    trainer = maxtrn.Trainer(settings, [Early()])
+    result = trainer.fit()
+    assert trainer.store.steps() == [4, 12]
+    assert maxtrn.Trainer(settings, [again := Early()]).fit() == result and again.best == float("inf")
+
+
+def test_trainer_notices_that_its_folder_was_deleted_or_reused(config, straight, tmp_path):
+    trainer = run_to(maxtrn.Trainer(config()), 6)
+    shutil.rmtree(tmp_path / "run")
+    run_to(maxtrn.Trainer(config("run.seed=1")), 6)
+    with pytest.raises(maxtrn.InputError, match=r"run\.seed: 1 -> 0"):
+        trainer.fit()
+    shutil.rmtree(tmp_path / "run")
+    trainer.fit()
+    finished_like(trainer, straight)
+
+
+def test_work_can_be_saved_after_a_callback_fails(config):
+    class Fail(maxtrn.Callback):
+        def on_step_end(self, trainer, metrics):
+            metrics["ratio"] = 1 / (5 - trainer.step)
+
+    trainer = maxtrn.Trainer(config(), [Fail()])
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit()
+    trainer.save()
+    assert_same(maxtrn.Trainer(config()).state, trainer.state)
+    trainer.state = jax.tree.map(lambda x: x * 0, trainer.state)
+    with pytest.raises(maxtrn.InputError, match="has a checkpoint already"):
+        trainer.save()
+
+
+def test_redefined_part_is_not_passed_off_as_the_old(config):
+    maxtrn.register_schedule("mine")(lambda config, progress: 1.0)
+    maxtrn.Trainer(config("optimizer.schedule=mine")).fit()
+    maxtrn.register_schedule("mine")(lambda config, progress: 1.0)
+    assert maxtrn.Trainer(config("optimizer.schedule=mine")).step == 12
+    maxtrn.register_schedule("mine")(lambda config, progress: 0.5)
+    with pytest.raises(maxtrn.InputError, match="the schedule 'mine': its code has changed"):
+        maxtrn.Trainer(config("optimizer.schedule=mine"))

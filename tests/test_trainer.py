@@ -109,7 +109,7 @@ def test_hooks_run_in_order_and_early_stopping_ends_the_run(config):
     flops = 6 * (14_480 - 258 * 16) + 12 * 2 * 16 * 16
     assert row["double"] == 6 and row["mfu"] == pytest.approx(row["tokens_per_second"] * flops / 1e12)
     assert (trainer.state.params["norm.scale"] == 1).all()
-    maxtrn.Trainer(settings, [again := maxtrn.EarlyStopping()])
+    assert maxtrn.Trainer(settings, again := maxtrn.EarlyStopping()).fit().steps == 4
     assert (again.waited, again.best) == (1, trainer.history()[0]["val_loss"])
 
 

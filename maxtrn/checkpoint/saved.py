@@ -105,7 +105,8 @@ class Checkpoint:
         lines = [
             f"  {name}: {saved.get(name, 'absent')} -> {now.get(name, 'absent')}"
             for name in sorted({*saved, *now})
-            if saved.get(name) != now.get(name)
+            # Orbax converts between the two, as a change of `train.precision` needs.
+            if saved.get(name, "").replace("bfloat16", "float32") != now.get(name, "").replace("bfloat16", "float32")
         ]
         if lines:
             shown = "\n".join(lines[:8]) + (f"\n  and {len(lines) - 8} more" if len(lines) > 8 else "")

@@ -1,9 +1,10 @@
 """A folder of checkpoints: saved in the background, atomically, and thinned as they age."""
 
 import contextlib
+import json
 import logging
-import math
 import os
+import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -12,14 +13,16 @@ from maxtrn.checkpoint import saved
 from maxtrn.checkpoint.saved import Checkpoint
 from maxtrn.data.tokenizer import Tokenizer
 from maxtrn.errors import InputError, TrainingError
-from maxtrn.files import finite
+from maxtrn.files import finite, write_text
+from maxtrn.hardware import processes
 from maxtrn.version import __version__
 
 
 class CheckpointStore:
     """Keeps the newest `keep` checkpoints and, with `keep_best`, the one with the lowest `val_loss`.
 
-    One process may save to a folder at a time. Use it in a `with` block, or call `close()`.
+    One job may save to a folder at a time, with all its processes making the same calls.
+    Use it in a `with` block, or call `close()`.
     """
 
     def __init__(self, directory: str | os.PathLike[str], *, keep: int = 2, keep_best: bool = True) -> None:
@@ -28,6 +31,7 @@ class CheckpointStore:
         self.directory = Path(directory).expanduser().absolute()
         self._keep, self._keep_best = keep, keep_best
         self._manager: Any = None
+        self._scores: dict[int, float | None] = {}
 
     def steps(self) -> list[int]:
         """The steps that are completely saved."""
@@ -56,10 +60,20 @@ class CheckpointStore:
             record["tokenizer"] = {"kind": kind, "bos": tokenizer.bos, "eos": tokenizer.eos}
             if tokenizer.definition is not None:
                 items["tokenizer"] = ocp.args.JsonSave(tokenizer.definition)
-        items["metadata"] = ocp.args.JsonSave(finite(record))
-        score = val_loss if val_loss is not None and math.isfinite(val_loss) else None
+        items["metadata"] = ocp.args.JsonSave(_plain({**record, "val_loss": finite(val_loss)}))
+        self._scores[step] = finite(val_loss)
         with self._reporting():
-            self._open().save(step, args=ocp.args.Composite(**items), metrics={"val_loss": score}, force=True)
+            self._open().save(step, args=ocp.args.Composite(**items), force=True)
+
+    def amend(self, step: int, *, val_loss: float | None, metadata: Mapping[str, Any]) -> None:
+        """Add to a checkpoint what was learnt after it was saved, such as its score."""
+        self.wait()
+        self._scores[step] = finite(val_loss)
+        if processes.is_first():
+            found = Checkpoint(self.directory / str(step))
+            record = _plain({**found.metadata, **metadata, "val_loss": finite(val_loss)})
+            with self._reporting():
+                write_text(found.path / saved.METADATA, json.dumps(record))
 
     def restore(self, like: Any, step: int | None = None) -> Any:
         """The state at `step`, by default the newest, sharded as `like` is."""
@@ -76,7 +90,7 @@ class CheckpointStore:
         try:
             self.wait()
         finally:
-            manager, self._manager = self._manager, None
+            manager, self._manager, self._scores = self._manager, None, {}
             if manager:
                 with contextlib.suppress(Exception):  # It raises again what `wait` has just reported.
                     manager.close()
@@ -94,8 +108,7 @@ class CheckpointStore:
 
             logging.getLogger("absl").addFilter(_is_error)
             options = ocp.CheckpointManagerOptions(
-                preservation_policy=_NewestAndBest(self._keep, self._keep_best),
-                best_fn=lambda metrics: 0,  # Orbax stores the metrics only when this is set.
+                preservation_policy=types.SimpleNamespace(should_preserve=self._should_preserve),
                 cleanup_tmp_directories=True,
             )
             handlers = {
@@ -106,6 +119,16 @@ class CheckpointStore:
             }
             self._manager = ocp.CheckpointManager(self.directory, options=options, item_handlers=handlers)
         return self._manager
+
+    def _should_preserve(self, checkpoints: Any, *, context: Any) -> list[bool]:
+        """An Orbax preservation policy. Its own `BestN` cannot take a score that comes after the save."""
+        steps = [info.step for info in checkpoints]
+        for step in set(steps) - self._scores.keys():
+            with contextlib.suppress(InputError):  # A kill can leave an old checkpoint half deleted.
+                self._scores[step] = Checkpoint(self.directory / str(step)).metadata.get("val_loss")
+        scored = [(score, step) for step in steps if (score := self._scores.get(step)) is not None]
+        kept = sorted(steps)[-self._keep :] + ([min(scored)[1]] if scored and self._keep_best else [])
+        return [step in kept for step in steps]
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -118,18 +141,14 @@ class CheckpointStore:
             ) from error
 
 
-class _NewestAndBest:
-    """An Orbax preservation policy. Orbax's own `BestN` cannot pass over checkpoints with no score."""
-
-    def __init__(self, keep: int, keep_best: bool) -> None:
-        self._keep, self._keep_best = keep, keep_best
-
-    def should_preserve(self, checkpoints: Any, *, context: Any) -> list[bool]:
-        kept = sorted(info.step for info in checkpoints)[-self._keep :]
-        scores = [((info.metrics or {}).get("val_loss"), info.step) for info in checkpoints]
-        if self._keep_best and (scores := [pair for pair in scores if pair[0] is not None]):
-            kept.append(min(scores)[1])
-        return [info.step in kept for info in checkpoints]
+def _plain(record: dict[str, Any]) -> dict[str, Any]:
+    """`record` with lists in place of arrays."""
+    try:
+        return json.loads(json.dumps(record, default=lambda value: value.tolist()))
+    except (AttributeError, TypeError) as error:
+        raise InputError(
+            f"A checkpoint's metadata and callbacks' state must be JSON values or arrays: {error}."
+        ) from None
 
 
 def _is_error(record: logging.LogRecord) -> bool:

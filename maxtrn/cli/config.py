@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("Write `maxtrn config list`, `config copy NAME --output FILE` or `config show CONFIG`.")
     if action == "list":
         for name, path in packaged_recipes().items():
-            print(f"{name:<14}{recipe_summary(path)}")
+            print(f"{name:<18}{recipe_summary(path)}")
     elif action == "copy":
         _copy(arguments.config, Path(arguments.output).expanduser())
     elif arguments.json:

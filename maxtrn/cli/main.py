@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from maxtrn.cli.arguments import rewrite
-from maxtrn.errors import EXIT_STOPPED, InputError, MaxtrnError, suggest
+from maxtrn.errors import EXIT_STOPPED, InputError, MaxtrnError, is_out_of_memory, suggest
 from maxtrn.version import __version__
 
 # Verb -> (module, what it does). A module has `add_arguments(parser)` and `run(arguments)`.
@@ -19,6 +19,7 @@ VERBS = {
     "prepare": ("prepare", "Build the token cache, and show what is trained on."),
     "eval": ("evaluate", "Score a model on a file: loss, bits per byte and perplexity."),
     "generate": ("generate", "Print a model's continuation of a prompt."),
+    "plan": ("plan", "Say what a config needs on a named machine, and search for the best mesh."),
     "config": ("config", "List, copy or show recipes."),
 }
 
@@ -68,6 +69,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not isinstance(stop.code, int):
             raise
         return stop.code
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        print("error: Out of memory. Use shorter rows, or shard the model with mesh.fsdp=N.", file=sys.stderr)
+        return 1
     except BrokenPipeError:
         # The reader, such as `head`, has what it wanted. Python would complain again on closing the stream.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

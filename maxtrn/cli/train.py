@@ -1,9 +1,11 @@
 """`maxtrn train`."""
 
 import argparse
+import os
 import time
 
 from maxtrn.cli.arguments import add_config, printable, read_config
+from maxtrn.config.layouts import check_layout
 from maxtrn.errors import EXIT_STOPPED
 
 add_arguments = add_config
@@ -12,6 +14,8 @@ add_arguments = add_config
 def run(arguments: argparse.Namespace) -> int:
     started = time.monotonic()
     config = read_config(arguments)
+    # What can be refused without the device count is refused before JAX loads.
+    check_layout(config, None if "JAX_NUM_PROCESSES" in os.environ else config.mesh.cpu_devices)
     from maxtrn.training.trainer import Trainer
 
     trainer = Trainer(config)
@@ -19,14 +23,17 @@ def run(arguments: argparse.Namespace) -> int:
     result = trainer.fit()
     if result.interrupted:
         return EXIT_STOPPED
+    train, sample = config.train, None
+    # A model of random ids has no text to show.
+    if train.sample_tokens and any(part.files for part in trainer.corpus.train):
+        sample = trainer.generate(train.sample_prompt, train.sample_tokens, seed=config.run.seed)
+    if not trainer.directory.writes:
+        return 0
     figures = {"Training loss": result.loss, "Validation loss": result.val_loss, "Bits per byte": result.val_bpb}
     for name, value in figures.items():
         if value is not None:
             print(f"{name}: {value:.4f}")
-    train = config.train
-    # A model of random ids has no text to show.
-    if train.sample_tokens and any(part.files for part in trainer.corpus.train):
-        sample = trainer.generate(train.sample_prompt, train.sample_tokens, seed=config.run.seed)
+    if sample is not None:
         print(f"Sample:\n{printable(train.sample_prompt + sample)}\n")
     print(f"Run directory: {printable(str(result.run_dir))}")
     return 0

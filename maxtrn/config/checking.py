@@ -1,8 +1,6 @@
 """From editable settings to a checked `Config`."""
 
-import codecs
 import difflib
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +10,7 @@ from ml_collections import ConfigDict
 from maxtrn.config.fields import check_value
 from maxtrn.config.imports import import_parts
 from maxtrn.config.presets import fill_sizes
-from maxtrn.config.schema import FIELDS, SECTIONS, Config, MeshConfig
+from maxtrn.config.schema import FIELDS, SECTIONS, Config
 from maxtrn.errors import InputError, suggest
 from maxtrn.registry import KERNELS
 
@@ -49,7 +47,10 @@ def flatten(settings: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
 
 
 def resolve(settings: Config | ConfigDict | Mapping[str, Any]) -> Config:
-    """Check `settings`, import `run.imports`, and fill in the defaults and the preset's sizes."""
+    """Check `settings`, import `run.imports`, and fill in the defaults and the preset's sizes.
+
+    Whether the mesh suits them depends on the devices: `check_layout` says.
+    """
     if isinstance(settings, Config):
         settings = settings.to_dict()
     if not isinstance(settings, ConfigDict | Mapping):
@@ -65,6 +66,8 @@ def resolve(settings: Config | ConfigDict | Mapping[str, Any]) -> Config:
 def check_section(name: str, values: ConfigDict | Mapping[str, Any]) -> Any:
     """The dataclass of the section `name`, from some of its keys."""
     flat = flatten({name: values})
+    if flat.get("mesh.fsdp") == 0:
+        raise InputError("mesh.fsdp must be at least 1, or -1 for the devices left over.")
     return SECTIONS[name](**{FIELDS[key].name: check_value(key, FIELDS[key], flat[key]) for key in flat})
 
 
@@ -78,27 +81,13 @@ def bpe_size(tokenizer: str) -> int | None:
     return int(match[1])
 
 
-def mesh_sizes(mesh: MeshConfig, devices: int) -> dict[str, int]:
-    """The size of each mesh axis on `devices` devices, outermost first."""
-    sizes = {axis: getattr(mesh, axis) for axis in ("stage", "data", "fsdp", "expert", "context", "tensor")}
-    given = math.prod(size or 1 for size in sizes.values())
-    if devices % given or (mesh.data and given != devices):
-        named = " x ".join(f"mesh.{axis}={size}" for axis, size in sizes.items() if (size or 1) > 1)
-        raise InputError(
-            f"The mesh ({named or 'mesh.data=1'}) takes {'' if mesh.data else 'a multiple of '}{given} "
-            f"device{'s' * (given > 1)}, and the device count is {devices}. Choose sizes whose product "
-            f"divides {devices} and leave mesh.data unset; on a CPU, mesh.cpu_devices sets the count."
-        )
-    return {**sizes, "data": mesh.data or devices // given}
-
-
 def _check_together(config: Config) -> None:
-    data, mesh, optimizer = config.data, config.mesh, config.optimizer
+    data, optimizer = config.data, config.optimizer
     bpe_size(data.tokenizer)
     try:
-        "".encode(codecs.lookup(data.encoding).name)
-    except LookupError:
-        raise InputError(f"data.encoding={data.encoding} is not an encoding. Try utf-8 or cp1252.") from None
+        b"text".decode(data.encoding, "replace")
+    except (LookupError, ValueError):
+        raise InputError(f"data.encoding={data.encoding} is not an encoding of files. Try utf-8 or cp1252.") from None
     if data.micro_batch_size and data.batch_size % data.micro_batch_size:
         raise InputError(
             f"data.batch_size={data.batch_size} must be a multiple of data.micro_batch_size={data.micro_batch_size}."
@@ -106,20 +95,6 @@ def _check_together(config: Config) -> None:
     for name in ("decay_fraction", "min_lr_ratio"):
         if getattr(optimizer, name) > 1:
             raise InputError(f"optimizer.{name} must be at most 1, not {getattr(optimizer, name)}.")
-    for axis in ("context", "stage"):
-        if getattr(mesh, axis) > 1:
-            raise InputError(f"mesh.{axis} must be 1: this version shards over data, fsdp and tensor only.")
-    if mesh.cpu_devices:
-        mesh_sizes(mesh, mesh.cpu_devices)
-    check_batch(data.batch_size, (mesh.data or 1) * mesh.fsdp * mesh.expert)
     for operation, backends in KERNELS.items():
         if (name := getattr(config.kernels, operation)) != "auto" and name not in backends:
             raise InputError(f"kernels.{operation} cannot be {name!r}. {suggest(name, ['auto', *backends])}")
-
-
-def check_batch(rows: int, replicas: int) -> None:
-    if rows % replicas:
-        raise InputError(
-            f"data.batch_size={rows} does not divide among the mesh's {replicas} replicas "
-            f"(mesh.data x mesh.fsdp x mesh.expert). Set it to a multiple of {replicas}, or change the mesh."
-        )

@@ -7,15 +7,22 @@ from maxtrn.config.schema import ModelConfig
 from maxtrn.errors import InputError, suggest
 from maxtrn.registry import MODELS
 
-_TINY = {"layers": 3, "width": 128, "heads": 4, "tie_embeddings": False, "rope_theta": 10_000.0}
+_TINY = {"layers": 3, "width": 128, "heads": 4, "tie_embeddings": False, "rope_theta": 10_000.0, "experts": 0}
 _LLAMA3 = {"kv_heads": 8, "vocab_size": 128_256, "rope_theta": 500_000.0}
+_LLAMA3_8B = {**_LLAMA3, "layers": 32, "width": 4096, "heads": 32, "mlp_width": 14_336}
 
 # Name -> (registered model, sizes). A registered model's own name stands for the tiny sizes.
 PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     "tiny": ("llama", {}),
     "small": ("llama", {"layers": 4, "width": 256}),
-    "llama3_8b": ("llama", {**_LLAMA3, "layers": 32, "width": 4096, "heads": 32, "mlp_width": 14_336}),
+    "llama3_8b": ("llama", _LLAMA3_8B),
     "llama3_70b": ("llama", {**_LLAMA3, "layers": 80, "width": 8192, "heads": 64, "mlp_width": 28_672}),
+    "mixtral_8x7b": ("llama", {**_LLAMA3_8B, "vocab_size": 32_000, "rope_theta": 1e6, "experts": 8}),
+    # GPT-2's depth, width, vocabulary and tied head, with Llama's blocks.
+    "gpt2_sized": (
+        "llama",
+        {"layers": 12, "width": 768, "heads": 12, "mlp_width": 2048, "vocab_size": 50_257, "tie_embeddings": True},
+    ),
 }
 
 
@@ -32,6 +39,7 @@ class Shape(ModelConfig):
     vocab_size: int = 0
     tie_embeddings: bool = False
     rope_theta: float = 0.0
+    experts: int = 0
 
 
 def lookup(name: str) -> tuple[str, dict[str, Any]]:
@@ -63,5 +71,9 @@ def fill_sizes(model: ModelConfig) -> ModelConfig:
         raise InputError(
             f"Rotary positions need heads of even width, not {sizes['head_dim']}. "
             "Change model.width, model.heads or model.head_dim."
+        )
+    if 0 < sizes["experts"] < model.experts_per_token:
+        raise InputError(
+            f"model.experts_per_token={model.experts_per_token} is more than model.experts={sizes['experts']}."
         )
     return ModelConfig(**sizes)

@@ -47,6 +47,7 @@ def render() -> str:
         "mlp_width",
         "vocab_size",
         "rope_theta",
+        "experts",
         "tie_embeddings",
     )
     lines += ["## Model presets\n", f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]

@@ -48,6 +48,16 @@ class ModelConfig:
     rope_theta: float | None = setting(None, "Base of the rotary frequencies.", FIXED, above=0)
     norm_eps: float = setting(1e-5, "Epsilon of RMSNorm.", FIXED, above=0)
     init_std: float = setting(0.02, "Standard deviation of the initial matrices.", FIXED, above=0)
+    experts: int | None = setting(None, "Experts in each MLP. 0: a dense model.", FIXED, least=0)
+    experts_per_token: int = setting(2, "Experts that each token goes to.", FIXED, least=1)
+    capacity_factor: float | None = setting(
+        None,
+        "An expert takes this many times its even share of a row, and drops the rest. Unset: dropless.",
+        LEARNING,
+        above=0,
+    )
+    balance_weight: float = setting(0.01, "Weight of the router's balancing loss.", LEARNING, least=0)
+    router_z_weight: float = setting(0.001, "Weight of the router's z loss.", LEARNING, least=0)
     options: Options = setting({}, "Keyword arguments for a registered model.", FIXED)
 
 
@@ -101,12 +111,15 @@ class TrainConfig:
     steps: int = setting(300, "Optimizer steps. Raise it to extend a finished run.", LEARNING, least=1, below=2**31)
     precision: str = setting(
         "auto",
-        "Type of the matrix products; weights stay fp32. `auto`: bf16 where the hardware has it.",
+        "See [precision](parallelism.md#precision). `auto`: bf16 where the hardware has it, else fp32.",
         LEARNING,
-        choices=("auto", "fp32", "bf16"),
+        choices=("auto", "fp32", "bf16", "bf16_sr", "fp8"),
     )
     remat: str = setting(
-        "none", "`full` recomputes each block in the backward pass, to save memory.", choices=("none", "full")
+        "none", "What the backward pass recomputes, to save memory.", choices=("none", "selective", "full")
+    )
+    remat_layers: int | None = setting(
+        None, "Recompute only the first N layers; in a pipeline, of each stage's turn. Unset: all.", least=0
     )
     scan_layers: bool | None = setting(None, "Compile one block and loop over it. Unset: on GPUs only.")
     log_every: int = setting(10, "Steps between rows of `metrics.jsonl`. The last step is always logged.", least=1)
@@ -149,14 +162,26 @@ class MeshConfig:
     """How the devices are arranged. It changes speed and memory, never what is learned."""
 
     data: int | None = setting(None, "Replicas that hold whole copies. Unset: the devices left over.", least=1)
-    fsdp: int = setting(1, "Replicas that share one copy of the weights and optimizer state.", least=1)
+    fsdp: int = setting(
+        1, "Replicas that share one copy of the weights and optimizer state. -1: as many as can.", least=-1
+    )
     tensor: int = setting(1, "Devices that share each head, MLP and the vocabulary.", least=1)
-    context: int = setting(1, "Axis for sharding the sequence. Must be 1.", least=1)
-    stage: int = setting(1, "Axis for pipeline stages. Must be 1.", least=1)
-    expert: int = setting(1, "Axis for experts. With a dense model it acts as `data` does.", least=1)
+    context: int = setting(1, "Devices that share each row's tokens.", least=1)
+    stage: int = setting(1, "Pipeline stages, which share the layers.", least=1)
+    expert: int = setting(1, "Replicas that share the experts. For other layers it acts as `data` does.", least=1)
+    sequence_parallel: bool = setting(False, "Between blocks, also cut the sequence over `tensor`.")
+    zero1: bool = setting(False, "Also cut the optimizer's state over `data`.")
+    context_method: str = setting(
+        "ring", "How keys and values reach the other devices of `context`.", choices=("ring", "all_gather")
+    )
+    # The bubble is (stage - 1) / (microbatches x stage_repeats + stage - 1).
+    microbatches: int | None = setting(
+        None, "Micro-batches in one pass of the pipeline. Unset: up to `4 * stage`.", least=1
+    )
+    stage_repeats: int = setting(1, "Times that a micro-batch goes round the stages: virtual stages.", least=1)
     cpu_devices: int | None = setting(
         None,
-        "Devices to make of the CPU. Unset: as many as the cores, the mesh and the batch allow.",
+        "Devices that each process makes of its CPU. Unset: as many as the cores, the mesh and the batch allow.",
         least=1,
         below=4097,
     )

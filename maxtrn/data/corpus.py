@@ -97,15 +97,17 @@ def _splits(config: DataConfig, train_rows: Any, valid_rows: Any) -> tuple[list[
     return train, valid
 
 
-def _tokenizer(config: DataConfig, train: Sequence[Input]) -> Tokenizer:
-    if config.tokenizer == "bytes":
+def _tokenizer(whole: Config, train: Sequence[Input], valid: Sequence[Input]) -> Tokenizer:
+    config = whole.data
+    # Random ids need no tokenizer, and a large recipe's may be behind a licence.
+    if config.tokenizer == "bytes" or (whole.model.vocab_size and not any(part.sources for part in (*train, *valid))):
         return ByteTokenizer()
     if (size := bpe_size(config.tokenizer)) is None:
         return read_tokenizer(config.tokenizer, config.tokenizer_pattern)
     if not (sources := [source for part in train for source in part.sources]):
         raise InputError(
             f"data.tokenizer={config.tokenizer} has no text to train on. "
-            f"With {SYNTHETIC} data, set data.tokenizer=bytes and model.vocab_size={size}."
+            f"With {SYNTHETIC} data, set model.vocab_size={size}."
         )
     return corpus_bpe(sources, size, cache_folder(config))
 
@@ -155,7 +157,7 @@ def prepare(
     """The corpus of `config`. Rows given here replace `data.train` and `data.valid`."""
     data = config.data
     inputs = _splits(data, train_rows, valid_rows)
-    tokenizer = tokenizer or _tokenizer(data, inputs[0])
+    tokenizer = tokenizer or _tokenizer(config, *inputs)
     vocab_size = config.model.vocab_size or tokenizer.size
     train, valid = (read_parts(split, tokenizer, vocab_size, data) for split in inputs)
     if not valid and data.holdout:
@@ -174,4 +176,4 @@ def prepare_shard(config: Config, index: int, count: int) -> list[TokenFile]:
     """Tokenise every `count`-th input from the `index`-th on; other machines take the rest."""
     train, valid = _splits(config.data, None, None)
     sources = [source for part in (*train, *valid) for source in part.sources]
-    return _tokenise(sources[index::count], _tokenizer(config.data, train), config.data)
+    return _tokenise(sources[index::count], _tokenizer(config, train, valid), config.data)

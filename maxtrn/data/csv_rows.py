@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from typing import Any, TextIO
 
 from maxtrn.data.records import MAX_RECORD_CHARS, find_column, no_column, too_large
 from maxtrn.errors import InputError
+from maxtrn.logs import log
 
 Opener = Callable[[], AbstractContextManager[TextIO]]
 _DELIMITERS = ",;\t|"
@@ -24,6 +26,14 @@ class _Header:
     column: str
     dialect: dict[str, Any]
 
+    @functools.cached_property
+    def _named(self) -> int:
+        return max(place for place, cell in enumerate(self.cells, 1) if cell.strip())
+
+    def fits(self, row: list[str]) -> bool:
+        """Spreadsheets add empty cells at the end of a line, or leave them off."""
+        return len(row) >= self._named and not "".join(row[len(self.cells) :]).strip()
+
 
 def csv_cells(open_file: Opener, name: str, wanted: str | None) -> Iterator[tuple[str, str, str]]:
     """For each row: the text cell, its column's name, and where the row starts."""
@@ -32,11 +42,31 @@ def csv_cells(open_file: Opener, name: str, wanted: str | None) -> Iterator[tupl
         header = _find_header(list(itertools.islice(_lines(file, name), _HEADER_WITHIN)), name, wanted)
     if header is None:
         return
-    if header.dialect["delimiter"] == "\t" and not _parses(open_file, name, header):
-        # Spreadsheets quote tab-separated cells, but most programs write them as they are.
-        literal = dataclasses.replace(header, dialect={**header.dialect, "quoting": csv.QUOTE_NONE})
-        header = literal if _parses(open_file, name, literal) else header
+    if header.dialect["delimiter"] == "\t":
+        header = _quoted_or_not(open_file, name, header)
     yield from _cells(open_file, name, header)
+
+
+def _quoted_or_not(open_file: Opener, name: str, quoted: _Header) -> _Header:
+    """Spreadsheets quote tab-separated cells, but most programs write them as they are."""
+
+    def count(header: _Header) -> int | None:
+        try:
+            return sum(1 for _ in _cells(open_file, name, header))
+        except InputError:
+            return None
+
+    literal = dataclasses.replace(quoted, dialect={**quoted.dialect, "quoting": csv.QUOTE_NONE})
+    if (as_literal := count(literal)) is None:
+        return quoted
+    if (as_quoted := count(quoted)) is None:
+        return literal
+    if as_quoted != as_literal:
+        log.warning(
+            f"{name} has {as_quoted:,} rows if its quotes enclose cells, as is assumed, and {as_literal:,} if they "
+            "are text. If they are text, save it as CSV or JSON Lines."
+        )
+    return quoted
 
 
 def _lines(file: TextIO, name: str) -> Iterator[str]:
@@ -47,28 +77,40 @@ def _lines(file: TextIO, name: str) -> Iterator[str]:
 
 
 def _find_header(lines: list[str], name: str, wanted: str | None) -> _Header | None:
-    """The first line that names the text column, past any title. None for a blank file."""
+    """The line that names the text column, past any title. None for a blank file."""
     declared = re.match(r'"?sep=(.)', lines[0], re.IGNORECASE) if lines else None
+    candidates: list[_Header] = []
     widest: list[str] = []
-    found: _Header | None = None
+    table: tuple[int, str] | None = None  # Width and delimiter, once a line has looked like a header.
     for number, line in enumerate(lines, 1):
         if (declared and number == 1) or line.startswith("# "):
             continue
         splits = [_split(line, delimiter) for delimiter in (declared[1] if declared else _DELIMITERS)]
-        for cells, dialect in sorted(splits, key=lambda split: -len(split[0])):
-            named = [cell for cell in cells if cell.strip()]
-            widest = named if len(named) > len(widest) and not found else widest
-            if (column := find_column(cells, wanted, f"{name}, line {number}")) is None:
-                continue
-            if len(cells) > 1:
-                return _Header(number, cells, column, dialect)
-            # A lone "Text" may be a title, if a wider header comes straight after it.
-            found = found or _Header(number, cells, column, {**dialect, "delimiter": _ONE_COLUMN})
-        if found and number > found.line and line.strip():
+        splits.sort(key=lambda split: -len(split[0]))
+        # Under a header, a cell that says "text" is data.
+        if any((len(cells), dialect["delimiter"]) == table for cells, dialect in splits):
             break
-    if found is None and widest:
+        for cells, dialect in splits:
+            if (column := find_column(cells, wanted, f"{name}, line {number}")) is not None:
+                own = dialect if len(cells) > 1 else {**dialect, "delimiter": _ONE_COLUMN}
+                candidates.append(_Header(number, cells, column, own))
+                break
+        cells, dialect = splits[0]
+        widest = max(widest, [cell for cell in cells if cell.strip()], key=len)
+        are_names = len(cells) > 1 and all(re.fullmatch(r"[^\W\d][\w .-]*", cell.strip()) for cell in cells)
+        table = (len(cells), dialect["delimiter"]) if are_names else None
+    if not candidates and widest:
         raise no_column(widest, wanted, name)
-    return found
+    fitting = [header for header in candidates if _next_row_fits(header, lines)]
+    # A lone "Text" is a title if a wider header comes straight after it.
+    if len(fitting) > 1 and len(fitting[0].cells) == 1 < len(fitting[1].cells):
+        return fitting[not "".join(lines[fitting[0].line : fitting[1].line - 1]).strip()]
+    return next(iter(fitting + candidates), None)
+
+
+def _next_row_fits(header: _Header, lines: list[str]) -> bool:
+    rows = (cells for cells in csv.reader(lines[header.line :], **header.dialect) if "".join(cells).strip())
+    return header.fits(next(rows, header.cells))
 
 
 def _split(line: str, delimiter: str) -> tuple[list[str], dict[str, Any]]:
@@ -79,18 +121,8 @@ def _split(line: str, delimiter: str) -> tuple[list[str], dict[str, Any]]:
         return [], dialect
 
 
-def _parses(open_file: Opener, name: str, header: _Header) -> bool:
-    try:
-        for _ in _cells(open_file, name, header):
-            pass
-    except InputError:
-        return False
-    return True
-
-
 def _cells(open_file: Opener, name: str, header: _Header) -> Iterator[tuple[str, str, str]]:
     index = header.cells.index(header.column)
-    named = max(place for place, cell in enumerate(header.cells, 1) if cell.strip())
     with open_file() as file:
         reader = csv.reader(itertools.islice(_lines(file, name), header.line, None), strict=True, **header.dialect)
         while True:
@@ -109,7 +141,7 @@ def _cells(open_file: Opener, name: str, header: _Header) -> Iterator[tuple[str,
             # Joining files repeats the header.
             if not "".join(cells).strip(" \t\n\x1a") or [cells[0].lstrip("\ufeff"), *cells[1:]] == header.cells:
                 continue
-            if len(cells) < named or "".join(cells[len(header.cells) :]).strip():
+            if not header.fits(cells):
                 raise InputError(
                     f"{where}: the row has {len(cells)} cell{'s' * (len(cells) > 1)} but the header has "
                     f"{len(header.cells)}. Correct the row; a cell that holds {header.dialect['delimiter']!r} "

@@ -60,6 +60,7 @@ def _walk(folder: Path, config: DataConfig) -> list[Path]:
         seen.add(os.path.realpath(parent))
         # A run kept inside the data folder is not data, and a link may lead back up.
         if {"checkpoints", "config.json"} <= {*folders, *names}:
+            passed_over.append(Path(parent))
             folders.clear()
             continue
         folders[:] = sorted(

@@ -11,6 +11,7 @@ from maxtrn.errors import InputError
 _CHUNK = 2**20
 # What may stand between rows. Joining files leaves byte-order marks there; DOS tools end with ^Z.
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
+_IDS = re.compile(r"\[\s*-?\d")
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -30,6 +31,12 @@ class _Cursor:
         self.line += self.text.count("\n", self.at, index)
         self.at = index
 
+    def at_ids(self) -> bool:
+        """Whether a list of numbers starts here, which is one row and not the file's array."""
+        while len(self.text) - self.at < 64 and self.read_more():
+            pass
+        return bool(_IDS.match(self.text, self.at))
+
     def next_character(self) -> str:
         """Move to the next row or bracket, and return its first character; at the end, nothing."""
         while True:
@@ -42,7 +49,7 @@ def json_rows(file: TextIO, name: str) -> Iterator[tuple[Any, str]]:
     """Each row of `file`, and where it starts."""
     cursor, in_array = _Cursor(file), False
     while character := cursor.next_character():
-        if character == ("]" if in_array else "["):
+        if character == ("]" if in_array else "[") and not cursor.at_ids():
             in_array = not in_array
             cursor.move_to(cursor.at + 1)
         else:

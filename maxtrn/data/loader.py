@@ -17,8 +17,9 @@ class TrainingData:
     The count of rows consumed is therefore all the state there is, on any number of devices or threads.
     """
 
-    def __init__(self, corpus: Corpus, config: DataConfig, seed: int) -> None:
-        self._config = config
+    def __init__(self, corpus: Corpus, config: DataConfig, seed: int, own_rows: Sequence[int] | None = None) -> None:
+        """Of each batch, only `own_rows` are read; by default, all."""
+        self._config, self._own_rows = config, own_rows or range(config.batch_size)
         parts = [
             PackedRows(part, corpus.tokenizer, config.seq_len, config.attend_across_documents) for part in corpus.train
         ]
@@ -33,9 +34,8 @@ class TrainingData:
         self.rows_per_epoch = sum(map(len, parts))
 
     def batch(self, first_row: int) -> Batch:
-        """`[batch_size, seq_len]` arrays, as `PackedRows` names them."""
-        count = self._config.batch_size
-        return stack([self._rows[index] for index in range(first_row, first_row + count)], count)
+        """`[rows, seq_len]` arrays, as `PackedRows` names them."""
+        return stack([self._rows[first_row + row] for row in self._own_rows])
 
     def batches(self, first_row: int) -> grain.DatasetIterator:
         """The batches from `first_row` on, built ahead in threads. Close it when done."""
@@ -45,11 +45,13 @@ class TrainingData:
         return iter(firsts.map(self.batch).to_iter_dataset(options))
 
 
-def validation_batches(parts: Sequence[Part], tokenizer: Tokenizer, config: DataConfig, rows: int) -> Iterator[Batch]:
+def validation_batches(
+    parts: Sequence[Part], tokenizer: Tokenizer, config: DataConfig, rows: int, own_rows: Sequence[int] | None = None
+) -> Iterator[Batch]:
     """Every token of `parts` once, in batches of `rows`. Each part counts for its share of the mix."""
     tokens, weights = sum(len(part.stream) for part in parts), sum(part.weight for part in parts)
     for part in parts:
         weight = part.weight / weights * tokens / len(part.stream)
         packed = PackedRows(part, tokenizer, config.seq_len, config.attend_across_documents, weight)
         for start in range(0, len(packed), rows):
-            yield stack([packed[index] for index in range(start, min(start + rows, len(packed)))], rows)
+            yield stack([packed[start + row] for row in own_rows or range(rows)])

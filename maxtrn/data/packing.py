@@ -9,6 +9,10 @@ from maxtrn.data.corpus import Part
 from maxtrn.data.tokenizer import Tokenizer
 
 Batch = dict[str, np.ndarray]
+BATCH_DTYPES = {
+    **dict.fromkeys(("tokens", "targets", "segments", "positions", "target_bytes"), np.int32),
+    "weights": np.float32,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,8 +20,8 @@ class PackedRows:
     """Rows in which each token of `part` but the first is a target once.
 
     A row maps these names to `[seq_len]` arrays: `tokens`; `targets`, the token after each; `segments`,
-    equal where tokens may attend to each other; `positions`, from 0 in each segment; `weights`, 0 for
-    padding and for the first token of a document; and `target_bytes`, the size of each target's text.
+    equal where tokens may attend to each other and -1 for padding; `positions`, from 0 in each segment;
+    `weights`, 0 for padding and a document's first token; and `target_bytes`, the size of each target's text.
     """
 
     part: Part
@@ -38,7 +42,11 @@ class PackedRows:
 
     def __getitem__(self, index: int) -> Batch:
         length, start = self.seq_len, int(index) * self.seq_len
-        read, starts = self.part.stream.read(start, min(start + length + 1, len(self.part.stream)))
+        stream, nothing = self.part.stream, np.zeros(0, int)
+        # A row past the end is all padding, to fill out a last batch.
+        read, starts = (
+            stream.read(start, min(start + length + 1, len(stream))) if index < len(self) else (nothing, nothing)
+        )
         ids = np.zeros(length + 1, np.int32)
         ids[: len(read)] = read
         is_start = np.zeros(length + 1, bool)
@@ -48,16 +56,12 @@ class PackedRows:
         return {
             "tokens": ids[:-1],
             "targets": ids[1:],
-            "segments": restarts.cumsum(dtype=np.int32),
+            "segments": np.where(places < len(read) - 1, restarts.cumsum(dtype=np.int32), -1),
             "positions": places - np.maximum.accumulate(places * restarts),
             "weights": ((places < len(read) - 1) & ~is_start[1:]) * np.float32(self.weight),
             "target_bytes": self._token_bytes.take(ids[1:], mode="clip"),
         }
 
 
-def stack(rows: list[Batch], count: int) -> Batch:
-    """`rows` as `[count, seq_len]` arrays, filled out with rows that weigh nothing."""
-    spare = count - len(rows)
-    return {
-        name: np.stack([row[name] for row in rows] + [np.zeros_like(array)] * spare) for name, array in rows[0].items()
-    }
+def stack(rows: list[Batch]) -> Batch:
+    return {name: np.stack([row[name] for row in rows], dtype=dtype) for name, dtype in BATCH_DTYPES.items()}

@@ -1,5 +1,6 @@
 """From a row of any format to the document that it holds."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -85,7 +86,11 @@ def from_value(value: Any, column: Any, where: str) -> Iterator[Piece]:
             raise InputError(f"{where}: the bytes are not UTF-8. Store the column as text.") from None
     if isinstance(value, str) and len(value) > MAX_RECORD_CHARS:
         raise too_large(where)
-    if value is None or (isinstance(value, str) and not value.strip()):
+    if (
+        value is None
+        or (isinstance(value, float) and math.isnan(value))
+        or (isinstance(value, str) and not value.strip())
+    ):
         yield Piece("", where)
     elif isinstance(value, str) and _plain(column) != "input_ids":
         yield from cut([value], where)

@@ -23,6 +23,13 @@ def cores() -> int:
     return count if quota == "max" else max(1, min(count, int(quota) // int(period)))
 
 
+def memory_bytes() -> int:
+    """The memory of this machine, within a container's limit."""
+    physical, limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), Path("/sys/fs/cgroup/memory.max")
+    allowed = limit.read_text().strip() if limit.exists() else "max"
+    return min(physical, int(allowed)) if allowed.isdigit() else physical
+
+
 @functools.cache
 def _cpu_info() -> dict[str, str]:
     path = Path("/proc/cpuinfo")

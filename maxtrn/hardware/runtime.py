@@ -25,14 +25,15 @@ _USER_CPU_DEVICES = _user_cpu_devices()
 
 
 def start(cpu_devices: int = 1) -> list[Device]:
-    """All the devices. On a CPU there is one for each core, and `cpu_devices` at the least.
+    """All the devices. A lone process has one for each core of a CPU, and `cpu_devices` at the least.
 
     JAX fixes the count when it first runs; later calls return what there is.
     """
     if not (accelerator := host.installed_accelerator()) or _asked_for_cpu():
         host.keep_freed_memory()
+    alone = not jax.distributed.is_initialized()
     with contextlib.suppress(RuntimeError):  # JAX is running already.
-        jax.config.update("jax_num_cpu_devices", max(cpu_devices, _USER_CPU_DEVICES or host.cores()))
+        jax.config.update("jax_num_cpu_devices", max(cpu_devices, _USER_CPU_DEVICES or (host.cores() if alone else 1)))
     try:
         devices = jax.devices()
     except RuntimeError as error:
@@ -43,6 +44,20 @@ def start(cpu_devices: int = 1) -> list[Device]:
             "that no *_VISIBLE_* variable hides them. To use the CPU on purpose, set JAX_PLATFORMS=cpu."
         )
     return devices
+
+
+def stay_on_cpu(devices: int) -> None:
+    """For work that needs no accelerator, and must not take one from a running job."""
+    with contextlib.suppress(RuntimeError):  # JAX is running already.
+        jax.config.update("jax_num_cpu_devices", max(devices, _user_cpu_devices()))
+        jax.config.update("jax_platforms", "cpu")
+
+
+def virtual_devices(count: int) -> list[Device]:
+    stay_on_cpu(count)
+    if len(devices := jax.devices("cpu")) < count:
+        raise InputError(f"JAX is already running with {len(devices)} CPU devices, not {count}. Use a new process.")
+    return devices[:count]
 
 
 def _asked_for_cpu() -> bool:

@@ -1,8 +1,10 @@
 """Layers that name their logical axes, and so run on any mesh."""
 
 from maxtrn.layers.attention import Attention, KVCache
-from maxtrn.layers.linear import Embedding, Linear, parameter
+from maxtrn.layers.auxiliary import report
+from maxtrn.layers.linear import Embedding, Linear, parameter, project
 from maxtrn.layers.mlp import SwiGLU
+from maxtrn.layers.moe import MixtureOfExperts
 from maxtrn.layers.norm import RMSNorm
 from maxtrn.layers.probes import probe
 from maxtrn.layers.rotary import Rotation
@@ -14,6 +16,7 @@ __all__ = [
     "Embedding",
     "KVCache",
     "Linear",
+    "MixtureOfExperts",
     "RMSNorm",
     "Rotation",
     "Stack",
@@ -21,4 +24,6 @@ __all__ = [
     "constrain",
     "parameter",
     "probe",
+    "project",
+    "report",
 ]

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import jax
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from maxtrn.kernels.attention import attention, cached_attention
-from maxtrn.layers.linear import Linear
+from maxtrn.layers.linear import Linear, project
 from maxtrn.layers.rotary import Rotation
 from maxtrn.parallel.layout import constrain
 
@@ -39,11 +40,10 @@ class Attention(nnx.Module):
         self, x: jax.Array, rotation: Rotation, segments: jax.Array, cache: KVCache | None = None
     ) -> tuple[jax.Array, KVCache | None]:
         """The output, and `cache` with these tokens added. With a cache, a row is one document."""
-        q, k, v = (
-            constrain(project(x), "batch", "seq", "heads").reshape(*x.shape[:2], -1, self.head_dim)
-            for project in (self.query, self.key, self.value)
-        )
-        q, k = rotation.apply(q), rotation.apply(k)
+        projected = project(constrain(x, "batch", "seq", "embed"), self.query, self.key, self.value)
+        q, k, v = (constrain(y, "batch", "seq", "heads").reshape(*x.shape[:2], -1, self.head_dim) for y in projected)
+        # Selective remat keeps what has this name.
+        q, k, v = (checkpoint_name(y, "attention") for y in (rotation.apply(q), rotation.apply(k), v))
         if cache is None:
             mixed = attention(q, k, v, segments)
         else:
@@ -51,4 +51,5 @@ class Attention(nnx.Module):
             values = jax.lax.dynamic_update_slice_in_dim(cache.values, v, cache.start, axis=1)
             mixed = cached_attention(q, keys, values, cache.start)
             cache = KVCache(keys, values, cache.start)
-        return constrain(self.out(mixed.reshape(*x.shape[:2], -1)), "batch", "seq", "embed"), cache
+        out = constrain(self.out(mixed.reshape(*x.shape[:2], -1)), "batch", "residual", "embed")
+        return checkpoint_name(out, "attention"), cache

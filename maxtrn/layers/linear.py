@@ -6,8 +6,8 @@ from flax import nnx
 
 from maxtrn.kernels import compute
 from maxtrn.kernels.loss import cross_entropy
-from maxtrn.kernels.matmul import matmul
-from maxtrn.parallel.layout import Axes, constrain
+from maxtrn.kernels.matmul import matmuls
+from maxtrn.parallel.layout import Axes, constrain, gathered
 
 
 def parameter(value: jax.Array, axes: Axes) -> nnx.Param:
@@ -35,8 +35,16 @@ class Linear(nnx.Module):
         self.bias = parameter(jnp.zeros(outputs), axes[1:]) if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = matmul(x, self.kernel[...])
-        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+        return project(x, self)[0]
+
+
+def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
+    """Each of `layers`, which have the same axes, applied to `x`. It moves less between devices than a call to each."""
+    outputs = matmuls(x, [layer.kernel[...] for layer in layers], axes_of(layers[0].kernel)[-2:])
+    return [
+        y if layer.bias is None else y + layer.bias[...].astype(y.dtype)
+        for y, layer in zip(outputs, layers, strict=True)
+    ]
 
 
 class Embedding(nnx.Module):
@@ -47,11 +55,15 @@ class Embedding(nnx.Module):
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """`[batch, length] -> [batch, length, width]`."""
-        return constrain(self.table[...][tokens].astype(compute.activation_dtype()), "batch", "seq", "embed")
+        table = gathered(self.table[...], ("vocab", "embed"))
+        found = constrain(
+            table[constrain(tokens, "batch", "seq")].astype(compute.activation_dtype()), "batch", "seq", "embed"
+        )
+        return constrain(found, "batch", "residual", "embed")
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """`[..., width] -> [..., vocabulary]`, in fp32."""
-        return matmul(hidden, self.table[...].T).astype(jnp.float32)
+        return matmuls(hidden, [self.table[...].T], ("embed", "vocab"), fp8=False)[0].astype(jnp.float32)
 
     def losses(self, hidden: jax.Array, targets: jax.Array) -> jax.Array:
         """Cross entropy in nats `[batch, length]`, without holding large logits whole."""

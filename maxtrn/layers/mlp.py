@@ -3,7 +3,7 @@
 import jax
 from flax import nnx
 
-from maxtrn.layers.linear import Linear
+from maxtrn.layers.linear import Linear, project
 from maxtrn.parallel.layout import constrain
 
 
@@ -16,5 +16,7 @@ class SwiGLU(nnx.Module):
         self.down = Linear(hidden, width, ("mlp", "embed"), rngs=rngs, std=out_std)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        hidden = constrain(jax.nn.silu(self.gate(x)) * self.up(x), "batch", "seq", "mlp")
-        return constrain(self.down(hidden), "batch", "seq", "embed")
+        gate, up = project(constrain(x, "batch", "seq", "embed"), self.gate, self.up)
+        return constrain(
+            self.down(constrain(jax.nn.silu(gate) * up, "batch", "seq", "mlp")), "batch", "residual", "embed"
+        )

@@ -6,6 +6,7 @@ from flax import nnx
 
 from maxtrn.kernels.norm import rms_norm
 from maxtrn.layers.linear import parameter
+from maxtrn.parallel.layout import gathered
 
 
 class RMSNorm(nnx.Module):
@@ -16,4 +17,4 @@ class RMSNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return rms_norm(x, self.scale[...], self.eps)
+        return rms_norm(x, gathered(self.scale[...], ("embed",)), self.eps)

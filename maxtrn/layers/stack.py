@@ -10,12 +10,24 @@ from flax import nnx
 from maxtrn.kernels import compute
 from maxtrn.layers import probes
 from maxtrn.layers.linear import axes_of
+from maxtrn.parallel import pipeline
+from maxtrn.parallel.layout import active_layout, constrain, shards
+
+Layer = Callable[[jax.Array, Any], tuple[jax.Array, Any]]  # (x, what is this layer's own) -> (x, output)
+
+# Ops that only pick or move values. Their results would be copies of weights, and cost nothing to redo.
+_MOVES = {"select_n", "slice", "squeeze", "split", "reshape", "broadcast_in_dim", "sharding_constraint"}
+_POLICIES = {
+    "none": lambda primitive, *_, **__: primitive.name not in _MOVES,
+    "selective": jax.checkpoint_policies.save_only_these_names("attention"),
+    "full": jax.checkpoint_policies.nothing_saveable,
+}
 
 
 class Stack(nnx.Module):
     """`count` blocks made by `make_block(rngs)`.
 
-    They are stored stacked whether they run scanned or unrolled, so one checkpoint suits all hardware.
+    They are stored stacked whether they run scanned, unrolled or pipelined, so one checkpoint suits all.
     """
 
     def __init__(self, make_block: Callable[[nnx.Rngs], nnx.Module], count: int, *, rngs: nnx.Rngs) -> None:
@@ -29,29 +41,79 @@ class Stack(nnx.Module):
 
     def __call__(self, x: jax.Array, *shared: Any) -> jax.Array:
         """Pass `x` through `block(x, *shared)` for each block in turn."""
-        return self.scan(lambda block, x, _: (block(x, *shared), None), x, None)[0]
+        return self.scan(lambda block, x, _, *shared: (block(x, *shared), None), x, None, *shared)[0]
 
-    def scan(self, apply: Callable[[Any, jax.Array, Any], Any], x: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
-        """Run `x, output = apply(block, x, input)` for each block.
+    def scan(self, apply: Callable[..., Any], x: jax.Array, inputs: Any, *shared: Any) -> tuple[jax.Array, Any]:
+        """Run `x, output = apply(block, x, input, *shared)` for each block, over `x` `[batch, length, width]`.
 
-        `inputs` and the outputs returned are trees of `[layers, ...]` arrays, or None.
+        `inputs` and the outputs returned are trees of `[layers, batch, ...]` arrays, or None. What else a
+        block needs for each row goes in `shared`, as `[batch, ...]` arrays: a pipeline deals them out.
         """
+        if shards("stage") > 1 and inputs is None:
+            return self._pipelined(apply, x, shared)
 
         def layer(x: jax.Array, own: Any) -> Any:
-            return apply(own[0], x, own[1])
+            return apply(own[0], x, own[1], *shared)
 
-        settings = compute.current()
-        if settings.remat == "full":
-            layer = jax.checkpoint(layer, prevent_cse=not settings.scan_layers)
+        return _run(layer, x, (self.block, inputs), self.count)
+
+    def _pipelined(self, apply: Callable[..., Any], x: jax.Array, shared: Any) -> tuple[jax.Array, Any]:
+        layout = active_layout.value
+        schedule = pipeline.make_schedule(layout, self.count, len(x))
+
+        def place(node: Any) -> Any:
+            axes = axes_of(node) if isinstance(node, nnx.Variable) else ("layers", *[None] * (node.ndim - 1))
+            return jax.tree.map(lambda array: pipeline.to_stages(layout, schedule, array, axes), node)
+
+        def run_chunk(
+            block: Any, repeat: jax.Array, real: jax.Array, tick: jax.Array, x: jax.Array, shared: Any
+        ) -> Any:
+            def for_now(array: jax.Array) -> jax.Array:
+                array = jax.lax.select_n(repeat, *(array[index] for index in range(schedule.repeats)))
+                # Each micro-batch gets its own dropout.
+                return jax.random.fold_in(array, tick) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else array
+
+            def layer(x: jax.Array, own: Any) -> Any:
+                y, output = apply(jax.tree.map(for_now, own[0]), x, None, *shared)
+                return y if schedule.slots.min() >= 0 else jnp.where(own[1], y, x), output
+
+            return _run(layer, x, (block, real), schedule.slots.shape[-1], picks_weights=True)
+
+        blocks = jax.tree.map(place, self.block, is_leaf=lambda node: isinstance(node, nnx.Variable))
+        x = constrain(x, "batch", "residual", "embed")
+        return pipeline.run_pipeline(layout, schedule, run_chunk, blocks, x, shared)
+
+
+def _run(layer: Layer, x: jax.Array, stacked: Any, count: int, *, picks_weights: bool = False) -> Any:
+    """`count` layers in turn, the first `train.remat_layers` of them recomputed as `train.remat` says."""
+    settings = compute.current()
+    first = count if settings.remat_layers is None else min(settings.remat_layers, count)
+
+    def under(remat: str) -> Layer:
+        if remat == "none" and not picks_weights:
+            return layer
+
+        def marked(x: jax.Array, own: Any) -> Any:
+            with compute.recomputing(remat != "none"):
+                return layer(x, own)
+
+        return jax.checkpoint(marked, policy=_POLICIES[remat], prevent_cse=not settings.scan_layers and remat != "none")
+
+    groups = [(under(remat), size) for remat, size in ((settings.remat, first), ("none", count - first)) if size]
+    leaves, structure = jax.tree.flatten(stacked)
+    if not settings.scan_layers:
+        groups = [(function, 1) for function, size in groups for _ in range(size)]
+    # Split once: indexing layer by layer would pad each gradient to the whole stack's size.
+    parts = [jax.lax.split(leaf, [size for _, size in groups]) if len(groups) > 1 else [leaf] for leaf in leaves]
+    outputs = []
+    for index, (function, size) in enumerate(groups):
+        own = jax.tree.unflatten(structure, [part[index] for part in parts])
         if settings.scan_layers:
-            return jax.lax.scan(layer, x, (self.block, inputs), length=self.count)
-        # Unstacked once: indexing layer by layer would pad each gradient to the whole stack's size.
-        leaves, structure = jax.tree.flatten((self.block, inputs))
-        unstacked = [jnp.unstack(leaf) for leaf in leaves]
-        outputs = []
-        for index in range(self.count):
+            x, output = jax.lax.scan(function, x, own, length=size)
+        else:
             with probes.scope(f"layers.{index}"):
-                x, output = layer(x, jax.tree.unflatten(structure, [leaf[index] for leaf in unstacked]))
+                x, output = function(x, jax.tree.map(lambda leaf: leaf.squeeze(0), own))
                 probes.probe("output", x)
-            outputs.append(output)
-        return x, jax.tree.map(lambda *parts: jnp.stack(parts), *outputs)
+            output = jax.tree.map(lambda leaf: leaf[None], output)
+        outputs.append(output)
+    return x, jax.tree.map(lambda *pieces: jnp.concatenate(pieces), *outputs)

@@ -19,7 +19,7 @@ class LanguageModel(nnx.Module):
         """Logits `[batch, length, vocabulary]` for the token after each of `tokens`.
 
         All three arguments are `[batch, length]` integers. `positions` counts from 0 in each segment,
-        and a token may attend only to earlier ones with the same value in `segments`.
+        and a token may attend only to earlier ones with the same value in `segments`. Padding has -1.
         """
         raise NotImplementedError(f"{type(self).__name__} needs a __call__(tokens, positions, segments).")
 

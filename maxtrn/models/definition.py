@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import NamedSharding
 
 from maxtrn.config.presets import Shape, lookup
 from maxtrn.config.schema import ModelConfig
@@ -84,17 +83,17 @@ class ModelDef:
         module.eval() if key is None else module.train()
         return module
 
-    def abstract(self, layout: Layout) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What `init` returns, as shapes with their shardings on `layout`."""
+    def abstract(self, layout: Layout, dtype: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What `init` returns, as shapes with their shardings on `layout`, and the parameters in `dtype` if given."""
 
-        def struct(name: str, info: ParameterInfo) -> jax.ShapeDtypeStruct:
-            sharding: NamedSharding = layout.parameter_sharding(name, info.shape, info.axes)
-            return jax.ShapeDtypeStruct(info.shape, info.dtype, sharding=sharding)
+        def structs(group: dict[str, ParameterInfo], dtype: Any) -> dict[str, Any]:
+            shardings = {name: layout.parameter_sharding(name, info.shape, info.axes) for name, info in group.items()}
+            return {
+                name: jax.ShapeDtypeStruct(info.shape, dtype or info.dtype, sharding=shardings[name])
+                for name, info in group.items()
+            }
 
-        params, frozen = (
-            {name: struct(name, info) for name, info in group.items()} for group in (self.params, self.frozen)
-        )
-        return params, frozen
+        return structs(self.params, dtype), structs(self.frozen, None)
 
 
 def _split(module: nnx.Module) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 
 @jax.tree_util.register_dataclass
@@ -23,6 +24,11 @@ class Loss:
 
     def __add__(self, other: "Loss") -> "Loss":
         return jax.tree.map(lambda a, b: a + b, self, other)
+
+    @property
+    def divisor(self) -> Any:
+        """`weight`, or 1 where there is none, and so nothing to divide."""
+        return jnp.where(self.weight > 0, self.weight, 1)
 
     def ratios(self) -> dict[str, tuple[Any, Any]]:
         """`loss` and each metric, as (sum, divisor)."""

@@ -7,29 +7,29 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from maxtrn.config.checking import check_section
+from maxtrn.config.layouts import mesh_sizes
+from maxtrn.config.schema import MeshConfig
 from maxtrn.errors import InputError, suggest
-from maxtrn.parallel.mesh import make_mesh
+from maxtrn.parallel.mesh import find_devices, make_mesh
 
 Axes = Sequence[str | None]
 Rules = Mapping[str, tuple[str, ...]]
+Placed = list[tuple[str, ...]]  # For each axis of an array, the mesh axes that cut it.
 
-PARAMETER_RULES: Rules = {
-    "layers": (),
-    "embed": ("fsdp",),
-    "heads": ("tensor",),
-    "mlp": ("tensor",),
-    "vocab": ("tensor",),
-}
+# The stages have nothing else to do at the two ends of the model, so they share the vocabulary.
+_SHARED_RULES: Rules = {"heads": ("tensor",), "mlp": ("tensor",), "vocab": ("tensor", "stage"), "experts": ("expert",)}
+PARAMETER_RULES: Rules = {**_SHARED_RULES, "layers": ("stage",), "embed": ("fsdp",)}
 ACTIVATION_RULES: Rules = {
+    **_SHARED_RULES,
     "batch": ("data", "fsdp", "expert"),
     "seq": ("context",),
+    "residual": ("context",),  # The sequence between blocks; with sequence parallelism, also over `tensor`.
     "embed": (),
-    "heads": ("tensor",),
-    "mlp": ("tensor",),
-    "vocab": ("tensor",),
+    "stage": ("stage",),
+    "replica": ("data",),
 }
 
 # Part of jit's cache key, so a function traced under one layout is never reused under another.
@@ -40,15 +40,19 @@ active_layout = jax.make_user_context(None)
 class Layout:
     """A mesh, and where each parameter, activation and batch lies on it."""
 
-    mesh: Mesh
+    mesh: Any  # A Mesh; for planning, an AbstractMesh.
+    options: MeshConfig = dataclasses.field(default_factory=MeshConfig)  # Its sizes play no part here.
+    in_replica: bool = False  # Inside a `vmap` over the `data` axis, which the rules must then leave out.
 
     @classmethod
-    def create(cls, *, batch_size: int | None = None, **mesh: int) -> "Layout":
-        """A layout from `mesh.*` settings, as in `Layout.create(fsdp=2, tensor=2)`.
+    def create(cls, *, batch_size: int | None = None, **mesh: Any) -> "Layout":
+        """A layout from `mesh.*` settings, as in `Layout.create(fsdp=2, tensor=2, zero1=True)`.
 
         On a CPU, `batch_size` keeps the default device count to one that divides it.
         """
-        return cls(make_mesh(check_section("mesh", mesh), batch_size))
+        options = check_section("mesh", mesh)
+        devices = find_devices(options, lambda replicas: (batch_size or 0) % replicas == 0)
+        return cls(make_mesh(devices, mesh_sizes(options, len(devices))), options)
 
     @property
     def device(self) -> Any:
@@ -61,55 +65,121 @@ class Layout:
 
     def shards(self, axis: str) -> int:
         """Into how many pieces an activation's logical `axis` is cut."""
-        return self._size(ACTIVATION_RULES[axis])
+        return self.size(self._activation_rules[axis])
+
+    def size(self, mesh_axes: Sequence[str]) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in mesh_axes)
 
     def spec(self, *axes: str | None) -> PartitionSpec:
         """Where an activation with these logical axes lies."""
-        return _spec(self._place(axes, ACTIVATION_RULES))
+        return _spec(self._place(axes, self._activation_rules))
 
     def parameter_sharding(self, name: str, shape: Sequence[int], axes: Axes) -> NamedSharding:
-        """Where a parameter, and optimizer state of its shape, is stored."""
+        """Where a parameter is stored. It always has its logical shape and order, with no padding."""
+        return self.sharding(self.place_parameter(name, shape, axes))
+
+    def optimizer_sharding(self, name: str, shape: Sequence[int], axes: Axes) -> NamedSharding:
+        return self.sharding(self.place_optimizer(name, shape, axes))
+
+    def place_optimizer(self, name: str, shape: Sequence[int], axes: Axes) -> Placed:
+        """Optimizer state of a parameter's shape is cut as that is, and with ZeRO-1 over `data` too."""
+        placed = self.place_parameter(name, shape, axes)
+        return self._also(placed, "data", shape, axes) if self.options.zero1 else placed
+
+    def place_in_use(self, shape: Sequence[int], axes: Axes) -> Placed:
+        """While one layer's parameter is multiplied, it is gathered along `embed`."""
+        placed = self.place_parameter("a parameter", shape, axes)
+        return [() if axis == "embed" else over for axis, over in zip(axes, placed, strict=True)]
+
+    def place_parameter(self, name: str, shape: Sequence[int], axes: Axes) -> Placed:
         if len(axes) != len(shape):
             raise InputError(f"{name} has the shape {tuple(shape)} but the axes {tuple(axes)}. Name each axis once.")
         placed = self._place(axes, PARAMETER_RULES)
-        if {"vocab", "embed"} <= set(axes):
-            vocab, embed = axes.index("vocab"), axes.index("embed")
-            if shape[vocab] % self._size(placed[vocab]):
-                # A vocabulary has any size. Cutting the other way saves as much memory, and no
-                # checkpoint ever holds padding.
-                placed[embed], placed[vocab] = placed[embed] + placed[vocab], ()
+        # A vocabulary or a count of layers has any size, and circular stages do not hold neighbouring
+        # layers. Cutting another axis saves as much memory, and the step rearranges what it needs.
+        for index, (size, axis) in enumerate(zip(shape, axes, strict=True)):
+            awkward = size % self.size(placed[index]) or (axis == "layers" and self.options.stage_repeats > 1)
+            if axis in ("vocab", "layers") and awkward:
+                moving, placed[index] = placed[index], ()
+                for mesh_axis in moving:
+                    placed = self._also(placed, mesh_axis, shape, axes)
         for size, axis, over in zip(shape, axes, placed, strict=True):
-            if size % self._size(over):
+            if size % self.size(over):
                 setting = " x ".join(f"mesh.{part}={self.mesh.shape[part]}" for part in over)
                 raise InputError(
                     f"{setting} does not divide {size}, the {axis} axis of {name}. "
                     "Choose a mesh size that divides it, or change the model's size."
                 )
+        return placed
+
+    def sharding(self, placed: Placed) -> NamedSharding:
         return NamedSharding(self.mesh, _spec(placed))
 
-    def shard_batch(self, batch: Any) -> Any:
-        """Put a tree of `[rows, ...]` host arrays on the devices, each replica with its own rows."""
+    def own_rows(self, rows: int) -> list[int]:
+        """Which of a batch's `rows` this process's devices hold."""
+        indices: Any = self._batch_sharding.addressable_devices_indices_map((rows,))
+        return sorted({row for (part,) in indices.values() for row in range(rows)[part]})
+
+    def shard_batch(self, batch: Any, rows: int | None = None) -> Any:
+        """Put a tree of host arrays on the devices, each replica with its own rows.
+
+        The arrays are the whole batch, or with `rows` given, this process's `own_rows(rows)` of it.
+        """
         for array in jax.tree.leaves(batch):
-            if np.ndim(array) == 0 or len(array) % self.shards("batch"):
+            if np.ndim(array) == 0 or len(array) % self.shards("batch") * (rows is None or jax.process_count() == 1):
                 raise InputError(
                     f"A batch array of shape {np.shape(array)} does not divide among {self.shards('batch')} "
                     "replicas. Make its first axis a multiple of that."
                 )
-        return jax.device_put(batch, NamedSharding(self.mesh, self.spec("batch")))
+        if jax.process_count() == 1:
+            return jax.device_put(batch, self._batch_sharding)
+
+        def assemble(array: np.ndarray) -> jax.Array:
+            shape = (rows or len(array), *array.shape[1:])
+            return jax.make_array_from_process_local_data(self._batch_sharding, array, shape)
+
+        return jax.tree.map(assemble, batch)
 
     def describe(self) -> str:
-        return " ".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())
+        sizes, options = self.mesh.shape, self.options
+        extras = {
+            "sequence parallel": options.sequence_parallel and sizes["tensor"] > 1,
+            "ZeRO-1": options.zero1 and sizes["data"] > 1,
+            f"context by {options.context_method}": sizes["context"] > 1,
+            f"{options.stage_repeats} repeats a stage": sizes["stage"] > 1 and options.stage_repeats > 1,
+        }
+        return ", ".join([" ".join(f"{axis}={size}" for axis, size in sizes.items()), *filter(extras.get, extras)])
 
-    def _size(self, mesh_axes: Sequence[str]) -> int:
-        return math.prod(self.mesh.shape[axis] for axis in mesh_axes)
+    @property
+    def _batch_sharding(self) -> NamedSharding:
+        return NamedSharding(self.mesh, self.spec("batch"))
 
-    def _place(self, axes: Axes, rules: Rules) -> list[tuple[str, ...]]:
+    @property
+    def _activation_rules(self) -> Rules:
+        rules = dict(ACTIVATION_RULES)
+        if self.options.sequence_parallel:
+            rules["residual"] = ("context", "tensor")
+        if self.in_replica:
+            rules["batch"] = ("fsdp", "expert")
+        return rules
+
+    def _also(self, placed: Placed, mesh_axis: str, shape: Sequence[int], axes: Axes) -> Placed:
+        """`placed`, also cut by `mesh_axis` along the first axis that it divides; with none, as it is."""
+        order = sorted(range(len(shape)), key=lambda index: axes[index] != "embed")
+        for index in order if self.mesh.shape[mesh_axis] > 1 else ():
+            if axes[index] not in ("layers", "vocab") and shape[index] % self.size((*placed[index], mesh_axis)) == 0:
+                return [(*over, mesh_axis) if at == index else over for at, over in enumerate(placed)]
+        return placed
+
+    def _place(self, axes: Axes, rules: Rules) -> Placed:
         """The mesh axes under each logical axis, without those of size 1."""
-        placed: list[tuple[str, ...]] = []
+        placed: Placed = []
         for axis in axes:
             if axis is not None and axis not in rules:
                 raise InputError(f"There is no logical axis {axis!r}. {suggest(axis, rules)}")
             over = rules[axis] if axis else ()
+            if axis == "vocab" and "layers" in axes:
+                over = over[:1]  # A table inside a layer belongs to that layer's stage.
             # Checked whatever the sizes, so that a model proven on one device holds on many.
             if clash := [part for part in over if any(part in earlier for earlier in placed)]:
                 raise InputError(f"The axes {tuple(axes)} use the mesh axis {clash[0]} twice. Make one of them None.")
@@ -117,8 +187,13 @@ class Layout:
         return [tuple(part for part in over if self.mesh.shape[part] > 1) for over in placed]
 
 
-def _spec(placed: Sequence[tuple[str, ...]]) -> PartitionSpec:
+def _spec(placed: Placed) -> PartitionSpec:
     return PartitionSpec(*(over or None for over in placed))
+
+
+def _sharded_layout() -> Layout | None:
+    layout: Layout | None = active_layout.value
+    return layout if layout and layout.mesh.size > 1 else None
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
@@ -129,21 +204,34 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, NamedSharding(layout.mesh, layout.spec(*axes)))
 
 
+def stored(weight: jax.Array, axes: Axes) -> jax.Array:
+    """One layer's parameter, or its gradient, sharded as it is kept."""
+    if not (layout := _sharded_layout()):
+        return weight
+    return jax.lax.with_sharding_constraint(weight, layout.parameter_sharding("a parameter", weight.shape, axes))
+
+
+def gathered(weight: jax.Array, axes: Axes) -> jax.Array:
+    """One layer's parameter, gathered for use. Left to itself, XLA may move the activations instead."""
+    if not (layout := _sharded_layout()):
+        return weight
+    in_use = layout.sharding(layout.place_in_use(weight.shape, axes))
+    return jax.lax.with_sharding_constraint(stored(weight, axes), in_use)
+
+
 def shards(axis: str) -> int:
     """`Layout.shards` of the active layout, or 1."""
     return active_layout.value.shards(axis) if active_layout.value else 1
 
 
-def per_device(function: Callable[..., Any], inputs: Sequence[Axes], output: Axes) -> Callable[..., Any]:
-    """`function` run on each device's own part of its arguments, whose logical axes are `inputs`."""
-    layout: Layout | None = active_layout.value
-    if layout is None or layout.mesh.size == 1:
+def per_device(function: Callable[..., Any], inputs: Sequence[Axes], output: Axes | list[Axes]) -> Callable[..., Any]:
+    """`function` run on each device's own part of its arguments, whose logical axes are `inputs`.
+
+    `output` gives the axes of every result or, as a list, those of each.
+    """
+    if not (layout := _sharded_layout()):
         return function
+    outputs = tuple(layout.spec(*axes) for axes in output) if isinstance(output, list) else layout.spec(*output)  # type: ignore[arg-type, misc]
     # Custom derivatives and kernel calls do not type-check under check_vma; parity tests stand in.
-    return jax.shard_map(
-        function,
-        mesh=layout.mesh,
-        in_specs=tuple(layout.spec(*axes) for axes in inputs),
-        out_specs=layout.spec(*output),
-        check_vma=False,
-    )
+    in_specs = tuple(layout.spec(*axes) for axes in inputs)
+    return jax.shard_map(function, mesh=layout.mesh, in_specs=in_specs, out_specs=outputs, check_vma=False)

@@ -1,34 +1,62 @@
 """The six-axis device mesh."""
 
+import math
+from collections.abc import Callable, Sequence
+
 import jax
+import numpy as np
 from jax.sharding import AxisType, Mesh
 
-from maxtrn.config.checking import mesh_sizes
+from maxtrn.config.layouts import Sizes, given_sizes, replicas
 from maxtrn.config.schema import MeshConfig
 from maxtrn.errors import InputError
-from maxtrn.hardware import runtime
+from maxtrn.hardware import processes, runtime
+from maxtrn.hardware.runtime import Device
+from maxtrn.logs import log
 
 
-def make_mesh(config: MeshConfig, most_replicas: int | None = None) -> Mesh:
-    """Start JAX and arrange its devices as `config` says.
+def find_devices(config: MeshConfig, suits: Callable[[int], bool] = lambda replicas: True) -> list[Device]:
+    """Start JAX, and return the devices that the run will use.
 
-    `most_replicas` is the number of equal shares that a batch has. It guides only the choice of a
-    CPU device count, where `config` leaves that open.
+    That is every accelerator. Where `config` leaves the count of CPU devices open, it is the
+    largest for which the cores suffice and `suits(replicas)`.
     """
-    fixed_replicas = (config.data or 1) * config.fsdp * config.expert
-    least = fixed_replicas * config.tensor * config.context * config.stage
-    devices = runtime.start(config.cpu_devices or least)
-    if devices[0].platform == "cpu":
-        count = config.cpu_devices or least
-        if not (config.cpu_devices or config.data):
-            fitting = range(1, runtime.useful_cpu_devices() // least + 1)
-            count *= max((n for n in fitting if (most_replicas or 0) % (n * fixed_replicas) == 0), default=1)
-        if count > len(devices):
-            raise InputError(
-                f"The mesh needs {count} CPU devices, but JAX is already running with {len(devices)} and cannot "
-                f"add more. Restart the notebook or process, with JAX_NUM_CPU_DEVICES={count} if JAX runs first."
-            )
-        devices = devices[:count]
-    sizes = mesh_sizes(config, len(devices))
+    count, sizes = processes.join(), given_sizes(config)
+    least = math.prod(sizes.values())
+    each = config.cpu_devices or math.lcm(least, count) // count
+    devices = runtime.start(each)
+    if devices[0].platform != "cpu":
+        return devices
+    # Several processes may share the cores, and must all choose alike.
+    if count == 1 and not (config.cpu_devices or config.data):
+        fitting = range(1, runtime.useful_cpu_devices() // least + 1)
+        each *= max((n for n in fitting if suits(n * replicas(sizes))), default=1)
+    elif count > 1 and not config.cpu_devices:
+        each = jax.local_device_count()
+    if each > jax.local_device_count():
+        raise InputError(
+            f"The mesh needs {each} CPU devices, but JAX is already running with {jax.local_device_count()} and cannot "
+            f"add more. Restart the notebook or process, with JAX_NUM_CPU_DEVICES={each} if JAX runs first."
+        )
+    return [device for rank in range(count) for device in jax.local_devices(rank)[:each]]
+
+
+def arrange(devices: Sequence[Device], sizes: Sizes, hosts: Sequence[int]) -> np.ndarray:
+    """`devices` in the shape `sizes`, host by host, so that the last axes stay inside one.
+
+    `hosts` gives each process's host; ranks are not always dealt host by host.
+    """
+    ordered = sorted(devices, key=lambda device: (hosts[device.process_index], device.process_index, device.id))
+    group = sizes["context"] * sizes["tensor"]
+    spans = np.array([hosts[device.process_index] for device in ordered]).reshape(-1, group)
+    if (spans != spans[:, :1]).any():
+        log.warning(
+            f"mesh.context x mesh.tensor is {group}, which does not divide a host's devices, "
+            "so each layer's traffic crosses the network."
+        )
+    return np.array(ordered, object).reshape(tuple(sizes.values()))
+
+
+def make_mesh(devices: Sequence[Device], sizes: Sizes) -> Mesh:
     # The default axis type has changed between JAX releases.
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes), devices=devices)
+    return Mesh(arrange(devices, sizes, processes.hosts()), tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))

@@ -10,29 +10,28 @@ from maxtrn.kernels.compute import Compute, running
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.objectives.loss import Loss, Objective
 from maxtrn.parallel.layout import Layout
-from maxtrn.training.step import checked
+from maxtrn.training.gradients import run_objective
 
 Scores = dict[str, Any]
 
 
-def make_evaluator(
-    model: ModelDef, objective: Objective, layout: Layout, compute: Compute
-) -> Callable[[Arrays, Arrays, Iterable[Any]], Scores]:
+def make_evaluator(model: ModelDef, objective: Objective, layout: Layout, compute: Compute) -> Callable[..., Scores]:
     """`evaluate(params, frozen, batches)`, which gives `loss`, `bpb`, `perplexity`, `tokens` and the objective's own.
 
     Each is one sum over all batches divided once; it is None where there was nothing to divide by.
+    `rows` is as for `Layout.shard_batch`.
     """
 
     @jax.jit
     def score(params: Arrays, frozen: Arrays, batch: Any) -> Loss:
         with running(layout, compute):
-            return checked(objective(model.bind(params, frozen), batch))
+            return run_objective(objective, model.bind(params, frozen), batch)[1]
 
-    def evaluate(params: Arrays, frozen: Arrays, batches: Iterable[Any]) -> Scores:
+    def evaluate(params: Arrays, frozen: Arrays, batches: Iterable[Any], rows: int | None = None) -> Scores:
         summed = None
         for batch in batches:
             # Python's floats are 64-bit; an fp32 sum would stop counting tokens at 17 million.
-            loss = jax.tree.map(float, score(params, frozen, layout.shard_batch(batch)))
+            loss = jax.tree.map(float, score(params, frozen, layout.shard_batch(batch, rows)))
             summed = loss if summed is None else summed + loss
         summed = summed or Loss(0.0, 0.0)
         scores: Scores = {name: total / count if count else None for name, (total, count) in summed.ratios().items()}

@@ -12,8 +12,10 @@ import numpy as np
 
 from maxtrn.checkpoint.saved import Checkpoint
 from maxtrn.config.checking import check_section
+from maxtrn.config.presets import fill_sizes
 from maxtrn.config.schema import DataConfig, ModelConfig
-from maxtrn.data.corpus import find_inputs, read_parts
+from maxtrn.data.corpus import Input, find_inputs, read_parts
+from maxtrn.data.sources import memory_source
 from maxtrn.data.tokenizer import Tokenizer
 from maxtrn.errors import InputError
 from maxtrn.hardware import runtime
@@ -86,7 +88,7 @@ class Model:
         return tokenizer.decode(ids + new)[len(tokenizer.decode(ids)) :]
 
     def evaluate(self, data: Any, *, objective: str | None = None, **settings: Any) -> Scores:
-        """`loss`, `bpb`, `perplexity` and `tokens` over all of `data`, which has any form of `data.valid`.
+        """`loss`, `bpb`, `perplexity` and `tokens` over all of `data`: a path, or rows as a `Trainer` takes them.
 
         `settings` are `data.*` keys, such as `seq_len` or `text_field`; the rest are as in training.
         """
@@ -97,12 +99,16 @@ class Model:
         function = OBJECTIVES.bind(name, trained["options"] if name == trained["objective"] else {}, "train.options")
         # These three described the training files and their machine, not the model.
         fresh = {"format": "auto", "encoding": "utf-8", "cache_dir": None}
-        config: DataConfig = check_section("data", {**self.config["data"], **fresh, "valid": data, **settings})
-        inputs = find_inputs(config.valid or config.train, "--data", config)
+        config: DataConfig = check_section("data", {**self.config["data"], **fresh, **settings})
+        if isinstance(data, str | os.PathLike):
+            inputs = find_inputs(os.fspath(data), "--data", config)
+        else:
+            inputs = [Input("data", 1.0, [memory_source(data, "data", config)])]
         parts = read_parts(inputs, self.tokenizer, self.config["model"]["vocab_size"], config)
         rows = self.layout.shards("batch") * (config.micro_batch_size or max(1, _EVAL_TOKENS // config.seq_len))
         evaluate = make_evaluator(self.definition, function, self.layout, self.compute)
-        return evaluate(self.params, self.frozen, validation_batches(parts, self.tokenizer, config, rows))
+        batches = validation_batches(parts, self.tokenizer, config, rows, self.layout.own_rows(rows))
+        return evaluate(self.params, self.frozen, batches, rows)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -111,7 +117,7 @@ def _logits(model: ModelDef, compute: Compute, params: Arrays, frozen: Arrays, i
         return model.bind(params, frozen)(ids, *whole_rows(ids))
 
 
-def load(model: str | os.PathLike[str], *, precision: str = "fp32", **mesh: int) -> Model:
+def load(model: str | os.PathLike[str], *, precision: str = "fp32", **mesh: Any) -> Model:
     """The newest checkpoint of the run directory `model`, or the checkpoint `model`.
 
     `mesh` takes `mesh.*` settings, as in `fsdp=8` for a model too large for one device. A registered
@@ -123,7 +129,7 @@ def load(model: str | os.PathLike[str], *, precision: str = "fp32", **mesh: int)
     config = checkpoint.metadata["config"]
     layout = Layout.create(batch_size=1, **mesh)
     runtime.use_compile_cache(config["run"]["compile_cache"])
-    definition = ModelDef.from_config(ModelConfig(**config["model"]))
+    definition = ModelDef.from_config(fill_sizes(ModelConfig(**config["model"])))
     weights = checkpoint.restore(dict(zip(("params", "frozen"), definition.abstract(layout), strict=True)))
     compute = Compute(precision, scan_layers=layout.device.platform == "gpu")
     return Model(config, checkpoint.tokenizer(), definition, weights["params"], weights["frozen"], layout, compute)

@@ -9,9 +9,9 @@ import jax
 from maxtrn.kernels.compute import running
 from maxtrn.layers import probes
 from maxtrn.models.definition import Arrays
+from maxtrn.training.gradients import loss_and_gradients
 from maxtrn.training.setup import Setup
 from maxtrn.training.state import TrainState
-from maxtrn.training.step import loss_and_gradients
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -23,8 +23,9 @@ def gradients(setup: Setup, state: TrainState, batch: Any) -> Arrays:
 @functools.partial(jax.jit, static_argnums=0)
 def _activations(setup: Setup, state: TrainState, batch: Any) -> Any:
     found: Arrays = {}
+    # With no layout the layers run one by one on tokens in their own order, whatever the mesh.
     with (
-        running(setup.layout, dataclasses.replace(setup.compute, remat="none", scan_layers=False)),
+        running(None, dataclasses.replace(setup.compute, remat="none", scan_layers=False)),
         probes.collecting(found),
     ):
         setup.objective(setup.model.bind(state.params, state.frozen), batch)

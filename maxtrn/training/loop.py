@@ -12,11 +12,12 @@ import numpy as np
 
 from maxtrn.data.packing import Batch
 from maxtrn.errors import EXIT_STOPPED
-from maxtrn.files import to_json, write_text
-from maxtrn.logs import log, logging_to
+from maxtrn.hardware import processes
+from maxtrn.logs import log
 from maxtrn.training import summaries
 from maxtrn.training.callbacks import Callback
 from maxtrn.training.interrupts import Interrupts
+from maxtrn.training.out_of_memory import explaining_memory
 from maxtrn.training.progress_bar import ProgressDisplay
 from maxtrn.training.recorders import Curves, Profile
 from maxtrn.training.run_state import RunState
@@ -33,56 +34,68 @@ class Loop:
     def __init__(self, trainer: "Trainer", run: RunState, interrupts: Interrupts) -> None:
         self._trainer, self._run, self._interrupts = trainer, run, interrupts
         self._config = config = trainer.config
-        self._hooks: list[Callback] = [*trainer.callbacks, ProgressDisplay()]
-        self._hooks += [Curves()] if config.train.tensorboard else []
+        self._hooks: list[Callback] = list(trainer.callbacks)
+        if trainer.directory.writes:
+            self._hooks += [ProgressDisplay(), Curves()] if config.train.tensorboard else [ProgressDisplay()]
         self._hooks += [Profile()] if config.train.profile_start else []
         self._unlogged: Metrics | None = None
-        self._warm = self.stopping = self.active = False
+        self._warm = self.stop_asked = self.active = False
+        self.signal = 0  # The one that all the processes have agreed to stop for.
 
     def steps(self) -> Generator[Metrics, None, None]:
         trainer, run, interrupts = self._trainer, self._run, self._interrupts
-        with interrupts.deferred(), trainer.directory.locked(trainer.close):
+        with interrupts.deferred(), contextlib.ExitStack() as stack:
+            with processes.together():
+                stack.enter_context(trainer.directory.locked(trainer.close))
+            stack.enter_context(explaining_memory(trainer.setup))
             run.refresh()
-            if self._finished() and trainer.directory.read_summary().get("steps") == trainer.step:
+            if self._finished() and processes.first_says(trainer.directory.read_summary().get("steps") == trainer.step):
                 log.info(summaries.already_finished(trainer, run.changes))
                 return
-            with self._session(), contextlib.closing(trainer.data.batches(run.progress.rows)) as batches:
-                try:
-                    self._do_what_is_due()  # A stop during validation leaves it undone.
-                    while not (self._finished() or interrupts.received):
-                        metrics = self._take_step(batches)
-                        self._do_what_is_due()
-                        with interrupts.released(trainer.close):
-                            yield metrics
-                except GeneratorExit:
-                    pass  # The caller left its loop, which is one more way to stop and save.
-                except KeyboardInterrupt:
-                    if interrupts.received or run.torn:
-                        raise
-                    interrupts.received = signal.SIGINT  # Raised by code, not by the signal.
-                self._do_what_is_due()
-                self._conclude()
-        if interrupts.received == signal.SIGTERM:
+            stack.enter_context(self._session())
+            batches = stack.enter_context(contextlib.closing(trainer.data.batches(run.progress.rows)))
+            try:
+                self._do_what_is_due()  # A stop during validation leaves it undone.
+                while not (self._interrupted() or self._finished()):
+                    metrics = self._take_step(batches)
+                    self._do_what_is_due()
+                    with interrupts.released(trainer.close):
+                        yield metrics
+            except GeneratorExit:
+                pass  # The caller left its loop, which is one more way to stop and save.
+            except KeyboardInterrupt:
+                if interrupts.received or run.torn:
+                    raise
+                interrupts.received = signal.SIGINT  # Raised by code, not by the signal.
+            self._interrupted()
+            self._do_what_is_due()
+            self._conclude()
+        if signal.SIGTERM in (self.signal, interrupts.received):
             raise SystemExit(EXIT_STOPPED)
 
     def save(self) -> None:
         if self._run.save():
             self._call("on_save", self._run.saved_step)
 
+    def _interrupted(self) -> bool:
+        """Have the processes agree on whether any was signalled or told to stop. All then act at the same point."""
+        signals, stops = processes.gather(self._interrupts.received or 0, self.stop_asked).T
+        self.signal = int(signals.max())  # SIGTERM outranks SIGINT.
+        self._run.progress.stopped |= bool(stops.any())
+        return bool(self.signal)
+
     def _finished(self) -> bool:
-        return self.stopping or self._run.progress.step >= self._config.train.steps
+        return self._run.progress.stopped or self._run.progress.step >= self._config.train.steps
 
     @contextlib.contextmanager
     def _session(self) -> Iterator[None]:
         """Open the run's files and callbacks, and close them however the loop ends."""
         trainer, run, directory = self._trainer, self._run, self._trainer.directory
-        with logging_to(directory.log), contextlib.ExitStack() as stack:
+        with directory.logging(), contextlib.ExitStack() as stack:
             log.info(summaries.opening(trainer, run.changes))
             run.progress.changes += [f"after step {trainer.step}, {line}" for line in run.changes]
             run.changes = []
-            directory.summary.unlink(missing_ok=True)
-            write_text(directory.config, to_json(self._config.to_dict(), indent=2) + "\n")
-            directory.rewind(trainer.step)
+            directory.begin(self._config.to_dict(), trainer.step)
             if not self._finished():
                 trainer.compile()
             stack.enter_context(run.store)
@@ -103,7 +116,7 @@ class Loop:
         batch = next(batches)
         for hooks in self._hooks:
             batch = hooks.on_step_start(trainer, batch) or batch
-        rate, placed = trainer.setup.schedule(progress.step + 1), trainer.layout.shard_batch(batch)
+        rate, placed = trainer.setup.schedule(progress.step + 1), trainer.layout.shard_batch(batch, data.batch_size)
         run.torn = True
         run.arrays, outputs = trainer.train_step(run.arrays, placed, learning_rate=np.float32(rate))
         values = {name: value.item() for name, value in jax.device_get(outputs).items()}
@@ -139,7 +152,8 @@ class Loop:
         is_best = (on_time or self._finished()) and self._validation_wanting() and self._validate()
         # Not a test of this very step, so that a skipped one only delays its checkpoint.
         overdue = keeping.every and progress.step // keeping.every > self._run.saved_step // keeping.every
-        if overdue or (is_best and keeping.keep_best):
+        # A checkpoint that this step already has takes the score too.
+        if overdue or (is_best and keeping.keep_best) or self._run.saved_step == progress.step:
             self.save()
 
     def _validation_wanting(self) -> bool:
@@ -148,11 +162,11 @@ class Loop:
     def _validate(self) -> bool:
         """Whether the score is the best so far. A signal abandons it, since a save is more urgent."""
         progress = self._run.progress
-        if self._interrupts.received:
+        if self._interrupted():
             return False
         self._call("on_eval_start")
-        row = self._trainer.evaluate(until=lambda: self._interrupts.received is not None)
-        if self._interrupts.received:
+        row = self._trainer.evaluate(until=self._interrupted)
+        if self.signal:
             return False
         progress.validation, loss, best = dict(row), row["val_loss"], progress.best_val_loss
         if is_best := loss is not None and loss < (math.inf if best is None else best):
@@ -167,14 +181,15 @@ class Loop:
         trainer, run, progress = self._trainer, self._run, self._run.progress
         if progress.skipped_in_a_row:
             # Skipped steps changed nothing, so weights that still give a finite loss are worth keeping.
-            loss = trainer.setup.evaluate(run.arrays.params, run.arrays.frozen, [trainer.next_batch()])["loss"]
+            weights, rows = (run.arrays.params, run.arrays.frozen), self._config.data.batch_size
+            loss = trainer.setup.evaluate(*weights, [trainer.next_batch()], rows)["loss"]
             if not math.isfinite(loss or 0):
                 raise run.diverged("The last steps were not finite")
             progress.skipped_in_a_row = 0
         self.save()
         run.store.wait()
         if self._finished() and not self._validation_wanting():
-            write_text(trainer.directory.summary, to_json(summaries.closing(trainer), indent=2) + "\n")
+            trainer.directory.finish(summaries.closing(trainer))
         elif progress.step:
             log.info(f"Stopped and saved at step {progress.step:,}. Start again to go on.")
 

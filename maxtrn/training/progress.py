@@ -20,6 +20,7 @@ class Progress:
     steady_tokens: int = 0
     validation: dict[str, Any] = dataclasses.field(default_factory=dict)  # The last evaluation row.
     best_val_loss: float | None = None
+    stopped: bool = False  # By `Trainer.stop()`, which holds until `train.steps` changes.
     changes: list[str] = dataclasses.field(default_factory=list)
 
     def count(self, rows: int, tokens: int, seconds: float, loss: float, skipped: bool, *, steady: bool) -> None:

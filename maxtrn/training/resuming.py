@@ -1,6 +1,7 @@
 """Whether a checkpoint may be continued under the present config and data."""
 
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,11 @@ from typing import Any
 from maxtrn.checkpoint.saved import Checkpoint
 from maxtrn.config.checking import bpe_size
 from maxtrn.config.fields import Resume
-from maxtrn.config.schema import FIELDS, Config
+from maxtrn.config.presets import fill_sizes
+from maxtrn.config.schema import FIELDS, Config, ModelConfig
 from maxtrn.data.tokenizer import Tokenizer
 from maxtrn.errors import InputError, listing
+from maxtrn.registry import MODELS, OBJECTIVES, OPTIMIZERS, SCHEDULES
 
 _ELSEWHERE = "set another run.dir to start a new run"
 
@@ -23,9 +26,29 @@ def trained_bpe(checkpoints: Path, config: Config) -> Tokenizer | None:
     return None
 
 
+def code_digests(config: Config) -> dict[str, Any]:
+    """A digest of each registered part in use. They compare only within one version of Python."""
+    chosen = {MODELS: config.model.name, OBJECTIVES: config.train.objective}
+    chosen |= {OPTIMIZERS: config.optimizer.name, SCHEDULES: config.optimizer.schedule}
+    digests = {f"the {parts.kind} {name!r}": parts.code_digest(name) for parts, name in chosen.items()}
+    return {sys.implementation.cache_tag or "": digests}
+
+
+def _redefined(saved: dict[str, Any], code: dict[str, Any]) -> list[str]:
+    pairs = ((saved.get(python, {}), digests) for python, digests in code.items())
+    return [
+        f"{part}: its code has changed" for old, new in pairs for part in new if old.get(part, new[part]) != new[part]
+    ]
+
+
 def _changes(saved: dict[str, Any], config: Config) -> dict[str, str]:
     """For each key that differs, a line that shows how. A key newer than the checkpoint had its default."""
     now, lines = config.to_dict(), {}
+    # A size newer than the checkpoint is filled in as it is for this run.
+    saved = {
+        **saved,
+        "model": vars(fill_sizes(ModelConfig(**{**saved["model"], "name": config.model.name}))) | saved["model"],
+    }
     for key, field in FIELDS.items():
         section, name = key.split(".")
         default = json.loads(json.dumps({} if callable(field.default_factory) else field.default))
@@ -56,7 +79,9 @@ def _data_changes(saved: dict[str, Any], identity: dict[str, Any]) -> Iterator[s
         )
 
 
-def check_resumable(checkpoint: Checkpoint, config: Config, identity: dict[str, Any]) -> list[str]:
+def check_resumable(
+    checkpoint: Checkpoint, config: Config, identity: dict[str, Any], code: dict[str, Any]
+) -> list[str]:
     """The changes that the run can go on with, a line each. Any other is an error."""
     if "config" not in checkpoint.metadata:
         raise InputError(f"{checkpoint.path} was not saved by a Trainer, so {_ELSEWHERE}.")
@@ -72,7 +97,11 @@ def check_resumable(checkpoint: Checkpoint, config: Config, identity: dict[str, 
     data = list(_data_changes(checkpoint.metadata["data"], identity))
     if refused := of_kind(Resume.FIXED) + (of_kind(Resume.BY_CONTENT) + data if data else []):
         raise refuse("was trained with another model, data or settings", refused, "Undo the change to resume it")
-    if (learning := of_kind(Resume.LEARNING)) and config.train.steps <= checkpoint.step:
+    redefined = _redefined(checkpoint.metadata.get("code", {}), code)
+    stopped = checkpoint.metadata["progress"].get("stopped") and "train.steps" not in changes
+    if (learning := of_kind(Resume.LEARNING) + redefined) and (stopped or config.train.steps <= checkpoint.step):
         why = f"has already trained {checkpoint.step:,} steps, so no step is left for these changes"
-        raise refuse(why, learning, f"Raise train.steps above {checkpoint.step:,} to extend it")
-    return list(changes.values())
+        raise refuse(
+            why, learning, f"Raise train.steps above {max(checkpoint.step, config.train.steps):,} to extend it"
+        )
+    return [*changes.values(), *redefined]

@@ -11,13 +11,17 @@ import filelock
 
 from maxtrn.errors import InputError
 from maxtrn.files import make_folder, to_json, write_text
+from maxtrn.logs import logging_to
 
 # How to make this process's own holder of a folder let go: a notebook leaves loops half run.
 _holders: dict[Path, Callable[[], None]] = {}
 
 
 class RunDirectory:
-    def __init__(self, path: str) -> None:
+    """Of a job's processes only one `writes`. In the others, whatever would change a file does nothing."""
+
+    def __init__(self, path: str, writes: bool = True) -> None:
+        self.writes = writes
         if "://" in path:
             raise InputError(f"run.dir={path} is a URL. Give a folder on a local or mounted file system.")
         self.path = Path(path).expanduser().resolve()
@@ -31,6 +35,9 @@ class RunDirectory:
     @contextlib.contextmanager
     def locked(self, let_go: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Keep other processes out. The operating system drops the lock if this one dies."""
+        if not self.writes:
+            yield
+            return
         if holder := _holders.get(self.path):
             holder()
         make_folder(self.path, "run.dir")
@@ -71,17 +78,28 @@ class RunDirectory:
                 rows.append(json.loads(line))
         return [row for row in rows if isinstance(row, dict) and "step" in row]
 
-    def rewind(self, step: int) -> None:
-        """Forget what was logged after `step`, since those steps are about to run again."""
-        write_text(self.metrics, "".join(to_json(row) + "\n" for row in self.read_metrics() if row["step"] <= step))
+    def logging(self) -> contextlib.AbstractContextManager[None]:
+        return logging_to(self.log) if self.writes else contextlib.nullcontext()
+
+    def begin(self, config: dict[str, Any], step: int) -> None:
+        """Go on from `step`: the run is no longer finished, and later steps are about to be logged again."""
+        if self.writes:
+            self.summary.unlink(missing_ok=True)
+            write_text(self.config, to_json(config, indent=2) + "\n")
+            write_text(self.metrics, "".join(to_json(row) + "\n" for row in self.read_metrics() if row["step"] <= step))
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        if self.writes:
+            write_text(self.summary, to_json(summary, indent=2) + "\n")
 
     def append_metrics(self, row: dict[str, Any]) -> None:
-        with self.metrics.open("a", encoding="utf-8") as file:
-            file.write(to_json(row) + "\n")
+        if self.writes:
+            with self.metrics.open("a", encoding="utf-8") as file:
+                file.write(to_json(row) + "\n")
 
     def sync_metrics(self) -> None:
         """Rows up to a checkpoint are never written again, so they must survive whatever it does."""
-        if self.metrics.exists():
+        if self.writes and self.metrics.exists():
             with self.metrics.open("a") as file:
                 os.fsync(file.fileno())
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,13 @@ from maxtrn.checkpoint.saved import Checkpoint
 from maxtrn.checkpoint.store import CheckpointStore
 from maxtrn.config.schema import Config
 from maxtrn.data.corpus import Corpus
-from maxtrn.errors import TrainingError
+from maxtrn.errors import InputError, TrainingError
+from maxtrn.files import finite
+from maxtrn.hardware import processes
 from maxtrn.models.definition import Arrays
 from maxtrn.training.callbacks import Callback
 from maxtrn.training.progress import Progress
-from maxtrn.training.resuming import check_resumable
+from maxtrn.training.resuming import check_resumable, code_digests
 from maxtrn.training.run_directory import RunDirectory
 from maxtrn.training.setup import Setup
 from maxtrn.training.state import TrainState, abstract_state, init_state
@@ -30,62 +33,82 @@ class RunState:
 
     arrays: TrainState
     progress: Progress
-    saved_step: int
     changes: list[str]  # Settings that differ from the checkpoint's, and are not yet announced.
     torn: bool  # The arrays and the counts may disagree, so only a checkpoint can be trusted.
+    _on_disk: dict[str, Any] | None  # The progress of the newest checkpoint. Its timings are no other run's.
 
     def __init__(
         self, config: Config, corpus: Corpus, setup: Setup, directory: RunDirectory, callbacks: Sequence[Callback]
     ) -> None:
         self._config, self._corpus, self._setup, self._directory = config, corpus, setup, directory
+        self._code = code_digests(config)
         kinds = [type(callback).__name__ for callback in callbacks]
         self._callbacks = {f"{kinds[i]}.{kinds[:i].count(kinds[i])}": callback for i, callback in enumerate(callbacks)}
         keeping = config.checkpoint
         self.store = CheckpointStore(directory.checkpoints, keep=keeping.keep, keep_best=keeping.keep_best)
         self._load()
 
+    @property
+    def saved_step(self) -> int:
+        return self._on_disk["step"] if self._on_disk else 0
+
+    def is_stale(self) -> bool:
+        """Whether a step was aborted, or the folder has since been deleted or used by another trainer."""
+        found = Checkpoint.newest(self._directory.checkpoints)
+        return processes.first_says(self.torn or (found and found.metadata.get("progress")) != self._on_disk)
+
     def refresh(self) -> None:
-        """Load again if a step was aborted, or if another trainer has saved to the folder since."""
-        if self.torn or self.store.steps()[-1:] not in ([], [self.saved_step]):
+        if self.is_stale():
             self._load()
 
     def _load(self) -> None:
-        setup, found = self._setup, Checkpoint.newest(self._directory.checkpoints)
+        setup, dtype = self._setup, self._setup.compute.state_dtype
+        with processes.together():
+            if found := Checkpoint.newest(self._directory.checkpoints):
+                self.changes = check_resumable(found, self._config, self._corpus.identity(), self._code)
+            else:
+                self._directory.check_unused()
+        if len(set(processes.gather(found.step if found else 0).flat)) > 1:
+            raise InputError("The processes see different checkpoints. Put run.dir on a file system that all share.")
         if found:
-            self.changes = check_resumable(found, self._config, self._corpus.identity())
-            self.arrays = found.restore(abstract_state(setup.model, setup.optimizer, setup.layout))
+            self.arrays = found.restore(abstract_state(setup.model, setup.optimizer, setup.layout, dtype))
             self.progress = Progress(**found.metadata["progress"])
+            self.progress.stopped &= not any(line.startswith("train.steps:") for line in self.changes)
             for name, callback in self._callbacks.items():
                 if state := found.metadata["callbacks"].get(name):
                     callback.load_state_dict(state)
         else:
-            self._directory.check_unused()
-            self.arrays = init_state(setup.model, setup.optimizer, setup.layout, self._config.run.seed)
+            self.arrays = init_state(setup.model, setup.optimizer, setup.layout, self._config.run.seed, dtype)
+            jax.block_until_ready(self.arrays)  # So that a lack of memory shows here.
             self.changes, self.progress = [], Progress()
-        self.saved_step, self.torn = self.progress.step, False
+        self._on_disk, self.torn = found.metadata["progress"] if found else None, False
 
     def save(self) -> bool:
-        """Start a checkpoint, unless this step has one or the last step was skipped."""
+        """Start a checkpoint, and say so, unless this step has one or the last step was skipped."""
         progress = self.progress
-        if self.saved_step == progress.step or progress.skipped_in_a_row:
+        if not progress.step or progress.skipped_in_a_row:
             return False
-        if not _all_finite(self.arrays.params):
-            raise self.diverged("The weights are no longer finite")
-        self._directory.sync_metrics()
-        metadata = {
-            "config": self._config.to_dict(),
-            "data": self._corpus.identity(),
-            "progress": dataclasses.asdict(progress),
+        notes = {
+            "progress": finite(dataclasses.asdict(progress)),
             "callbacks": {name: callback.state_dict() for name, callback in self._callbacks.items()},
         }
-        self.store.save(self.arrays, val_loss=progress.val_loss, tokenizer=self._corpus.tokenizer, metadata=metadata)
-        self.saved_step = progress.step
-        return True
+        if is_new := self.saved_step != progress.step:
+            if not _all_finite(self.arrays.params):
+                raise self.diverged("The weights are no longer finite")
+            self._directory.sync_metrics()
+            about = {"config": self._config.to_dict(), "code": self._code, "data": self._corpus.identity(), **notes}
+            self.store.save(self.arrays, val_loss=progress.val_loss, tokenizer=self._corpus.tokenizer, metadata=about)
+        elif notes["progress"] != self._on_disk:
+            self.store.amend(progress.step, val_loss=progress.val_loss, metadata=notes)
+        self._on_disk = notes["progress"]
+        return is_new
 
     def diverged(self, what: str) -> TrainingError:
         self.torn = True
-        kept = f"The checkpoint of step {self.saved_step:,} is intact" if self.saved_step else "Nothing was saved"
+        advice = "Lower optimizer.lr, raise optimizer.warmup_steps, or try train.precision=fp32."
+        kept = f"The checkpoint of step {self.saved_step:,} is intact. {advice} If the run fails again straight after "
+        kept += "it, the harm was done earlier: move it away to use the one before, or start a new run.dir."
         return TrainingError(
-            f"{what}, so the run stopped at step {self.progress.step:,}. {kept}. "
-            "Lower optimizer.lr, raise optimizer.warmup_steps, or try train.precision=fp32."
+            f"{what}, so the run stopped at step {self.progress.step:,}. "
+            + (kept if self.saved_step else f"Nothing was saved. {advice}")
         )

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 
 from maxtrn.kernels.compute import Compute, running
 from maxtrn.models.definition import Arrays, ModelDef
@@ -19,6 +20,11 @@ def _extend(
     with running(None, compute):
         module = model.bind(*weights)
         return module.extend(module.new_cache(1, capacity) if cache is None else cache, tokens, start, last)
+
+
+def _on_host(logits: jax.Array) -> np.ndarray:
+    """Every process draws the same token, so each needs all the logits."""
+    return np.asarray(logits if logits.is_fully_addressable else process_allgather(logits, tiled=True), np.float64)
 
 
 def sample(
@@ -47,7 +53,7 @@ def sample(
             )
         else:
             logits, cache = extend(cache, np.array([window[-1:]], np.int32), len(window) - 1, 0)
-        scores = np.asarray(logits, np.float64)[0, allowed]
+        scores = _on_host(logits)[0, allowed]
         if temperature:
             # The largest of the logits plus Gumbel noise is a draw from their softmax.
             scores = scores + temperature * random.gumbel(size=len(scores))

@@ -1,10 +1,11 @@
 """From a checked config to the parts that a loop needs."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from maxtrn.config.checking import check_batch
+from maxtrn.config.layouts import Sizes, check_layout, split_batch
 from maxtrn.config.presets import Shape
 from maxtrn.config.schema import Config
 from maxtrn.hardware import runtime
@@ -13,18 +14,25 @@ from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.optim.optimizers import make_optimizer
 from maxtrn.optim.schedules import make_schedule
 from maxtrn.parallel.layout import Layout
-from maxtrn.parallel.mesh import make_mesh
+from maxtrn.parallel.mesh import find_devices, make_mesh
 from maxtrn.registry import OBJECTIVES
 from maxtrn.training.evaluation import make_evaluator
 from maxtrn.training.step import make_train_step
 
 
 def make_layout(config: Config) -> Layout:
-    data = config.data
-    layout = Layout(make_mesh(config.mesh, data.batch_size // (data.micro_batch_size or 1)))
-    check_batch(data.batch_size, layout.shards("batch"))
+    """Start JAX, and lay `config` out on its devices."""
+    data, mesh = config.data, config.mesh
+    shares = data.batch_size // (data.micro_batch_size or 1) // ((mesh.stage > 1 and mesh.microbatches) or 1)
+    devices = find_devices(mesh, lambda replicas: shares % replicas == 0 and shares > 0)
+    sizes = check_layout(config, len(devices))
     runtime.use_compile_cache(config.run.compile_cache)
-    return layout
+    return layout_on(config, devices, sizes)
+
+
+def layout_on(config: Config, devices: Sequence[runtime.Device], sizes: Sizes) -> Layout:
+    options = dataclasses.replace(config.mesh, microbatches=split_batch(config, sizes).microbatches)
+    return Layout(make_mesh(devices, sizes), options)
 
 
 class Setup:
@@ -32,7 +40,7 @@ class Setup:
 
     def __init__(self, config: Config, layout: Layout) -> None:
         data, train, device = config.data, config.train, layout.device
-        self.layout = layout
+        self.config, self.layout = config, layout
         self.model = model = ModelDef.from_config(config.model)
         self.objective = OBJECTIVES.bind(train.objective, train.options, "train.options")
         self.optimizer = make_optimizer(config.optimizer, model.params)
@@ -40,13 +48,11 @@ class Setup:
         precision = runtime.best_precision(device) if train.precision == "auto" else train.precision
         # Neuron and CPUs run unrolled layers faster.
         scan_layers = device.platform == "gpu" if train.scan_layers is None else train.scan_layers
-        self.compute = Compute(precision, train.remat, scan_layers, config.kernels)
+        self.compute = Compute(precision, train.remat, scan_layers, config.kernels, train.remat_layers)
         self.evaluate = make_evaluator(model, self.objective, layout, self.compute)
 
-        rows = data.batch_size // layout.shards("batch")
-        most = data.micro_batch_size or rows
-        self.accumulation = next(count for count in range(1, rows + 1) if rows % count == 0 and rows // count <= most)
-        self._clip_norm = config.optimizer.clip_norm
+        self.split = split_batch(config, layout.mesh.shape)
+        self.accumulation = self.split.accumulation
         self._flops = model.module_type.flops_per_token(
             Shape(**vars(config.model)), model.parameter_count, data.seq_len
         )
@@ -60,7 +66,7 @@ class Setup:
             self.layout,
             compute=self.compute,
             accumulation=self.accumulation,
-            clip_norm=self._clip_norm,
+            clip_norm=self.config.optimizer.clip_norm,
             on_gradients=lambda grads: functools.reduce(lambda so_far, hook: hook(so_far), gradient_hooks, grads),
         )
 

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from maxtrn.errors import InputError
 from maxtrn.kernels.compute import Compute, running
 from maxtrn.models.definition import Arrays, ModelDef
-from maxtrn.objectives.loss import Loss, Objective
-from maxtrn.parallel.layout import Layout, constrain
+from maxtrn.objectives.loss import Objective
+from maxtrn.optim.rounding import rounded_like, widened
+from maxtrn.parallel.layout import Layout
+from maxtrn.training.gradients import loss_and_gradients
 from maxtrn.training.state import TrainState, abstract_state, shardings_of
 
 
@@ -33,6 +34,8 @@ def make_train_step(
     when the loss or a gradient was not finite, and so the weights and optimizer were left as they were.
     """
     update = optax.with_extra_args_support(optimizer).update
+    # Under ZeRO-1 each replica updates its own share of the weights, which are gathered at the end.
+    shares = {name: layout.optimizer_sharding(name, info.shape, info.axes) for name, info in model.params.items()}
 
     def step(state: TrainState, batch: Any, **extras: Any) -> tuple[TrainState, dict[str, jax.Array]]:
         with running(layout, compute or Compute()):
@@ -41,61 +44,18 @@ def make_train_step(
         norm = optax.tree.norm(grads)
         if clip_norm:
             grads = optax.tree.scale(clip_norm / jnp.maximum(norm, clip_norm), grads)
-        updates, opt_state = update(grads, state.opt_state, state.params, **extras)
+        old = jax.lax.with_sharding_constraint(state.params, shares), state.opt_state
+        params, opt_state = widened(old)
+        updates, opt_state = update(grads, opt_state, params, **extras)
+        key = jax.random.fold_in(jax.random.key(~state.seed), state.step)
+        new = rounded_like((optax.apply_updates(params, updates), opt_state), old, key)
         finite = jnp.isfinite(loss.total) & jnp.isfinite(norm)
         # A select, because Neuron's compiler has no conditional.
-        params, opt_state = jax.tree.map(
-            lambda new, old: jnp.where(finite & (loss.weight > 0), new, old),
-            (optax.apply_updates(state.params, updates), opt_state),
-            (state.params, state.opt_state),
-        )
+        params, opt_state = jax.tree.map(lambda a, b: jnp.where(finite & (loss.weight > 0), a, b), new, old)
+        params = jax.lax.with_sharding_constraint(params, shares)
         metrics = {name: total / divisor for name, (total, divisor) in loss.ratios().items()}
-        metrics |= {"loss": loss.total / _divisor(loss), "grad_norm": norm, "skipped": ~finite}
+        metrics |= {"loss": loss.total / loss.divisor, "grad_norm": norm, "skipped": ~finite}
         return TrainState(state.step + 1, params, state.frozen, opt_state, state.seed), metrics
 
     shardings = shardings_of(abstract_state(model, optimizer, layout))
     return jax.jit(step, donate_argnums=0, out_shardings=(shardings, layout.replicated))
-
-
-def loss_and_gradients(
-    model: ModelDef, objective: Objective, state: TrainState, batch: Any, accumulation: int = 1
-) -> tuple[Loss, Arrays]:
-    """The batch's summed loss, and the gradients of its mean, from `accumulation` micro-batches."""
-
-    def total(params: Arrays, rows: Any, key: jax.Array) -> tuple[jax.Array, Loss]:
-        loss = checked(objective(model.bind(params, state.frozen, key), rows))
-        return loss.total, loss
-
-    gradients = jax.grad(total, has_aux=True)
-    key = jax.random.fold_in(jax.random.key(state.seed), state.step)
-    if accumulation == 1:
-        grads, loss = gradients(state.params, batch, key)
-    else:
-
-        def add(summed: Arrays, micro: Any) -> tuple[Arrays, Loss]:
-            grads, loss = gradients(state.params, *micro)
-            return optax.tree.add(summed, grads), loss
-
-        micro_batches = (jax.tree.map(lambda x: _deal(x, accumulation), batch), jax.random.split(key, accumulation))
-        grads, losses = jax.lax.scan(add, optax.tree.zeros_like(state.params), micro_batches)
-        loss = jax.tree.map(lambda x: x.sum(0), losses)
-    # Dividing once makes every token count the same, however the rows were grouped.
-    return loss, optax.tree.scale(1 / _divisor(loss), grads)
-
-
-def checked(loss: Any) -> Loss:
-    """What an objective returned, as fp32 scalars."""
-    if not isinstance(loss, Loss) or any(jnp.ndim(leaf) for leaf in jax.tree.leaves(loss)):
-        raise InputError("An objective must return maxtrn.Loss(total, weight), with every value summed to a scalar.")
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), loss)
-
-
-def _divisor(loss: Loss) -> jax.Array:
-    return jnp.where(loss.weight > 0, loss.weight, 1)
-
-
-def _deal(x: jax.Array, count: int) -> jax.Array:
-    """`[rows, ...] -> [count, rows / count, ...]`, dealt like cards so that no row changes device."""
-    if len(x) % count:
-        raise InputError(f"A batch of {len(x)} rows does not divide into accumulation={count} micro-batches.")
-    return constrain(x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), None, "batch")

@@ -5,6 +5,8 @@ import platform
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
+
 from maxtrn.data.corpus import Part
 from maxtrn.hardware import host, runtime
 from maxtrn.version import __version__
@@ -29,7 +31,8 @@ def _changed(changes: Sequence[str]) -> str:
 
 
 def already_finished(trainer: "Trainer", changes: Sequence[str]) -> str:
-    done = f"{trainer.directory.path} has finished its {trainer.step:,} steps, so nothing was trained now."
+    how = "was stopped early, after" if trainer.progress.stopped else "has finished its"
+    done = f"{trainer.directory.path} {how} {trainer.step:,} steps, so nothing was trained now."
     return f"{done} Raise train.steps to extend it, or set another run.dir.{_changed(changes)}"
 
 
@@ -37,11 +40,13 @@ def opening(trainer: "Trainer", changes: Sequence[str]) -> str:
     config, layout, setup, corpus = trainer.config, trainer.layout, trainer.setup, trainer.corpus
     model, data, optimizer = config.model, config.data, config.optimizer
     epochs = config.train.steps * data.batch_size / trainer.data.rows_per_epoch
-    micro = f" in {setup.accumulation} micro-batches" if setup.accumulation > 1 else ""
+    count = setup.split.accumulation * setup.split.microbatches
+    micro = f" in {count} micro-batches" if count > 1 else ""
+    spread = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     held_out = "held out of " if corpus.valid and corpus.valid[0].files is corpus.train[0].files else ""
     lines = {
         "run": trainer.directory.path,
-        "devices": f"{layout.mesh.size} x {layout.device.platform} ({runtime.device_name(layout.device)})",
+        "devices": f"{layout.mesh.size} x {layout.device.platform} ({runtime.device_name(layout.device)}){spread}",
         "mesh": layout.describe(),
         "model": f"{model.name}, {setup.model.parameter_count:,} parameters: {model.layers} layers, "
         f"width {model.width}, vocabulary {model.vocab_size:,}",
@@ -77,6 +82,7 @@ def closing(trainer: "Trainer") -> dict[str, Any]:
             "platform": layout.device.platform,
             "device": runtime.device_name(layout.device),
             "devices": layout.mesh.size,
+            "processes": jax.process_count(),
             "cores": host.cores(),
             "mesh": dict(layout.mesh.shape),
             "precision": trainer.setup.compute.precision,

@@ -17,6 +17,7 @@ from maxtrn.data.corpus import prepare
 from maxtrn.data.loader import TrainingData, validation_batches
 from maxtrn.data.packing import Batch
 from maxtrn.errors import InputError
+from maxtrn.hardware import processes
 from maxtrn.kernels.dispatch import recording_choices
 from maxtrn.logs import log
 from maxtrn.models.definition import Arrays
@@ -25,6 +26,7 @@ from maxtrn.training.callbacks import Callback, check_callback
 from maxtrn.training.inference import Model
 from maxtrn.training.interrupts import Interrupts
 from maxtrn.training.loop import Loop, Metrics
+from maxtrn.training.out_of_memory import check_host_memory, explaining_memory
 from maxtrn.training.progress import Progress, Result
 from maxtrn.training.resuming import trained_bpe
 from maxtrn.training.run_directory import RunDirectory
@@ -46,20 +48,27 @@ class Trainer:
         started = time.monotonic()
         config = resolve(config)
         given = {key: _IN_PYTHON for key, rows in (("train", data), ("valid", valid)) if rows is not None}
+        callbacks = callbacks if isinstance(callbacks, Iterable) else [callbacks]
         self.callbacks = [check_callback(callback) for callback in callbacks]
-        self.directory = directory = RunDirectory(config.run.dir)
         self.layout = make_layout(config)
-        with directory.locked() if directory.path.exists() else contextlib.nullcontext():
-            self.corpus = prepare(config, data, valid, trained_bpe(directory.checkpoints, config))
+        self.directory = directory = RunDirectory(config.run.dir, processes.is_first())
+        with contextlib.ExitStack() as stack:
+            with processes.together():
+                stack.enter_context(directory.locked() if directory.path.exists() else contextlib.nullcontext())
+                self.corpus = prepare(config, data, valid, trained_bpe(directory.checkpoints, config))
             self.tokenizer = self.corpus.tokenizer
             self.config = config = config.replace("model", vocab_size=self.corpus.vocab_size).replace("data", **given)
             self.setup = Setup(config, self.layout)
-            self.data = TrainingData(self.corpus, config.data, config.run.seed)
-            self._run = RunState(config, self.corpus, self.setup, directory, self.callbacks)
+            check_host_memory(self.setup)
+            own_rows = self.layout.own_rows(config.data.batch_size)
+            self.data = TrainingData(self.corpus, config.data, config.run.seed, own_rows)
+            with explaining_memory(self.setup):
+                self._run = RunState(config, self.corpus, self.setup, directory, self.callbacks)
         self.train_step = self.setup.make_step([callback.on_gradients for callback in self.callbacks])
         # Tracing is where a model's faults show, so it comes before any file is touched.
         with recording_choices() as self.kernels:
             self._traced = self.train_step.trace(self.state, self._placed(None), learning_rate=np.float32(0))
+        self._edited_at: int | None = None
         self._interrupts = Interrupts()
         self._loop: Loop | None = None
         self._iterator: Callable[[], Any] = lambda: None
@@ -77,7 +86,7 @@ class Trainer:
 
     @state.setter
     def state(self, state: TrainState) -> None:
-        self._run.arrays = state
+        self._run.arrays, self._edited_at = state, self.step
 
     @property
     def progress(self) -> Progress:
@@ -107,12 +116,22 @@ class Trainer:
 
     def stop(self) -> None:
         """End the run after this step, as if it were the last."""
-        self._active("stop").stopping = True
+        if not (self._loop and self._loop.active):
+            raise InputError("stop() works during fit() or steps(). Call it from a callback or from the loop.")
+        self._loop.stop_asked = True
 
     def save(self) -> None:
-        """Start a checkpoint of this step."""
-        if self._run.saved_step != self.step:
-            self._active("save").save()
+        """Save this step: in the background during training, and otherwise before returning."""
+        run = self._run
+        if self._edited_at == self.step == run.saved_step:
+            raise InputError(f"Step {self.step:,} has a checkpoint already, or is the first. Take a step, then save.")
+        if self._loop and self._loop.active:
+            self._loop.save()
+            return
+        with self.directory.locked(), run.store:
+            if run.is_stale():
+                raise InputError("Not saved: a step was aborted, or the run directory has changed. fit() reloads it.")
+            run.save()
 
     def close(self) -> None:
         """Save and end a `steps()` loop that was left half run."""
@@ -132,7 +151,8 @@ class Trainer:
 
     def result(self) -> Result:
         """Where the run stands."""
-        return self.progress.result(self.directory.path, self.config.data.seq_len, bool(self._interrupts.received))
+        interrupted = bool(self._loop and self._loop.signal)
+        return self.progress.result(self.directory.path, self.config.data.seq_len, interrupted)
 
     def history(self) -> list[Metrics]:
         """The rows of `metrics.jsonl`, ready for a DataFrame."""
@@ -143,10 +163,11 @@ class Trainer:
         if not self.corpus.valid:
             raise InputError("There is nothing to validate on. Set data.valid or data.holdout.")
         data, state = self.config.data, self.state
-        batches = validation_batches(
-            self.corpus.valid, self.tokenizer, data, data.batch_size // self.setup.accumulation
+        rows = data.batch_size // self.setup.accumulation
+        batches = validation_batches(self.corpus.valid, self.tokenizer, data, rows, self.layout.own_rows(rows))
+        scores = self.setup.evaluate(
+            state.params, state.frozen, itertools.takewhile(lambda _: not until(), batches), rows
         )
-        scores = self.setup.evaluate(state.params, state.frozen, itertools.takewhile(lambda _: not until(), batches))
         return {"step": self.step, **{f"val_{name}": value for name, value in scores.items()}}
 
     def generate(self, prompt: str = "", max_tokens: int = 128, temperature: float = 0.8, seed: int = 0) -> str:
@@ -156,7 +177,7 @@ class Trainer:
         return model.generate(prompt, max_tokens, temperature, seed)
 
     def next_batch(self) -> Batch:
-        """The batch that the next step will take."""
+        """The batch that the next step will take; with several processes, this one's rows of it."""
         return self.data.batch(self.progress.rows)
 
     def parameters(self) -> Arrays:
@@ -172,9 +193,8 @@ class Trainer:
         return inspection.activations(self.setup, self.state, self._placed(batch))
 
     def _placed(self, batch: Batch | None) -> Any:
-        return self.layout.shard_batch(batch or self.next_batch())
-
-    def _active(self, method: str) -> Loop:
-        if not (self._loop and self._loop.active):
-            raise InputError(f"{method}() works during fit() or steps(). Call it from a callback or from the loop.")
-        return self._loop
+        if batch is None:
+            return self.layout.shard_batch(self.next_batch(), self.config.data.batch_size)
+        if not isinstance(batch, dict):
+            raise InputError(f"A batch is a dictionary of arrays, as next_batch() gives, not {type(batch).__name__}.")
+        return self.layout.shard_batch(batch)

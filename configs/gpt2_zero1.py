@@ -1,0 +1,35 @@
+"""A GPT-2-sized model (124M) with ZeRO-1, planned for one trn1.32xlarge.
+
+    maxtrn plan configs/gpt2_zero1.py --hardware trn1.32xlarge --nodes 1
+    maxtrn train configs/gpt2_zero1.py data.train=YOUR_DATA
+
+It has been planned and compiled for that many virtual devices, but never run on them. Its blocks are Llama's. With no
+`data.train` it trains on random ids.
+"""
+
+from ml_collections import ConfigDict
+
+import maxtrn
+
+
+def get_config() -> ConfigDict:
+    config = maxtrn.default_config()
+    config.run.dir = "runs/gpt2_zero1"
+    config.model.name = "gpt2_sized"
+
+    config.data.train = "synthetic"
+    config.data.tokenizer = "gpt2"
+    config.data.seq_len = 1024
+    config.data.batch_size = 512
+    config.data.micro_batch_size = 4
+    config.data.holdout_max_tokens = 2**22
+
+    config.train.steps = 20_000
+    config.train.precision = "bf16"
+    config.train.eval_every = 500
+    config.checkpoint.every = 1000
+    config.optimizer.lr = 6e-4
+    config.optimizer.warmup_steps = 700
+
+    config.mesh.zero1 = True
+    return config

@@ -1,0 +1,24 @@
+"""Llama 3.3 70B from scratch in BF16, planned for 8 nodes of 8 MI300X.
+
+    maxtrn plan configs/llama3_3_70b.py --hardware mi300x --nodes 8
+    maxtrn train configs/llama3_3_70b.py data.train=YOUR_DATA
+
+It has been planned and compiled for that many virtual devices, but never run on them. It has Llama 3 70B's shape, and
+at 8,192 tokens trains without the RoPE scaling that stretches the published model's context.
+"""
+
+from ml_collections import ConfigDict
+
+from maxtrn.configs import llama3_70b
+
+
+def get_config() -> ConfigDict:
+    config = llama3_70b.get_config()
+    config.run.dir = "runs/llama3_3_70b"
+    config.data.tokenizer = "meta-llama/Llama-3.3-70B-Instruct"
+    config.data.batch_size = 512
+    # With 192 GiB a device, FSDP alone is enough.
+    config.data.micro_batch_size = 4
+    config.mesh.tensor = 1
+    config.mesh.sequence_parallel = False
+    return config

@@ -1,0 +1,38 @@
+"""Llama 3 8B from scratch, planned for one trn2.48xlarge.
+
+    maxtrn plan configs/llama3_8b.py --hardware trn2.48xlarge --nodes 1
+    maxtrn train configs/llama3_8b.py data.train=YOUR_DATA
+
+It has been planned and compiled for that many virtual devices, but never run on them. More nodes join
+`mesh.fsdp`. The tokenizer is gated, so it needs HF_TOKEN. With no `data.train` the recipe trains on random ids.
+"""
+
+from ml_collections import ConfigDict
+
+import maxtrn
+
+
+def get_config() -> ConfigDict:
+    config = maxtrn.default_config()
+    config.run.dir = "runs/llama3_8b"
+    config.model.name = "llama3_8b"
+
+    config.data.train = "synthetic"
+    config.data.tokenizer = "meta-llama/Meta-Llama-3-8B"
+    config.data.seq_len = 8192
+    config.data.batch_size = 512
+    config.data.micro_batch_size = 2
+    config.data.holdout_max_tokens = 2**24
+
+    config.train.steps = 100_000
+    config.train.precision = "bf16"
+    config.train.remat = "selective"
+    config.train.eval_every = 1000
+    config.checkpoint.every = 1000
+    config.optimizer.lr = 3e-4
+    config.optimizer.warmup_steps = 2000
+
+    config.mesh.tensor = 8
+    config.mesh.sequence_parallel = True
+    config.mesh.fsdp = -1
+    return config

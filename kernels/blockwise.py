@@ -1,0 +1,103 @@
+"""Attention in XLA a tile at a time, so that memory grows linearly with length."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from maxtrn.kernels import compute
+from maxtrn.kernels.matmul import product
+from maxtrn.parallel.context import merge
+
+MASKED = -1e30  # Finite, so that no subtraction can give NaN.
+_PAD_QUERY, _PAD_KEY = -2, -3  # Segments that match nothing.
+
+
+def tile_length(platform: str) -> int:
+    """A CPU wants a tile's scores in its cache; an accelerator wants few, large launches."""
+    return 256 if platform == "cpu" else 1024
+
+
+class _Tiles:
+    """The tiles of equally long queries and keys, and the pairs of them that are not wholly masked."""
+
+    def __init__(self, length: int, kv_heads: int, causal: bool) -> None:
+        self.count = -(-length // tile_length(compute.device().platform))
+        self.size, self.length, self.kv_heads, self.causal = -(-length // self.count), length, kv_heads, causal
+        self.pairs = np.argwhere(np.tri(self.count) if causal else np.ones((self.count, self.count))).astype(np.int32)
+
+    def cut(self, x: jax.Array, fill: float = 0) -> jax.Array:
+        """`[batch, length, ...] -> [tiles, batch, size, ...]`."""
+        spare = [(0, 0), (0, self.count * self.size - self.length)] + [(0, 0)] * (x.ndim - 2)
+        return (
+            jnp.pad(x, spare, constant_values=fill).reshape(len(x), self.count, self.size, *x.shape[2:]).swapaxes(0, 1)
+        )
+
+    def cut_heads(self, x: jax.Array) -> jax.Array:
+        """`[batch, length, heads, ...] -> [tiles, batch, kv_heads, group, size, ...]`."""
+        return jnp.moveaxis(self.cut(x.reshape(*x.shape[:2], self.kv_heads, -1, *x.shape[3:])), 2, 4)
+
+    def join_heads(self, x: jax.Array) -> jax.Array:
+        x = jnp.moveaxis(x, 4, 2).swapaxes(0, 1)
+        return x.reshape(len(x), self.count * self.size, -1, *x.shape[5:])[:, : self.length]
+
+    def scores(self, q: jax.Array, k: jax.Array, segments: tuple[jax.Array, jax.Array], pair: jax.Array) -> jax.Array:
+        row, column = pair
+        visible = segments[0][row][:, :, None] == segments[1][column][:, None, :]
+        if self.causal:
+            visible &= (row - column) * self.size + jnp.arange(self.size)[:, None] >= jnp.arange(self.size)
+        scores = product("bhgqd,bhkd->bhgqk", q[row], k[column]) * q.shape[-1] ** -0.5
+        return jnp.where(visible[:, None, None], scores, MASKED)
+
+
+def _prepare(queries: Any, keys: Any, causal: bool) -> Any:
+    (q, q_segments), (k, v, k_segments) = queries, keys
+    tiles = _Tiles(q.shape[1], k.shape[2], causal)
+    segments = tiles.cut(q_segments, _PAD_QUERY), tiles.cut(k_segments, _PAD_KEY)
+    # Masks are the same for every layer, so JAX would compute those of all the tiles once, outside a scan
+    # over layers, and keep them: memory quadratic in length. Tied to the queries, they stay in the loop.
+    q, segments, tiles.pairs = jax.lax.optimization_barrier((q, segments, tiles.pairs))
+    return tiles, tiles.cut_heads(q), tiles.cut_heads(k)[:, :, :, 0], tiles.cut_heads(v)[:, :, :, 0], segments
+
+
+def _put(whole: jax.Array, part: jax.Array, index: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(whole, part, index, 0)
+
+
+def forward(queries: Any, keys: Any, *, causal: bool) -> tuple[jax.Array, jax.Array]:
+    tiles, q, k, v, segments = _prepare(queries, keys, causal)
+
+    def add(state: Any, pair: jax.Array) -> Any:
+        row, column = pair
+        scores = tiles.scores(q, k, segments, pair)
+        top = scores.max(-1, keepdims=True)
+        weights = jnp.exp(scores - top)
+        sums = weights.sum(-1, keepdims=True)
+        found = product("bhgqk,bhkd->bhgqd", weights, v[column]) / sums, (jnp.log(sums) + top)[..., 0]
+        merged = merge((state[0][row], state[1][row]), found)
+        return tuple(_put(whole, part, row) for whole, part in zip(state, merged, strict=True)), None
+
+    start = jnp.zeros(q.shape, jnp.float32), jnp.full(q.shape[:-1], 2 * MASKED, jnp.float32)
+    out, log_sum = jax.lax.scan(add, start, tiles.pairs)[0]
+    return tiles.join_heads(out), tiles.join_heads(log_sum)
+
+
+def backward(queries: Any, known: Any, keys: Any, *, causal: bool) -> tuple[jax.Array, jax.Array, jax.Array]:
+    tiles, q, k, v, segments = _prepare(queries, keys, causal)
+    log_sum, row_sums, d_out = map(tiles.cut_heads, known)
+
+    def add(grads: Any, pair: jax.Array) -> Any:
+        row, column = pair
+        weights = jnp.exp(tiles.scores(q, k, segments, pair) - log_sum[row][..., None])
+        d_weights = product("bhgqd,bhkd->bhgqk", d_out[row], v[column])
+        d_scores = weights * (d_weights - row_sums[row][..., None]) * q.shape[-1] ** -0.5
+        found = (
+            (product("bhgqk,bhkd->bhgqd", d_scores, k[column]), row),
+            (product("bhgqk,bhgqd->bhkd", d_scores, q[row]), column),
+            (product("bhgqk,bhgqd->bhkd", weights, d_out[row]), column),
+        )
+        return tuple(_put(whole, whole[at] + part, at) for whole, (part, at) in zip(grads, found, strict=True)), None
+
+    dq, dk, dv = jax.lax.scan(add, tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k, v)), tiles.pairs)[0]
+    return tiles.join_heads(dq), tiles.join_heads(dk[:, :, :, None]), tiles.join_heads(dv[:, :, :, None])

@@ -1,0 +1,59 @@
+"""`maxtrn plan`."""
+
+import argparse
+
+from maxtrn.cli.arguments import add_config, at_least, read_config
+from maxtrn.config.layouts import check_layout
+from maxtrn.errors import InputError
+from maxtrn.files import to_json
+from maxtrn.hardware.chips import MACHINES, find_machine
+from maxtrn.logs import log
+
+_MOST_DEVICES, _MOST_COMPILED = 2**20, 4096
+_RANKED = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--hardware", metavar="NAME", required=True, help=", ".join(MACHINES))
+    parser.add_argument("--nodes", metavar="N", type=at_least(1), default=1, help="default: 1")
+    parser.add_argument("--search", action="store_true", help="rank the mesh, remat and micro-batch choices that fit")
+    parser.add_argument("--compile", action="store_true", help="also compile the step for that many virtual devices")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config, machine = read_config(arguments), find_machine(arguments.hardware)
+    devices, most = machine.devices * arguments.nodes, _MOST_COMPILED if arguments.compile else _MOST_DEVICES
+    if devices > most:
+        raise InputError(f"That is {devices:,} devices, and the limit is {most:,}. Lower --nodes.")
+    if not arguments.search:
+        check_layout(config, devices)
+    from maxtrn.hardware import runtime
+
+    runtime.stay_on_cpu(devices if arguments.compile else 1)
+    from maxtrn.planning import tables
+    from maxtrn.planning.plan import Plan, search
+
+    plans = (
+        search(config, machine, arguments.nodes) if arguments.search else [Plan.of(config, machine, arguments.nodes)]
+    )
+    best = plans[0]
+    facts, text = best.to_dict(), [tables.plan_text(best)]
+    if arguments.compile:
+        from maxtrn.training.rehearsal import Rehearsal
+
+        log.info(f"Compiling the step for {devices:,} virtual devices")
+        facts["compiled"] = Rehearsal.of(best.config, best.work.sizes).figures()
+        text.append(tables.comparison_text(facts["compiled"]))
+    if arguments.search:
+        fitting = [plan for plan in plans if plan.fits]
+        facts["overrides"] = best.overrides()
+        facts["ranking"] = [{**plan.to_dict(), "overrides": plan.overrides()} for plan in fitting[:_RANKED]]
+        if fitting:
+            text.append(
+                f"The fastest of the {len(fitting):,} choices that fit\n{tables.ranking_text(fitting[:_RANKED])}"
+            )
+        verdict = "The best, shown above" if fitting else "Nothing fits; use more nodes. The smallest, shown above"
+        text.append(f"{verdict}:\n{' '.join(best.overrides())}")
+    print(to_json(facts, indent=2) if arguments.json else "\n\n".join(text))

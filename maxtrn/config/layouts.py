@@ -1,0 +1,156 @@
+"""Which meshes a config can run on, and the nearest one when its own cannot be."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from maxtrn.config.schema import Config, MeshConfig
+from maxtrn.errors import InputError
+
+AXES = ("stage", "data", "fsdp", "expert", "context", "tensor")  # Outermost first.
+Sizes = Mapping[str, int]
+
+
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def given_sizes(mesh: MeshConfig) -> dict[str, int]:
+    return {axis: max(getattr(mesh, axis) or 1, 1) for axis in AXES}
+
+
+def replicas(sizes: Sizes) -> int:
+    """How many devices' groups each take their own rows."""
+    return sizes["data"] * sizes["fsdp"] * sizes["expert"]
+
+
+def _named(sizes: Sizes, axes: tuple[str, ...] = AXES) -> str:
+    return " x ".join(f"mesh.{axis}={sizes[axis]}" for axis in axes if sizes[axis] > 1) or "mesh.data=1"
+
+
+def _miscount(mesh: MeshConfig, devices: int) -> str | None:
+    given = math.prod(given_sizes(mesh).values())
+    is_exact = mesh.data and mesh.fsdp > 0
+    if given == devices or not (is_exact or devices % given):
+        return None
+    takes = f"{'' if is_exact else 'a multiple of '}{given} device{'s' * (given > 1)}"
+    return f"The mesh ({_named(given_sizes(mesh))}) takes {takes}, and the device count is {devices}."
+
+
+def mesh_sizes(mesh: MeshConfig, devices: int, width: int = 0) -> dict[str, int]:
+    """The size of each axis on `devices` devices.
+
+    Those left over go to `data`, after `fsdp=-1` has taken as many as divide the model's `width`.
+    """
+    if problem := _miscount(mesh, devices):
+        raise InputError(f"{problem} Choose sizes whose product divides {devices}, and leave mesh.data unset.")
+    sizes = given_sizes(mesh)
+    left = devices // math.prod(sizes.values())
+    taken = 1 if mesh.fsdp > 0 else left if mesh.data else math.gcd(left, width)
+    return {**sizes, "data": sizes["data"] * left // taken, "fsdp": sizes["fsdp"] * taken}
+
+
+def clashes(config: Config, sizes: Sizes) -> Iterator[str]:
+    """Each reason why `config` cannot run on a mesh of `sizes`."""
+    model, data, mesh = config.model, config.data, config.mesh
+    shape = {name: value or 0 for name, value in vars(model).items()}
+    tensor, context, stage = sizes["tensor"], sizes["context"], sizes["stage"]
+    wholes = [
+        (("tensor",), "model.heads", shape["heads"]),
+        (("tensor",), "model.mlp_width", shape["mlp_width"]),
+        (("tensor",), "model.kv_heads x model.head_dim", shape["kv_heads"] * shape["head_dim"]),
+        (("fsdp",), "model.width", shape["width"]),
+        (("expert",), "model.experts", shape["experts"]),
+        (("data", "fsdp", "expert"), "data.batch_size", data.batch_size),
+    ]
+    if mesh.sequence_parallel and tensor > 1:
+        wholes.append((("context", "tensor"), "data.seq_len", data.seq_len))
+    for axes, key, whole in wholes:
+        if whole % math.prod(sizes[axis] for axis in axes):
+            yield f"{_named(sizes, axes)} does not divide {key}={whole}."
+    if context > 1 and data.seq_len % (2 * context):
+        yield f"mesh.context={context} cuts a row into {2 * context} pieces, which data.seq_len={data.seq_len} is not."
+    if stage > 1 and stage * mesh.stage_repeats > shape["layers"]:
+        repeats = f" x mesh.stage_repeats={mesh.stage_repeats}" * (mesh.stage_repeats > 1)
+        yield f"mesh.stage={stage}{repeats} is more than model.layers={model.layers}."
+    rows, spare = divmod(data.batch_size, replicas(sizes))
+    if stage > 1 and mesh.microbatches and not spare and rows % mesh.microbatches:
+        yield f"mesh.microbatches={mesh.microbatches} does not divide the {rows} rows that each replica has."
+
+
+def working_layouts(config: Config, devices: int) -> Iterator[dict[str, int]]:
+    """Every mesh of `devices` devices that `config` can run on."""
+
+    def extend(sizes: dict[str, int], axes: tuple[str, ...], left: int) -> Iterator[dict[str, int]]:
+        if any(clashes(config, sizes)):
+            return
+        if not axes:
+            yield sizes
+        for size in (divisors(left) if axes[1:] else [left]) if axes else ():
+            yield from extend({**sizes, axes[0]: size}, axes[1:], left // size)
+
+    return extend(dict.fromkeys(AXES, 1), ("tensor", "context", "stage", "expert", "fsdp", "data"), devices)
+
+
+def _nearest(config: Config, devices: int | None) -> str:
+    """Overrides that give a mesh which works, and is as like the one asked for as can be."""
+    mesh, asked = config.mesh, given_sizes(config.mesh)
+    is_open = {"data": not mesh.data, "fsdp": mesh.fsdp < 0}
+    extras = {"microbatches": None, "stage_repeats": 1}
+    # With the count unknown, any count near the mesh's own will do.
+    least = math.prod(asked.values())
+    counts = [devices] if devices else sorted({*divisors(least), *(2**n for n in range(least.bit_length() + 1))})
+    candidates = []
+    for dropped in ({}, *({key: value} for key, value in extras.items()), extras):
+        for count in counts:
+            for sizes in working_layouts(config.replace("mesh", **dropped), count):
+                steps = {axis: abs(math.log(sizes[axis] / asked[axis])) for axis in AXES if not is_open.get(axis)}
+                # Better to resize an axis in use than to bring in another kind of parallelism.
+                cost = sum(step * (1 if asked[axis] > 1 else 3) for axis, step in steps.items()) + len(dropped) / 2
+                changes: dict[str, int | None] = {axis: sizes[axis] for axis in steps if sizes[axis] != asked[axis]}
+                # With nothing else to change, what failed was the share that `fsdp=-1` took.
+                changes = (changes | dropped) or {"fsdp": sizes["fsdp"]}
+                candidates.append((round(cost, 6), count, " ".join(f"mesh.{key}={to}" for key, to in changes.items())))
+    if not candidates:
+        return f"No layout of {devices} devices works. Make data.batch_size a multiple of {devices}."
+    _, count, overrides = min(candidates)
+    where = f"on {count} device{'s' * (count > 1)}" + ("" if devices else ", or on more with mesh.data")
+    return f"The nearest layout that works {where}: {overrides}"
+
+
+def check_layout(config: Config, devices: int | None = None) -> dict[str, int]:
+    """The mesh's sizes on `devices` devices, or with no count on the fewest that it takes."""
+    miscount = _miscount(config.mesh, devices) if devices else None
+    sizes = (
+        mesh_sizes(config.mesh, devices, config.model.width or 0)
+        if devices and not miscount
+        else given_sizes(config.mesh)
+    )
+    if problems := [*filter(None, [miscount]), *clashes(config, sizes)]:
+        raise InputError(f"{' '.join(problems)} {_nearest(config, devices)}")
+    return sizes
+
+
+class BatchSplit(NamedTuple):
+    """One replica's rows are `accumulation` passes, each of `microbatches` in the pipeline, each of `rows`."""
+
+    accumulation: int
+    microbatches: int
+    rows: int
+
+
+def pipeline_microbatches(rows: int, stages: int, most: int | None) -> int:
+    """Unasked, up to four for each stage: the bubble is then under a fifth, and memory stays bounded."""
+    return max(count for count in divisors(rows) if count <= (most or 4 * stages)) if stages > 1 else 1
+
+
+def split_batch(config: Config, sizes: Sizes) -> BatchSplit:
+    rows, stages = config.data.batch_size // replicas(sizes), sizes["stage"]
+    asked = config.mesh.microbatches if stages > 1 else None
+    if config.data.micro_batch_size is None:
+        count = microbatches = pipeline_microbatches(rows, stages, asked)
+    else:
+        count = next(n for n in divisors(rows) if rows // n <= config.data.micro_batch_size and n % (asked or 1) == 0)
+        microbatches = pipeline_microbatches(count, stages, asked)
+    return BatchSplit(count // microbatches, microbatches, rows // count)

@@ -1,0 +1,83 @@
+"""Several processes that train one model: joining them, and having them agree."""
+
+import contextlib
+import logging
+import os
+import socket
+import zlib
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from maxtrn.errors import InputError, MaxtrnError
+from maxtrn.logs import log
+
+_VARIABLES = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
+
+
+def join() -> int:
+    """Connect to the other processes that the environment names, if any, and return how many there are.
+
+    Nothing is detected: JAX's own detection probes cloud metadata servers.
+    """
+    address, count, rank = values = [os.environ.get(name, "") for name in _VARIABLES]
+    if any(values) and not jax.distributed.is_initialized():
+        host, _, port = address.rpartition(":")
+        if not (host and all(text.isdecimal() for text in (port, count, rank)) and int(rank) < int(count)):
+            found = ", ".join(f"{name}={value!r}" for name, value in zip(_VARIABLES, values, strict=True))
+            raise InputError(f"Several processes need a HOST:PORT, a count, and a rank below it. Found {found}.")
+        jax.config.update("jax_enable_preemption_service", False)  # The loop handles SIGTERM itself.
+        try:
+            jax.distributed.initialize(
+                address,
+                int(count),
+                int(rank),
+                cluster_detection_method="deactivate",
+                coordinator_bind_address=address if host in ("localhost", "127.0.0.1") else None,
+            )
+        except RuntimeError as error:
+            raise InputError(f"Cannot join the processes at {address}: {error}") from None
+    if not jax.distributed.is_initialized():
+        return 1
+    # Asking JAX would start its devices, whose count is still to be set.
+    from jax._src.distributed import global_state
+
+    if global_state.process_id:
+        log.setLevel(logging.ERROR)
+    return global_state.num_processes
+
+
+def is_first() -> bool:
+    """Whether this is the process that writes the logs."""
+    return jax.process_index() == 0
+
+
+def gather(*values: int) -> np.ndarray:
+    """`[processes, len(values)]`. Every process must call it at the same point."""
+    own = np.array(values, np.int32)
+    return own[None] if jax.process_count() == 1 else multihost_utils.process_allgather(own)
+
+
+def first_says(value: object) -> bool:
+    """The first process's answer, for a question about files that it may be about to change."""
+    return bool(gather(bool(value))[0, 0])
+
+
+def hosts() -> list[int]:
+    """For each process, the rank of the first process on its host."""
+    names = gather(zlib.crc32(socket.gethostname().encode()) >> 1)[:, 0].tolist()
+    return [names.index(name) for name in names]
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """If this block refuses its input in one process, it does in all, so that none waits for ever."""
+    try:
+        yield
+    except MaxtrnError:
+        gather(1)
+        raise
+    if (failed := gather(0)[:, 0]).any():
+        raise InputError(f"Process {failed.argmax()} could not start; its own message says why.")

@@ -1,0 +1,157 @@
+"""A config's plan for a named machine, and the search for the best."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from maxtrn.config.checking import bpe_size
+from maxtrn.config.layouts import Sizes, check_layout, clashes, divisors, replicas, working_layouts
+from maxtrn.config.schema import Config
+from maxtrn.data.tokenizer import ByteTokenizer
+from maxtrn.data.tokenizer_files import read_tokenizer
+from maxtrn.errors import InputError
+from maxtrn.hardware.chips import GIB, Machine
+from maxtrn.planning import timing
+from maxtrn.planning.memory import memory_by_kind
+from maxtrn.planning.traffic import traffic_by_axis
+from maxtrn.planning.workload import Subject, Workload
+
+_LEAST_CONTEXT_TOKENS = 1024  # The search cuts a row no finer; small tiles waste an accelerator.
+
+
+def with_vocabulary(config: Config) -> Config:
+    """`config` with `model.vocab_size` filled in, without reading any data."""
+    if config.model.vocab_size:
+        return config
+    name = config.data.tokenizer
+    size = ByteTokenizer.size if name == "bytes" else bpe_size(name) or read_tokenizer(name).size
+    return config.replace("model", vocab_size=size)
+
+
+class Plan:
+    """What one step of `config` needs on `nodes` of `machine`, with the mesh `sizes`."""
+
+    def __init__(self, config: Config, subject: Subject, sizes: Sizes, machine: Machine, nodes: int) -> None:
+        self.config, self.machine, self.nodes = config, machine, nodes
+        self.work = Workload(
+            config, subject, sizes, "bf16" if config.train.precision == "auto" else config.train.precision
+        )
+        self.memory = memory_by_kind(self.work)
+        self.traffic = traffic_by_axis(self.work)
+        self.seconds = timing.seconds_by_kind(self.work, self.traffic, machine)
+        self.step_seconds = timing.step_seconds(self.seconds)
+        self.usable_bytes = round(machine.chip.memory_gib * GIB * machine.usable_memory)
+        self.fits = sum(self.memory.values()) <= self.usable_bytes
+
+    @classmethod
+    def of(cls, config: Config, machine: Machine, nodes: int = 1) -> "Plan":
+        config = with_vocabulary(config)
+        sizes = check_layout(config, machine.devices * nodes)
+        return cls(config, Subject(config), sizes, machine, nodes)
+
+    def overrides(self) -> list[str]:
+        """What turns the config that was searched from into this plan's."""
+        mesh, train = self.config.mesh, self.config.train
+        values: dict[str, Any] = {f"mesh.{axis}": size for axis, size in self.work.sizes.items()}
+        values |= {
+            f"mesh.{key}": getattr(mesh, key) for key in ("sequence_parallel", "zero1", "stage_repeats", "microbatches")
+        }
+        values |= {
+            "train.remat": train.remat,
+            "train.remat_layers": None,
+            "data.micro_batch_size": self.work.split.rows,
+        }
+        return [f"{key}={value}" for key, value in values.items()]
+
+    def warnings(self) -> list[str]:
+        sizes, machine = self.work.sizes, self.machine
+        found = [
+            f"mesh.{axis}={sizes[axis]} reaches across nodes, so each layer waits for the network."
+            for axis in ("tensor", "context", "expert")
+            if timing.within_node(axis, sizes, machine) < sizes[axis]
+        ]
+        if machine.tensor_sizes and sizes["tensor"] not in machine.tensor_sizes:
+            found.append(f"{machine.name} connects tensor groups of {machine.tensor_sizes} only.")
+        return found
+
+    def to_dict(self) -> dict[str, Any]:
+        work, data = self.work, self.config.data
+        tokens, devices = data.batch_size * data.seq_len, math.prod(work.sizes.values())
+        flops = work.subject.flops_per_token
+        return {
+            "hardware": self.machine.name,
+            "nodes": self.nodes,
+            "devices": devices,
+            "parameters": work.subject.model.parameter_count,
+            "flops_per_token": flops,
+            "tokens_per_step": tokens,
+            "mesh": dict(work.sizes),
+            "precision": work.precision,
+            "remat": work.remat,
+            "accumulation": work.split.accumulation,
+            "microbatches": work.split.microbatches,
+            "micro_batch_size": work.split.rows,
+            "bytes_per_device": sum(self.memory.values()),
+            "usable_bytes_per_device": self.usable_bytes,
+            "fits": self.fits,
+            "memory": self.memory,
+            "traffic": self.traffic,
+            "bubble": work.schedule.bubble,
+            "seconds": self.seconds,
+            "step_seconds": self.step_seconds,
+            "tokens_per_second": tokens / self.step_seconds,
+            "mfu": flops * tokens / self.step_seconds / (devices * self.machine.chip.bf16_tflops * 1e12),
+            "warnings": self.warnings(),
+            "assumptions": timing.assumptions(self.machine),
+        }
+
+
+def search(config: Config, machine: Machine, nodes: int) -> list[Plan]:
+    """Other meshes, remat and micro-batches for `config`: those that fit by speed, then the rest by size."""
+    config = with_vocabulary(config).replace("mesh", sequence_parallel=False, microbatches=None, stage_repeats=1)
+    config, subject = config.replace("train", remat_layers=None), Subject(config)
+    plans = []
+    for sizes, candidate in _meshes(config, machine, nodes):
+        rows = divisors(config.data.batch_size // replicas(sizes))
+        for remat in ("none", "selective", "full"):
+            tried: list[Plan] = []
+            # Memory grows with the micro-batch, so the first that does not fit is the last to try.
+            while len(tried) < len(rows) and (not tried or tried[-1].fits):
+                settings = candidate.replace("train", remat=remat).replace("data", micro_batch_size=rows[len(tried)])
+                tried.append(Plan(settings, subject, sizes, machine, nodes))
+            plans.append(min(tried, key=_rank))
+    if not plans:
+        devices = machine.devices * nodes
+        raise InputError(f"No layout of {devices} devices works. Make data.batch_size a multiple of {devices}.")
+    return sorted(plans, key=_rank)
+
+
+def _rank(plan: Plan) -> tuple[float, ...]:
+    """Of two plans equally fast, the one with larger micro-batches uses the chip better."""
+    size = sum(plan.memory.values())
+    return (0, round(plan.step_seconds, 9), -plan.work.split.rows, size) if plan.fits else (1, size)
+
+
+def _meshes(config: Config, machine: Machine, nodes: int) -> Iterator[tuple[Sizes, Config]]:
+    def sensible(sizes: Sizes) -> bool:
+        short = sizes["context"] > 1 and config.data.seq_len // sizes["context"] < _LEAST_CONTEXT_TOKENS
+        connected = sizes["tensor"] in (machine.tensor_sizes or divisors(machine.devices))
+        return connected and not short and (sizes["expert"] == 1 or bool(config.model.experts))
+
+    for sizes, repeats in itertools.product(
+        filter(sensible, working_layouts(config, machine.devices * nodes)), (1, 2, 4)
+    ):
+        if repeats > 1 and sizes["stage"] == 1:
+            continue
+        # Neither costs more traffic than doing without, and both save memory.
+        even = config.data.seq_len % (sizes["context"] * sizes["tensor"]) == 0
+        extras = {
+            "sequence_parallel": sizes["tensor"] > 1 and even,
+            "zero1": sizes["data"] > 1,
+            "stage_repeats": repeats,
+        }
+        candidate = dataclasses.replace(config, mesh=dataclasses.replace(config.mesh, **sizes, **extras))  # type: ignore[arg-type]
+        if not any(clashes(candidate, sizes)):
+            yield sizes, candidate

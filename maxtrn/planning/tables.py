@@ -1,0 +1,108 @@
+"""Plans as text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from maxtrn.hardware.chips import GIB
+from maxtrn.planning.memory import STATE
+from maxtrn.planning.plan import Plan
+from maxtrn.planning.workload import Workload
+
+
+def size_text(count: float) -> str:
+    return f"{count / GIB:,.2f} GiB" if count >= GIB / 10 else f"{count / 2**20:,.2f} MiB"
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first column to the left, and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+    return "\n".join(f"  {line}".rstrip() for line in lines)
+
+
+def memory_table(memory: Mapping[str, int]) -> str:
+    kinds = {**memory, "total": sum(memory.values())}
+    return table([(kind.replace("_", " "), size_text(count)) for kind, count in kinds.items()])
+
+
+def advice(work: Workload, memory: Mapping[str, int]) -> str:
+    """What to change, the most promising first."""
+    config, sizes = work.config, work.sizes
+    for_activations = {
+        f"lower data.micro_batch_size below {work.split.rows}": work.split.rows > 1,
+        "set train.remat=full": work.remat != "full",
+        "unset train.remat_layers": work.remat == "full" and work.recomputed < 1,
+        "set mesh.sequence_parallel=true": sizes["tensor"] > 1 and not work.sequence_parallel,
+        "lower mesh.microbatches": work.split.microbatches > sizes["stage"],
+        "raise mesh.context or mesh.tensor": True,
+    }
+    for_state = {
+        "move devices from mesh.data to mesh.fsdp": sizes["data"] > 1,
+        "set mesh.zero1=true": sizes["data"] > 1 and not config.mesh.zero1,
+        "set train.precision=bf16_sr": work.precision != "bf16_sr",
+        "use more devices, for mesh.fsdp or mesh.tensor": True,
+    }
+    state_leads = 2 * (memory["activations"] + memory["loss"]) < sum(memory.values())
+    changes = {**for_state, **for_activations} if state_leads else {**for_activations, **for_state}
+    return "To need less: " + "; or ".join([change for change, helps in changes.items() if helps][:4]) + "."
+
+
+def _mesh_text(plan: Plan) -> str:
+    mesh, sizes = plan.config.mesh, plan.work.sizes
+    extras = {
+        "sequence_parallel": plan.work.sequence_parallel,
+        "zero1": mesh.zero1 and sizes["data"] > 1,
+        f"stage_repeats={mesh.stage_repeats}": plan.work.schedule.repeats > 1,
+    }
+    axes = [f"{axis}={size}" for axis, size in sizes.items() if size > 1] or ["data=1"]
+    return " ".join([*axes, *filter(extras.get, extras)])
+
+
+def plan_text(plan: Plan) -> str:
+    facts, work, data = plan.to_dict(), plan.work, plan.config.data
+    split, flops = work.split, facts["flops_per_token"]
+    passes = f"{split.accumulation} x {split.microbatches}" if work.sizes["stage"] > 1 else str(split.accumulation)
+    passes += " micro-batches"
+    verdict = "It fits" if plan.fits else "It does not fit"
+    busy = [(axis, size_text(sent), f"{plan.seconds[axis]:.3f} s") for axis, sent in plan.traffic.items() if sent]
+    lines = [
+        f"{plan.config.model.name} on {plan.nodes} x {plan.machine.name} ({facts['devices']:,} devices)",
+        f"  parameters  {facts['parameters']:,}",
+        f"  FLOPs       {flops:.4g} a token, {flops * facts['tokens_per_step']:.4g} a step",
+        f"  mesh        {_mesh_text(plan)}",
+        f"  batch       {data.batch_size:,} x {data.seq_len:,} tokens; for a replica, {passes} of {split.rows}",
+        f"  compute     {work.precision}, remat {work.remat}",
+        "\nMemory on one device",
+        memory_table(plan.memory),
+        f"{verdict} in {size_text(plan.usable_bytes)}." + ("" if plan.fits else f" {advice(work, plan.memory)}"),
+        "\nTraffic that one device sends in a step",
+        table(busy) if busy else "  none",
+        f"\nPipeline bubble: {facts['bubble']:.1%}",
+        f"Estimated step: {plan.step_seconds:.3g} s ({plan.seconds['compute']:.3g} s of compute), "
+        f"{facts['tokens_per_second']:,.0f} tokens/s, MFU {facts['mfu']:.0%}",
+        *(f"Warning: {warning}" for warning in facts["warnings"]),
+        "\nAssumptions",
+        *(f"  {assumption}" for assumption in facts["assumptions"]),
+    ]
+    return "\n".join(lines)
+
+
+def ranking_text(plans: Sequence[Plan]) -> str:
+    rows = [("mesh", "remat", "micro-batch", "memory", "step")]
+    for plan in plans:
+        figures = str(plan.work.split.rows), size_text(sum(plan.memory.values())), f"{plan.step_seconds:.3g} s"
+        rows.append((_mesh_text(plan), plan.work.remat, *figures))
+    return table(rows)
+
+
+def comparison_text(compiled: Mapping[str, Any]) -> str:
+    estimate, xla = compiled["estimate"], compiled["xla"]
+    rows = [("", "estimate", "XLA")]
+    rows += [(label, size_text(estimate[key]), size_text(xla[key])) for key, label in _COMPARED.items()]
+    for axis in {**estimate["traffic"], **xla["traffic"]}:
+        if any(sent := [side["traffic"].get(axis, 0) for side in (estimate, xla)]):
+            rows.append((f"traffic over {axis}", size_text(sent[0]), size_text(sent[1])))
+    return f"Compiled for virtual CPU devices, in fp32 because a CPU widens bf16\n{table(rows)}"
+
+
+_COMPARED = {"state_bytes": f"state ({' and '.join(STATE)})", "temporary_bytes": "temporaries"}

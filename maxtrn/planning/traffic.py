@@ -1,0 +1,46 @@
+"""Bytes that one device sends in a step, by mesh axis, with ring collectives."""
+
+from maxtrn.config.layouts import AXES
+from maxtrn.planning.workload import Workload
+
+
+def gather_share(devices: int) -> float:
+    """The share of an array that each device sends to gather or to scatter it. An all-reduce does both."""
+    return (devices - 1) / devices
+
+
+def traffic_by_axis(work: Workload) -> dict[str, int]:
+    shape, sizes, split, weights = work.shape, work.sizes, work.split, work.weights
+    share = {axis: gather_share(size) for axis, size in sizes.items()}
+    runs, passes, size = split.accumulation * work.layer_runs, split.accumulation, work.activation_bytes
+    micro_batches, again = passes * split.microbatches, work.recomputed
+    sent = dict.fromkeys(AXES, 0.0)
+
+    # In halves of an all-reduce: four all-reduces a layer, two at the model's ends, and what remat repeats.
+    repeated = {"none": 0, "selective": 0, "full": 2}[work.remat] + work.sequence_parallel * (
+        1 + (work.remat != "full")
+    )
+    ends = 4 + 2 * work.sequence_parallel
+    sent["tensor"] = share["tensor"] * work.stream * (runs * (8 + again * repeated) + micro_batches * ends)
+
+    # Each use gathers a layer's weights, forward and backward, and scatters their gradient.
+    layer = weights.layer + weights.layer_experts
+    sent["fsdp"] = share["fsdp"] * runs * layer * (2 * work.operand_bytes + work.state_bytes)
+    sent["fsdp"] += share["fsdp"] * passes * weights.ends * 2 * work.state_bytes
+    sent["data"] = 2 * share["data"] * weights.stored * (4 if passes > 1 else work.state_bytes)
+    # The axes that cut tokens but not these weights add up their gradients at each use.
+    dense = (runs * weights.layer + passes * weights.ends) * work.state_bytes / sizes["fsdp"]
+    sent["expert"] = 2 * share["expert"] * dense
+    sent["context"] = 2 * share["context"] * (dense + runs * weights.layer_experts * work.state_bytes / sizes["fsdp"])
+
+    # Keys and values go round forward and backward, and their fp32 gradients once.
+    keys = work.tokens * 2 * work.kv_heads * shape.head_dim * (sizes["context"] - 1)
+    sent["context"] += runs * keys * (size * (2 + again * (work.remat == "full")) + 4)
+    if shape.experts:
+        slots = work.expert_slots(shape.capacity_factor) if shape.capacity_factor else work.tokens * sizes["expert"]
+        sent["expert"] += runs * (4 + 2 * again) * share["expert"] * slots * shape.width * size
+    if sizes["stage"] > 1:
+        sent["stage"] = passes * 2 * work.schedule.ticks * work.residual
+        sent["stage"] += micro_batches * 8 * share["stage"] * work.residual
+        sent["stage"] += passes * 2 * share["stage"] * weights.rearranged * work.state_bytes
+    return {axis: round(count) for axis, count in sent.items()}

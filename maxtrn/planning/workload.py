@@ -1,0 +1,124 @@
+"""One device's share of a step: the counts that the estimates are made from."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh
+
+from maxtrn.config.layouts import BatchSplit, Sizes, split_batch
+from maxtrn.config.presets import Shape
+from maxtrn.config.schema import Config
+from maxtrn.kernels.experts import dropless_blocks
+from maxtrn.layers.moe import expert_capacity
+from maxtrn.models.definition import ModelDef
+from maxtrn.optim.optimizers import make_optimizer
+from maxtrn.optim.placement import optimizer_shapes, owner_of
+from maxtrn.parallel.layout import Layout, Placed
+from maxtrn.parallel.pipeline import Schedule
+
+# Bytes of: a stored weight, a weight in a product, an activation.
+_BYTES = {"fp32": (4, 4, 4), "bf16": (4, 2, 2), "bf16_sr": (2, 2, 2), "fp8": (4, 1, 2)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """Elements on one device."""
+
+    stored: int = 0
+    optimizer: int = 0
+    optimizer_other_bytes: int = 0  # Counts and frozen variables, whose type no precision changes.
+    layer: float = 0  # Of one layer, gathered for use; without its experts.
+    layer_experts: float = 0
+    ends: float = 0  # Outside the layers, gathered for use.
+    rearranged: float = 0  # Stored layers that each pass deals out to the stages anew.
+
+
+class Subject:
+    """The model and optimizer of a config, whose `model.vocab_size` is filled in. Nothing is allocated."""
+
+    def __init__(self, config: Config, model: ModelDef | None = None) -> None:
+        self.model = model = model or ModelDef.from_config(config.model)
+        self.shape = Shape(**vars(config.model))
+        self.flops_per_token = model.module_type.flops_per_token(self.shape, model.parameter_count, config.data.seq_len)
+        shapes = optimizer_shapes(model, make_optimizer(config.optimizer, model.params))
+        self._slots = [(owner_of(path, leaf, model), leaf) for path, leaf in jax.tree.leaves_with_path(shapes)]
+        self.weights = functools.cache(self._weights)
+
+    def _weights(self, layout: Layout) -> Weights:
+        counts: dict[str, Any] = dataclasses.asdict(Weights())
+        for kind, count in self._count(layout):
+            counts[kind] += count
+        return Weights(**counts)
+
+    def _count(self, layout: Layout) -> Iterator[tuple[str, float]]:
+        def share(shape: tuple[int, ...], placed: Placed) -> int:
+            return math.prod(shape) // math.prod(map(layout.size, placed))
+
+        for name, info in self.model.params.items():
+            placed = layout.place_parameter(name, info.shape, info.axes)
+            yield "stored", share(info.shape, placed)
+            layered = info.axes[:1] == ("layers",)
+            shape, axes = info.shape[layered:], info.axes[layered:]
+            kind = "layer_experts" if "experts" in axes else "layer" if layered else "ends"
+            yield kind, share(shape, layout.place_in_use(shape, axes))
+            if layered and layout.shards("stage") > 1 and not placed[0]:
+                yield "rearranged", share(info.shape, placed)
+        for name, info in self.model.frozen.items():
+            yield "optimizer_other_bytes", share(info.shape, layout.place_parameter(name, info.shape, info.axes)) * 4
+        for owner, leaf in self._slots:
+            if owner:
+                yield (
+                    "optimizer",
+                    share(leaf.shape, layout.place_optimizer(owner, leaf.shape, self.model.params[owner].axes)),
+                )
+            else:
+                yield "optimizer_other_bytes", leaf.size * leaf.dtype.itemsize
+
+
+class Workload:
+    """Sizes are for one device, and for one micro-batch where they depend on the batch."""
+
+    def __init__(self, config: Config, subject: Subject, sizes: Sizes, precision: str) -> None:
+        self.config, self.subject, self.sizes, self.precision = config, subject, sizes, precision
+        self.shape = shape = subject.shape
+        mesh, tensor = config.mesh, sizes["tensor"]
+        self.weights = subject.weights(_layout(tuple(sizes.items()), mesh))
+        self.state_bytes, self.operand_bytes, self.activation_bytes = _BYTES[precision]
+        self.split: BatchSplit = split_batch(config, sizes)
+        self.length = config.data.seq_len // sizes["context"]
+        self.tokens = self.split.rows * self.length
+        self.sequence_parallel = mesh.sequence_parallel and tensor > 1
+        # Bytes of the residual stream: as a block's products take it, and as it is kept between blocks.
+        self.stream = self.tokens * shape.width * self.activation_bytes
+        self.residual = self.stream / tensor if self.sequence_parallel else self.stream
+        self.heads, self.kv_heads = shape.heads // tensor, math.lcm(shape.kv_heads, tensor) // tensor
+
+        repeats = mesh.stage_repeats if sizes["stage"] > 1 else 1
+        self.schedule = schedule = _schedule(shape.layers, sizes["stage"], repeats, self.split.microbatches)
+        depth = schedule.slots.shape[-1]
+        # Every stage computes in every tick: a bubble is work on nothing.
+        self.layer_runs = schedule.ticks * depth
+        first = config.train.remat_layers
+        self.remat = config.train.remat
+        self.recomputed = 0.0 if self.remat == "none" else min(depth, depth if first is None else first) / depth
+
+    def expert_slots(self, capacity_factor: float | None) -> int:
+        """Tokens that this device's experts process, with the empty slots that static shapes need."""
+        shape, spread = self.shape, self.sizes["expert"]
+        if capacity_factor:
+            room = expert_capacity(self.config.data.seq_len, shape.experts, shape.experts_per_token, capacity_factor)
+            return shape.experts * self.split.rows * min(room, self.length)
+        return math.prod(dropless_blocks(self.tokens * spread, shape.experts_per_token, shape.experts // spread))
+
+
+_schedule = functools.cache(Schedule)
+
+
+@functools.lru_cache(maxsize=64)
+def _layout(sizes: tuple[tuple[str, int], ...], options: Any) -> Layout:
+    names, counts = zip(*sizes, strict=True)
+    return Layout(AbstractMesh(counts, names), options)

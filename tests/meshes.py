@@ -1,0 +1,77 @@
+"""A tiny model on any mesh: its loss and gradients, and its compiled step."""
+
+import functools
+
+import jax
+import numpy as np
+
+import maxtrn
+from maxtrn.config.checking import resolve
+from maxtrn.config.layouts import check_layout
+from maxtrn.kernels.compute import running
+from maxtrn.training.gradients import loss_and_gradients
+from maxtrn.training.rehearsal import Rehearsal
+from maxtrn.training.setup import Setup, make_layout
+from maxtrn.training.state import shardings_of
+
+# One key head for two shards, a vocabulary that does not divide, and packed, partly weighted rows.
+BASE = (
+    *("model.layers=4", "model.width=16", "model.heads=2", "model.kv_heads=1", "model.mlp_width=24"),
+    *("model.vocab_size=37", "model.init_std=0.3", "model.balance_weight=0.5", "model.router_z_weight=0.1"),
+    *("data.batch_size=16", "data.seq_len=12", "train.precision=fp32", "optimizer.name=sgd", "train.scan_layers=true"),
+)
+
+
+def make_batch(rows=16, length=12):
+    random = np.random.default_rng(0)
+    ids = random.integers(37, size=(rows, length + 1), dtype=np.int32)
+    segments = (random.random((rows, length)) < 3 / length).cumsum(1, dtype=np.int32)
+    positions = np.arange(length, dtype=np.int32) - (segments[:, :, None] > segments[:, None, :]).sum(
+        -1, dtype=np.int32
+    )
+    segments[0, -3:] = -1
+    weights = ((random.random((rows, length)) < random.random((rows, 1))) & (segments >= 0)).astype("f4")
+    packing = {"positions": positions, "segments": segments, "target_bytes": np.ones_like(segments)}
+    return {"tokens": ids[:, :-1], "targets": ids[:, 1:], "weights": weights, **packing}
+
+
+def make_config(*overrides):
+    return resolve(maxtrn.load_config("base", [*BASE, "mesh.data=1", *" ".join(overrides).split()]))
+
+
+@functools.cache
+def rehearse(overrides):
+    config = make_config(overrides)
+    return Rehearsal.of(config, check_layout(config))
+
+
+def make_setup(*overrides):
+    config = make_config(*overrides)
+    return Setup(config, make_layout(config))
+
+
+@functools.cache
+def answerer(overrides):
+    """A function from a batch to the metrics and every gradient."""
+    setup, random = make_setup(overrides), np.random.default_rng(1)
+    # Much larger weights make the model so sensitive that one device disagrees with itself between compilations.
+    values = {
+        name: random.normal(not info.is_matrix, 0.15, info.shape).astype("f4")
+        for name, info in setup.model.params.items()
+    }
+    params = jax.device_put(values, shardings_of(setup.model.abstract(setup.layout)[0]))
+
+    @jax.jit
+    def run(params, batch):
+        state = maxtrn.TrainState(np.int32(0), params, {}, (), np.uint32(0))
+        with running(setup.layout, setup.compute):
+            loss, grads = loss_and_gradients(setup.model, setup.objective, state, batch, setup.accumulation)
+        return {name: total / count for name, (total, count) in loss.ratios().items()} | grads
+
+    return lambda batch: jax.device_get(run(params, setup.layout.shard_batch(batch)))
+
+
+def assert_agree(got, expected):
+    assert got.keys() == expected.keys()
+    for name, value in expected.items():
+        assert np.linalg.norm(got[name] - value) <= 1e-5 * np.linalg.norm(value), name

@@ -1,0 +1,101 @@
+"""Real processes, joined over gloo on the loopback address."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import types
+
+import pytest
+
+import maxtrn
+from helpers import learning, tiny
+from maxtrn.config.layouts import AXES
+from maxtrn.hardware import processes
+from maxtrn.parallel.mesh import arrange
+
+WORKER = """
+import json, os, signal, sys
+import jax, maxtrn
+
+class Watch(maxtrn.Callback):
+    def on_step_start(self, trainer, batch):
+        shard = trainer.state.params["layers.block.mlp.up.kernel"].addressable_shards[0]
+        self.seen = batch["tokens"].tolist(), shard.data.shape
+
+    def on_step_end(self, trainer, metrics):
+        if trainer.step == 5 and jax.process_index() == 1:
+            print(json.dumps(self.seen), flush=True)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+maxtrn.Trainer(maxtrn.load_config("base", sys.argv[1:]), [Watch()]).fit()
+"""
+
+
+def two_processes(folder, *arguments):
+    """The exit status, standard output and standard error of each."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    with contextlib.ExitStack() as stack:
+        started = []
+        for rank in "01":
+            joining = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2", "JAX_PROCESS_ID": rank}
+            files = {name: stack.enter_context((folder / f"{name}{rank}").open("w+")) for name in ("stdout", "stderr")}
+            process = subprocess.Popen([sys.executable, *map(str, arguments)], env=os.environ | joining, **files)
+            stack.callback(process.kill)
+            started.append(process)
+        statuses = [process.wait(200) for process in started]
+    return [
+        (status, *((folder / f"std{name}{rank}").read_text() for name in ("out", "err")))
+        for rank, status in enumerate(statuses)
+    ]
+
+
+@pytest.mark.slow
+def test_two_processes_match_one_and_stop_together(corpus, straight, tmp_path):
+    run = tmp_path / "run"
+    overrides = [*tiny(corpus, run), "train.tensorboard=true", "mesh.cpu_devices=2", "mesh.tensor=2", "mesh.fsdp=2"]
+    first, second = two_processes(tmp_path, "-c", WORKER, *overrides)
+    assert (first[0], second[0]) == (75, 75), first[2] + second[2]
+    # The second process read only its own half of the batch, and holds a quarter of each matrix.
+    assert json.loads(second[1].splitlines()[-1]) == [straight.data.batch(32)["tokens"][4:].tolist(), [2, 8, 24]]
+    assert os.listdir(run / "checkpoints") == ["5"] and "step 5/12" in first[2] and "step" not in second[2]
+
+    more = "mesh.tensor=1", "mesh.fsdp=1", "mesh.stage=2", "mesh.zero1=true", "train.sample_tokens=3"
+    first, second = two_processes(tmp_path, "-m", "maxtrn.train", "base", *overrides, *more)
+    assert (first[0], second[0]) == (0, 0), first[2] + second[2]
+    assert "Sample:" in first[1] and "Sample:" not in second[1]
+    for got, expected in zip(learning(run), learning(straight.directory.path), strict=True):
+        assert got == pytest.approx(expected, 1e-4)
+    assert (run / "train.log").read_text().count("step 12/12") == 1 and len(os.listdir(run / "tensorboard")) == 2
+    assert maxtrn.load(run).evaluate(corpus) == pytest.approx(
+        maxtrn.load(straight.directory.path).evaluate(corpus), 1e-4
+    )
+
+
+@pytest.mark.slow
+def test_refusal_by_one_process_ends_both(corpus, config, tmp_path):
+    with maxtrn.Trainer(config()).directory.locked():
+        first, second = two_processes(tmp_path, "-m", "maxtrn.train", "base", *tiny(corpus, tmp_path / "run"))
+    assert (first[0], second[0]) == (2, 2)
+    assert "Another process is using" in first[2] and "Process 0 could not start" in second[2]
+
+
+def test_half_given_cluster_is_refused(monkeypatch):
+    monkeypatch.setenv("JAX_NUM_PROCESSES", "2")
+    with pytest.raises(maxtrn.InputError, match="JAX_COORDINATOR_ADDRESS=''"):
+        processes.join()
+
+
+def test_tensor_and_context_groups_stay_inside_a_host(capsys):
+    # Ranks dealt round the hosts, one device each, as Slurm's cyclic distribution gives.
+    hosts = [rank % 2 for rank in range(8)]
+    devices = [types.SimpleNamespace(id=rank, process_index=rank) for rank in range(8)]
+    sizes = dict.fromkeys(AXES, 1) | {"data": 2, "context": 2, "tensor": 2}
+    groups = arrange(devices, sizes, hosts).reshape(2, 4)
+    assert [{hosts[device.id] for device in group} for group in groups] == [{0}, {1}] and not capsys.readouterr().err
+    arrange(devices, sizes | {"data": 1, "tensor": 4}, hosts)
+    assert "crosses the network" in capsys.readouterr().err
