@@ -27,8 +27,9 @@ class Blocks(Protocol):
 
 def merge(first: tuple[jax.Array, jax.Array], second: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
     """(output `[..., dim]`, log-sum-exp `[...]`) over two sets of keys, from those over each."""
-    share = jax.nn.sigmoid(second[1] - first[1])[..., None]
-    return first[0] + share * (second[0] - first[0]), jnp.logaddexp(first[1], second[1])
+    # Written so that a side with no visible key is multiplied by exactly 0, and leaves no trace.
+    gap = (first[1] - second[1])[..., None]
+    return first[0] * jax.nn.sigmoid(gap) + second[0] * jax.nn.sigmoid(-gap), jnp.logaddexp(first[1], second[1])
 
 
 def _halves(tree: Any) -> tuple[Any, Any]:
