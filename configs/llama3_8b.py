@@ -3,8 +3,8 @@
     maxtrn plan configs/llama3_8b.py --hardware trn2.48xlarge --nodes 1
     maxtrn train configs/llama3_8b.py data.train=YOUR_DATA
 
-It has been planned and compiled for that many virtual devices, but never run on them. More nodes join
-`mesh.fsdp`. The tokenizer is gated, so it needs HF_TOKEN. With no `data.train` the recipe trains on random ids.
+It has been planned and compiled for that many virtual devices, but never run on them. It takes 2, 4 or more
+nodes as it is. The tokenizer is gated, so it needs HF_TOKEN. With no `data.train` the recipe trains on random ids.
 """
 
 from ml_collections import ConfigDict

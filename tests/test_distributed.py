@@ -34,7 +34,20 @@ maxtrn.Trainer(maxtrn.load_config("base", sys.argv[1:]), [Watch()]).fit()
 """
 
 
-def two_processes(folder, *arguments):
+LEAVING = """
+import os, signal
+import jax, maxtrn
+
+def leave():
+    if jax.process_index() == 1:
+        os.kill(os.getpid(), signal.{number})
+
+maxtrn.register_source("leaving")(lambda: leave() or ["some text"] * 9)
+maxtrn.register_schedule("leaving")(lambda config, progress: leave() or 1.0)
+"""
+
+
+def two_processes(folder, *arguments, second_also=()):
     """The exit status, standard output and standard error of each."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -44,7 +57,9 @@ def two_processes(folder, *arguments):
         for rank in "01":
             joining = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2", "JAX_PROCESS_ID": rank}
             files = {name: stack.enter_context((folder / f"{name}{rank}").open("w+")) for name in ("stdout", "stderr")}
-            process = subprocess.Popen([sys.executable, *map(str, arguments)], env=os.environ | joining, **files)
+            process = subprocess.Popen(
+                [sys.executable, *map(str, arguments), *second_also * int(rank)], env=os.environ | joining, **files
+            )
             stack.callback(process.kill)
             started.append(process)
         statuses = [process.wait(200) for process in started]
@@ -67,7 +82,7 @@ def test_two_processes_match_one_and_stop_together(corpus, straight, tmp_path):
     more = "mesh.tensor=1", "mesh.fsdp=1", "mesh.stage=2", "mesh.zero1=true", "train.sample_tokens=3"
     first, second = two_processes(tmp_path, "-m", "maxtrn.train", "base", *overrides, *more)
     assert (first[0], second[0]) == (0, 0), first[2] + second[2]
-    assert "Sample:" in first[1] and "Sample:" not in second[1]
+    assert "Sample:" in first[1] and not second[1]
     for got, expected in zip(learning(run), learning(straight.directory.path), strict=True):
         assert got == pytest.approx(expected, 1e-4)
     assert (run / "train.log").read_text().count("step 12/12") == 1 and len(os.listdir(run / "tensorboard")) == 2
@@ -82,6 +97,25 @@ def test_refusal_by_one_process_ends_both(corpus, config, tmp_path):
         first, second = two_processes(tmp_path, "-m", "maxtrn.train", "base", *tiny(corpus, tmp_path / "run"))
     assert (first[0], second[0]) == (2, 2)
     assert "Another process is using" in first[2] and "Process 0 could not start" in second[2]
+
+
+@pytest.mark.slow
+def test_processes_with_different_settings_are_refused(corpus, tmp_path):
+    both = two_processes(
+        tmp_path, "-m", "maxtrn.train", "base", *tiny(corpus, tmp_path / "run"), second_also=("run.seed=1",)
+    )
+    assert all(status == 2 and "Process 1 differs from process 0 in run.seed." in err for status, _, err in both)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("part", "number", "status"), [("source", "SIGTERM", 75), ("schedule", "SIGKILL", -9)])
+def test_process_that_goes_while_starting_or_training_ends_the_other(part, number, status, corpus, tmp_path):
+    (tmp_path / "parts.py").write_text(LEAVING.format(number=number))
+    choice = {"source": "data.train=leaving", "schedule": "optimizer.schedule=leaving"}[part]
+    overrides = *tiny(corpus, tmp_path / "run"), f"run.imports={tmp_path}/parts.py", choice
+    first, second = two_processes(tmp_path, "-m", "maxtrn.train", "base", *overrides)
+    assert (first[0], second[0]) == (1, status), first[2]
+    assert "error: Lost another process" in first[2] and "Traceback" not in first[2]
 
 
 def test_half_given_cluster_is_refused(monkeypatch):

@@ -117,23 +117,24 @@ def test_ignored_targets_and_padding_count_for_nothing_under_tensor_parallelism(
 
 
 @pytest.mark.slow
-def test_odd_vocabulary_resumes_under_other_meshes_with_the_same_losses(config, tmp_path):
+def test_odd_vocabulary_resumes_under_other_meshes_with_the_same_losses(config, tmp_path, capfd):
     """Fault 20 (hpcaitech/ColossalAI#6167): vocabulary padding differed between saving and loading."""
     model = "model.vocab_size=261", "model.layers=3", "train.steps=9"
     whole = maxtrn.Trainer(config(*model, f"run.dir={tmp_path}/whole"))
     whole.fit()
     meshes = {
         3: "mesh.tensor=4 mesh.fsdp=2",
-        6: "mesh.tensor=2 mesh.stage=2 mesh.zero1=true mesh.sequence_parallel=true",
+        6: "mesh.tensor=2 mesh.stage=2 mesh.fsdp=2 mesh.sequence_parallel=true",
         9: "mesh.context=2 mesh.zero1=true data.micro_batch_size=1",
     }
     for last, mesh in meshes.items():
         trainer = maxtrn.Trainer(config(*model, "mesh.cpu_devices=8", *mesh.split()))
         assert trainer.step == last - 3
         next(metrics for metrics in trainer.steps() if metrics["step"] == last)
+        assert trainer.generate("the", 6, 0) == maxtrn.load(tmp_path / "run").generate("the", 6, 0)
     for got, expected in zip(learning(tmp_path / "run"), learning(tmp_path / "whole"), strict=True):
         assert got == pytest.approx(expected, 1e-4)
     # The embedding keeps its size, though the tokenizer has only 258 tokens.
     assert maxtrn.load(tmp_path / "run").params["embedding.table"].shape == (261, 16)
-    assert trainer.generate("the", 6, 0) == whole.generate("the", 6, 0)
+    assert "rematerializ" not in capfd.readouterr().err.lower()
     assert_close(*jax.device_get((trainer.activations()["norm"], whole.activations()["norm"])), 1e-3)

@@ -104,6 +104,7 @@ def test_schedule_runs_every_layer_in_order_on_a_free_stage(stages, repeats, mic
         ),
         ("mesh.context=4 data.seq_len=12", "8 pieces, which data.seq_len=12", "mesh.context=2"),
         ("mesh.expert=4 model.experts=6", "mesh.expert=4 does not divide model.experts=6", "mesh.expert=2"),
+        ("mesh.data=1", "takes 1 device, and the device count is 8", "mesh.data=8"),
         ("data.batch_size=4", "mesh.data=8 does not divide data.batch_size=4", "mesh.context=2"),
     ],
 )

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -96,8 +97,7 @@ def test_checkpoint_from_eight_devices_opens_on_one_and_two(config, corpus, tmp_
     state = jax.device_get(saver.state)
     for devices in (1, 2):
         run = tmp_path / f"on {devices}"
-        run.mkdir()
-        subprocess.run(["cp", "-r", saver.store.directory, run], check=True)
+        shutil.copytree(saver.store.directory, run / "checkpoints")
         more = f"mesh.cpu_devices={devices}", f"mesh.fsdp={devices}", "train.steps=14"
         environment = {**os.environ, "JAX_NUM_CPU_DEVICES": str(devices)}
         python("-c", REOPENING, tmp_path / "found", *tiny(corpus, run), *more, env=environment)
@@ -130,3 +130,10 @@ def test_running_command_holds_its_folder_and_saves_on_a_signal(number, corpus, 
     steps = [row["step"] for row in learning(run)]
     assert saved_steps(run / "checkpoints") == steps[-1:] and steps == [*range(1, len(steps) + 1)]
     assert "Traceback" not in (tmp_path / "stderr").read_text()
+
+
+def test_damaged_checkpoint_gives_one_message(straight, tmp_path):
+    run = shutil.copytree(straight.directory.path, tmp_path / "run")
+    shutil.rmtree(run / "checkpoints/12/model/ocdbt.process_0")
+    (line,) = python("-m", "maxtrn", "generate", run, "--prompt", "a", status=2).stderr.splitlines()
+    assert "12 is damaged" in line

@@ -130,7 +130,7 @@ def test_step_holds_nothing_that_neuron_cannot_compile():
         (["mesh.cpu_devices=4", "mesh.tensor=3"], "the device count is 4.* on 4 devices: mesh.tensor=4$"),
         (["mesh.cpu_devices=3", "mesh.tensor=3"], "mesh.tensor=3 does not divide"),
         (["mesh.cpu_devices=8", "mesh.tensor=8"], "mesh.tensor=8 does not divide model.heads=4"),
-        (["mesh.cpu_devices=3"], "mesh.data=3 does not divide data.batch_size=8. No layout of 3"),
+        (["mesh.cpu_devices=3"], "mesh.data=3 does not divide data.batch_size=8.* No layout of 3"),
         (["mesh.cpu_devices=16", "data.batch_size=16"], "Restart the notebook"),
     ],
 )

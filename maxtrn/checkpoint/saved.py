@@ -5,8 +5,10 @@ arrays by dotted name. `STEP/metadata/metadata.json` has the format version, eve
 what the trainer adds; `STEP/tokenizer/tokenizer.json` is there unless the tokenizer is bytes.
 """
 
+import inspect
 import json
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -41,6 +43,17 @@ def saved_steps(folder: Path) -> list[int]:
     """The complete checkpoints in `folder`. Orbax gives one its plain number only once it is whole."""
     names = os.listdir(folder) if folder.is_dir() else []
     return sorted(int(name) for name in names if name.isascii() and name.isdigit())
+
+
+def _ignore_abandoned_reads() -> None:
+    """When one read fails Orbax drops the others, and each prints a traceback as it is collected."""
+    previous = sys.unraisablehook
+
+    def hook(report: Any) -> None:
+        if not (inspect.iscoroutine(report.object) and "orbax" in report.object.cr_code.co_filename):
+            previous(report)
+
+    sys.unraisablehook = hook
 
 
 class Checkpoint:
@@ -97,7 +110,9 @@ class Checkpoint:
                 except jax.errors.JaxRuntimeError:
                     raise  # Such as a device out of memory, which is no fault of the files.
                 except Exception as error:  # Orbax wraps read errors in a plain Exception.
-                    raise self._damaged(f"{item}: {str(error)[:200]}") from error
+                    _ignore_abandoned_reads()
+                    reason = str(error.__cause__ or error).partition("\n")[0][:120]
+                    raise self._damaged(f"{item}: {reason}") from error
         return jax.tree.unflatten(jax.tree.structure(like), [restored[name] for name in arrays])
 
     def _check_same(self, saved: Mapping[str, str], wanted: Mapping[str, Any]) -> None:

@@ -6,9 +6,11 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
+from maxtrn.cli import job
 from maxtrn.cli.arguments import rewrite
 from maxtrn.errors import EXIT_STOPPED, InputError, MaxtrnError, is_out_of_memory, suggest
 from maxtrn.version import __version__
@@ -30,7 +32,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _overview() -> str:
-    verbs = "\n".join(f"  {verb:<10}{job}" for verb, (_, job) in VERBS.items())
+    verbs = "\n".join(f"  {verb:<10}{purpose}" for verb, (_, purpose) in VERBS.items())
     return (
         "usage: maxtrn VERB ...\n\nTrain language models with JAX. To start: maxtrn train configs/base.py\n\n"
         f"{verbs}\n\n`maxtrn VERB --help` gives a verb's arguments."
@@ -45,11 +47,20 @@ def _dispatch(argv: list[str]) -> int:
         raise InputError(f"Name a verb: {', '.join(VERBS)}. See `maxtrn --help`.")
     if argv[0] not in VERBS:
         raise InputError(f"There is no verb {argv[0]!r}. {suggest(argv[0], VERBS)}")
-    module, job = VERBS[argv[0]]
+    module, purpose = VERBS[argv[0]]
     verb = importlib.import_module(f"maxtrn.cli.{module}")
-    parser = _Parser(prog=f"maxtrn {argv[0]}", description=job, allow_abbrev=False)
+    parser = _Parser(prog=f"maxtrn {argv[0]}", description=purpose, allow_abbrev=False)
     verb.add_arguments(parser)
     return verb.run(parser.parse_intermixed_args(rewrite(argv[1:]))) or 0
+
+
+def _failure(error: Exception) -> str:
+    if is_out_of_memory(error):
+        return "error: Out of memory. Use shorter rows, or shard the model with mesh.fsdp=N."
+    if job.lost_a_process(error):
+        reason = str(error).partition("\n")[0][:200]
+        return f"error: Lost another process of the job ({reason}). Start them all again to go on from the last checkpoint."
+    return traceback.format_exc().rstrip()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -57,27 +68,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Until training takes over the signals there is nothing to save, and the cache is safe to leave.
     in_main = threading.current_thread() is threading.main_thread()
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler) if in_main else None
+    job.keep_stdout_for_results()
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except MaxtrnError as error:
         print(f"error: {error}", file=sys.stderr)
-        return error.exit_status
+        # The processes of a job refuse their input together.
+        return error.exit_status if isinstance(error, InputError) else job.leave(error.exit_status)
     except KeyboardInterrupt:
         print("Stopped. It is safe to start again.", file=sys.stderr)
-        return EXIT_STOPPED
+        return job.leave(EXIT_STOPPED)
     except SystemExit as stop:
         if not isinstance(stop.code, int):
             raise
         return stop.code
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        print("error: Out of memory. Use shorter rows, or shard the model with mesh.fsdp=N.", file=sys.stderr)
-        return 1
     except BrokenPipeError:
         # The reader, such as `head`, has what it wanted. Python would complain again on closing the stream.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+    except Exception as error:
+        print(_failure(error), file=sys.stderr)
+        return job.leave(1)
     finally:
         if previous is not None:
             signal.signal(signal.SIGTERM, previous)

@@ -28,7 +28,10 @@ def run(arguments: argparse.Namespace) -> None:
     if devices > most:
         raise InputError(f"That is {devices:,} devices, and the limit is {most:,}. Lower --nodes.")
     if not arguments.search:
-        check_layout(config, devices)
+        try:
+            check_layout(config, devices)
+        except InputError as error:
+            raise InputError(f"{error}\n--search finds layouts that also fit in memory.") from None
     from maxtrn.hardware import runtime
 
     runtime.stay_on_cpu(devices if arguments.compile else 1)

@@ -1,10 +1,10 @@
 """`maxtrn train`."""
 
 import argparse
-import os
 import time
 
 from maxtrn.cli.arguments import add_config, printable, read_config
+from maxtrn.cli.job import process_count
 from maxtrn.config.layouts import check_layout
 from maxtrn.errors import EXIT_STOPPED
 
@@ -15,7 +15,7 @@ def run(arguments: argparse.Namespace) -> int:
     started = time.monotonic()
     config = read_config(arguments)
     # What can be refused without the device count is refused before JAX loads.
-    check_layout(config, None if "JAX_NUM_PROCESSES" in os.environ else config.mesh.cpu_devices)
+    check_layout(config, config.mesh.cpu_devices and config.mesh.cpu_devices * process_count())
     from maxtrn.training.trainer import Trainer
 
     trainer = Trainer(config)

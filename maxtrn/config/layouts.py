@@ -93,6 +93,10 @@ def working_layouts(config: Config, devices: int) -> Iterator[dict[str, int]]:
     return extend(dict.fromkeys(AXES, 1), ("tensor", "context", "stage", "expert", "fsdp", "data"), devices)
 
 
+def no_layout(devices: int | None) -> str:
+    return f"No layout of {devices} devices works. With data.batch_size a multiple of {devices}, mesh.data alone would."
+
+
 def _nearest(config: Config, devices: int | None) -> str:
     """Overrides that give a mesh which works, and is as like the one asked for as can be."""
     mesh, asked = config.mesh, given_sizes(config.mesh)
@@ -107,13 +111,16 @@ def _nearest(config: Config, devices: int | None) -> str:
             for sizes in working_layouts(config.replace("mesh", **dropped), count):
                 steps = {axis: abs(math.log(sizes[axis] / asked[axis])) for axis in AXES if not is_open.get(axis)}
                 # Better to resize an axis in use than to bring in another kind of parallelism.
-                cost = sum(step * (1 if asked[axis] > 1 else 3) for axis, step in steps.items()) + len(dropped) / 2
+                cost = (
+                    sum(step * (1 if asked[axis] > 1 or axis == "data" else 3) for axis, step in steps.items())
+                    + len(dropped) / 2
+                )
                 changes: dict[str, int | None] = {axis: sizes[axis] for axis in steps if sizes[axis] != asked[axis]}
                 # With nothing else to change, what failed was the share that `fsdp=-1` took.
                 changes = (changes | dropped) or {"fsdp": sizes["fsdp"]}
                 candidates.append((round(cost, 6), count, " ".join(f"mesh.{key}={to}" for key, to in changes.items())))
     if not candidates:
-        return f"No layout of {devices} devices works. Make data.batch_size a multiple of {devices}."
+        return no_layout(devices)
     _, count, overrides = min(candidates)
     where = f"on {count} device{'s' * (count > 1)}" + ("" if devices else ", or on more with mesh.data")
     return f"The nearest layout that works {where}: {overrides}"
@@ -128,6 +135,9 @@ def check_layout(config: Config, devices: int | None = None) -> dict[str, int]:
         else given_sizes(config.mesh)
     )
     if problems := [*filter(None, [miscount]), *clashes(config, sizes)]:
+        if len(problems) == 1 and not miscount and config.data.batch_size % replicas(sizes):
+            problems += ["Devices left over went to mesh.data."] if sizes["data"] > (config.mesh.data or 1) else []
+            problems += [f"Make data.batch_size a multiple of {replicas(sizes)}, or change the mesh."]
         raise InputError(f"{' '.join(problems)} {_nearest(config, devices)}")
     return sizes
 

@@ -26,4 +26,5 @@ def source_files() -> Iterator[str]:
         raise InputError(f"This Python keeps no source files in {root}. Set data.train to text of your own.")
     # Scrambled, so that the slice held out from the end is not all one package.
     for path in sorted(paths, key=lambda path: (zlib.crc32(path.relative_to(root).as_posix().encode()), path)):
-        yield path.read_text("utf-8", errors="replace")
+        if (text := path.read_text("utf-8", errors="replace")).strip():
+            yield text

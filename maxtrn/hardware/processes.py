@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import jax
 import numpy as np
@@ -63,6 +63,17 @@ def gather(*values: int) -> np.ndarray:
 def first_says(value: object) -> bool:
     """The first process's answer, for a question about files that it may be about to change."""
     return bool(gather(bool(value))[0, 0])
+
+
+def check_same(values: Mapping[str, object]) -> None:
+    """Processes that differ in any of these would hang, or quietly train on something that no one asked for."""
+    digests = gather(*(zlib.crc32(repr(value).encode()) >> 1 for value in values.values()))
+    if (differs := digests != digests[0]).any():
+        names = ", ".join(name for name, odd in zip(values, differs.any(0), strict=True) if odd)
+        raise InputError(
+            f"Process {differs.any(1).argmax()} differs from process 0 in {names}. "
+            "Start every process with the same recipe, overrides and data."
+        )
 
 
 def hosts() -> list[int]:

@@ -43,6 +43,7 @@ class Layout:
     mesh: Any  # A Mesh; for planning, an AbstractMesh.
     options: MeshConfig = dataclasses.field(default_factory=MeshConfig)  # Its sizes play no part here.
     in_replica: bool = False  # Inside a `vmap` over the `data` axis, which the rules must then leave out.
+    any_rows: bool = False  # For inputs of any shape: only what is inside a layer is cut, and there is no pipeline.
 
     @classmethod
     def create(cls, *, batch_size: int | None = None, **mesh: Any) -> "Layout":
@@ -62,6 +63,9 @@ class Layout:
     @property
     def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
+
+    def for_any_rows(self) -> "Layout":
+        return dataclasses.replace(self, any_rows=True)
 
     def shards(self, axis: str) -> int:
         """Into how many pieces an activation's logical `axis` is cut."""
@@ -161,6 +165,8 @@ class Layout:
             rules["residual"] = ("context", "tensor")
         if self.in_replica:
             rules["batch"] = ("fsdp", "expert")
+        if self.any_rows:
+            rules |= dict.fromkeys(("batch", "seq", "residual", "stage"), ())
         return rules
 
     def _also(self, placed: Placed, mesh_axis: str, shape: Sequence[int], axes: Axes) -> Placed:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from maxtrn.config.checking import bpe_size
-from maxtrn.config.layouts import Sizes, check_layout, clashes, divisors, replicas, working_layouts
+from maxtrn.config.layouts import Sizes, check_layout, clashes, divisors, no_layout, replicas, working_layouts
 from maxtrn.config.schema import Config
 from maxtrn.data.tokenizer import ByteTokenizer
 from maxtrn.data.tokenizer_files import read_tokenizer
@@ -123,8 +123,7 @@ def search(config: Config, machine: Machine, nodes: int) -> list[Plan]:
                 tried.append(Plan(settings, subject, sizes, machine, nodes))
             plans.append(min(tried, key=_rank))
     if not plans:
-        devices = machine.devices * nodes
-        raise InputError(f"No layout of {devices} devices works. Make data.batch_size a multiple of {devices}.")
+        raise InputError(no_layout(machine.devices * nodes))
     return sorted(plans, key=_rank)
 
 

@@ -68,6 +68,7 @@ def assumptions(machine: Machine) -> list[str]:
         f"{machine.link_gbytes:g} GB/s within a node and {machine.network_gbytes:.3g} GB/s between nodes, a device.",
         "Nine tenths of the data and fsdp traffic hides behind compute. No other traffic does.",
         f"{machine.usable_memory:.0%} of a device's {machine.chip.memory_gib:g} GiB can be used.",
+        "MFU is against the bf16 peak and counts attention's masked half, so FP8 and long rows raise it.",
         *filter(None, [machine.caveat]),
         "These are estimates from published figures. None has been checked on this hardware.",
     ]

@@ -54,7 +54,7 @@ class Model:
         if ids.min() < 0 or ids.max() >= size:
             bad = ids.min() if ids.min() < 0 else ids.max()
             raise InputError(f"The token id {bad} is beyond the vocabulary, which has the ids 0 to {size - 1}.")
-        return _logits(self.definition, self.compute, self.params, self.frozen, ids.astype(np.int32))
+        return _logits(self.definition, self.layout, self.compute, self.params, self.frozen, ids.astype(np.int32))
 
     def generate(self, prompt: str = "", max_tokens: int = 128, temperature: float = 0.8, seed: int = 0) -> str:
         """The text that follows `prompt`, up to `max_tokens` or the document's end. Temperature 0 is greedy."""
@@ -82,6 +82,7 @@ class Model:
             allowed=allowed,
             temperature=temperature,
             seed=seed,
+            layout=self.layout,
         )
         new = list(itertools.takewhile(lambda token: token != tokenizer.eos, itertools.islice(tokens, max_tokens)))
         # Decoded after the prompt, since some tokenizers drop the space before a first word.
@@ -111,9 +112,9 @@ class Model:
         return evaluate(self.params, self.frozen, batches, rows)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _logits(model: ModelDef, compute: Compute, params: Arrays, frozen: Arrays, ids: Any) -> jax.Array:
-    with running(None, compute):
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _logits(model: ModelDef, layout: Layout, compute: Compute, params: Arrays, frozen: Arrays, ids: Any) -> jax.Array:
+    with running(layout.for_any_rows(), compute):
         return model.bind(params, frozen)(ids, *whole_rows(ids))
 
 

@@ -23,9 +23,9 @@ def gradients(setup: Setup, state: TrainState, batch: Any) -> Arrays:
 @functools.partial(jax.jit, static_argnums=0)
 def _activations(setup: Setup, state: TrainState, batch: Any) -> Any:
     found: Arrays = {}
-    # With no layout the layers run one by one on tokens in their own order, whatever the mesh.
+    # The layers run one by one on tokens in their own order, whatever the mesh.
     with (
-        running(None, dataclasses.replace(setup.compute, remat="none", scan_layers=False)),
+        running(setup.layout.for_any_rows(), dataclasses.replace(setup.compute, remat="none", scan_layers=False)),
         probes.collecting(found),
     ):
         setup.objective(setup.model.bind(state.params, state.frozen), batch)

@@ -57,10 +57,12 @@ def _changes(saved: dict[str, Any], config: Config) -> dict[str, str]:
     return lines
 
 
-def _data_changes(saved: dict[str, Any], identity: dict[str, Any]) -> Iterator[str]:
-    def contents(parts: list[dict[str, Any]]) -> list[Any]:
-        return [(part["share"], part["tokens"], [digest for _, digest in part["files"]]) for part in parts]
+def contents(parts: list[dict[str, Any]]) -> list[Any]:
+    """A split of `Corpus.identity`, without the names of its files."""
+    return [(part["share"], part["tokens"], [digest for _, digest in part["files"]]) for part in parts]
 
+
+def _data_changes(saved: dict[str, Any], identity: dict[str, Any]) -> Iterator[str]:
     for split, parts in identity.items():
         if contents(saved[split]) == contents(parts):
             continue

@@ -17,7 +17,7 @@ from maxtrn.hardware import processes
 from maxtrn.models.definition import Arrays
 from maxtrn.training.callbacks import Callback
 from maxtrn.training.progress import Progress
-from maxtrn.training.resuming import check_resumable, code_digests
+from maxtrn.training.resuming import check_resumable, code_digests, contents
 from maxtrn.training.run_directory import RunDirectory
 from maxtrn.training.setup import Setup
 from maxtrn.training.state import TrainState, abstract_state, init_state
@@ -46,6 +46,7 @@ class RunState:
         self._callbacks = {f"{kinds[i]}.{kinds[:i].count(kinds[i])}": callback for i, callback in enumerate(callbacks)}
         keeping = config.checkpoint
         self.store = CheckpointStore(directory.checkpoints, keep=keeping.keep, keep_best=keeping.keep_best)
+        processes.check_same({f"data.{split}": contents(parts) for split, parts in corpus.identity().items()})
         self._load()
 
     @property

@@ -10,14 +10,22 @@ from jax.experimental.multihost_utils import process_allgather
 
 from maxtrn.kernels.compute import Compute, running
 from maxtrn.models.definition import Arrays, ModelDef
+from maxtrn.parallel.layout import Layout
 
 
-@functools.partial(jax.jit, static_argnames=("model", "compute", "capacity"), donate_argnames="cache")
+@functools.partial(jax.jit, static_argnames=("model", "layout", "compute", "capacity"), donate_argnames="cache")
 def _extend(
-    model: ModelDef, compute: Compute, capacity: int, weights: Any, cache: Any, tokens: Any, start: Any, last: Any
+    model: ModelDef,
+    layout: Layout | None,
+    compute: Compute,
+    capacity: int,
+    weights: Any,
+    cache: Any,
+    tokens: Any,
+    start: Any,
+    last: Any,
 ) -> Any:
-    # One row cannot be dealt among replicas, so no layout: the weights' own shardings lead.
-    with running(None, compute):
+    with running(layout and layout.for_any_rows(), compute):
         module = model.bind(*weights)
         return module.extend(module.new_cache(1, capacity) if cache is None else cache, tokens, start, last)
 
@@ -37,12 +45,13 @@ def sample(
     allowed: np.ndarray,
     temperature: float,
     seed: int,
+    layout: Layout | None = None,
 ) -> Iterator[int]:
     """Tokens after `prompt`, without end, drawn from the ids in `allowed`.
 
     The model sees at most `capacity` tokens. When its cache is full it starts again from the last half.
     """
-    extend = functools.partial(_extend, model, compute, capacity, weights)
+    extend = functools.partial(_extend, model, layout, compute, capacity, weights)
     random, window, cache = np.random.default_rng(seed), list(prompt[-capacity:]), None
     while True:
         if cache is None:

@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from maxtrn.config.fields import Resume
 from maxtrn.config.layouts import Sizes, check_layout, split_batch
 from maxtrn.config.presets import Shape
-from maxtrn.config.schema import Config
-from maxtrn.hardware import runtime
+from maxtrn.config.schema import FIELDS, Config
+from maxtrn.hardware import processes, runtime
 from maxtrn.kernels.compute import Compute
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.optim.optimizers import make_optimizer
@@ -19,12 +21,17 @@ from maxtrn.registry import OBJECTIVES
 from maxtrn.training.evaluation import make_evaluator
 from maxtrn.training.step import make_train_step
 
+_PLACES = ("run.dir", "run.imports", "data.cache_dir")
+
 
 def make_layout(config: Config) -> Layout:
     """Start JAX, and lay `config` out on its devices."""
     data, mesh = config.data, config.mesh
     shares = data.batch_size // (data.micro_batch_size or 1) // ((mesh.stage > 1 and mesh.microbatches) or 1)
     devices = find_devices(mesh, lambda replicas: shares % replicas == 0 and shares > 0)
+    # Hosts may keep the same files in different places; the data is compared by content.
+    shared = (key for key, field in FIELDS.items() if field.metadata["rules"].resume is not Resume.BY_CONTENT)
+    processes.check_same({key: operator.attrgetter(key)(config) for key in shared if key not in _PLACES})
     sizes = check_layout(config, len(devices))
     runtime.use_compile_cache(config.run.compile_cache)
     return layout_on(config, devices, sizes)
