@@ -59,7 +59,7 @@ def _failure(error: Exception) -> str:
         return "error: Out of memory. Use shorter rows, or shard the model with mesh.fsdp=N."
     if job.lost_a_process(error):
         reason = str(error).partition("\n")[0][:200]
-        return f"error: Lost another process of the job ({reason}). Start them all again to go on from the last checkpoint."
+        return f"error: Lost another process of the job ({reason}). Start them all again to resume."
     return traceback.format_exc().rstrip()
 
 
