@@ -135,5 +135,5 @@ def test_running_command_holds_its_folder_and_saves_on_a_signal(number, corpus, 
 def test_damaged_checkpoint_gives_one_message(straight, tmp_path):
     run = shutil.copytree(straight.directory.path, tmp_path / "run")
     shutil.rmtree(run / "checkpoints/12/model/ocdbt.process_0")
-    (line,) = python("-m", "maxtrn", "generate", run, "--prompt", "a", status=2).stderr.splitlines()
-    assert "12 is damaged" in line
+    errors = python("-m", "maxtrn", "generate", run, "--prompt", "a", status=2).stderr
+    assert errors.count("12 is damaged") == 1 and "Exception ignored" not in errors

@@ -7,6 +7,7 @@ what the trainer adds; `STEP/tokenizer/tokenizer.json` is there unless the token
 
 import inspect
 import json
+import logging
 import os
 import sys
 from collections.abc import Mapping
@@ -46,14 +47,19 @@ def saved_steps(folder: Path) -> list[int]:
 
 
 def _ignore_abandoned_reads() -> None:
-    """When one read fails Orbax drops the others, and each prints a traceback as it is collected."""
-    previous = sys.unraisablehook
+    """When one read fails Orbax drops the others, and each prints a traceback as it ends or is collected."""
+    unraisable, uncaught = sys.unraisablehook, sys.excepthook
 
-    def hook(report: Any) -> None:
+    def on_collection(report: Any) -> None:
         if not (inspect.iscoroutine(report.object) and "orbax" in report.object.cr_code.co_filename):
-            previous(report)
+            unraisable(report)
 
-    sys.unraisablehook = hook
+    def on_late_result(kind: Any, error: BaseException, trace: Any) -> None:
+        if str(error) != "Event loop is closed":  # TensorStore's threads report through this hook.
+            uncaught(kind, error, trace)
+
+    sys.unraisablehook, sys.excepthook = on_collection, on_late_result
+    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
 
 
 class Checkpoint:

@@ -12,8 +12,9 @@ def process_count() -> int:
 
 def keep_stdout_for_results() -> None:
     """Gloo prints a line to descriptor 1 for each group that it connects."""
+    encoding = sys.stdout.encoding
     if process_count() > 1 and sys.stdout is sys.__stdout__:
-        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)
+        sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=encoding)
         os.dup2(2, 1)
 
 
