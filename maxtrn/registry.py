@@ -45,6 +45,7 @@ class Registry:
     def __init__(self, kind: str, module: str, **built_in: str) -> None:
         self.kind = kind
         self._parts: dict[str, Any] = {name: f"maxtrn.{module}{path}" for name, path in built_in.items()}
+        self.built_in = tuple(built_in)
 
     def __contains__(self, name: object) -> bool:
         return name in self._parts

@@ -5,6 +5,7 @@ import dataclasses
 from maxtrn.config.fields import DataSpec, Names, Options, PathName, Rules, kind_of
 from maxtrn.config.presets import PRESETS, fill_sizes
 from maxtrn.config.schema import SECTIONS, ModelConfig
+from maxtrn.registry import Registry
 
 _TYPES = {PathName: "path", DataSpec: "data", Names: "list", Options: "mapping"}
 _INTRO = """\
@@ -28,7 +29,8 @@ def _row(section: str, field: dataclasses.Field) -> str:
     rules: Rules = field.metadata["rules"]
     kind, _ = kind_of(field)
     default = {} if kind == Options else field.default
-    choices = f" One of {', '.join(f'`{name}`' for name in rules.choices)}." if rules.choices else ""
+    names = rules.choices.built_in if isinstance(rules.choices, Registry) else rules.choices
+    choices = f" One of {', '.join(f'`{name}`' for name in names)}." if names else ""
     cells = [f"`{section}.{field.name}`", _TYPES.get(kind) or kind.__name__, f"`{default!r}`"]
     return f"| {' | '.join([*cells, rules.doc + choices, rules.resume.value])} |"
 
