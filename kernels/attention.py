@@ -13,7 +13,7 @@ from maxtrn.errors import InputError
 from maxtrn.kernels import blockwise
 from maxtrn.kernels.dispatch import Backend, choose
 from maxtrn.kernels.matmul import product
-from maxtrn.parallel.context import context_attention
+from maxtrn.parallel.context import context_attention, row_sums
 from maxtrn.parallel.layout import active_layout, per_device, shards
 from maxtrn.parallel.ordering import balance, is_balanced, unbalance
 
@@ -110,9 +110,7 @@ def _attend_forward(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array
 
 def _attend_backward(saved: Any, d_out: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, None]:
     q, k, v, weights, out = saved
-    # The softmax's row sums come from the output, which is much smaller than the weights.
-    row_sums = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1, keepdims=True)
-    d_scores = weights * (product("bhgqd,bhkd->bhgqk", d_out, v) - row_sums)
+    d_scores = weights * (product("bhgqd,bhkd->bhgqk", d_out, v) - row_sums(out, d_out)[..., None])
     return (
         product("bhgqk,bhkd->bhgqd", d_scores, k).astype(q.dtype),
         product("bhgqk,bhgqd->bhkd", d_scores, q).astype(k.dtype),
@@ -137,7 +135,7 @@ def _in_tiles_forward(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Ar
 
 def _in_tiles_backward(saved: Any, d_out: jax.Array) -> Any:
     q, k, v, segments, out, log_sum = saved
-    known = log_sum, jnp.sum(out.astype(jnp.float32) * d_out, axis=-1), d_out
+    known = log_sum, row_sums(out, d_out), d_out
     dq, dk, dv = blockwise.backward((q, segments), known, (k, v, segments), causal=True)
     return dq.astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), None
 

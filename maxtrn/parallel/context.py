@@ -32,6 +32,11 @@ def merge(first: tuple[jax.Array, jax.Array], second: tuple[jax.Array, jax.Array
     return first[0] * jax.nn.sigmoid(gap) + second[0] * jax.nn.sigmoid(-gap), jnp.logaddexp(first[1], second[1])
 
 
+def row_sums(out: jax.Array, d_out: jax.Array) -> jax.Array:
+    """The softmax's backward sums `[...]`, from the output `[..., dim]`, which is much smaller than the weights."""
+    return jnp.sum(out.astype(jnp.float32) * d_out, axis=-1)
+
+
 def _halves(tree: Any) -> tuple[Any, Any]:
     return tuple(jax.tree.map(lambda x, at=at: jnp.split(x, 2, axis=1)[at], tree) for at in (0, 1))
 
@@ -110,7 +115,7 @@ def _forward(blocks: Blocks, method: str, q: jax.Array, k: jax.Array, v: jax.Arr
 
 def _backward(blocks: Blocks, method: str, saved: Any, d_out: jax.Array) -> Any:
     q, k, v, segments, out, log_sum = saved
-    queries = (q, segments), (log_sum, jnp.sum(out.astype(jnp.float32) * d_out, axis=-1), d_out)
+    queries = (q, segments), (log_sum, row_sums(out, d_out), d_out)
     early_q, late_q = _halves(queries)
 
     def visit(dq: jax.Array, keys: Any, earlier: jax.Array) -> Any:

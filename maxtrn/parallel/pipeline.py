@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from maxtrn.config.layouts import pipeline_microbatches
 from maxtrn.errors import InputError
-from maxtrn.parallel.layout import Axes, Layout, constrain, per_device
+from maxtrn.parallel.layout import Axes, Layout, constrain, deal, per_device
 
 _STREAM = ("stage", "batch", "residual", "embed")
 
@@ -118,18 +118,15 @@ def run_pipeline(
     """
     count, stages, when = schedule.microbatches, schedule.stages, schedule.when
 
-    def deal(array: jax.Array) -> jax.Array:
-        """`[batch, ...] -> [microbatches, rows, ...]`, so that no row changes device."""
-        return array.reshape(-1, count, *array.shape[1:]).swapaxes(0, 1)
-
     def for_each_tick(array: jax.Array) -> jax.Array:
         spec = PartitionSpec(*layout.spec(None, "stage", "batch"), *[PartitionSpec.UNCONSTRAINED] * (array.ndim - 1))
-        return jax.lax.with_sharding_constraint(deal(array)[schedule.table(0)], NamedSharding(layout.mesh, spec))
+        return jax.lax.with_sharding_constraint(deal(array, count)[schedule.table(0)], NamedSharding(layout.mesh, spec))
 
     entering = np.zeros((schedule.ticks, stages), bool)
     entering[when[:, 0, 0], 0] = True
+    dealt = deal(x, count)
     # Given a stage axis before the loop, so that its gradient is summed over the stages once, after it.
-    fed = constrain(jnp.broadcast_to(deal(x)[:, None], (count, stages, *deal(x).shape[1:])), None, *_STREAM)
+    fed = constrain(jnp.broadcast_to(dealt[:, None], (count, stages, *dealt.shape[1:])), None, *_STREAM)
     repeats = schedule.table(1)
     real = schedule.slots[repeats, np.arange(stages)] >= 0
 

@@ -44,7 +44,7 @@ def _activations(work: Workload, platform: str) -> float:
     if not shape.experts:
         mlp = work.tokens * hidden
     else:
-        slots = work.expert_slots(shape.capacity_factor)
+        slots = work.expert_slots()
         mlp = slots * (2 * shape.width * size + (hidden if shape.capacity_factor else 0)) + 2 * work.stream
         scratch += 0 if shape.capacity_factor else slots * hidden / (shape.experts / work.sizes["expert"])
     # Each norm keeps its input and its result in fp32; each group of products keeps its input.

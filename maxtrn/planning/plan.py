@@ -1,6 +1,5 @@
 """A config's plan for a named machine, and the search for the best."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -151,6 +150,6 @@ def _meshes(config: Config, machine: Machine, nodes: int) -> Iterator[tuple[Size
             "zero1": sizes["data"] > 1,
             "stage_repeats": repeats,
         }
-        candidate = dataclasses.replace(config, mesh=dataclasses.replace(config.mesh, **sizes, **extras))  # type: ignore[arg-type]
+        candidate = config.replace("mesh", **sizes, **extras)
         if not any(clashes(candidate, sizes)):
             yield sizes, candidate

@@ -23,7 +23,7 @@ def _flops(work: Workload) -> tuple[float, float]:
     linear = 2 * work.tokens * weights.layer
     experts = 0.0
     if shape.experts:
-        experts = 2 * work.expert_slots(shape.capacity_factor) * weights.layer_experts * sizes["expert"] / shape.experts
+        experts = 2 * work.expert_slots() * weights.layer_experts * sizes["expert"] / shape.experts
     # Causal, so half of the square. Its backward pass works the scores out again.
     attention = 2 * work.tokens * work.config.data.seq_len * work.heads * shape.head_dim
     again, full = work.recomputed, work.remat == "full"

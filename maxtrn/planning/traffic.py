@@ -37,7 +37,7 @@ def traffic_by_axis(work: Workload) -> dict[str, int]:
     keys = work.tokens * 2 * work.kv_heads * shape.head_dim * (sizes["context"] - 1)
     sent["context"] += runs * keys * (size * (2 + again * (work.remat == "full")) + 4)
     if shape.experts:
-        slots = work.expert_slots(shape.capacity_factor) if shape.capacity_factor else work.tokens * sizes["expert"]
+        slots = work.expert_slots() if shape.capacity_factor else work.tokens * sizes["expert"]
         sent["expert"] += runs * (4 + 2 * again) * share["expert"] * slots * shape.width * size
     if sizes["stage"] > 1:
         sent["stage"] = passes * 2 * work.schedule.ticks * work.residual

@@ -106,11 +106,11 @@ class Workload:
         self.remat = config.train.remat
         self.recomputed = 0.0 if self.remat == "none" else min(depth, depth if first is None else first) / depth
 
-    def expert_slots(self, capacity_factor: float | None) -> int:
+    def expert_slots(self) -> int:
         """Tokens that this device's experts process, with the empty slots that static shapes need."""
         shape, spread = self.shape, self.sizes["expert"]
-        if capacity_factor:
-            room = expert_capacity(self.config.data.seq_len, shape.experts, shape.experts_per_token, capacity_factor)
+        if factor := shape.capacity_factor:
+            room = expert_capacity(self.config.data.seq_len, shape.experts, shape.experts_per_token, factor)
             return shape.experts * self.split.rows * min(room, self.length)
         return math.prod(dropless_blocks(self.tokens * spread, shape.experts_per_token, shape.experts // spread))
 

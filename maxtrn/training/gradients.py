@@ -12,7 +12,7 @@ from maxtrn.layers.auxiliary import collecting_reports
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.objectives.loss import Loss, Objective
 from maxtrn.optim.rounding import widened
-from maxtrn.parallel.layout import Layout, active_layout, constrain
+from maxtrn.parallel.layout import Layout, active_layout, constrain, deal
 from maxtrn.training.state import TrainState
 
 
@@ -70,7 +70,10 @@ def loss_and_gradients(
             grads, loss = one_pass(*micro)
             return placed(optax.tree.add(summed, grads), layout.parameter_sharding), loss
 
-        micro_batches = jax.tree.map(lambda x: _deal(x, accumulation), rows), jax.random.split(key, accumulation)
+        micro_batches = (
+            jax.tree.map(lambda x: _micro_batches(x, accumulation), rows),
+            jax.random.split(key, accumulation),
+        )
         grads, losses = jax.lax.scan(add, widened(optax.tree.zeros_like(state.params)), micro_batches)
         return grads, jax.tree.map(lambda x: x.sum(0), losses)
 
@@ -88,8 +91,7 @@ def loss_and_gradients(
     return loss, optax.tree.scale(1 / loss.divisor, widened(placed(grads, layout.optimizer_sharding)))
 
 
-def _deal(x: jax.Array, count: int) -> jax.Array:
-    """`[rows, ...] -> [count, rows / count, ...]`, dealt like cards so that no row changes device."""
+def _micro_batches(x: jax.Array, count: int) -> jax.Array:
     if len(x) % (count * active_layout.value.shards("batch")):
         raise InputError(f"Each replica's rows must divide into accumulation={count} micro-batches.")
-    return constrain(x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), None, "batch")
+    return constrain(deal(x, count), None, "batch")
