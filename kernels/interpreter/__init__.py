@@ -1,0 +1,9 @@
+"""A strict interpreter for NKI kernels, in NumPy. After `install()`, `import nki` gives it."""
+
+from maxtrn.kernels.interpreter.chips import target
+from maxtrn.kernels.interpreter.errors import KernelError
+from maxtrn.kernels.interpreter.kernel import Kernel, measure, profile
+from maxtrn.kernels.interpreter.package import install, is_installed
+from maxtrn.kernels.interpreter.report import Report
+
+__all__ = ["Kernel", "KernelError", "Report", "install", "is_installed", "measure", "profile", "target"]

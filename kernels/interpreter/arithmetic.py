@@ -1,0 +1,136 @@
+"""The arithmetic of `nki.language`: each function allocates its result and issues instructions."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from maxtrn.kernels.interpreter.allocation import ndarray
+from maxtrn.kernels.interpreter.constants import ON_CHIP
+from maxtrn.kernels.interpreter.core import Core, instruction
+from maxtrn.kernels.interpreter.dtypes import FLOATS, ITEMSIZE
+from maxtrn.kernels.interpreter.isa import checks
+from maxtrn.kernels.interpreter.isa.activations import activation
+from maxtrn.kernels.interpreter.isa.elementwise import reciprocal, tensor_scalar, tensor_tensor
+from maxtrn.kernels.interpreter.isa.reduction import kept_axes, tensor_reduce
+from maxtrn.kernels.interpreter.language import operands
+from maxtrn.kernels.interpreter.memory import compute
+from maxtrn.kernels.interpreter.operators import ACTIVATIONS, ARITHMETIC, BITVEC, Token
+from maxtrn.kernels.interpreter.tensor import NkiTensor
+
+# AWS builds these from several instructions and does not say which. Here each counts as one, under its own name.
+_COMPOSITE_UNARY = ("sin", "cos", "tan", "ceil", "floor", "trunc", "negative", "logical_not")
+_COMPOSITE_BINARY = ("divide", "fmod", "mod")
+_REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+
+
+@functools.cache
+def _composite(name: str) -> Callable[..., Any]:
+    @instruction(label=f"nl.{name}")
+    def issue(core: Core, dst: NkiTensor, function: Callable[..., Any], *inputs: Any) -> None:
+        for value in inputs:
+            if not isinstance(value, checks.NUMBERS):
+                checks.tile(core, "each operand", value)
+        compute(core, dst, function, *inputs)
+
+    return issue
+
+
+def _result(name: str, dtype: str | None, *inputs: Any) -> NkiTensor:
+    """A tile for the elementwise result of `inputs`: of the widest type among them, unless `dtype` is given."""
+    tiles = [value for value in inputs if not isinstance(value, checks.NUMBERS)] or list(inputs)
+    for tile in tiles:
+        core = operands(f"nl.{name}", ON_CHIP, **{"each operand": tile})
+        checks.sized(core, "each operand", tile, tiles[0].shape[0], checks.free(tiles[0]))
+    widest = max((tile.dtype for tile in tiles), key=lambda dtype: (dtype in FLOATS, ITEMSIZE[dtype]))
+    return ndarray(tiles[0].shape, dtype or widest)
+
+
+def _unary(name: str, x: NkiTensor, dtype: str | None = None) -> NkiTensor:
+    result = _result(name, dtype, x)
+    if name in _COMPOSITE_UNARY:
+        _composite(name)(result, getattr(np, name), x)
+    elif name == "reciprocal":
+        reciprocal(result, x)
+    elif name in ("rsqrt", "invert"):
+        tensor_scalar(result, x, Token(name), None)
+    else:
+        activation(result, Token(name), x)
+    return result
+
+
+def _binary(name: str, x: Any, y: Any, dtype: str | None = None) -> NkiTensor:
+    # Only these two are documented to take one value for each partition.
+    by_row = name in ("abs_max", "abs_min") and isinstance(x, NkiTensor) and getattr(y, "size", 0) == x.shape[0]
+    result = _result(name, dtype, x, 0 if by_row else y)
+    if name in _COMPOSITE_BINARY:
+        _composite(name)(result, getattr(np, name), x, y)
+    elif isinstance(x, checks.NUMBERS):
+        tensor_scalar(result, y, Token(name), x, reverse0=True)
+    elif by_row or isinstance(y, checks.NUMBERS):
+        tensor_scalar(result, x, Token(name), y)
+    else:
+        tensor_tensor(result, x, y, Token(name))
+    return result
+
+
+def _groups(name: str, x: NkiTensor, axis: Any) -> tuple[int, Callable[[np.ndarray], np.ndarray]]:
+    """The number of axes that a reduction keeps, and a function that gives each reduced group a row."""
+    operands(f"nl.{name}", ON_CHIP, x=x)
+    kept = kept_axes(f"nl.{name}", x, axis)
+    return kept, lambda values: values.reshape(math.prod(x.shape[:kept]), -1)
+
+
+def _reduction(name: str, x: NkiTensor, axis: Any, dtype: str | None = None, keepdims: bool = False) -> NkiTensor:
+    kept, grouped = _groups(name, x, axis)
+    ones = x.ndim - kept if keepdims or name == "var" else int(kept == 1)
+    result = ndarray(x.shape[:kept] + (1,) * ones, dtype or x.dtype)
+    if name in _REDUCTIONS:
+        tensor_reduce(result, Token(_REDUCTIONS[name]), x, axis)
+    else:
+        _composite(name)(result, lambda values: getattr(np, name)(grouped(values), 1), x)
+    return result
+
+
+def softmax(x: NkiTensor, axis: Any = -1, dtype: str | None = None) -> NkiTensor:
+    _, grouped = _groups("softmax", x, axis)
+
+    def normalized(values: np.ndarray) -> np.ndarray:
+        weights = np.exp(grouped(values) - grouped(values).max(1, keepdims=True))
+        return weights / weights.sum(1, keepdims=True)
+
+    _composite("softmax")(result := _result("softmax", dtype, x), normalized, x)
+    return result
+
+
+def rms_norm(
+    x: NkiTensor, w: NkiTensor, axis: Any, n: int, epsilon: float = 1e-6, dtype: Any = None, compute_dtype: Any = None
+) -> NkiTensor:
+    _, grouped = _groups("rms_norm", x, axis)
+    if compute_dtype not in (None, "float32"):
+        raise operands("nl.rms_norm", ()).error("the interpreter computes this only in fp32. Drop compute_dtype.")
+
+    def normalized(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        squares = np.square(grouped(values)).sum(1, keepdims=True)
+        return grouped(values) / np.sqrt(squares / n + epsilon) * grouped(weights)
+
+    _composite("rms_norm")(result := _result("rms_norm", dtype or x.dtype, x, w), normalized, x, w)
+    return result
+
+
+def where(condition: NkiTensor, x: Any, y: Any, dtype: str | None = None) -> NkiTensor:
+    dtype = dtype or getattr(x, "dtype", None) or getattr(y, "dtype", None)
+    _composite("where")(result := _result("where", dtype, condition, x, y), np.where, condition, x, y)
+    return result
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: functools.partial(_unary, name) for name in (*ACTIVATIONS, *_COMPOSITE_UNARY, "invert")},
+    **{name: functools.partial(_binary, name) for name in (*ARITHMETIC, *BITVEC, *_COMPOSITE_BINARY, "power")},
+    **{name: functools.partial(_reduction, name) for name in (*_REDUCTIONS, "mean", "var", "all")},
+    "softmax": softmax,
+    "rms_norm": rms_norm,
+    "where": where,
+}

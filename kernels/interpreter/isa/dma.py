@@ -1,0 +1,237 @@
+"""The DMA engines: moves between HBM and SBUF, and between the two cores."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from maxtrn.kernels.interpreter.constants import HBM, SBUF, SHARED_HBM, TRN2, TRN3, DgeMode, DmaEngine, Engine, OobMode
+from maxtrn.kernels.interpreter.core import Core, instruction
+from maxtrn.kernels.interpreter.dtypes import ITEMSIZE, NUMPY, fp32
+from maxtrn.kernels.interpreter.isa import checks
+from maxtrn.kernels.interpreter.memory import displaced, read, settled, write
+from maxtrn.kernels.interpreter.races import check_races
+from maxtrn.kernels.interpreter.tensor import NkiTensor
+
+_SPACES = (SBUF, *HBM)
+_DGE_MODES, _OOB_MODES = tuple(DgeMode), tuple(OobMode)
+_ORDERS = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
+_TWO_BYTES = tuple(dtype for dtype in NUMPY if ITEMSIZE[dtype] == 2)
+_TRANSPOSABLE = tuple(dtype for dtype in NUMPY if ITEMSIZE[dtype] > 1)
+
+
+def _nbytes(view: NkiTensor) -> int:
+    return view.size * ITEMSIZE[view.dtype]
+
+
+def count_transfer(core: Core, dst: NkiTensor, src: NkiTensor) -> None:
+    hbm = (0 if dst.buffer is SBUF else _nbytes(dst)) + (0 if src.buffer is SBUF else _nbytes(src))
+    core.hbm_bytes += hbm * core.weight
+    core.dma_bytes += (hbm or _nbytes(dst)) * core.weight
+
+
+def _by_row(view: NkiTensor) -> bool:
+    return view.indirection is not None and view.indirection.per_row
+
+
+def _check_transfer(core: Core, dst: NkiTensor, src: NkiTensor, oob_mode: OobMode) -> None:
+    checks.tensor(core, "dst", dst, _SPACES)
+    checks.tensor(core, "src", src, _SPACES)
+    checks.choice(core, "oob_mode", oob_mode, _OOB_MODES)
+    if dst.size != src.size:
+        raise core.error(f"dst is {dst} and src is {src}. Slice them to the same number of elements.")
+
+
+def _check_modes(core: Core, dst: NkiTensor, src: NkiTensor, priority: Any, dge_mode: DgeMode) -> None:
+    if priority is not None:
+        core.needs(TRN3, "priority", "Leave it out.")
+        if priority not in range(4):
+            raise core.error(f"{priority!r} is no priority. Use 0 to 3.")
+    if dge_mode is DgeMode.unknown:
+        return
+    checks.choice(core, "dge_mode", dge_mode, _DGE_MODES)
+    if dst.indirection or src.indirection:
+        dynamic = (DgeMode.unknown, DgeMode.swdge, DgeMode.hwdge)
+        checks.choice(core, "dge_mode", dge_mode, dynamic[:2] if _by_row(dst) or _by_row(src) else dynamic)
+    if dge_mode is DgeMode.hwdge:
+        core.needs(TRN2, "hwdge", "Leave dge_mode unset.")
+        checks.typed(core, "dst under hwdge, which cannot cast,", dst, (src.dtype,))
+
+
+def _indices(core: Core, view: NkiTensor) -> Any:
+    """One index for each row of `view`, or None in a dry run."""
+    assert view.indirection
+    index: Any = view.indirection.index
+    if index.size < view.shape[0]:
+        raise core.error(f"the indices are {index}, for {view.shape[0]} rows. Give one index a row.")
+    values = read(core, index)
+    return None if values is None else values.reshape(len(values), -1).T.ravel()[: view.shape[0]].tolist()
+
+
+def _pieces(core: Core, views: Sequence[NkiTensor], oob_mode: OobMode) -> Iterator[list[NkiTensor]]:
+    """The transfer as transfers between static views, without those that are out of bounds and may be skipped."""
+    skip = oob_mode is OobMode.skip
+    whole: list[Any] = [settled(core, view, skip) for view in views]
+    if None in whole:
+        return
+    indices = {n: _indices(core, view) for n, view in enumerate(whole) if _by_row(view)}
+    if indices and len({view.shape[0] for view in whole}) > 1:
+        raise core.error(f"the operands {whole} differ in rows. Give each one row for every index.")
+    if not indices or core.dry:
+        yield whole
+        return
+    for row in range(whole[0].shape[0]):
+        piece: list[Any] = [
+            displaced(core, view, indices[n][row], skip) if n in indices else view[row : row + 1]
+            for n, view in enumerate(whole)
+        ]
+        if None not in piece:
+            yield piece
+
+
+@instruction()
+def dma_copy(
+    core: Core,
+    dst: NkiTensor,
+    src: NkiTensor,
+    priority: int | None = None,
+    oob_mode: OobMode = OobMode.error,
+    dge_mode: DgeMode = DgeMode.unknown,
+    engine: Engine = Engine.unknown,
+) -> None:
+    _check_transfer(core, dst, src, oob_mode)
+    _check_modes(core, dst, src, priority, dge_mode)
+    if engine is not Engine.unknown:
+        checks.choice(core, "engine", engine, (Engine.sync, Engine.scalar))
+        checks.choice(core, "dge_mode", dge_mode, (DgeMode.hwdge,))
+    for to, source in _pieces(core, (dst, src), oob_mode) if dst.indirection or src.indirection else ([dst, src],):
+        write(core, to, read(core, source))
+        count_transfer(core, to, source)
+
+
+@instruction()
+def dma_compute(
+    core: Core,
+    dst: NkiTensor,
+    srcs: Sequence[NkiTensor],
+    reduce_op: Any,
+    scales: Sequence[float] | None = None,
+    unique_indices: bool = True,
+    oob_mode: OobMode = OobMode.error,
+) -> None:
+    checks.operator(core, "reduce_op", reduce_op, ("add",))
+    checks.within(core, "the number of sources", len(srcs), 16)
+    for src in srcs:
+        _check_transfer(core, dst, src, oob_mode)
+    if scales is not None and list(scales) != [1.0] * len(srcs):
+        raise core.error("NKI takes only scales of 1.0, one for each source. Scale with nisa.tensor_scalar.")
+    if any(map(_by_row, (dst, *srcs))) and (len(srcs) != 2 or not any(src.storage is dst.storage for src in srcs)):
+        raise core.error("an indirect sum updates dst in place. Give two sources, of which dst is one.")
+    indices = (_indices(core, dst) or []) if _by_row(dst) else []
+    targets = [index for index in indices if displaced(core, dst, index, skip=True)]
+    if not unique_indices or len(set(targets)) < len(targets):
+        raise core.error("the indices of a scattered sum must be unique. Add the repeats in separate instructions.")
+    for to, *sources in _pieces(core, (dst, *srcs), oob_mode):
+        terms = [read(core, source) for source in sources]
+        write(core, to, None if core.dry else sum(fp32(term).ravel() for term in terms))
+        hbm = sum(_nbytes(view) for view in (to, *sources) if view.buffer in HBM)
+        core.hbm_bytes += hbm * core.weight
+        core.dma_bytes += (hbm or sum(map(_nbytes, sources))) * core.weight
+
+
+def _check_gather_transpose(core: Core, src: NkiTensor) -> None:
+    assert src.indirection
+    index: Any = src.indirection.index
+    checks.typed(core, "src of an indirect transpose", src, _TWO_BYTES)
+    checks.typed(core, "the indices", index, ("uint32",))
+    if src.shape[0] % 16 or (src.ndim == 4 and 1 not in src.shape[1:3]):
+        raise core.error(f"src is {src}. Gather a multiple of 16 rows, and in four axes keep a middle one at size 1.")
+    if index.ndim != 2 or index.shape[0] % (16 if index.shape[1] == 1 else 128):
+        raise core.error(f"the indices are {index}. Make them [16 * n, 1] or [128, n].")
+
+
+@instruction(since=TRN2)
+def dma_transpose(
+    core: Core,
+    dst: NkiTensor,
+    src: NkiTensor,
+    axes: Sequence[int] | None = None,
+    priority: int | None = None,
+    dge_mode: DgeMode = DgeMode.unknown,
+    oob_mode: OobMode = OobMode.error,
+) -> None:
+    checks.tensor(core, "dst", dst, (SBUF,))
+    _check_transfer(core, dst, src, oob_mode)
+    _check_modes(core, dst, src, priority, dge_mode)
+    checks.typed(core, "src", src, _TRANSPOSABLE)
+    checks.typed(core, "dst", dst, (src.dtype,))
+    order = _ORDERS.get(src.ndim)
+    if order is None or (axes is not None and tuple(axes) != order):
+        raise core.error(f"{src} cannot take the order {axes}. Use one of {list(_ORDERS.values())}.")
+    if dst.shape != (shape := tuple([src.shape[axis] for axis in order])):
+        raise core.error(f"dst is {dst}, but src transposed has the shape {shape}. Give dst exactly that shape.")
+    if not src.indirection:
+        checks.choice(core, "oob_mode", oob_mode, (OobMode.error,))
+    if _by_row(src):
+        _check_gather_transpose(core, src)
+    else:
+        checks.choice(core, "dge_mode", dge_mode, (DgeMode.unknown, DgeMode.hwdge))
+    if dge_mode is DgeMode.hwdge:
+        checks.typed(core, "src under hwdge", src, _TWO_BYTES)
+        rows = src.shape[0]
+        if 16 % rows or (rows * src.shape[-2] if src.ndim > 2 else rows) % 16:
+            raise core.error(f"hwdge transposes 16 rows at a time, which {src} does not give. Leave dge_mode unset.")
+    if not _by_row(src) or core.dry:
+        for to, source in _pieces(core, (dst, src), oob_mode):
+            values = read(core, source)
+            write(core, to, None if core.dry else values.transpose(order))
+            count_transfer(core, to, source)
+        return
+    for row, index in enumerate(_indices(core, src)):
+        if gathered := displaced(core, src, index, oob_mode is OobMode.skip):
+            write(core, dst[..., row : row + 1], read(core, gathered).transpose(order))
+            count_transfer(core, dst[..., row : row + 1], gathered)
+
+
+def _two_cores(core: Core) -> None:
+    if core.lnc != 2:
+        raise core.error("this needs both cores. Launch with kernel[2], or test nl.num_programs(0) first.")
+
+
+@instruction(since=TRN2)
+def core_barrier(core: Core, data: NkiTensor, cores: Sequence[int], engine: Engine = Engine.gpsimd) -> None:
+    _two_cores(core)
+    checks.tensor(core, "data", data, (SHARED_HBM,))
+    checks.choice(core, "engine", engine, list(Engine))
+    if tuple(cores) != (0, 1):
+        raise core.error(f"a barrier cannot join the cores {cores}. Pass (0, 1).")
+    if core.weight:
+        core.meet(f"a core_barrier on {data.storage}", None)
+        if core.index == 0:  # It resumes first, while core 1 still stands at the barrier.
+            check_races(data.storage)
+
+
+@instruction(since=TRN2)
+def sendrecv(
+    core: Core,
+    src: NkiTensor,
+    dst: NkiTensor,
+    send_to_rank: int,
+    recv_from_rank: int,
+    pipe_id: int,
+    dma_engine: DmaEngine = DmaEngine.dma,
+) -> None:
+    _two_cores(core)
+    checks.tensor(core, "src", src, (SBUF,))
+    checks.sized(core, "dst", dst, src.shape[0], checks.free(src), (SBUF,))
+    checks.typed(core, "dst", dst, (src.dtype,))
+    checks.choice(core, "dma_engine", dma_engine, list(DmaEngine))
+    if dma_engine is DmaEngine.gpsimd_dma:
+        checks.within(core, "the free size under gpsimd_dma", checks.free(src), 256)
+    if send_to_rank != recv_from_rank or send_to_rank not in (0, 1):
+        raise core.error("with two cores, each sends to the one it receives from. Pass 1 - nl.program_id(0) for both.")
+    values = None if (values := read(core, src)) is None else np.array(values)
+    if send_to_rank != core.index and core.weight:
+        values = core.meet(f"a sendrecv of {src.dtype}{[src.shape[0], checks.free(src)]} on pipe {pipe_id}", values)
+    write(core, dst, values)
+    count_transfer(core, dst, src)

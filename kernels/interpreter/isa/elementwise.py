@@ -1,0 +1,196 @@
+"""Copies and elementwise arithmetic on tiles."""
+
+from typing import Any
+
+import numpy as np
+
+from maxtrn.kernels.interpreter.constants import PSUM, TRN1, TRN2, TRN3, Engine, ReduceCmd
+from maxtrn.kernels.interpreter.core import Core, instruction
+from maxtrn.kernels.interpreter.dtypes import FLOATS, INTEGERS, NUMPY
+from maxtrn.kernels.interpreter.isa import checks
+from maxtrn.kernels.interpreter.isa.accumulator import accumulate
+from maxtrn.kernels.interpreter.memory import compute, write
+from maxtrn.kernels.interpreter.operators import ARITHMETIC, BITVEC, FUNCTIONS, UNARY, apply, apply_bits
+from maxtrn.kernels.interpreter.storage import WRITTEN, ZEROED
+from maxtrn.kernels.interpreter.tensor import NkiTensor
+
+_ENGINES = (Engine.vector, Engine.scalar, Engine.gpsimd)
+_BINARY = {**ARITHMETIC, **BITVEC, "power": None}
+_FLOAT_STEPS = {**ARITHMETIC, **UNARY}
+_BIT_STEPS = {**BITVEC, "invert": None}
+_STEPS = {**_FLOAT_STEPS, **_BIT_STEPS, "power": None}
+_WIDE_INTEGERS = ("int32", "uint32")
+
+
+@instruction()
+def tensor_copy(core: Core, dst: NkiTensor, src: NkiTensor, engine: Engine = Engine.unknown) -> None:
+    checks.alike(core, dst, src=src)
+    checks.engine(core, engine, _ENGINES, dst, src)
+    if engine is Engine.scalar:
+        core.needs(TRN2, "a copy on the scalar engine", "Use nisa.activation with op=nl.copy.")
+    compute(core, dst, lambda x: x, src, raw=True)
+
+
+@instruction()
+def memset(core: Core, dst: NkiTensor, value: Any, engine: Engine = Engine.unknown) -> None:
+    checks.tile(core, "dst", dst)
+    checks.engine(core, engine, (Engine.vector, Engine.gpsimd), dst)
+    fill(core, dst, value)
+
+
+def fill(core: Core, dst: NkiTensor, value: Any) -> None:
+    whole = dst.dtype in INTEGERS
+    checks.constant(core, f"the value for {dst.dtype}", value, whole)
+    values = np.array(value).astype(NUMPY[dst.dtype] if whole else np.float32)
+    write(core, dst, values, ZEROED if value == 0 and dst.buffer is PSUM else WRITTEN)
+
+
+@instruction()
+def reciprocal(core: Core, dst: NkiTensor, data: NkiTensor) -> None:
+    checks.alike(core, dst, data=data)
+    compute(core, dst, np.reciprocal, data)
+
+
+@instruction()
+def tensor_tensor(
+    core: Core, dst: NkiTensor, data1: NkiTensor, data2: NkiTensor, op: Any, engine: Engine = Engine.unknown
+) -> None:
+    checks.alike(core, dst, data1=data1, data2=data2)
+    name, tiles = checks.operator(core, "op", op, _BINARY), (dst, data1, data2)
+    checks.engine(core, engine, (Engine.gpsimd,) if name == "power" else (Engine.vector, Engine.gpsimd), *tiles)
+    if name == "power":
+        checks.engine(core, Engine.gpsimd, _ENGINES, *tiles)
+    if name in BITVEC:
+        for operand in tiles:
+            checks.typed(core, "every operand of a bitvec operator", operand, INTEGERS)
+        compute(core, dst, lambda x, y: apply_bits(name, x, y).astype(NUMPY[dst.dtype]), data1, data2, raw=True)
+    elif (
+        dst.dtype in _WIDE_INTEGERS
+        and engine is not Engine.vector
+        and all(tile.dtype in _WIDE_INTEGERS and tile.buffer is not PSUM for tile in tiles)
+        and name != "power"
+    ):
+        # The GpSimd engine has integer arithmetic, so these stay exact beyond 2**24.
+        compute(core, dst, lambda x, y: FUNCTIONS[name](x, y).astype(NUMPY[dst.dtype]), data1, data2, raw=True)
+    else:
+        compute(core, dst, lambda x, y: apply(name, x, y), data1, data2)
+
+
+def _operand(core: Core, role: str, name: str, value: Any, partitions: int) -> None:
+    if name in UNARY or name == "invert":
+        if value is not None and not (isinstance(value, checks.NUMBERS) and value == 0):
+            raise core.error(f"nl.{name} is unary, so {role} has no effect. Pass None or 0.")
+    elif name not in BITVEC:
+        checks.vector(core, role, value, partitions)
+    elif isinstance(value, NkiTensor):
+        checks.vector(core, role, value, partitions, INTEGERS)
+    else:
+        checks.constant(core, role, value, whole=True)
+
+
+@instruction()
+def tensor_scalar(
+    core: Core,
+    dst: NkiTensor,
+    data: NkiTensor,
+    op0: Any,
+    operand0: Any,
+    reverse0: bool = False,
+    op1: Any = None,
+    operand1: Any = None,
+    reverse1: bool = False,
+    engine: Engine = Engine.unknown,
+) -> None:
+    checks.alike(core, dst, data=data)
+    first, second = checks.operator(core, "op0", op0, _STEPS), ""
+    bits = first in _BIT_STEPS
+    _operand(core, "operand0", first, operand0, dst.shape[0])
+    if op1 is not None:
+        second = checks.operator(core, "op1", op1, _BIT_STEPS if bits else _FLOAT_STEPS)
+        _operand(core, "operand1", second, operand1, dst.shape[0])
+    elif operand1 is not None:
+        raise core.error("operand1 is given without op1. Give both or neither.")
+    if first in ("rsqrt", "power"):
+        checks.engine(core, engine, (Engine.gpsimd,))
+        checks.engine(core, Engine.gpsimd, _ENGINES, dst, data, operand0, operand1)
+    else:
+        checks.engine(core, engine, (Engine.vector,) if bits else (Engine.vector, Engine.scalar))
+    affine = (first, second) in (("multiply", "add"), ("multiply", ""), ("add", ""))
+    if engine is Engine.scalar and (core.version is TRN1 or not affine):
+        core.needs(TRN2 if affine else TRN3, f"nl.{first} on the scalar engine", "Leave the engine unset.")
+    if bits:
+        checks.typed(core, "data of a bitvec operator", data, INTEGERS)
+        checks.typed(core, "dst of a bitvec operator", dst, INTEGERS)
+
+    def steps(x: np.ndarray, a: Any, b: Any) -> np.ndarray:
+        step = apply_bits if bits else apply
+        x = step(first, x, a, reverse0)
+        x = step(second, x, b, reverse1) if second else x
+        return x.astype(NUMPY[dst.dtype]) if bits else x
+
+    compute(core, dst, steps, data, operand0, operand1, raw=bits)
+
+
+@instruction()
+def scalar_tensor_tensor(
+    core: Core,
+    dst: NkiTensor,
+    data: NkiTensor,
+    op0: Any,
+    operand0: Any,
+    op1: Any,
+    operand1: NkiTensor,
+    reverse0: bool = False,
+    reverse1: bool = False,
+) -> None:
+    checks.alike(core, dst, data=data, operand1=operand1)
+    checks.vector(core, "operand0", operand0, dst.shape[0], None)
+    first, second = checks.operator(core, "op0", op0, ARITHMETIC), checks.operator(core, "op1", op1, ARITHMETIC)
+    compute(
+        core, dst, lambda x, a, y: apply(second, apply(first, x, a, reverse0), y, reverse1), data, operand0, operand1
+    )
+
+
+@instruction()
+def tensor_scalar_reduce(
+    core: Core,
+    dst: NkiTensor,
+    data: NkiTensor,
+    op0: Any,
+    operand0: Any,
+    reduce_op: Any,
+    reduce_res: NkiTensor | None = None,
+    reverse0: bool = False,
+    reduce_cmd: ReduceCmd = ReduceCmd.reset_reduce,
+    reduce_init: Any = None,
+    reduce_res_negate: bool = False,
+) -> None:
+    checks.alike(core, dst, data=data)
+    name, partitions = checks.operator(core, "op0", op0, _FLOAT_STEPS), dst.shape[0]
+    _operand(core, "operand0", name, operand0, partitions)
+    fold = checks.operator(core, "reduce_op", reduce_op, ("add", "multiply", "maximum", "minimum"), reduction=True)
+    checks.choice(core, "reduce_cmd", reduce_cmd, (ReduceCmd.reset_reduce, ReduceCmd.reduce, ReduceCmd.load_reduce))
+    if reverse0:
+        raise core.error("NKI does not support reverse0 here. Use nisa.tensor_scalar and then nisa.tensor_reduce.")
+    values = compute(core, dst, lambda x, a: apply(name, x, a), data, operand0)
+    accumulate(core, Engine.vector, reduce_cmd, fold, partitions, values, reduce_res, reduce_init, reduce_res_negate)
+
+
+@instruction(since=TRN3)
+def exponential(
+    core: Core,
+    dst: NkiTensor,
+    src: NkiTensor,
+    max_value: Any = 0.0,
+    reduce_res: NkiTensor | None = None,
+    reduce_cmd: ReduceCmd = ReduceCmd.idle,
+    reduce_init: Any = 0.0,
+) -> None:
+    checks.alike(core, dst, src=src)
+    checks.vector(core, "max_value", max_value, dst.shape[0])
+    checks.choice(core, "reduce_cmd", reduce_cmd, [command for command in ReduceCmd if command is not ReduceCmd.reset])
+    initial = None if reduce_cmd is not ReduceCmd.load_reduce and reduce_init == 0 else reduce_init
+    values = compute(core, dst, lambda x, peak: np.exp(x - peak), src, max_value)
+    accumulate(core, Engine.vector, reduce_cmd, "add", dst.shape[0], values, reduce_res, initial)
+    if reduce_res is not None:
+        checks.typed(core, "reduce_res", reduce_res, FLOATS)

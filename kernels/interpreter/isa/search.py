@@ -1,0 +1,166 @@
+"""Gathers, shuffles and searches within tiles."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from maxtrn.kernels.interpreter.constants import SBUF, TRN2
+from maxtrn.kernels.interpreter.core import Core, instruction
+from maxtrn.kernels.interpreter.dtypes import NUMPY
+from maxtrn.kernels.interpreter.isa import checks
+from maxtrn.kernels.interpreter.memory import compute, read, rows, write
+from maxtrn.kernels.interpreter.tensor import NkiTensor
+
+_INDEX_TYPES = ("uint16", "uint32")
+_GROUP = 16  # Partitions to a GpSimd core.
+
+
+def _gather(core: Core, values: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    if indices.max() >= values.shape[1]:
+        raise core.error(f"the index {indices.max()} is out of bounds. Keep indices below {values.shape[1]}.")
+    return np.take_along_axis(values, indices, 1)
+
+
+@instruction()
+def nc_n_gather(core: Core, dst: NkiTensor, data: NkiTensor, indices: NkiTensor) -> None:
+    checks.alike(core, dst, (SBUF,), indices=indices)
+    checks.tile(core, "data", data, (SBUF,))
+    checks.sized(core, "data", data, dst.shape[0], checks.free(data))
+    checks.typed(core, "dst", dst, (data.dtype,))
+    checks.typed(core, "indices", indices, ("uint32",))
+    compute(core, dst, lambda x, at: _gather(core, x, at), data, indices, raw=True)
+
+
+@instruction()
+def local_gather(
+    core: Core,
+    dst: NkiTensor,
+    src_buffer: NkiTensor,
+    index: NkiTensor,
+    num_elem_per_idx: int = 1,
+    num_valid_indices: int | None = None,
+) -> None:
+    checks.tile(core, "src_buffer", src_buffer, (SBUF,))
+    checks.tile(core, "index", index, (SBUF,))
+    checks.typed(core, "index", index, ("uint16",))
+    partitions, listed = src_buffer.shape[0], _GROUP * checks.free(index)
+    if partitions % _GROUP or index.shape[0] != partitions or num_elem_per_idx not in (1, 2, 4, 8, 16, 32):
+        raise core.error("give src_buffer and index the same multiple of 16 partitions, and take 1, 2, 4 ... 32 each.")
+    count = listed if num_valid_indices is None else num_valid_indices
+    checks.within(core, "the number of indices", count, min(listed, 4096))
+    checks.sized(core, "dst", dst, partitions, count * num_elem_per_idx, (SBUF,))
+    checks.typed(core, "dst", dst, (src_buffer.dtype,))
+
+    def gather(x: np.ndarray, at: np.ndarray) -> np.ndarray:
+        starts = at.reshape(-1, _GROUP, at.shape[1]).swapaxes(1, 2).reshape(-1, listed)[:, :count]
+        columns = (starts[..., None] + np.arange(num_elem_per_idx)).reshape(len(starts), -1)
+        return _gather(core, x, columns.repeat(_GROUP, 0))
+
+    compute(core, dst, gather, src_buffer, index, raw=True)
+
+
+@instruction()
+def nc_stream_shuffle(core: Core, dst: NkiTensor, src: NkiTensor, shuffle_mask: Sequence[int]) -> None:
+    checks.tile(core, "src", src)
+    checks.tile(core, "dst", dst)
+    checks.sized(core, "dst", dst, dst.shape[0], checks.free(src))
+    checks.typed(core, "dst", dst, (src.dtype,))
+    if len(shuffle_mask) != 32 or not all(0 <= lane < 32 or lane == 255 for lane in shuffle_mask):
+        raise core.error("shuffle_mask has one entry for each partition of a quadrant. Give 32, each 0 to 31 or 255.")
+    moves = {row: row // 32 * 32 + lane for row in range(dst.shape[0]) if (lane := shuffle_mask[row % 32]) != 255}
+    if max(moves.values(), default=0) >= src.shape[0]:
+        raise core.error(f"shuffle_mask reads partition {max(moves.values())}, outside {src}. Widen src or use 255.")
+    if core.dry:
+        write(core, dst, read(core, src))
+        return
+    # Row by row, since the partitions that the mask passes over need not have been written.
+    sources = {row: read(core, src[row]).copy() for row in set(moves.values())}
+    for row, source in moves.items():
+        write(core, dst[row], sources[source])
+
+
+def _searched(core: Core, role: str, data: NkiTensor) -> int:
+    checks.tile(core, role, data)
+    checks.within(core, f"the free size of {role}", checks.free(data), 16384, 8)
+    checks.within(core, f"the number of axes of {role}", data.ndim, 3)
+    return data.shape[0]
+
+
+def _matches(data: np.ndarray, values: np.ndarray, order: range) -> np.ndarray:
+    """[P, 8]: where each value first occurs, or -1. Values take their turns in `order`, and no place is used twice."""
+    places, taken = np.full(values.shape, -1), np.zeros(data.shape, bool)
+    for n in order:
+        hits = (data == values[:, n, None]) & ~taken
+        found = np.flatnonzero(hits.any(1))
+        places[found, n] = hits[found].argmax(1)
+        taken[found, places[found, n]] = True
+    return places
+
+
+@instruction()
+def max8(core: Core, dst: NkiTensor, src: NkiTensor) -> None:
+    checks.sized(core, "dst", dst, _searched(core, "src", src), 8)
+    compute(core, dst, lambda x: np.sort(x)[:, :-9:-1], src)
+
+
+@instruction()
+def nc_find_index8(core: Core, dst: NkiTensor, data: NkiTensor, vals: NkiTensor) -> None:
+    checks.sized(core, "vals", vals, _searched(core, "data", data), 8)
+    checks.sized(core, "dst", dst, data.shape[0], 8)
+    checks.typed(core, "dst", dst, _INDEX_TYPES)
+    compute(core, dst, lambda x, wanted: _matches(x, wanted, range(8)).astype(NUMPY[dst.dtype]), data, vals)
+
+
+@instruction()
+def nc_match_replace8(
+    core: Core, dst: NkiTensor, data: NkiTensor, vals: NkiTensor, imm: float, dst_idx: NkiTensor | None = None
+) -> None:
+    checks.sized(core, "vals", vals, _searched(core, "data", data), 8)
+    checks.alike(core, dst, data=data)
+    checks.constant(core, "imm", imm)
+    values, wanted = rows(core, data), rows(core, vals)
+    places: Any = None
+    if not core.dry:
+        places, values = _matches(values, wanted, range(7, -1, -1)), values.copy()
+        values[np.nonzero(places >= 0)[0], places[places >= 0]] = imm
+    write(core, dst, values)
+    if dst_idx is not None:
+        checks.sized(core, "dst_idx", dst_idx, data.shape[0], 8)
+        checks.typed(core, "dst_idx", dst_idx, _INDEX_TYPES)
+        compute(core, dst_idx, lambda: places.astype(NUMPY[dst_idx.dtype]))
+
+
+@instruction()
+def sequence_bounds(core: Core, dst: NkiTensor, segment_ids: NkiTensor) -> None:
+    """dst [1, 2, n]: where each element's segment starts and ends. Segment 0 is padding, and gets n and -1."""
+    checks.tile(core, "segment_ids", segment_ids, (SBUF,))
+    checks.within(core, "the number of partitions", segment_ids.shape[0], 1)
+    checks.sized(core, "dst", dst, 1, 2 * segment_ids.size, (SBUF,))
+    checks.typed(core, "segment_ids", segment_ids, ("float32", "int32"))
+    checks.typed(core, "dst", dst, ("float32", "int32"))
+
+    def bounds(row: np.ndarray) -> np.ndarray:
+        ids = row[0]
+        edges = np.flatnonzero(np.r_[True, ids[1:] != ids[:-1], True])
+        return np.where(ids == 0, [[len(ids)], [-1]], np.repeat([edges[:-1], edges[1:]], np.diff(edges), 1))
+
+    compute(core, dst, bounds, segment_ids, raw=True)
+
+
+@instruction(since=TRN2)
+def nonzero_with_count(
+    core: Core, dst: NkiTensor, src: NkiTensor, index_offset: int = 0, padding_val: int = -1
+) -> None:
+    """In every 16th partition: the places of the nonzero elements, then padding, then how many there were."""
+    checks.tile(core, "src", src, (SBUF,))
+    checks.sized(core, "dst", dst, src.shape[0], checks.free(src) + 1, (SBUF,))
+    checks.typed(core, "src", src, ("float32", "int32"))
+    checks.typed(core, "dst", dst, ("int32",))
+
+    def listed(x: np.ndarray) -> np.ndarray:
+        places = np.flatnonzero(x)
+        return np.r_[places + index_offset, np.full(x.size - len(places), padding_val), len(places)].astype(np.int32)
+
+    for row in range(0, src.shape[0], _GROUP):
+        compute(core, dst[row], listed, src[row], raw=True)

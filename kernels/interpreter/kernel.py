@@ -1,0 +1,152 @@
+"""`nki.jit`, and the ways to run a kernel: with data, or dry."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from maxtrn.kernels.interpreter.allocation import holding
+from maxtrn.kernels.interpreter.chips import current_chip, target
+from maxtrn.kernels.interpreter.constants import SHARED_HBM, TRN1
+from maxtrn.kernels.interpreter.core import Core, running
+from maxtrn.kernels.interpreter.dtypes import NUMPY
+from maxtrn.kernels.interpreter.errors import Site, broken
+from maxtrn.kernels.interpreter.lockstep import run_cores
+from maxtrn.kernels.interpreter.memory import contents, first_unwritten
+from maxtrn.kernels.interpreter.races import check_races
+from maxtrn.kernels.interpreter.report import Output, Report, summarize
+from maxtrn.kernels.interpreter.storage import Storage
+from maxtrn.kernels.interpreter.tensor import NkiTensor
+
+
+class Kernel:
+    """A function under `@nki.jit`. `kernel[2]` is the same function on both physical cores."""
+
+    __name__ = "kernel"
+
+    def __init__(self, function: Callable[..., Any], lnc: int | None = None) -> None:
+        functools.update_wrapper(self, function)
+        self.function, self.lnc = function, lnc
+
+    def __getitem__(self, lnc: Any) -> "Kernel":
+        if isinstance(lnc, tuple) and len(lnc) == 1:
+            (lnc,) = lnc
+        if not isinstance(lnc, (int, np.integer)) or lnc not in (1, 2):
+            raise broken(
+                f"{self.__name__}[{lnc}]",
+                "launch grids are gone from NKI; the brackets hold the number of physical cores. "
+                "Use 1 or 2, and loop over the rest inside the kernel.",
+            )
+        return Kernel(self.function, int(lnc))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Kernel) and (self.function, self.lnc) == (other.function, other.lnc)
+
+    def __hash__(self) -> int:
+        return hash((self.function, self.lnc))
+
+    def __repr__(self) -> str:
+        return f"<NKI kernel {self.__name__}{f'[{self.lnc}]' if self.lnc else ''}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if running.get():
+            return self.function(*args, **kwargs)
+        arrays = [value for value in (*args, *kwargs.values()) if _is_array(value)]
+        if os.environ.get("NKI_SIMULATOR") == "1" and all(isinstance(array, np.ndarray) for array in arrays):
+            return simulate(self)(*args, **kwargs)
+        raise broken(
+            self.__name__,
+            "calling a kernel needs AWS's nki package and a Trainium, and this is maxtrn's interpreter. "
+            "Use nki.simulate(kernel)(...) for NumPy arrays, or maxtrn.kernels.launch.launch for JAX arrays.",
+        )
+
+
+def jit(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """`nki.jit`. Its other options steer the compiler and leave results as they are."""
+    if "platform_target" in options:
+        raise broken("nki.jit", "platform_target is gone from NKI. Set NEURON_PLATFORM_TARGET_OVERRIDE.")
+    return jit if fn is None else fn if isinstance(fn, Kernel) else Kernel(fn)
+
+
+def simulate(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """`nki.simulate`: `kernel` as a function of NumPy arrays."""
+    return lambda *args, **kwargs: profile(kernel, *args, **kwargs)[0]
+
+
+def profile(kernel: Callable[..., Any], /, *args: Any, **static: Any) -> tuple[Any, Report]:
+    """Simulate `kernel` on NumPy arrays. Returns its result and what the run cost."""
+    if os.environ.get("NKI_PRECISE_FP") == "0":
+        raise broken("nki.simulate", "the interpreter always rounds as the chip does. Unset NKI_PRECISE_FP.")
+    return _launch(jit(kernel), args, static, dry=False)
+
+
+def measure(kernel: Callable[..., Any], /, *args: Any, **static: Any) -> Report:
+    """Check and count `kernel` without data. An array argument is anything with a shape and a dtype."""
+    return _launch(jit(kernel), args, static, dry=True)[1]
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, (np.generic, type))
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `function` to `value`, or to everything inside a plain tuple or list."""
+    return type(value)(_mapped(function, item) for item in value) if type(value) in (tuple, list) else function(value)
+
+
+def _launch(kernel: Kernel, args: tuple, kwargs: dict[str, Any], dry: bool) -> tuple[Any, Report]:
+    chip, name = current_chip(), kernel.__name__
+    if kernel.lnc == 2 and chip.version is TRN1:
+        raise broken(f"{name}[2]", "trn1 has one physical core to a device. Launch with [1], or target trn2.")
+    inputs: list[tuple[Any, Storage]] = []
+
+    def enter(label: str, value: Any) -> Any:
+        if not _is_array(value):
+            return value
+        if not dry and not isinstance(value, np.ndarray):
+            raise broken(name, f"{label} is not a NumPy array. For JAX arrays use maxtrn.kernels.launch.launch.")
+        storage = holding(value, name, label, dry)
+        storage.accesses = {} if kernel.lnc == 2 else None
+        inputs.append((value, storage))
+        return NkiTensor.of(storage)
+
+    args = tuple(_mapped(functools.partial(enter, f"argument {n}"), value) for n, value in enumerate(args))
+    kwargs = {key: _mapped(functools.partial(enter, key), value) for key, value in kwargs.items()}
+    shared: list[Storage] = []
+    cores = [Core(chip, index, kernel.lnc, dry, shared) for index in range(kernel.lnc or 1)]
+    with target(chip.name):
+        result, *others = run_cores(cores, lambda: kernel.function(*args, **kwargs))
+    code = getattr(inspect.unwrap(kernel.function), "__code__", None)
+    where = (code.co_filename, code.co_firstlineno) if code else None
+    if any(_mapped(_identity, other) != _mapped(_identity, result) for other in others):
+        raise broken(name, "the two cores return different tensors. Return the same shared_hbm ones from both.", where)
+    for storage in (*shared, *(storage for _, storage in inputs)):
+        check_races(storage)
+    report = summarize(cores, _mapped(lambda value: _output(value, name, where), result))
+    if dry:
+        return None, report
+    for array, storage in inputs:
+        if storage.written_bytes and array.flags.writeable:  # As AWS's simulator does.
+            array[...] = contents(NkiTensor.of(storage))
+    return _mapped(lambda value: None if value is None else contents(value).copy(), result), report
+
+
+def _identity(value: Any) -> Any:
+    shared = isinstance(value, NkiTensor) and value.buffer is SHARED_HBM
+    return (value.storage, value.offset, value.shape) if shared else None
+
+
+def _output(value: Any, name: str, where: Site | None) -> Output | None:
+    if value is None:
+        return None
+    if not isinstance(value, NkiTensor) or value.buffer is not SHARED_HBM or value.indirection:
+        raise broken(name, f"it returns {value!r}, but outputs must be in nl.shared_hbm. Copy it there.", where)
+    storage, dtype = value.storage, NUMPY[value.dtype]
+    too_few = storage.mark is None and storage.marks is None and storage.written_bytes < value.size * dtype.itemsize
+    if too_few or first_unwritten(value):
+        first = "" if storage.data is None else f", first at {first_unwritten(value)}"
+        raise broken(name, f"it returns {storage} with elements unwritten{first}. Write all of it.", storage.site)
+    return Output(value.shape, dtype)

@@ -1,0 +1,79 @@
+"""Running a kernel on one core or two. Two take turns, so that every run has the same order and the same errors."""
+
+import contextvars
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from maxtrn.kernels.interpreter.core import Core, running
+from maxtrn.kernels.interpreter.errors import broken
+
+_END = "the end of the kernel"
+
+
+class _Abandoned(BaseException):
+    """Unwinds core 1 after core 0 has failed."""
+
+
+def _run(core: Core, body: Callable[[], Any]) -> Any:
+    token = running.set(core)
+    try:
+        with np.errstate(all="ignore"):  # The chip overflows and divides by zero quietly.
+            return body()
+    finally:
+        running.reset(token)
+
+
+class _Pair:
+    """Core 0 runs in the caller's thread up to a meeting, then waits while core 1 catches up."""
+
+    def __init__(self) -> None:
+        self.to_first: queue.SimpleQueue = queue.SimpleQueue()
+        self.to_second: queue.SimpleQueue = queue.SimpleQueue()
+        self.offered: Any = None  # What core 0 brought to the meeting that core 1 is heading for.
+
+    def first_meets(self, place: str, value: Any) -> Any:
+        self.to_second.put((place, value))
+        message = self.to_first.get()
+        if isinstance(message, BaseException):
+            raise message
+        if message[0] != place:
+            raise broken(
+                "kernel[2]", f"core 0 waits at {place} but core 1 at {message[0]}. Make both cores do the same."
+            )
+        return message[1]
+
+    def second_meets(self, place: str, value: Any) -> Any:
+        offered = self.offered
+        self.to_first.put((place, value))
+        self._await_turn()
+        return offered
+
+    def _await_turn(self) -> None:
+        message = self.to_second.get()
+        if message is None:
+            raise _Abandoned
+        self.offered = message[1]
+
+    def run_second(self, core: Core, body: Callable[[], Any]) -> None:
+        try:
+            self._await_turn()
+            self.to_first.put((_END, _run(core, body)))
+        except BaseException as error:  # Core 0 raises it in the caller's thread.
+            self.to_first.put(error)
+
+
+def run_cores(cores: Sequence[Core], body: Callable[[], Any]) -> list[Any]:
+    """What `body` returned on each core."""
+    if len(cores) == 1:
+        return [_run(cores[0], body)]
+    pair = _Pair()
+    cores[0].meet, cores[1].meet = pair.first_meets, pair.second_meets
+    threading.Thread(target=contextvars.copy_context().run, args=(pair.run_second, cores[1], body), daemon=True).start()
+    try:
+        return [_run(cores[0], body), pair.first_meets(_END, None)]
+    finally:
+        pair.to_second.put(None)

@@ -1,0 +1,96 @@
+"""Loops that run on the chip, whose bodies are compiled once."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from maxtrn.kernels.interpreter.core import Core, current
+from maxtrn.kernels.interpreter.errors import broken
+from maxtrn.kernels.interpreter.isa.registers import scalar_value
+from maxtrn.kernels.interpreter.objects import VirtualRegister
+
+
+def _enter(what: str) -> Core:
+    core = current(what)
+    core.instruction = what
+    if core.ordered:
+        raise core.error("a dynamic loop cannot be inside nl.no_reorder. Put the block inside the loop.")
+    return core
+
+
+@contextlib.contextmanager
+def _looping(core: Core) -> Iterator[None]:
+    core.clock += 1
+    start = core.clock
+    yield
+    core.loops.append((start, core.clock))
+
+
+@contextlib.contextmanager
+def _iteration(core: Core, first: bool, repeats: int = 1) -> Iterator[None]:
+    """One pass over a body, standing for `repeats` executions. With 0 the body is only checked and counted."""
+    before, tiles = (core.counted, core.weight, core.dry), len(core.tiles)
+    core.counted, core.weight, core.dry = core.counted * first, core.weight * repeats, core.dry or not repeats
+    try:
+        yield
+    finally:
+        core.counted, core.weight, core.dry = before
+        for tile in core.tiles[tiles:]:
+            tile.expired = True
+
+
+def _indices(what: str, lower: Any, upper: Any, step: Any) -> Iterator[VirtualRegister]:
+    core = _enter(what)
+    if not isinstance(step, int) or step < 1:
+        raise core.error(f"the step is {step!r}. Make it a positive constant.")
+    start, stop = scalar_value(core, "the lower bound", lower), scalar_value(core, "the upper bound", upper)
+    passes: list[tuple[int | None, int]]  # The index, and the executions that the pass stands for.
+    if start is None or stop is None:
+        passes = [(None, 1)]
+    elif not (values := range(start, stop, step)):
+        passes = [(None, 0)]
+    elif core.dry and len(values) > 2:
+        passes = [(values[0], len(values) - 1), (values[-1], 1)]  # An offset that is in range at both ends always is.
+    else:
+        passes = [(value, 1) for value in values]
+    with _looping(core):
+        for n, (value, repeats) in enumerate(passes):
+            with _iteration(core, n == 0, repeats):
+                yield VirtualRegister(value, frozen=True)
+
+
+def dynamic_range(start: Any, stop: Any = None, step: int = 1) -> Iterator[VirtualRegister]:
+    return _indices("nl.dynamic_range", *((0, start) if stop is None else (start, stop)), step)
+
+
+def fori_loop(lower: Any, upper: Any, body_fun: Callable[[VirtualRegister], Any], step: int = 1) -> None:
+    for index in _indices("nl.fori_loop", lower, upper, step):
+        if body_fun(index) is not None:
+            raise broken("nl.fori_loop", "the body cannot return a value. Keep state in a tile made before the loop.")
+
+
+def while_loop(init: VirtualRegister, body_fun: Callable[[VirtualRegister], VirtualRegister]) -> None:
+    core = _enter("nl.while_loop")
+
+    def tested(condition: Any) -> int | None:
+        if not isinstance(condition, VirtualRegister):
+            raise broken("nl.while_loop", f"the condition is {condition!r}. Pass a register, and return one.")
+        return scalar_value(core, "the condition", condition)
+
+    value = tested(init)
+    with _looping(core):
+        with _iteration(core, True, int(value != 0)):
+            following = tested(body_fun(VirtualRegister(value)))
+        while value and following and not core.dry:
+            with _iteration(core, False):
+                following = tested(body_fun(VirtualRegister(following)))
+
+
+@contextlib.contextmanager
+def no_reorder() -> Iterator[None]:
+    core = current("nl.no_reorder")
+    before, core.ordered = core.ordered, True
+    try:
+        yield
+    finally:
+        core.ordered = before

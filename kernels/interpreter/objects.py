@@ -1,0 +1,52 @@
+"""The values other than tensors that kernels handle."""
+
+from typing import Any, NamedTuple, NoReturn
+
+from maxtrn.kernels.interpreter.errors import broken
+
+
+class NKIObject:
+    """The base of a kernel's own classes. A subclass acts as a dataclass whether or not it is declared one."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        fields = getattr(type(self), "__annotations__", {})
+        if len(args) > len(fields):
+            raise TypeError(f"{type(self).__name__} has {len(fields)} fields but was given {len(args)} values")
+        vars(self).update({name: getattr(self, name, None) for name in fields})
+        vars(self).update(zip(fields, args, strict=False), **kwargs)
+        getattr(self, "__post_init__", lambda: None)()
+
+
+class DynamicSlice(NamedTuple):
+    """`nl.ds`. The start may be a register."""
+
+    start: Any
+    size: int
+
+
+class VirtualRegister(NKIObject):
+    """An integer on the chip. `value` is None where a dry run cannot know it."""
+
+    def __init__(self, value: int | None = None, written: bool = True, frozen: bool = False) -> None:
+        self.value, self.written, self.frozen = value, written, frozen
+
+    def __repr__(self) -> str:
+        return "a register"
+
+    def _unknown(self, *others: Any) -> NoReturn:
+        raise broken(
+            "register",
+            "its value is not known while the kernel is built, so Python cannot test it or compute with it. "
+            "Use it as an index or a scalar_offset, or in nl.fori_loop or nl.while_loop.",
+        )
+
+    __bool__ = __int__ = __index__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _unknown
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = __mod__ = _unknown
+    __hash__ = object.__hash__
+
+
+class NkiInstruction(NKIObject):
+    """What an instruction returns. The interpreter keeps program order, so every dependency already holds."""
+
+    def depends_on(self, *producers: "NkiInstruction") -> "NkiInstruction":
+        return self

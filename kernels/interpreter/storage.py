@@ -1,0 +1,51 @@
+"""One allocation: its bytes, what has been written to it, and when it was in use."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from maxtrn.kernels.interpreter.constants import ON_CHIP, MemoryRegion
+from maxtrn.kernels.interpreter.dtypes import ITEMSIZE
+from maxtrn.kernels.interpreter.errors import Site, site
+
+# What a byte holds. The bits beside WRITTEN decide whether a matmul may add to it.
+UNWRITTEN = 0
+WRITTEN = 1
+SUMMED = WRITTEN | 2  # By the tensor engine.
+ZEROED = WRITTEN | 4  # By a memset of zero.
+
+# Core, whether it wrote, and in bytes: offset, shape, strides, element size.
+Access = tuple[int, bool, int, tuple[int, ...], tuple[int, ...], int]
+
+
+@functools.lru_cache(maxsize=4096)
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class Storage:
+    data: np.ndarray | None = None  # Bytes. A dry run has none.
+    mark: int | None = UNWRITTEN  # What every byte holds, or None once they differ.
+    marks: np.ndarray | None = None  # What each byte holds, once they differ. A dry run has none.
+    written_bytes = 0  # Repeats included. It lets a dry run see that an output cannot be complete.
+    first = last = 0  # The core's clock at the first and last use.
+    born = 0  # The core's clock at allocation.
+    expired = False  # It belongs to the body of a dynamic loop that has ended.
+    address: tuple[int, int] | None = None  # Partition and byte, if the kernel placed it.
+    # For shared HBM under two cores: the instruction and line of each access since the last barrier.
+    accesses: dict[Access, tuple[str, Site]] | None = None
+
+    def __init__(self, shape: tuple[int, ...], dtype: str, buffer: MemoryRegion, name: Any = "") -> None:
+        self.shape, self.dtype, self.buffer, self.name = shape, dtype, buffer, name
+        self.strides = dense_strides(shape)
+        self.on_chip = buffer in ON_CHIP
+        self.row_bytes = self.strides[0] * ITEMSIZE[dtype]  # On chip, the bytes in a partition.
+        self.pitch = self.row_bytes  # Between partitions in `data`; placed tiles lie in one wider array.
+        self.nbytes = self.row_bytes * shape[0]
+        self.site = site()
+
+    def __str__(self) -> str:
+        name = f" {self.name!r}" if self.name else ""
+        return f"the {self.buffer.name} tensor{name} {self.dtype}{list(self.shape)} from line {self.site[1]}"

@@ -1,0 +1,280 @@
+"""`NkiTensor`: a strided view of an allocation. Views hold no data, so a dry run uses the same ones."""
+
+import builtins
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from maxtrn.kernels.interpreter import dtypes
+from maxtrn.kernels.interpreter.constants import SBUF
+from maxtrn.kernels.interpreter.errors import broken
+from maxtrn.kernels.interpreter.objects import DynamicSlice, NKIObject, VirtualRegister
+from maxtrn.kernels.interpreter.shapes import integer, rearrangement, resolved, restrided, span, window
+from maxtrn.kernels.interpreter.storage import Storage, dense_strides
+
+
+class Indirection(NamedTuple):
+    """An offset known only at run time: `index` times `stride` elements."""
+
+    index: "NkiTensor | VirtualRegister"
+    stride: int
+    extent: int  # The size of the axis that is indexed.
+    per_row: bool  # One index for each row of the view, in place of one for all of it.
+
+
+class NkiTensor(NKIObject):
+    """`strides` and `offset` are in elements. On chip, axis 0 is the partition axis."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        offset: int,
+        dtype: str,
+        indirection: Indirection | None = None,
+    ) -> None:
+        self.storage, self.buffer, self.dtype, self.indirection = storage, storage.buffer, dtype, indirection
+        self.shape, self.strides, self.offset = shape, strides, offset
+        self.size = math.prod(shape)
+
+    @classmethod
+    def of(cls, storage: Storage) -> "NkiTensor":
+        return cls(storage, storage.shape, storage.strides, 0, storage.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def name(self) -> str:
+        return self.storage.name
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)} in {self.buffer.name}"
+
+    def is_indirect(self) -> bool:
+        return self.indirection is not None
+
+    def is_contiguous(self) -> bool:
+        axes = list(zip(self.shape, self.strides, dense_strides(self.shape), strict=True))
+        return all(size == 1 or stride == dense for size, stride, dense in axes[self.storage.on_chip :])
+
+    def get_pattern(self) -> list[list[int]]:
+        return [[stride, size] for stride, size in zip(self.strides, self.shape, strict=True)]
+
+    def _view(self, shape: Sequence[int], strides: Sequence[int]) -> "NkiTensor":
+        return NkiTensor(self.storage, tuple(shape), tuple(strides), self.offset, self.dtype, self.indirection)
+
+    def _pinned(self) -> bool:
+        """Whether axis 0 must stay as it is."""
+        return self.storage.on_chip or bool(self.indirection and self.indirection.per_row)
+
+    def _axis(self, what: str, dim: Any, free: bool = True, extra: int = 0) -> int:
+        rank = self.ndim + extra
+        if not -rank <= integer(dim, what) < rank:
+            raise broken(what, f"{self} has no axis {dim}. Name one below {rank}.")
+        if free and dim % rank == 0 and self._pinned():
+            raise broken(what, f"a view cannot change the partition axis of {self}. Move data with an instruction.")
+        return dim % rank
+
+    def __getitem__(self, key: Any) -> "NkiTensor":
+        keys = key if type(key) is tuple else (key,)
+        if Ellipsis in keys:
+            at = keys.index(Ellipsis)
+            keys = keys[:at] + (builtins.slice(None),) * (len(self.shape) - len(keys) + 1) + keys[at + 1 :]
+        if len(keys) > len(self.shape):
+            raise broken("indexing", f"{len(keys)} indices are too many for {self}. Give one for each axis.")
+        on_chip, offset, indirection = self.storage.on_chip, self.offset, self.indirection
+        shape: list[int] = []
+        strides: list[int] = []
+        for axis, index in enumerate(keys):
+            size, stride = self.shape[axis], self.strides[axis]
+            if type(index) is builtins.slice:
+                start, count, step = window(index, size, axis)
+            else:
+                at, count = (index.start, index.size) if type(index) is DynamicSlice else (index, None)
+                if isinstance(at, (VirtualRegister, NkiTensor)):
+                    indirection, at = self._indirection("indexing", at, axis, False, indirection), 0
+                start, count, step = window(at if count is None else DynamicSlice(at, count), size, axis)
+                if type(index) is not DynamicSlice and (axis or not on_chip):
+                    count = 0
+            if axis == 0 and count != size:
+                if on_chip and step != 1 and count > 1:
+                    raise broken("indexing", "partitions cannot be strided. Take a consecutive range of them.")
+                if indirection and indirection.per_row:
+                    raise broken("indexing", "an indirect axis cannot be sliced. Slice the indices instead.")
+            offset += start * stride
+            if count:
+                shape.append(count)
+                strides.append(stride * step if count > 1 else stride)
+        shape += self.shape[len(keys) :]
+        strides += self.strides[len(keys) :]
+        if len(shape) <= on_chip:
+            shape.append(1)
+            strides.append(1)
+        return NkiTensor(self.storage, tuple(shape), tuple(strides), offset, self.dtype, indirection)
+
+    def _along(self, what: str, dim: int, index: Any) -> "NkiTensor":
+        return self[(builtins.slice(None),) * self._axis(what, dim, free=False) + (index,)]
+
+    def slice(self, dim: int, start: int, end: int, step: int = 1) -> "NkiTensor":
+        return self._along("slice", dim, builtins.slice(start, end, step))
+
+    def select(self, dim: int, index: Any) -> "NkiTensor":
+        return self._along("select", dim, index)
+
+    def _indirection(self, what: str, index: Any, dim: int, per_row: bool, earlier: Indirection | None) -> Indirection:
+        if earlier:
+            raise broken(what, "a view takes only one run-time index. Combine the indices into one.")
+        if per_row and (dim != 0 or self.storage.on_chip):
+            raise broken(what, "a vector of indices works only on axis 0 of an HBM tensor. Reshape the tensor.")
+        dim = self._axis(what, dim, free=not per_row)
+        if per_row or not isinstance(index, VirtualRegister):
+            if not isinstance(index, NkiTensor) or index.buffer is not SBUF or index.dtype not in dtypes.INTEGERS:
+                raise broken(what, f"a run-time index must be an integer tile in SBUF, not {index}. Load it first.")
+            if not per_row and index.size != 1:
+                raise broken(what, f"a scalar index has one element, but this is {index}. Use vector_select for rows.")
+        return Indirection(index, self.strides[dim], self.shape[dim], per_row)
+
+    def vector_select(self, dim: int, vector_offset: "NkiTensor") -> "NkiTensor":
+        indirection = self._indirection("vector_select", vector_offset, dim, True, self.indirection)
+        shape = (vector_offset.shape[0], *self.shape[1:])
+        return NkiTensor(self.storage, shape, self.strides, self.offset, self.dtype, indirection)
+
+    def permute(self, dims: Sequence[int]) -> "NkiTensor":
+        if sorted(dims) != list(range(self.ndim)):
+            raise broken("permute", f"{dims} is not an order of the axes of {self}. Name each axis once.")
+        if dims[0]:
+            self._axis("permute", 0)
+        return self._view([self.shape[dim] for dim in dims], [self.strides[dim] for dim in dims])
+
+    def _single(self, what: str, dim: int) -> int:
+        dim = self._axis(what, dim)
+        if self.shape[dim] != 1:
+            raise broken(what, f"axis {dim} of {self} must have size 1. Slice it, or add one with expand_dim.")
+        return dim
+
+    def broadcast(self, dim: int, size: int) -> "NkiTensor":
+        shape, strides = list(self.shape), list(self.strides)
+        dim = self._single("broadcast", dim)
+        shape[dim], strides[dim] = size, 0
+        return self._view(shape, strides)
+
+    def _respan(self, what: str, start: int, stop: int, sizes: Sequence[int]) -> "NkiTensor":
+        """Give axes `start` to `stop` the shape `sizes`."""
+        sizes = resolved(sizes, math.prod(self.shape[start:stop]), what)
+        if start == 0 and self._pinned():
+            if sizes[:1] != self.shape[:1]:
+                self._axis(what, 0)
+            start, sizes = 1, sizes[1:]
+        strides = restrided(self.shape[start:stop], self.strides[start:stop], sizes)
+        if strides is None:
+            raise broken(what, f"{self} with strides {self.strides} is not contiguous enough. Copy it first.")
+        shape = self.shape[:start] + sizes + self.shape[stop:]
+        if len(shape) <= self.storage.on_chip:
+            raise broken(what, "a tile needs a partition axis and a free axis. Keep a second axis of size 1.")
+        return self._view(shape, self.strides[:start] + strides + self.strides[stop:])
+
+    def reshape(self, shape: Sequence[int]) -> "NkiTensor":
+        return self._respan("reshape", 0, self.ndim, shape)
+
+    def reshape_dim(self, dim: int, shape: Sequence[int]) -> "NkiTensor":
+        dim = self._axis("reshape_dim", dim, free=len(shape) > 1)
+        return self._respan("reshape_dim", dim, dim + 1, shape)
+
+    def flatten_dims(self, start_dim: int, end_dim: int) -> "NkiTensor":
+        start, end = self._axis("flatten_dims", start_dim), self._axis("flatten_dims", end_dim)
+        return self._respan("flatten_dims", start, end + 1, (-1,))
+
+    def expand_dim(self, dim: int) -> "NkiTensor":
+        dim = self._axis("expand_dim", dim, extra=1)
+        return self._respan("expand_dim", dim, dim, (1,))
+
+    def squeeze_dim(self, dim: int) -> "NkiTensor":
+        dim = self._single("squeeze_dim", dim)
+        return self._respan("squeeze_dim", dim, dim + 1, ())
+
+    def rearrange(
+        self, src_pattern: tuple, dst_pattern: tuple, fixed_sizes: dict[str, int] | None = None
+    ) -> "NkiTensor":
+        split, order, merged = rearrangement(self.shape, src_pattern, dst_pattern, fixed_sizes or {})
+        return self.reshape(split).permute(order).reshape(merged)
+
+    def view(self, dtype: str) -> "NkiTensor":
+        old, new = dtypes.ITEMSIZE[self.dtype], dtypes.ITEMSIZE[dtypes.checked(dtype, "view")]
+        if self.indirection:
+            raise broken("view", "an indirect view cannot change type. Call view before indexing.")
+        if old == new:
+            return NkiTensor(self.storage, self.shape, self.strides, self.offset, dtype)
+        counts = (self.offset, self.shape[-1], *self.strides[:-1])
+        if (self.strides[-1] != 1 and self.shape[-1] > 1) or any(count * old % new for count in counts):
+            raise broken("view", f"the last axis of {self} must be contiguous and hold whole {dtype}s. Copy it first.")
+        offset, last, *strides = (count * old // new for count in counts)
+        return NkiTensor(self.storage, (*self.shape[:-1], last), (*strides, 1), offset, dtype)
+
+    reinterpret_cast = view
+
+    def ap(
+        self,
+        pattern: Sequence[Sequence[int]],
+        offset: int | None = None,
+        scalar_offset: Any = None,
+        vector_offset: Any = None,
+        indirect_dim: int = 0,
+        dtype: str | None = None,
+    ) -> "NkiTensor":
+        """`pattern` is [[stride, count], ...] over the whole allocation, flattened."""
+        dtype = dtypes.checked(dtype or self.dtype, "ap")
+        old, new = dtypes.ITEMSIZE[self.dtype], dtypes.ITEMSIZE[dtype]
+        try:
+            strides, shape = zip(*[map(operator.index, pair) for pair in pattern], strict=True)
+        except (TypeError, ValueError):
+            shape = ()
+        if len(shape) <= self.storage.on_chip or min(shape) < 1:
+            raise broken("ap", f"{pattern} is no pattern. Give [[stride, count], ...], with two or more on chip.")
+        if offset is not None and self.offset:
+            raise broken(
+                "ap",
+                "AWS documents an offset on a sliced view both as adding to the slice's and as replacing it. "
+                "Call ap on the whole tensor, or leave the offset out.",
+            )
+        offset = self.offset * old // new if offset is None else integer(offset, "ap")
+        indirection = self.indirection
+        for index, per_row in ((scalar_offset, False), (vector_offset, True)):
+            if index is not None:
+                indirection = self._indirection("ap", index, indirect_dim, per_row, indirection)
+                indirection = indirection._replace(stride=indirection.stride * old // new)
+        if self.storage.on_chip:
+            row = self.storage.row_bytes // new
+            if strides[0] != row and shape[0] > 1:
+                raise broken("ap", f"the first stride steps over one partition, so make it {row}, not {strides[0]}.")
+            strides = (row, *strides[1:])
+        view = NkiTensor(self.storage, shape, strides, offset, dtype, indirection)
+        if not indirection and not inside(view):
+            raise broken("ap", f"{pattern} at offset {offset} reaches outside {self.storage}. Shorten the pattern.")
+        return view
+
+    def indirect(self, index: "NkiTensor", num_elem: int | None = None) -> NoReturn:
+        raise broken("indirect", "the interpreter does not implement tensor indirection. Use nisa.nc_n_gather.")
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise broken("assignment", "instructions write into their dst. Pass the view as dst, as in nisa.tensor_copy.")
+
+    def _arithmetic(self, *others: Any) -> NoReturn:
+        raise broken("arithmetic", "Python's operators do not work on tensors. Use nisa.tensor_tensor or nl.add.")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _arithmetic
+    __matmul__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _arithmetic
+
+
+def inside(view: NkiTensor) -> bool:
+    """Whether a view stays within its allocation, and on chip each row within its own partition."""
+    storage, itemsize = view.storage, dtypes.ITEMSIZE[view.dtype]
+    if not storage.on_chip:
+        low, high = span(view.offset, view.shape, view.strides)
+        return low >= 0 and high < storage.nbytes // itemsize
+    partition, column = divmod(view.offset, view.strides[0])
+    low, high = span(column, view.shape[1:], view.strides[1:])
+    return low >= 0 and high < view.strides[0] and 0 <= partition <= storage.shape[0] - view.shape[0]
