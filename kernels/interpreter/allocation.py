@@ -55,10 +55,10 @@ def _place(core: Core, storage: Storage, address: Any) -> None:
             f"{storage} ends at byte {start + storage.row_bytes:,} of a partition, "
             f"but {core.chip.name} has {room:,} usable. Tile its free axes.",
         )
-    storage.born = core.clock
-    core.tiles.append(storage)
+    storage.life.born = core.clock
+    core.tiles.append(storage.life)
     if address is not None:
-        storage.address = (partition, start)
+        storage.address, storage.life.start = (partition, start), start
         if not core.dry:
             # Placed tiles share bytes, so one that overlaps another spoils it as it would on the chip.
             if buffer not in core.arenas:

@@ -11,6 +11,7 @@ from maxtrn.kernels.interpreter.allocation import ndarray
 from maxtrn.kernels.interpreter.constants import ON_CHIP
 from maxtrn.kernels.interpreter.core import Core, instruction
 from maxtrn.kernels.interpreter.dtypes import FLOATS, ITEMSIZE
+from maxtrn.kernels.interpreter.errors import broken
 from maxtrn.kernels.interpreter.isa import checks
 from maxtrn.kernels.interpreter.isa.activations import activation
 from maxtrn.kernels.interpreter.isa.elementwise import reciprocal, tensor_scalar, tensor_tensor
@@ -21,8 +22,8 @@ from maxtrn.kernels.interpreter.operators import ACTIVATIONS, ARITHMETIC, BITVEC
 from maxtrn.kernels.interpreter.tensor import NkiTensor
 
 # AWS builds these from several instructions and does not say which. Here each counts as one, under its own name.
-_COMPOSITE_UNARY = ("sin", "cos", "tan", "ceil", "floor", "trunc", "negative", "logical_not")
-_COMPOSITE_BINARY = ("divide", "fmod", "mod")
+_COMPOSITE = ("sin", "cos", "tan", "ceil", "floor", "trunc", "negative", "logical_not")
+_DIVISIONS = ("divide", "fmod", "mod")
 _REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
@@ -50,7 +51,7 @@ def _result(name: str, dtype: str | None, *inputs: Any) -> NkiTensor:
 
 def _unary(name: str, x: NkiTensor, dtype: str | None = None) -> NkiTensor:
     result = _result(name, dtype, x)
-    if name in _COMPOSITE_UNARY:
+    if name in _COMPOSITE:
         _composite(name)(result, getattr(np, name), x)
     elif name == "reciprocal":
         reciprocal(result, x)
@@ -65,9 +66,11 @@ def _binary(name: str, x: Any, y: Any, dtype: str | None = None) -> NkiTensor:
     # Only these two are documented to take one value for each partition.
     by_row = name in ("abs_max", "abs_min") and isinstance(x, NkiTensor) and getattr(y, "size", 0) == x.shape[0]
     result = _result(name, dtype, x, 0 if by_row else y)
-    if name in _COMPOSITE_BINARY:
-        _composite(name)(result, getattr(np, name), x, y)
-    elif isinstance(x, checks.NUMBERS):
+    if name in _DIVISIONS:
+        raise broken(f"nl.{name}", "the chip has no instruction for it. Multiply by nl.reciprocal of the divisor.")
+    if name == "power" and not (isinstance(x, NkiTensor) and isinstance(y, NkiTensor)):
+        raise broken("nl.power", "AWS's compiler takes no constant here. Fill a tile with nl.full.")
+    if isinstance(x, checks.NUMBERS):
         tensor_scalar(result, y, Token(name), x, reverse0=True)
     elif by_row or isinstance(y, checks.NUMBERS):
         tensor_scalar(result, x, Token(name), y)
@@ -110,7 +113,7 @@ def rms_norm(
 ) -> NkiTensor:
     _, grouped = _groups("rms_norm", x, axis)
     if compute_dtype not in (None, "float32"):
-        raise operands("nl.rms_norm", ()).error("the interpreter computes this only in fp32. Drop compute_dtype.")
+        raise broken("nl.rms_norm", "the interpreter computes this only in fp32. Drop compute_dtype.")
 
     def normalized(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
         squares = np.square(grouped(values)).sum(1, keepdims=True)
@@ -127,8 +130,8 @@ def where(condition: NkiTensor, x: Any, y: Any, dtype: str | None = None) -> Nki
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: functools.partial(_unary, name) for name in (*ACTIVATIONS, *_COMPOSITE_UNARY, "invert")},
-    **{name: functools.partial(_binary, name) for name in (*ARITHMETIC, *BITVEC, *_COMPOSITE_BINARY, "power")},
+    **{name: functools.partial(_unary, name) for name in (*ACTIVATIONS, *_COMPOSITE, "invert")},
+    **{name: functools.partial(_binary, name) for name in (*ARITHMETIC, *BITVEC, *_DIVISIONS, "power")},
     **{name: functools.partial(_reduction, name) for name in (*_REDUCTIONS, "mean", "var", "all")},
     "softmax": softmax,
     "rms_norm": rms_norm,

@@ -11,9 +11,9 @@ import numpy as np
 
 from maxtrn.kernels.interpreter.chips import Chip
 from maxtrn.kernels.interpreter.constants import TRN1, Engine, MemoryRegion, NcVersion
-from maxtrn.kernels.interpreter.errors import KernelError, broken
+from maxtrn.kernels.interpreter.errors import KernelError, Site, broken
 from maxtrn.kernels.interpreter.objects import NkiInstruction
-from maxtrn.kernels.interpreter.storage import Storage
+from maxtrn.kernels.interpreter.storage import Lifetime, Storage
 
 
 class Core:
@@ -25,12 +25,13 @@ class Core:
         self.lnc = lnc  # None if the launch had no brackets.
         self.shared = shared  # Allocations in shared HBM, in order. Both cores hold the one list.
         self.shared_count = 0
-        self.tiles: list[Storage] = []
+        self.tiles: list[Lifetime] = []
         self.arenas: dict[MemoryRegion, np.ndarray] = {}  # The bytes behind tiles placed by address.
         self.accumulators: dict[Engine, np.ndarray] = {}  # fp32 [128, 1]; absent while undefined.
         self.instruction = ""
         self.clock = 0
         self.loops: list[tuple[int, int]] = []  # The clock at the start and end of each dynamic loop.
+        self.trips: list[tuple[int, Site]] = []  # How often each dynamic loop ran, where that is known.
         self.ordered = False  # Inside nl.no_reorder.
         self.counted = 1  # 0 while a dynamic loop repeats its body.
         self.weight = 1  # How many executions the current instruction stands for.

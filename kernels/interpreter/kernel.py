@@ -15,7 +15,8 @@ from maxtrn.kernels.interpreter.core import Core, running
 from maxtrn.kernels.interpreter.dtypes import NUMPY
 from maxtrn.kernels.interpreter.errors import Site, broken
 from maxtrn.kernels.interpreter.lockstep import run_cores
-from maxtrn.kernels.interpreter.memory import contents, first_unwritten
+from maxtrn.kernels.interpreter.loops import check_trips
+from maxtrn.kernels.interpreter.memory import contents, unwritten
 from maxtrn.kernels.interpreter.races import check_races
 from maxtrn.kernels.interpreter.report import Output, Report, summarize
 from maxtrn.kernels.interpreter.storage import Storage
@@ -41,6 +42,10 @@ class Kernel:
                 "Use 1 or 2, and loop over the rest inside the kernel.",
             )
         return Kernel(self.function, int(lnc))
+
+    def with_schedule(self, edges: Any) -> "Kernel":
+        """A schedule orders independent instructions, which changes no result."""
+        return self
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Kernel) and (self.function, self.lnc) == (other.function, other.lnc)
@@ -123,6 +128,7 @@ def _launch(kernel: Kernel, args: tuple, kwargs: dict[str, Any], dry: bool) -> t
     where = (code.co_filename, code.co_firstlineno) if code else None
     if any(_mapped(_identity, other) != _mapped(_identity, result) for other in others):
         raise broken(name, "the two cores return different tensors. Return the same shared_hbm ones from both.", where)
+    check_trips(cores[0], cores[-1])
     for storage in (*shared, *(storage for _, storage in inputs)):
         check_races(storage)
     report = summarize(cores, _mapped(lambda value: _output(value, name, where), result))
@@ -144,9 +150,6 @@ def _output(value: Any, name: str, where: Site | None) -> Output | None:
         return None
     if not isinstance(value, NkiTensor) or value.buffer is not SHARED_HBM or value.indirection:
         raise broken(name, f"it returns {value!r}, but outputs must be in nl.shared_hbm. Copy it there.", where)
-    storage, dtype = value.storage, NUMPY[value.dtype]
-    too_few = storage.mark is None and storage.marks is None and storage.written_bytes < value.size * dtype.itemsize
-    if too_few or first_unwritten(value):
-        first = "" if storage.data is None else f", first at {first_unwritten(value)}"
-        raise broken(name, f"it returns {storage} with elements unwritten{first}. Write all of it.", storage.site)
-    return Output(value.shape, dtype)
+    if gap := unwritten(value):
+        raise broken(name, f"it returns {value.storage} with {gap}. Write all of it.", value.storage.site)
+    return Output(value.shape, NUMPY[value.dtype])

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from maxtrn.kernels.interpreter.allocation import holding, ndarray
-from maxtrn.kernels.interpreter.constants import HBM, ON_CHIP, PSUM, SBUF, SHARED_HBM, MemoryRegion
+from maxtrn.kernels.interpreter.constants import HBM, ON_CHIP, PSUM, SBUF, MemoryRegion
 from maxtrn.kernels.interpreter.core import Core, current, instruction
 from maxtrn.kernels.interpreter.dtypes import NUMPY
 from maxtrn.kernels.interpreter.isa import checks
 from maxtrn.kernels.interpreter.isa.dma import count_transfer, dma_copy
 from maxtrn.kernels.interpreter.isa.elementwise import fill, memset, tensor_copy
-from maxtrn.kernels.interpreter.isa.matmul import nc_matmul, nc_transpose
+from maxtrn.kernels.interpreter.isa.matmul import nc_matmul, nc_transpose, transposed_type
 from maxtrn.kernels.interpreter.isa.search import nc_n_gather
 from maxtrn.kernels.interpreter.memory import compute, read, write
 from maxtrn.kernels.interpreter.objects import DynamicSlice
@@ -40,12 +40,9 @@ def _cast(x: NkiTensor, dtype: str | None) -> NkiTensor:
 
 @instruction(label="nl.full")
 def _fill_hbm(core: Core, dst: NkiTensor, value: Any) -> None:
-    if dst.buffer is not SHARED_HBM or core.index == 0:
-        accesses, dst.storage.accesses = dst.storage.accesses, None  # It is part of the allocation, so no race.
-        fill(core, dst, value)
-        dst.storage.accesses = accesses
-        core.hbm_bytes += dst.storage.nbytes * core.weight
-        core.dma_bytes += dst.storage.nbytes * core.weight
+    fill(core, dst, value)
+    core.hbm_bytes += dst.storage.nbytes * core.weight
+    core.dma_bytes += dst.storage.nbytes * core.weight
 
 
 def full(shape: Any, fill_value: Any, dtype: str, buffer: MemoryRegion = SBUF, name: str = "") -> NkiTensor:
@@ -108,13 +105,14 @@ def load_transpose2d(src: NkiTensor, dtype: str | None = None) -> NkiTensor:
 def transpose(x: NkiTensor, dtype: str | None = None) -> NkiTensor:
     core = operands("nl.transpose", (SBUF,), x=x)
     checks.within(core, "the number of axes", x.ndim, 2, 2)
-    nc_transpose(result := ndarray(x.shape[::-1], x.dtype, PSUM), x)
-    return _cast(result, dtype)
+    nc_transpose(result := ndarray(x.shape[::-1], transposed_type(core, x.dtype), PSUM), x)
+    return _cast(result, dtype or x.dtype)
 
 
 def matmul(x: NkiTensor, y: NkiTensor, transpose_x: bool = False) -> NkiTensor:
-    operands("nl.matmul", (SBUF,), x=x, y=y)
-    x = x if transpose_x else copy(transpose(x))
+    core = operands("nl.matmul", (SBUF,), x=x, y=y)
+    if not transpose_x:
+        raise core.error("AWS's compiler needs transpose_x=True. Pass x as [K, M] and set it.")
     nc_matmul(result := ndarray((checks.free(x), checks.free(y)), "float32", PSUM), x, y, accumulate=False)
     return result
 

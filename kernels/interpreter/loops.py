@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from maxtrn.kernels.interpreter.core import Core, current
-from maxtrn.kernels.interpreter.errors import broken
+from maxtrn.kernels.interpreter.errors import broken, site
 from maxtrn.kernels.interpreter.isa.registers import scalar_value
 from maxtrn.kernels.interpreter.objects import VirtualRegister
 
@@ -53,6 +53,8 @@ def _indices(what: str, lower: Any, upper: Any, step: Any) -> Iterator[VirtualRe
         passes = [(values[0], len(values) - 1), (values[-1], 1)]  # An offset that is in range at both ends always is.
     else:
         passes = [(value, 1) for value in values]
+    if start is not None and stop is not None:
+        core.trips.append((len(range(start, stop, step)), site()))
     with _looping(core):
         for n, (value, repeats) in enumerate(passes):
             with _iteration(core, n == 0, repeats):
@@ -78,12 +80,23 @@ def while_loop(init: VirtualRegister, body_fun: Callable[[VirtualRegister], Virt
         return scalar_value(core, "the condition", condition)
 
     value = tested(init)
+    trips = int(value != 0)
     with _looping(core):
-        with _iteration(core, True, int(value != 0)):
+        with _iteration(core, True, trips):
             following = tested(body_fun(VirtualRegister(value)))
         while value and following and not core.dry:
             with _iteration(core, False):
                 following = tested(body_fun(VirtualRegister(following)))
+            trips += 1
+    if not core.dry:
+        core.trips.append((trips, site()))
+
+
+def check_trips(first: Core, second: Core) -> None:
+    for (ours, where), (theirs, _) in zip(first.trips, second.trips, strict=False):
+        if ours != theirs:
+            problem = f"core 0 runs it {ours} times and core 1 runs it {theirs}. Give both cores the same bounds."
+            raise broken("dynamic loop", problem, where)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from maxtrn.kernels.interpreter.core import Core
 from maxtrn.kernels.interpreter.dtypes import ITEMSIZE, NUMPY, convert, fp32
 from maxtrn.kernels.interpreter.errors import site
 from maxtrn.kernels.interpreter.objects import VirtualRegister
-from maxtrn.kernels.interpreter.storage import UNWRITTEN, WRITTEN
+from maxtrn.kernels.interpreter.storage import WRITTEN
 from maxtrn.kernels.interpreter.tensor import NkiTensor, inside
 
 _EACH_BYTE = {1: 0x01, 2: 0x0101, 4: 0x01010101}
@@ -45,11 +45,15 @@ def marked(view: NkiTensor, mark: int) -> Any:
     return _marks(view) & bits == bits
 
 
-def first_unwritten(view: NkiTensor) -> list[int] | None:
+def unwritten(view: NkiTensor) -> str | None:
+    """Words for the part of `view` that nothing has written, if there is one."""
     written = marked(view, WRITTEN)
-    if written is None or np.all(written):
+    if written is None:
+        short = view.storage.written_bytes < view.size * ITEMSIZE[view.dtype] and view.is_contiguous()
+        return "unwritten elements" if short else None
+    if np.all(written):
         return None
-    return [int(index) for index in np.unravel_index(np.argmin(written), view.shape)]
+    return f"unwritten elements (first {[int(n) for n in np.unravel_index(np.argmin(written), view.shape)]})"
 
 
 def value_of(core: Core, index: Any) -> Any:
@@ -87,11 +91,11 @@ def settled(core: Core, view: NkiTensor, skip: bool = False) -> NkiTensor | None
 def _use(core: Core, view: NkiTensor, writing: bool) -> NkiTensor:
     if view.indirection:
         view = settled(core, view) or view
-    storage = view.storage
-    storage.last = core.clock
-    if not storage.first:
-        storage.first = core.clock
-    if storage.expired:
+    storage, life = view.storage, view.storage.life
+    life.last = core.clock
+    if not life.first:
+        life.first = core.clock
+    if life.expired:
         raise core.error(f"{storage} was made inside a dynamic loop that has ended. Allocate it before the loop.")
     if storage.accesses is not None and core.weight and not view.indirection:
         access = (core.index, writing, view.offset, view.shape, view.strides, ITEMSIZE[view.dtype])
@@ -104,10 +108,9 @@ def read(core: Core, view: NkiTensor) -> Any:
     """The elements of `view`, in its own shape and type, or None in a dry run."""
     view = _use(core, view, False)
     storage = view.storage
-    doubtful = storage.mark == UNWRITTEN or storage.marks is not None
-    if doubtful and core.weight and (element := first_unwritten(view)):
-        shared = ", and call nisa.core_barrier if the other core writes it" if storage.accesses is not None else ""
-        raise core.error(f"reads unwritten memory at {element} of a view of {storage}. Write it first{shared}.")
+    if not storage.mark and core.weight and (gap := unwritten(view)):
+        shared = ", and call nisa.core_barrier if the other core does" if storage.accesses is not None else ""
+        raise core.error(f"reads {gap} in a view of {storage}. Write them first{shared}.")
     return None if core.dry else contents(view)
 
 

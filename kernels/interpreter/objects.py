@@ -1,5 +1,6 @@
 """The values other than tensors that kernels handle."""
 
+import inspect
 from typing import Any, NamedTuple, NoReturn
 
 from maxtrn.kernels.interpreter.errors import broken
@@ -7,6 +8,12 @@ from maxtrn.kernels.interpreter.errors import broken
 
 class NKIObject:
     """The base of a kernel's own classes. A subclass acts as a dataclass whether or not it is declared one."""
+
+    def __init_subclass__(cls) -> None:
+        # AWS's compiler takes a bare `name = None` as a field, and its kernel library relies on that.
+        if not inspect.get_annotations(cls):
+            bare = [name for name, value in vars(cls).items() if value is None and not name.startswith("_")]
+            cls.__annotations__ = dict.fromkeys(bare, Any)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         fields = getattr(type(self), "__annotations__", {})

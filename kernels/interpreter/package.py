@@ -109,6 +109,7 @@ def _language() -> types.ModuleType:
         hbm=PRIVATE_HBM,
         bool_="bool",
         DType=str,
+        dtype=str,
         tile_size=TileSize(),
         is_hbm=lambda buffer: buffer in HBM,
         is_on_chip=lambda buffer: buffer in ON_CHIP,
@@ -163,5 +164,5 @@ def install() -> None:
             "typing": _module("nki.typing", "nki.typing", tensor=_Annotation),
             "collectives": _module("nki.collectives", "nki.collectives", ReplicaGroup=NKIObject),
         }
-        root = _module("nki", "nki", jit=kernel.jit, simulate=kernel.simulate, **children)
+        root = _module("nki", "nki", jit=kernel.jit, simulate=kernel.simulate, dtype=str, **children)
         sys.modules.update({module.__name__: module for module in (*children.values(), isa.constants, root)})

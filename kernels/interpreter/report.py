@@ -40,8 +40,9 @@ def _peak(core: Core, buffer: MemoryRegion) -> int:
     """The most bytes of a partition in use at once. A tile is live from its first use to its last."""
     unit = BANK_BYTES if buffer is PSUM else 1
     used = [tile for tile in core.tiles if tile.buffer is buffer and tile.first]
-    placed = max((-(-(tile.address[1] + tile.row_bytes) // unit) * unit for tile in used if tile.address), default=0)
-    tiles = [tile for tile in used if not tile.address]
+    top = max((tile.start + tile.row_bytes for tile in used if tile.start is not None), default=0)
+    placed = -(-top // unit) * unit
+    tiles = [tile for tile in used if tile.start is None]
     if not tiles:
         return placed
     born, first, last, size = np.array([(tile.born, tile.first, tile.last, tile.row_bytes) for tile in tiles]).T

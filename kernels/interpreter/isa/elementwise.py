@@ -18,7 +18,7 @@ _ENGINES = (Engine.vector, Engine.scalar, Engine.gpsimd)
 _BINARY = {**ARITHMETIC, **BITVEC, "power": None}
 _FLOAT_STEPS = {**ARITHMETIC, **UNARY}
 _BIT_STEPS = {**BITVEC, "invert": None}
-_STEPS = {**_FLOAT_STEPS, **_BIT_STEPS, "power": None}
+_STEPS = {**_FLOAT_STEPS, **_BIT_STEPS}
 _WIDE_INTEGERS = ("int32", "uint32")
 
 
@@ -78,6 +78,8 @@ def tensor_tensor(
 
 def _operand(core: Core, role: str, name: str, value: Any, partitions: int) -> None:
     if name in UNARY or name == "invert":
+        if name in ("square", "relu"):
+            core.needs(TRN3, f"nl.{name} in this instruction", "Use nisa.activation.")
         if value is not None and not (isinstance(value, checks.NUMBERS) and value == 0):
             raise core.error(f"nl.{name} is unary, so {role} has no effect. Pass None or 0.")
     elif name not in BITVEC:
@@ -110,7 +112,7 @@ def tensor_scalar(
         _operand(core, "operand1", second, operand1, dst.shape[0])
     elif operand1 is not None:
         raise core.error("operand1 is given without op1. Give both or neither.")
-    if first in ("rsqrt", "power"):
+    if first == "rsqrt":
         checks.engine(core, engine, (Engine.gpsimd,))
         checks.engine(core, Engine.gpsimd, _ENGINES, dst, data, operand0, operand1)
     else:

@@ -17,6 +17,11 @@ from maxtrn.kernels.interpreter.tensor import NkiTensor
 _WIDE = ("float32", "tfloat32")
 
 
+def transposed_type(core: Core, dtype: str) -> str:
+    """trn1 has no transpose mode, and its ordinary matmul writes only fp32."""
+    return "float32" if core.version is TRN1 else dtype
+
+
 def _check_types(core: Core, dst: NkiTensor, stationary: NkiTensor, moving: NkiTensor, transposing: bool) -> None:
     checks.typed(core, "stationary", stationary, FLOATS)
     checks.typed(core, "moving", moving, FLOATS)
@@ -25,8 +30,8 @@ def _check_types(core: Core, dst: NkiTensor, stationary: NkiTensor, moving: NkiT
         raise core.error(f"{pair[0]} cannot be multiplied with {pair[1]}. Cast one operand to the other's type.")
     if "float8_e4m3fn" in pair:
         core.needs(TRN3, "float8_e4m3fn", "Use nl.float8_e4m3.")
-    if transposing and core.version is not TRN1:
-        checks.typed(core, "dst of a transpose", dst, pair[:1])
+    if transposing:
+        checks.typed(core, f"dst of a transpose on {core.chip.name}", dst, (transposed_type(core, pair[0]),))
     elif dst.dtype != "float32":
         checks.typed(core, f"dst on {core.chip.name}", dst, ("float32", "bfloat16")[: 1 + (core.version is TRN3)])
 
@@ -143,16 +148,15 @@ def nc_transpose(core: Core, dst: NkiTensor, data: NkiTensor, engine: Engine = E
     checks.within(core, "the free size of data", width, PARTITIONS)
     checks.sized(core, "dst", dst, width, height)
     checks.engine(core, engine, (Engine.tensor, Engine.vector))
-    small = max(height, width) <= 32
-    if engine is Engine.vector or (engine is Engine.unknown and small and (data.buffer, dst.buffer) != (SBUF, PSUM)):
-        checks.within(core, "the longer side of a transpose on the vector engine", max(height, width), 32)
+    if engine is Engine.vector or (engine is Engine.unknown and dst.buffer is SBUF):
+        if max(height, width) > 32:
+            raise core.error(f"the vector engine transposes 32 by 32 at most, not {data}. Go from SBUF to a PSUM dst.")
         checks.typed(core, "dst", dst, (data.dtype,))
         compute(core, dst, np.transpose, data, raw=True)
         return
     checks.tile(core, "data of a transpose on the tensor engine", data, (SBUF,))
     checks.tile(core, "dst of a transpose on the tensor engine", dst, (PSUM,))
-    # trn1 has no transpose mode, and its ordinary matmul gives fp32.
-    checks.typed(core, "dst", dst, {data.dtype: None, "float32": None} if core.version is TRN1 else (data.dtype,))
+    checks.typed(core, f"dst on {core.chip.name}", dst, (transposed_type(core, data.dtype),))
     _check_bank(core, dst)
     values = read(core, data)
     write(core, dst, None if core.dry else _transposed(core, values), SUMMED)
