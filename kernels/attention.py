@@ -1,19 +1,30 @@
-"""Causal attention with grouped queries, over packed rows or a cache."""
+"""Attention with grouped queries, over packed rows or a cache.
 
-import dataclasses
+A back end's `run` is `attention` on one device. Context parallelism needs the two passes beneath it:
+
+- `forward(queries, keys, causal=, window=)` gives the output and the log-sum-exp of the scores
+  `[batch, length, heads]`, in fp32. A query that sees no key has the output 0, and a hugely negative log-sum-exp.
+- `backward(queries, (log_sum, row_sums, d_out), keys, causal=, window=)` gives dq, dk and dv in fp32.
+
+`keys` is `(k, v, segments)` and `queries` is `(q, segments, first)`. With a window, `first` `[1, length]` is the first
+key that each query may see; if `causal`, that is never more than `window - 1` before the query itself.
+"""
+
+import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
+import numpy as np
 
 from maxtrn.errors import InputError
 from maxtrn.kernels import blockwise
-from maxtrn.kernels.dispatch import Backend, choose
+from maxtrn.kernels.dispatch import choose
 from maxtrn.kernels.matmul import product
-from maxtrn.parallel.context import context_attention, row_sums
+from maxtrn.kernels.operation import Backend, Operation, Passes
+from maxtrn.kernels.remat import kept
+from maxtrn.parallel import context
 from maxtrn.parallel.layout import active_layout, per_device, shards
 from maxtrn.parallel.ordering import balance, is_balanced, unbalance
 
@@ -23,28 +34,21 @@ KEEPS_WEIGHTS_UP_TO = 256
 QUERY_BLOCK = 128
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class AttentionBackend(Backend):
-    """`run` is `attention` on one device. Context parallelism builds on the two passes beneath it.
-
-    `forward((q, segments), (k, v, segments), causal=)` gives the output and the log-sum-exp of the scores
-    `[batch, length, heads]`, in fp32. `backward((q, segments), (log_sum, row_sums, d_out), (k, v, segments),
-    causal=)` gives dq, dk and dv, where `row_sums` is the sum of `out * d_out` over a head.
-    """
-
-    forward: Callable[..., Any]
-    backward: Callable[..., Any]
-
-
-def attention(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> jax.Array:
-    """Let each token attend to itself and the earlier tokens of its segment.
+def attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, *, causal: bool = True, window: int | None = None
+) -> jax.Array:
+    """Let each token attend to the tokens of its segment: if `causal`, to itself and the earlier ones.
 
     Args:
         q: `[batch, length, heads, head_dim]`, as is the result.
         k, v: `[batch, length, kv_heads, head_dim]`.
-        segments: `[batch, length]` integers, equal within a document.
+        segments: `[batch, length]` integers, equal within a document, whose tokens are consecutive.
+        window: the most tokens that one sees, itself included.
     """
     heads, kv_heads, pieces = q.shape[2], k.shape[2], shards("heads")
+    if window is not None and (window < 1 or not causal):
+        raise InputError(f"A sliding window needs causal attention and at least 1 token, not {window=}, {causal=}.")
+    window = window if window and window < q.shape[1] else None
     if heads % pieces:
         raise InputError(f"mesh.tensor={pieces} does not divide model.heads={heads}. Choose a size that does.")
     if kv_heads % pieces:
@@ -53,15 +57,32 @@ def attention(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> 
     spread, axes = shards("seq") > 1, ("batch", "seq", "heads", None)
 
     def local(*arrays: jax.Array) -> jax.Array:
-        backend = choose("attention", *arrays)
-        if spread:
-            return context_attention(backend, active_layout.value.options.context_method, *arrays)
-        return backend(*arrays)
+        if not spread:
+            return choose(ATTENTION, *arrays, causal=causal, window=window)(*arrays, causal=causal, window=window)
+        own = choose(ATTENTION, *arrays, needs="mesh.context", causal=causal, window=window)
+        visiting = [x[:, : x.shape[1] // 2] for x in arrays] if causal else arrays
+        others = choose(ATTENTION, *visiting, needs="mesh.context", causal=False, window=window)
+        method = active_layout.value.options.context_method
+        return _by_passes(context.Plan(causal, window, own.passes, others.passes, method), *arrays)
 
     run = per_device(local, (axes, axes, axes, ("batch", "seq")), axes)
-    if is_balanced():
+    if is_balanced() or not causal:  # Without a causal mask, every order is as balanced as any other.
         return run(q, k, v, segments)
     return unbalance(run(*(balance(x, "heads", None) for x in (q, k, v)), balance(segments)), "heads", None)
+
+
+def from_passes(passes: Passes, *arrays: jax.Array, causal: bool, window: int | None) -> jax.Array:
+    """A back end's `run`, made of its two passes."""
+    return _by_passes(context.Plan(causal, window, passes), *arrays)
+
+
+def visible_keys(segments: jax.Array, queries: slice, keys: slice, causal: bool, window: int | None) -> jax.Array:
+    """`[batch, queries, keys]`: whether each of these queries sees each of these keys."""
+    places = jnp.arange(segments.shape[1])
+    visible, behind = segments[:, queries, None] == segments[:, None, keys], places[queries, None] - places[keys]
+    if causal:
+        visible &= behind >= 0
+    return visible & (behind < window) if window else visible
 
 
 def cached_attention(q: jax.Array, k: jax.Array, v: jax.Array, start: jax.Array) -> jax.Array:
@@ -71,15 +92,14 @@ def cached_attention(q: jax.Array, k: jax.Array, v: jax.Array, start: jax.Array)
     return _ungroup(out)
 
 
-def _xla(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> jax.Array:
+def _xla(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, *, causal: bool, window: int | None) -> Any:
     if (length := q.shape[1]) > KEEPS_WEIGHTS_UP_TO:
-        return _in_tiles(q, k, v, segments)
+        return from_passes(_IN_TILES, q, k, v, segments, causal=causal, window=window)
     q, k, v = _group(q, k.shape[2]), k.swapaxes(1, 2), v.swapaxes(1, 2)
     blocks = []
-    for start in range(0, length, QUERY_BLOCK):
-        stop = min(start + QUERY_BLOCK, length)
-        causal = jnp.arange(start, stop)[:, None] >= jnp.arange(stop)
-        visible = causal & (segments[:, start:stop, None] == segments[:, None, :stop])
+    for start in range(0, length, QUERY_BLOCK if causal else length):
+        stop = start + QUERY_BLOCK if causal else length
+        visible = visible_keys(segments, slice(start, stop), slice(stop), causal, window)
         blocks.append(_attend(q[:, :, :, start:stop], k[:, :, :stop], v[:, :, :stop], visible))
     return _ungroup(jnp.concatenate(blocks, axis=3))
 
@@ -110,7 +130,7 @@ def _attend_forward(q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array
 
 def _attend_backward(saved: Any, d_out: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, None]:
     q, k, v, weights, out = saved
-    d_scores = weights * (product("bhgqd,bhkd->bhgqk", d_out, v) - row_sums(out, d_out)[..., None])
+    d_scores = weights * (product("bhgqd,bhkd->bhgqk", d_out, v) - context.row_sums(out, d_out)[..., None])
     return (
         product("bhgqk,bhkd->bhgqd", d_scores, k).astype(q.dtype),
         product("bhgqk,bhgqd->bhkd", d_scores, q).astype(k.dtype),
@@ -122,24 +142,31 @@ def _attend_backward(saved: Any, d_out: jax.Array) -> tuple[jax.Array, jax.Array
 _attend.defvjp(_attend_forward, _attend_backward)
 
 
-@jax.custom_vjp
-def _in_tiles(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> jax.Array:
-    return _in_tiles_forward(q, k, v, segments)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _by_passes(plan: context.Plan, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> jax.Array:
+    return _by_passes_forward(plan, q, k, v, segments)[0]
 
 
-def _in_tiles_forward(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> tuple[jax.Array, Any]:
-    out, log_sum = blockwise.forward((q, segments), (k, v, segments), causal=True)
-    out, log_sum = checkpoint_name(out.astype(q.dtype), "attention"), checkpoint_name(log_sum, "attention")
-    return out, (q, k, v, segments, out, log_sum)
+def _by_passes_forward(plan: context.Plan, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> Any:
+    out, log_sum = context.attend(plan, q, k, v, segments)
+    out = kept(out.astype(q.dtype))
+    return out, (q, k, v, segments, out, kept(log_sum))
 
 
-def _in_tiles_backward(saved: Any, d_out: jax.Array) -> Any:
+def _by_passes_backward(plan: context.Plan, saved: Any, d_out: jax.Array) -> Any:
     q, k, v, segments, out, log_sum = saved
-    known = log_sum, row_sums(out, d_out), d_out
-    dq, dk, dv = blockwise.backward((q, segments), known, (k, v, segments), causal=True)
+    dq, dk, dv = context.attend_backward(plan, q, k, v, segments, (log_sum, context.row_sums(out, d_out), d_out))
     return dq.astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), None
 
 
-_in_tiles.defvjp(_in_tiles_forward, _in_tiles_backward)
+_by_passes.defvjp(_by_passes_forward, _by_passes_backward)
 
-XLA = AttentionBackend(_xla, forward=blockwise.forward, backward=blockwise.backward)
+
+def _example(random: np.random.Generator, q: Any, k: Any, v: Any, segments: Any) -> Any:
+    documents = (random.random(segments.shape) < 3 / segments.shape[1]).cumsum(1)
+    return *(random.standard_normal(like.shape, np.float32) for like in (q, k, v)), documents
+
+
+ATTENTION = Operation("attention", (*["batch length heads head_dim"] * 3, "batch length"), _example)
+_IN_TILES = Passes(blockwise.forward, blockwise.backward)
+XLA = Backend(_xla, passes=_IN_TILES)

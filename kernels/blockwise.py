@@ -11,7 +11,7 @@ from maxtrn.kernels.matmul import product
 from maxtrn.parallel.context import merge
 
 MASKED = -1e30  # Finite, so that no subtraction can give NaN.
-_PAD_QUERY, _PAD_KEY = -2, -3  # Segments that match nothing.
+PAD_QUERY, PAD_KEY = -2, -3  # Segments that match nothing.
 
 
 def tile_length(platform: str) -> int:
@@ -22,10 +22,12 @@ def tile_length(platform: str) -> int:
 class _Tiles:
     """The tiles of equally long queries and keys, and the pairs of them that are not wholly masked."""
 
-    def __init__(self, length: int, kv_heads: int, causal: bool) -> None:
+    def __init__(self, length: int, kv_heads: int, causal: bool, window: int | None) -> None:
         self.count = -(-length // tile_length(compute.device().platform))
         self.size, self.length, self.kv_heads, self.causal = -(-length // self.count), length, kv_heads, causal
-        self.pairs = np.argwhere(np.tri(self.count) if causal else np.ones((self.count, self.count))).astype(np.int32)
+        apart = np.subtract.outer(*[np.arange(self.count)] * 2)
+        near = (apart >= 0) & ((apart - 1) * self.size + 1 < (window or length + 1))
+        self.pairs = np.argwhere(near | (not causal)).astype(np.int32)
 
     def cut(self, x: jax.Array, fill: float = 0) -> jax.Array:
         """`[batch, length, ...] -> [tiles, batch, size, ...]`."""
@@ -42,38 +44,45 @@ class _Tiles:
         x = jnp.moveaxis(x, 4, 2).swapaxes(0, 1)
         return x.reshape(len(x), self.count * self.size, -1, *x.shape[5:])[:, : self.length]
 
-    def scores(self, q: jax.Array, k: jax.Array, segments: tuple[jax.Array, jax.Array], pair: jax.Array) -> jax.Array:
-        row, column = pair
-        visible = segments[0][row][:, :, None] == segments[1][column][:, None, :]
+    def scores(self, q: jax.Array, k: jax.Array, masks: Any, pair: jax.Array) -> jax.Array:
+        (row, column), (q_segments, k_segments, first) = pair, masks
+        visible = q_segments[row][:, :, None] == k_segments[column][:, None, :]
+        if first is not None:
+            visible &= first[row][:, :, None] <= column * self.size + jnp.arange(self.size)
         if self.causal:
             visible &= (row - column) * self.size + jnp.arange(self.size)[:, None] >= jnp.arange(self.size)
         scores = product("bhgqd,bhkd->bhgqk", q[row], k[column]) * q.shape[-1] ** -0.5
         return jnp.where(visible[:, None, None], scores, MASKED)
 
 
-def _prepare(queries: Any, keys: Any, causal: bool) -> Any:
-    (q, q_segments), (k, v, k_segments) = queries, keys
-    tiles = _Tiles(q.shape[1], k.shape[2], causal)
-    segments = tiles.cut(q_segments, _PAD_QUERY), tiles.cut(k_segments, _PAD_KEY)
+def _prepare(queries: Any, keys: Any, causal: bool, window: int | None) -> Any:
+    (q, q_segments, first), (k, v, k_segments) = queries, keys
+    tiles = _Tiles(q.shape[1], k.shape[2], causal, window)
+    masks = (
+        tiles.cut(q_segments, PAD_QUERY),
+        tiles.cut(k_segments, PAD_KEY),
+        None if first is None else tiles.cut(first),
+    )
     # Masks are the same for every layer, so JAX would compute those of all the tiles once, outside a scan
     # over layers, and keep them: memory quadratic in length. Tied to the queries, they stay in the loop.
-    q, segments, tiles.pairs = jax.lax.optimization_barrier((q, segments, tiles.pairs))
-    return tiles, tiles.cut_heads(q), tiles.cut_heads(k)[:, :, :, 0], tiles.cut_heads(v)[:, :, :, 0], segments
+    q, masks, tiles.pairs = jax.lax.optimization_barrier((q, masks, tiles.pairs))
+    return tiles, tiles.cut_heads(q), tiles.cut_heads(k)[:, :, :, 0], tiles.cut_heads(v)[:, :, :, 0], masks
 
 
 def _put(whole: jax.Array, part: jax.Array, index: jax.Array) -> jax.Array:
     return jax.lax.dynamic_update_index_in_dim(whole, part, index, 0)
 
 
-def forward(queries: Any, keys: Any, *, causal: bool) -> tuple[jax.Array, jax.Array]:
-    tiles, q, k, v, segments = _prepare(queries, keys, causal)
+def forward(queries: Any, keys: Any, *, causal: bool, window: int | None) -> tuple[jax.Array, jax.Array]:
+    tiles, q, k, v, masks = _prepare(queries, keys, causal, window)
 
     def add(state: Any, pair: jax.Array) -> Any:
         row, column = pair
-        scores = tiles.scores(q, k, segments, pair)
-        top = scores.max(-1, keepdims=True)
+        scores = tiles.scores(q, k, masks, pair)
+        # The two floors give a query that sees no key weights of 0, and so an output of 0.
+        top = jnp.maximum(scores.max(-1, keepdims=True), MASKED / 2)
         weights = jnp.exp(scores - top)
-        sums = weights.sum(-1, keepdims=True)
+        sums = jnp.maximum(weights.sum(-1, keepdims=True), 0.5)
         found = product("bhgqk,bhkd->bhgqd", weights, v[column]) / sums, (jnp.log(sums) + top)[..., 0]
         merged = merge((state[0][row], state[1][row]), found)
         return tuple(_put(whole, part, row) for whole, part in zip(state, merged, strict=True)), None
@@ -83,13 +92,13 @@ def forward(queries: Any, keys: Any, *, causal: bool) -> tuple[jax.Array, jax.Ar
     return tiles.join_heads(out), tiles.join_heads(log_sum)
 
 
-def backward(queries: Any, known: Any, keys: Any, *, causal: bool) -> tuple[jax.Array, jax.Array, jax.Array]:
-    tiles, q, k, v, segments = _prepare(queries, keys, causal)
+def backward(queries: Any, known: Any, keys: Any, *, causal: bool, window: int | None) -> tuple[jax.Array, ...]:
+    tiles, q, k, v, masks = _prepare(queries, keys, causal, window)
     log_sum, row_sums, d_out = map(tiles.cut_heads, known)
 
     def add(grads: Any, pair: jax.Array) -> Any:
         row, column = pair
-        weights = jnp.exp(tiles.scores(q, k, segments, pair) - log_sum[row][..., None])
+        weights = jnp.exp(tiles.scores(q, k, masks, pair) - log_sum[row][..., None])
         d_weights = product("bhgqd,bhkd->bhgqk", d_out[row], v[column])
         d_scores = weights * (d_weights - row_sums[row][..., None]) * q.shape[-1] ** -0.5
         found = (

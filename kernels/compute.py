@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from maxtrn.config.checking import check_section
 from maxtrn.config.schema import KernelsConfig
 from maxtrn.errors import InputError
-from maxtrn.hardware.chips import find_chip
-from maxtrn.hardware.runtime import Device, best_precision
+from maxtrn.hardware.runtime import Device, best_precision, chip_of, key_kind
 from maxtrn.parallel.layout import Layout, active_layout
 
 
@@ -41,7 +40,7 @@ _active = jax.make_user_context(Compute())
 @contextlib.contextmanager
 def running(layout: Layout | None, compute: Compute) -> Iterator[None]:
     """Layers traced in this block follow `layout` and `compute`; elsewhere they are unsharded fp32."""
-    with active_layout(layout), _active(compute):
+    with active_layout(layout), _active(compute), key_kind(device()):
         yield
 
 
@@ -69,7 +68,7 @@ def fp8_dtypes() -> tuple[Any, Any]:
     """The linear layers' types for the forward pass and for gradients; None where they are not FP8."""
     if current().precision != "fp8":
         return None, None
-    chip = find_chip(device().device_kind)
+    chip = chip_of(device())
     if chip and chip.fp8_types is None:
         raise InputError(f"{chip.name} has no FP8 units. Set train.precision=bf16.")
     forward, backward = chip.fp8_types if chip and chip.fp8_types else ("float8_e4m3fn", "float8_e5m2")

@@ -1,19 +1,39 @@
 """RMSNorm."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from maxtrn.kernels.dispatch import Backend, dispatch
+from maxtrn.kernels.dispatch import choose
+from maxtrn.kernels.operation import Backend, Operation
+from maxtrn.parallel.layout import dividing, own_part, per_device
+
+# By rank: the residual stream, and each head of a projection.
+_AXES = {3: ("batch", "residual", None), 4: ("batch", "seq", "heads", None)}
 
 
 def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
     """Normalise `x` `[..., width]` in fp32 and multiply by `scale` `[width]`; the result has `x`'s type."""
-    return dispatch("norm", x, scale, eps)
+    axes = dividing(x, _AXES.get(x.ndim, (None,) * x.ndim))
+    backend = choose(NORM, own_part(x, axes), scale, eps=eps)
+    run = functools.partial(backend, eps=eps)
+    # XLA partitions its own form.
+    return (run if backend is XLA else per_device(run, (axes, (None,)), axes))(x, scale)
 
 
-def _xla(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
+def _xla(x: jax.Array, scale: jax.Array, *, eps: float) -> jax.Array:
     wide = x.astype(jnp.float32)
     return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps) * scale).astype(x.dtype)
 
 
+def _example(random: np.random.Generator, x: Any, scale: Any) -> Any:
+    # Some rows are small enough for `eps` to matter.
+    sizes = 10 ** random.uniform(-2.5, 1, (*x.shape[:-1], 1))
+    return random.standard_normal(x.shape, np.float32) * sizes, random.normal(1, 0.5, scale.shape)
+
+
+NORM = Operation("norm", ("... width", "width"), _example)
 XLA = Backend(_xla)

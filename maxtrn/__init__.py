@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from maxtrn.errors import InputError as InputError
     from maxtrn.errors import TrainingError as TrainingError
     from maxtrn.kernels.compute import Compute as Compute
+    from maxtrn.kernels.dispatch import register_kernel as register_kernel
     from maxtrn.models.base import LanguageModel as LanguageModel
     from maxtrn.models.definition import ModelDef as ModelDef
     from maxtrn.objectives.loss import Loss as Loss
@@ -50,6 +51,7 @@ _HOMES = {
     "load": "training.inference",
     "load_config": "config.loading",
     "make_train_step": "training.step",
+    "register_kernel": "kernels.dispatch",
     "register_model": "registry",
     "register_objective": "registry",
     "register_optimizer": "registry",

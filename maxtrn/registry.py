@@ -73,6 +73,7 @@ class Registry:
     def code_digest(self, name: str) -> str | None:
         """What changes when a user's part is redefined to do something else. None for a built-in one."""
         part = self._parts.get(name)
+        part = getattr(part, "run", part)  # A kernel's function.
         return None if part is None or isinstance(part, str) else hashlib.sha256(_code(part).encode()).hexdigest()[:12]
 
     def bind(self, name: str, options: Mapping[str, Any], setting: str) -> Callable[..., Any]:
@@ -94,8 +95,13 @@ SCHEDULES = Registry(
 )
 # For each operation, its back ends from the least preferred to the most.
 KERNELS = {
-    operation: Registry(f"{operation} kernel", f"kernels.{operation}", xla=":XLA")
-    for operation in ("attention", "norm", "loss")
+    operation: Registry(f"{operation} kernel", "kernels.", xla=f"{operation}:XLA", **others)
+    for operation, others in {
+        "attention": {"cudnn": "cudnn:ATTENTION", "nki": "neuron:ATTENTION", "nkilib": "nkilib:ATTENTION"},
+        "norm": {"nki": "neuron:NORM"},
+        "loss": {"nki": "neuron:LOSS"},
+        "mlp": {},
+    }.items()
 }
 
 register_model = MODELS.register

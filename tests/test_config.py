@@ -47,7 +47,7 @@ def test_override_forms_are_equal(arguments, capsys, tmp_path, monkeypatch):
         ("data.encoding=klingon", "not an encoding"),
         ('data.train={"a": 0}', "weight 0"),
         ("mesh.fsdp=3", "does not divide"),
-        ("kernels.attention=magic", "auto, xla"),
+        ("kernels.attention=magic", "auto, cudnn, nki, nkilib, xla"),
         ("--frobnicate", "--help"),
     ],
 )

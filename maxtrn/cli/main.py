@@ -22,6 +22,7 @@ VERBS = {
     "eval": ("evaluate", "Score a model on a file: loss, bits per byte and perplexity."),
     "generate": ("generate", "Print a model's continuation of a prompt."),
     "plan": ("plan", "Say what a config needs on a named machine, and search for the best mesh."),
+    "check": ("check", "Say whether a config will run, here or on a named machine."),
     "config": ("config", "List, copy or show recipes."),
 }
 

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import pkgutil
 import re
 import sys
 import traceback
@@ -26,6 +27,9 @@ def run_file(path: Path) -> types.ModuleType:
     folder = str(path.resolve().parent)
     if folder not in sys.path:
         sys.path.append(folder)
+    if re.search(rb"^\s*(import|from) nki\b", source, re.MULTILINE):
+        # So that one file of kernels loads on a laptop too. By name, since kernels are a later tier.
+        pkgutil.resolve_name("maxtrn.kernels.sdk:provide_nki")()
     try:
         exec(compile(source, str(path), "exec"), vars(module))
     except Exception as error:

@@ -200,9 +200,12 @@ class CheckpointConfig:
 class KernelsConfig:
     """The back end of each operation. `auto` takes the best that can run; a name is obeyed or refused."""
 
-    attention: str = setting("auto", "`auto` or `xla`.")
-    norm: str = setting("auto", "`auto` or `xla`.")
-    loss: str = setting("auto", "`auto` or `xla`.")
+    attention: str = setting("auto", "`auto`, `xla`, `nki`, `nkilib`, `cudnn`, or a registered kernel.")
+    norm: str = setting("auto", "`auto`, `xla`, `nki`, or a registered kernel.")
+    loss: str = setting("auto", "`auto`, `xla`, `nki`, or a registered kernel.")
+    mlp: str = setting("auto", "`auto`, `xla`, or a registered kernel.")
+    interpret: bool = setting(False, "Run NKI kernels on the CPU, in the [interpreter](interpreter.md). It is slow.")
+    one_hot_embedding: bool = setting(False, "Look tokens up with a matrix product, should a gather fail on Neuron.")
     loss_chunk_mib: float = setting(128.0, "Logits larger than this on one device are computed in chunks.", above=0)
 
 

@@ -18,16 +18,23 @@ class Chip:
     fp8_tflops: float
     fp32_tflops: float
     fp8_types: tuple[str, str] | None = ("float8_e4m3fn", "float8_e5m2")  # Forward, and gradients.
+    target: str | None = None  # Of a Trainium: its name to AWS's compiler.
+    cores: int = 1  # Of a Trainium: the physical cores in one device, which AWS calls LNC.
+
+    @property
+    def vendor(self) -> str:
+        """`neuron`, `cuda` or `rocm`: the platform that JAX lowers for."""
+        return "neuron" if self.target else "rocm" if self.name.startswith("MI") else "cuda"
 
 
 _IEEE, _FNUZ = ("float8_e4m3", "float8_e5m2"), ("float8_e4m3fnuz", "float8_e5m2fnuz")
 # The first match wins, so a kind comes before any that it contains.
 _CHIPS = (
-    Chip("Trainium", "NC_v2", 16, 95, 95, 23.75, _IEEE),
-    Chip("Trainium2", "NC_v3d", 24, 166.75, 324.75, 45.25, _IEEE),
-    Chip("Trainium2, one physical core", "NC_v3", 12, 83.375, 162.375, 22.625, _IEEE),
+    Chip("Trainium", "NC_v2", 16, 95, 95, 23.75, _IEEE, "trn1"),
+    Chip("Trainium2", "NC_v3d", 24, 166.75, 324.75, 45.25, _IEEE, "trn2", 2),
+    Chip("Trainium2, one physical core", "NC_v3", 12, 83.375, 162.375, 22.625, _IEEE, "trn2"),
     # Its higher FP8 peak is for block-scaled MXFP8, which per-tensor scaling does not reach.
-    Chip("Trainium3", None, 36, 167.75, 167.75, 45.75),
+    Chip("Trainium3", None, 36, 167.75, 167.75, 45.75, target="trn3", cores=2),
     Chip("H100 PCIe", "H100 PCIe", 79.6, 756, 1513, 51),
     Chip("H100 NVL", "H100 NVL", 93.6, 835, 1670, 60),
     Chip("H100", "H100", 79.6, 989, 1979, 67),
@@ -62,6 +69,13 @@ class Machine:
     @property
     def network_gbytes(self) -> float:
         return self.network_gbits / 8 / self.devices
+
+    def tensor_problem(self, size: int) -> str | None:
+        """Why `mesh.tensor=size` cannot run here, if it cannot."""
+        if not self.tensor_sizes or size in self.tensor_sizes:
+            return None
+        sizes = ", ".join(map(str, self.tensor_sizes))
+        return f"{self.name} connects tensor groups of {sizes} only. Change mesh.tensor={size} to one of them."
 
 
 _EIGHT_GPUS = "A node is taken to be 8 GPUs, with a 400 Gb/s network card for each."

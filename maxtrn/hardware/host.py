@@ -5,13 +5,23 @@ import functools
 import os
 import platform
 from pathlib import Path
+from typing import NamedTuple
 
 DEVICE_FOLDER = Path("/dev")
-# A driver's device files -> (the hardware, what JAX needs to use it).
+PRODUCT_NAME = Path("/sys/devices/virtual/dmi/id/product_name")
+
+
+class Accelerator(NamedTuple):
+    vendor: str
+    name: str
+    install: str  # What JAX needs to use it.
+
+
+# By the device files of its driver.
 _ACCELERATORS = {
-    "neuron[0-9]*": ("AWS Neuron devices", "maxtrn[neuron], with AWS's Neuron package index"),
-    "nvidia[0-9]*": ("NVIDIA GPUs", "jax[cuda13] or jax[cuda12], as the driver requires"),
-    "kfd": ("AMD GPUs", "JAX's ROCm plugin"),
+    "neuron[0-9]*": Accelerator("neuron", "AWS Neuron devices", "maxtrn[neuron], with AWS's Neuron package index"),
+    "nvidia[0-9]*": Accelerator("cuda", "NVIDIA GPUs", "maxtrn[cuda13] or maxtrn[cuda12], as the driver requires"),
+    "kfd": Accelerator("rocm", "AMD GPUs", "maxtrn[rocm]"),
 }
 
 
@@ -46,9 +56,17 @@ def cpu_has_bf16() -> bool:
     return bool({"avx512_bf16", "amx_bf16"} & set(_cpu_info().get("flags", "").split()))
 
 
-def installed_accelerator() -> tuple[str, str] | None:
-    """The kind of accelerator whose driver is loaded, and what to install for it."""
+def installed_accelerator() -> Accelerator | None:
+    """The kind of accelerator whose driver is loaded."""
     return next((found for files, found in _ACCELERATORS.items() if any(DEVICE_FOLDER.glob(files))), None)
+
+
+def instance_type() -> str:
+    """On EC2, a name such as `trn2.48xlarge`. The firmware gives it, so no metadata server is asked."""
+    try:
+        return PRODUCT_NAME.read_text().strip()
+    except OSError:
+        return ""
 
 
 def keep_freed_memory() -> None:

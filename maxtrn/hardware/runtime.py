@@ -1,6 +1,7 @@
 """Starting JAX: its devices, its compile cache, and the check that it sees the accelerators."""
 
 import contextlib
+import dataclasses
 import os
 import re
 from typing import Any
@@ -9,10 +10,34 @@ import jax
 
 from maxtrn.errors import InputError
 from maxtrn.files import cache_home, make_folder
-from maxtrn.hardware import host
-from maxtrn.hardware.chips import find_chip
+from maxtrn.hardware import environment, host
+from maxtrn.hardware.chips import Chip, find_chip
+from maxtrn.hardware.environment import Wishes
 
 Device = Any  # JAX exports no usable type for a device.
+
+
+@dataclasses.dataclass(frozen=True)
+class StandIn:
+    """A device that is not here. A layout that has one traces that device's program on virtual CPUs."""
+
+    chip: Chip
+
+    @property
+    def platform(self) -> str:
+        return "neuron" if self.chip.target else "gpu"
+
+    @property
+    def device_kind(self) -> str:
+        return self.chip.kind or self.chip.name
+
+
+def chip_of(device: Device) -> Chip | None:
+    if isinstance(device, StandIn):
+        return device.chip
+    machine = environment.local_machine(os.environ) if device.platform == "neuron" else None
+    # The kind that a Trainium3 reports is not documented, but its instance's name tells.
+    return machine.chip if machine else find_chip(device.device_kind)
 
 
 def _user_cpu_devices() -> int:
@@ -24,13 +49,16 @@ def _user_cpu_devices() -> int:
 _USER_CPU_DEVICES = _user_cpu_devices()
 
 
-def start(cpu_devices: int = 1) -> list[Device]:
+def start(cpu_devices: int = 1, wishes: Wishes | None = None) -> list[Device]:
     """All the devices. A lone process has one for each core of a CPU, and `cpu_devices` at the least.
 
     JAX fixes the count when it first runs; later calls return what there is.
     """
     if not (accelerator := host.installed_accelerator()) or _asked_for_cpu():
         host.keep_freed_memory()
+    else:
+        machine = environment.local_machine(os.environ)
+        os.environ.update(environment.defaults(accelerator.vendor, machine, os.environ, wishes or Wishes()))
     alone = not jax.distributed.is_initialized()
     with contextlib.suppress(RuntimeError):  # JAX is running already.
         jax.config.update("jax_num_cpu_devices", max(cpu_devices, _USER_CPU_DEVICES or (host.cores() if alone else 1)))
@@ -40,7 +68,7 @@ def start(cpu_devices: int = 1) -> list[Device]:
         raise InputError(f"JAX could not start: {error}") from None
     if accelerator and devices[0].platform == "cpu" and not _asked_for_cpu():
         raise InputError(
-            f"This host has {accelerator[0]}, but JAX sees only the CPU. Install {accelerator[1]}, and check "
+            f"This host has {accelerator.name}, but JAX sees only the CPU. Install {accelerator.install}, and check "
             "that no *_VISIBLE_* variable hides them. To use the CPU on purpose, set JAX_PLATFORMS=cpu."
         )
     return devices
@@ -58,6 +86,21 @@ def virtual_devices(count: int) -> list[Device]:
     if len(devices := jax.devices("cpu")) < count:
         raise InputError(f"JAX is already running with {len(devices)} CPU devices, not {count}. Use a new process.")
     return devices[:count]
+
+
+def host_device() -> Device:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        raise InputError(
+            "This needs the CPU beside the accelerators. Add it, as in JAX_PLATFORMS=neuron,cpu."
+        ) from None
+
+
+def key_kind(device: Device) -> contextlib.AbstractContextManager[Any]:
+    """In this block, new random keys are of a kind that `device` can use. Neuron lacks part of threefry."""
+    is_open = device.platform == "neuron" and "JAX_DEFAULT_PRNG_IMPL" not in os.environ
+    return jax.default_prng_impl("rbg") if is_open else contextlib.nullcontext()
 
 
 def _asked_for_cpu() -> bool:
@@ -92,5 +135,5 @@ def device_name(device: Device) -> str:
 
 def peak_tflops(device: Device) -> float | None:
     """Dense bf16 TFLOP/s of one device, or None for a chip that the table lacks."""
-    chip = find_chip(device.device_kind)
+    chip = chip_of(device)
     return chip.bf16_tflops if chip else None

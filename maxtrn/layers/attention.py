@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import jax
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
 
 from maxtrn.kernels.attention import attention, cached_attention
+from maxtrn.kernels.remat import kept
 from maxtrn.layers.linear import Linear, project
 from maxtrn.layers.rotary import Rotation
 from maxtrn.parallel.layout import constrain
@@ -42,8 +42,7 @@ class Attention(nnx.Module):
         """The output, and `cache` with these tokens added. With a cache, a row is one document."""
         projected = project(constrain(x, "batch", "seq", "embed"), self.query, self.key, self.value)
         q, k, v = (constrain(y, "batch", "seq", "heads").reshape(*x.shape[:2], -1, self.head_dim) for y in projected)
-        # Selective remat keeps what has this name.
-        q, k, v = (checkpoint_name(y, "attention") for y in (rotation.apply(q), rotation.apply(k), v))
+        q, k, v = map(kept, (rotation.apply(q), rotation.apply(k), v))
         if cache is None:
             mixed = attention(q, k, v, segments)
         else:
@@ -52,4 +51,4 @@ class Attention(nnx.Module):
             mixed = cached_attention(q, keys, values, cache.start)
             cache = KVCache(keys, values, cache.start)
         out = constrain(self.out(mixed.reshape(*x.shape[:2], -1)), "batch", "residual", "embed")
-        return checkpoint_name(out, "attention"), cache
+        return kept(out), cache

@@ -6,7 +6,7 @@ from flax import nnx
 
 from maxtrn.kernels import compute
 from maxtrn.kernels.loss import cross_entropy
-from maxtrn.kernels.matmul import matmuls
+from maxtrn.kernels.matmul import matmuls, product
 from maxtrn.parallel.layout import Axes, constrain, gathered
 
 
@@ -55,10 +55,12 @@ class Embedding(nnx.Module):
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """`[batch, length] -> [batch, length, width]`."""
-        table = gathered(self.table[...], ("vocab", "embed"))
-        found = constrain(
-            table[constrain(tokens, "batch", "seq")].astype(compute.activation_dtype()), "batch", "seq", "embed"
-        )
+        table, tokens = gathered(self.table[...], ("vocab", "embed")), constrain(tokens, "batch", "seq")
+        if compute.current().kernels.one_hot_embedding:
+            rows = product("blv,vd->bld", tokens[..., None] == jnp.arange(len(table)), table)
+        else:
+            rows = table[tokens]
+        found = constrain(rows.astype(compute.activation_dtype()), "batch", "seq", "embed")
         return constrain(found, "batch", "residual", "embed")
 
     def logits(self, hidden: jax.Array) -> jax.Array:

@@ -3,8 +3,8 @@
 import jax
 from flax import nnx
 
-from maxtrn.layers.linear import Linear, project
-from maxtrn.parallel.layout import constrain
+from maxtrn.kernels.mlp import swiglu
+from maxtrn.layers.linear import Linear
 
 
 class SwiGLU(nnx.Module):
@@ -16,7 +16,4 @@ class SwiGLU(nnx.Module):
         self.down = Linear(hidden, width, ("mlp", "embed"), rngs=rngs, std=out_std)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        gate, up = project(constrain(x, "batch", "seq", "embed"), self.gate, self.up)
-        return constrain(
-            self.down(constrain(jax.nn.silu(gate) * up, "batch", "seq", "mlp")), "batch", "residual", "embed"
-        )
+        return swiglu(x, self.gate.kernel[...], self.up.kernel[...], self.down.kernel[...])

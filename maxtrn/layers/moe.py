@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from maxtrn.kernels import mlp
 from maxtrn.kernels.experts import apply_experts
-from maxtrn.kernels.matmul import matmuls
 from maxtrn.layers.linear import parameter
 from maxtrn.parallel.layout import constrain, gathered, per_device
 from maxtrn.parallel.ordering import balance, is_balanced, unbalance
@@ -31,8 +31,7 @@ def expert_capacity(length: int, experts: int, k: int, factor: float) -> int:
 
 
 def _swiglu(x: jax.Array, weights: Sequence[jax.Array]) -> jax.Array:
-    gate, up = matmuls(x, weights[:2])
-    return matmuls(jax.nn.silu(gate) * up, weights[2:])[0]
+    return mlp.on_one_device(x, *weights)
 
 
 class MixtureOfExperts(nnx.Module):
@@ -89,7 +88,8 @@ class MixtureOfExperts(nnx.Module):
         mixed = apply_experts(_swiglu, weights, (_IN, _IN, _OUT), x, choices, gates, capacity)
 
         def mean(values: jax.Array) -> jax.Array:
-            return (values * real[..., None]).sum(1) / jnp.maximum(real.sum(1, keepdims=True), 1)
+            # Counted in fp32, because Neuron cannot add integers across devices.
+            return (values * real[..., None]).sum(1) / jnp.maximum(real.sum(1, jnp.float32, keepdims=True), 1)
 
         routing = Routing(
             experts * (mean(wanted) / self.k * mean(probabilities)).sum(-1),

@@ -8,20 +8,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 from maxtrn.kernels import compute
+from maxtrn.kernels.remat import policy
 from maxtrn.layers import probes
 from maxtrn.layers.linear import axes_of
 from maxtrn.parallel import pipeline
 from maxtrn.parallel.layout import active_layout, constrain, shards
 
 Layer = Callable[[jax.Array, Any], tuple[jax.Array, Any]]  # (x, what is this layer's own) -> (x, output)
-
-# Ops that only pick or move values. Their results would be copies of weights, and cost nothing to redo.
-_MOVES = {"select_n", "slice", "squeeze", "split", "reshape", "broadcast_in_dim", "sharding_constraint"}
-_POLICIES = {
-    "none": lambda primitive, *_, **__: primitive.name not in _MOVES,
-    "selective": jax.checkpoint_policies.save_only_these_names("attention"),
-    "full": jax.checkpoint_policies.nothing_saveable,
-}
 
 
 class Stack(nnx.Module):
@@ -97,7 +90,7 @@ def _run(layer: Layer, x: jax.Array, stacked: Any, count: int, *, picks_weights:
             with compute.recomputing(remat != "none"):
                 return layer(x, own)
 
-        return jax.checkpoint(marked, policy=_POLICIES[remat], prevent_cse=not settings.scan_layers and remat != "none")
+        return jax.checkpoint(marked, policy=policy(remat), prevent_cse=not settings.scan_layers and remat != "none")
 
     groups = [(under(remat), size) for remat, size in ((settings.remat, first), ("none", count - first)) if size]
     leaves, structure = jax.tree.flatten(stacked)

@@ -1,28 +1,27 @@
-"""Causal attention over a row that is spread among the devices of `mesh.context`.
+"""Attention over a row that is spread among the devices of `mesh.context`.
 
 This runs inside `per_device`, on tokens in the balanced order. Besides its own causal square, a device
-then has the same work for each other device's keys: two of the four pairs of half pieces, unmasked.
+then has the same work for each other device's keys: two of the four pairs of half pieces.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
 AXIS = "context"
 
 
-class Blocks(Protocol):
-    """An attention kernel's two passes; `kernels/attention.py` gives their signatures."""
+class Plan(NamedTuple):
+    """How one attention runs. `own` and `others` are kernels' passes, whose signatures `kernels/attention.py` gives."""
 
-    @property
-    def forward(self) -> Callable[..., Any]: ...
-
-    @property
-    def backward(self) -> Callable[..., Any]: ...
+    causal: bool
+    window: int | None
+    own: Any  # For this device's own keys.
+    others: Any = None
+    method: str | None = None  # `ring` or `all_gather`; None where one device has the whole row.
 
 
 def merge(first: tuple[jax.Array, jax.Array], second: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -56,7 +55,7 @@ def _pass_on(tree: Any, count: int) -> Any:
 def _visit_others(
     method: str, keys: Any, visit: Callable[[Any, Any, jax.Array], tuple[Any, Any]], state: Any
 ) -> tuple[Any, Any]:
-    """Run `state, d_keys = visit(state, their_keys, they_are_earlier)` for each other device's `keys`.
+    """Run `state, d_keys = visit(state, their_keys, their_index)` for each other device's `keys`.
 
     Returns the last state, and the sum of the `d_keys` that the others found for this device's keys.
     """
@@ -66,7 +65,8 @@ def _visit_others(
         everyone = jax.lax.all_gather(keys, AXIS)
 
         def take(state: Any, distance: jax.Array) -> Any:
-            return visit(state, jax.tree.map(lambda x: x[(own - distance) % count], everyone), distance <= own)
+            other = (own - distance) % count
+            return visit(state, jax.tree.map(lambda x: x[other], everyone), other)
 
         def send_home(found: jax.Array) -> jax.Array:
             by_distance = jnp.concatenate([jnp.zeros_like(found[:1]), found])
@@ -78,63 +78,86 @@ def _visit_others(
     def hop(carry: Any, distance: jax.Array) -> Any:
         state, keys, sums = carry
         keys = _pass_on(keys, count)
-        state, found = visit(state, keys, distance <= own)
+        state, found = visit(state, keys, (own - distance) % count)
         # The sums follow their keys round the ring, and the last hop brings them home.
         return (state, keys, _pass_on(jax.tree.map(jnp.add, sums, found), count)), None
 
-    sums = jax.tree.map(jnp.zeros_like, jax.eval_shape(visit, state, keys, True)[1])
+    sums = jax.tree.map(jnp.zeros_like, jax.eval_shape(visit, state, keys, own)[1])
     state, _, sums = jax.lax.scan(hop, (state, keys, sums), distances)[0]
     return state, sums
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def context_attention(
-    blocks: Blocks, method: str, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array
-) -> jax.Array:
-    """This device's part of the output. `method` is `ring` or `all_gather`."""
-    return _forward(blocks, method, q, k, v, segments)[0]
+def _own_first_keys(plan: Plan, length: int) -> jax.Array | None:
+    """`[1, length]`: for each of this device's queries, the first of its own keys in the window."""
+    if plan.window is None:
+        return None
+    places = jnp.arange(length)[None]
+    first = places - plan.window + 1
+    if plan.method is None:
+        return first
+    # Other devices' tokens lie between the two halves, and use up that much of a late query's window.
+    half = length // 2
+    between = 2 * (jax.lax.axis_size(AXIS) - 1 - jax.lax.axis_index(AXIS)) * half
+    return jnp.where((places >= half) & (first < half), jnp.minimum(first + between, half), first)
 
 
-def _forward(blocks: Blocks, method: str, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> Any:
-    early_q, late_q = _halves((q, segments))
+def _pairs(plan: Plan, queries: Any, keys: Any, other: jax.Array) -> Iterator[tuple[Any, Any]]:
+    """The two pairs of (queries, keys) that our tokens make with those of the device `other`.
 
-    def visit(state: Any, keys: Any, earlier: jax.Array) -> Any:
-        early, late = state
-        early_keys, late_keys = _halves(keys)
-        late = merge(late, blocks.forward(late_q, early_keys, causal=False))
-        # An earlier device's early keys are seen by our early queries too; a later one's late keys, by our late.
-        found = blocks.forward(_pick(earlier, early_q, late_q), _pick(earlier, early_keys, late_keys), causal=False)
-        merged = merge(_pick(earlier, early, late), found)
-        return (_pick(earlier, merged, early), _pick(earlier, late, merged)), None
-
-    own = _halves(blocks.forward((q, segments), (k, v, segments), causal=True))
-    out, log_sum = _joined(*_visit_others(method, (k, v, segments), visit, own)[0])
-    out, log_sum = checkpoint_name(out.astype(q.dtype), "attention"), checkpoint_name(log_sum, "attention")
-    return out, (q, k, v, segments, out, log_sum)
+    Our late queries see its early keys. If it is earlier, so do our early queries; if later, our late see its late.
+    """
+    (early_q, late_q), (early_keys, late_keys) = _halves(queries), _halves(keys)
+    own, last, half = jax.lax.axis_index(AXIS), 2 * jax.lax.axis_size(AXIS) - 1, early_keys[0].shape[1]
+    either = _pick(other < own, (early_q, early_keys), (late_q, late_keys))
+    for (((q, segments), *rest), their), pieces_apart in (
+        ((late_q, early_keys), last - own - other),
+        (either, abs(own - other)),
+    ):
+        first = None if plan.window is None else pieces_apart * half + jnp.arange(half)[None] - plan.window + 1
+        yield ((q, segments, first), *rest), their
 
 
-def _backward(blocks: Blocks, method: str, saved: Any, d_out: jax.Array) -> Any:
-    q, k, v, segments, out, log_sum = saved
-    queries = (q, segments), (log_sum, row_sums(out, d_out), d_out)
-    early_q, late_q = _halves(queries)
+def attend(plan: Plan, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """This device's part of the output, and of the log-sum-exp."""
+    queries = q, segments, _own_first_keys(plan, q.shape[1])
+    own = plan.own.forward(queries, (k, v, segments), causal=plan.causal, window=plan.window)
+    if plan.method is None:
+        return own
+    run = functools.partial(plan.others.forward, causal=False, window=plan.window)
 
-    def visit(dq: jax.Array, keys: Any, earlier: jax.Array) -> Any:
+    def visit(state: Any, keys: Any, other: jax.Array) -> Any:
+        if not plan.causal:
+            return merge(state, run(queries, keys)), None
+        for_late, for_either = (run(*mine, theirs) for mine, theirs in _pairs(plan, ((q, segments),), keys, other))
+        (early, late), earlier = _halves(state), other < jax.lax.axis_index(AXIS)
+        late = merge(late, for_late)
+        merged = merge(_pick(earlier, early, late), for_either)
+        return _joined(_pick(earlier, merged, early), _pick(earlier, late, merged)), None
+
+    return _visit_others(plan.method, (k, v, segments), visit, own)[0]
+
+
+def attend_backward(plan: Plan, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, known: Any) -> Any:
+    """dq, dk and dv in fp32, from `known = (log_sum, row_sums, d_out)`."""
+    queries = q, segments, _own_first_keys(plan, q.shape[1])
+    dq, *d_own = plan.own.backward(queries, known, (k, v, segments), causal=plan.causal, window=plan.window)
+    if plan.method is None:
+        return dq, *d_own
+    run = functools.partial(plan.others.backward, causal=False, window=plan.window)
+
+    def visit(dq: jax.Array, keys: Any, other: jax.Array) -> Any:
         def placed(grads: Any) -> Any:
-            nothing = jax.tree.map(jnp.zeros_like, grads)
+            earlier, nothing = other < jax.lax.axis_index(AXIS), jax.tree.map(jnp.zeros_like, grads)
             return _pick(earlier, grads, nothing), _pick(earlier, nothing, grads)
 
-        early_keys, late_keys = _halves(keys)
-        dq_late, *d_early = blocks.backward(*late_q, early_keys, causal=False)
-        picked = _pick(earlier, early_q, late_q), _pick(earlier, early_keys, late_keys)
-        dq_either, *d_either = blocks.backward(*picked[0], picked[1], causal=False)
+        if not plan.causal:
+            found, *d_keys = run(queries, known, keys)
+            return dq + found, d_keys
+        pairs = _pairs(plan, ((q, segments), known), keys, other)
+        (dq_late, *d_early), (dq_either, *d_either) = (run(*mine, theirs) for mine, theirs in pairs)
         (dq_first, dq_second), (d_first, d_second) = placed(dq_either), placed(d_either)
         d_keys = _joined(jax.tree.map(jnp.add, d_early, d_first), d_second)
         return dq + _joined(dq_first, dq_second + dq_late), d_keys
 
-    dq, *d_own = blocks.backward(*queries, (k, v, segments), causal=True)
-    dq, d_others = _visit_others(method, (k, v, segments), visit, dq)
-    dk, dv = jax.tree.map(jnp.add, d_own, d_others)
-    return dq.astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), None
-
-
-context_attention.defvjp(_forward, _backward)
+    dq, d_others = _visit_others(plan.method, (k, v, segments), visit, dq)
+    return dq, *jax.tree.map(jnp.add, d_own, d_others)

@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from maxtrn.config.checking import check_section
-from maxtrn.config.layouts import mesh_sizes
+from maxtrn.config.layouts import AXES, mesh_sizes
 from maxtrn.config.schema import MeshConfig
 from maxtrn.errors import InputError, suggest
+from maxtrn.hardware.runtime import StandIn
 from maxtrn.parallel.mesh import find_devices, make_mesh
 
 Axes = Sequence[str | None]
@@ -44,6 +45,8 @@ class Layout:
     options: MeshConfig = dataclasses.field(default_factory=MeshConfig)  # Its sizes play no part here.
     in_replica: bool = False  # Inside a `vmap` over the `data` axis, which the rules must then leave out.
     any_rows: bool = False  # For inputs of any shape: only what is inside a layer is cut, and there is no pipeline.
+    stand_in: StandIn | None = None  # The device that the mesh's virtual ones stand for.
+    tied_table: bool = False  # The model's embedding is also its output head.
 
     @classmethod
     def create(cls, *, batch_size: int | None = None, **mesh: Any) -> "Layout":
@@ -55,10 +58,21 @@ class Layout:
         devices = find_devices(options, lambda replicas: (batch_size or 0) % replicas == 0)
         return cls(make_mesh(devices, mesh_sizes(options, len(devices))), options)
 
+    @classmethod
+    def alone(cls, device: Any, stand_in: StandIn | None = None) -> "Layout":
+        """One device, which no other process needs to know about."""
+        shape, kinds = [1] * len(AXES), (AxisType.Auto,) * len(AXES)
+        return cls(Mesh(np.array(device).reshape(shape), AXES, axis_types=kinds), stand_in=stand_in)
+
     @property
     def device(self) -> Any:
         """One of the mesh's devices, which are all of a kind."""
-        return self.mesh.devices.flat[0]
+        return self.stand_in or self.mesh.devices.flat[0]
+
+    @property
+    def cuts_vocabulary(self) -> bool:
+        """On Neuron, a tied table that is cut by vocabulary has given the right loss and a wrong gradient."""
+        return not (self.tied_table and self.device.platform == "neuron")
 
     @property
     def replicated(self) -> NamedSharding:
@@ -102,8 +116,8 @@ class Layout:
         # A vocabulary or a count of layers has any size, and circular stages do not hold neighbouring
         # layers. Cutting another axis saves as much memory, and the step rearranges what it needs.
         for index, (size, axis) in enumerate(zip(shape, axes, strict=True)):
-            awkward = size % self.size(placed[index]) or (axis == "layers" and self.options.stage_repeats > 1)
-            if axis in ("vocab", "layers") and awkward:
+            awkward = self.options.stage_repeats > 1 if axis == "layers" else not self.cuts_vocabulary
+            if axis in ("vocab", "layers") and (awkward or size % self.size(placed[index])):
                 moving, placed[index] = placed[index], ()
                 for mesh_axis in moving:
                     placed = self._also(placed, mesh_axis, shape, axes)
@@ -163,6 +177,8 @@ class Layout:
         rules = dict(ACTIVATION_RULES)
         if self.options.sequence_parallel:
             rules["residual"] = ("context", "tensor")
+        if not self.cuts_vocabulary:
+            rules["vocab"] = ()
         if self.in_replica:
             rules["batch"] = ("fsdp", "expert")
         if self.any_rows:
@@ -233,6 +249,17 @@ def gathered(weight: jax.Array, axes: Axes) -> jax.Array:
 def shards(axis: str) -> int:
     """`Layout.shards` of the active layout, or 1."""
     return active_layout.value.shards(axis) if active_layout.value else 1
+
+
+def dividing(x: jax.Array, axes: Axes) -> Axes:
+    """`axes`, with None for each whose pieces would be uneven."""
+    return tuple(None if axis and size % shards(axis) else axis for size, axis in zip(x.shape, axes, strict=True))
+
+
+def own_part(x: jax.Array, axes: Axes) -> jax.ShapeDtypeStruct:
+    """The shape and type of what `per_device` would give one device of `x`."""
+    shape = [size // shards(axis) if axis else size for size, axis in zip(x.shape, axes, strict=True)]
+    return jax.ShapeDtypeStruct(shape, x.dtype)
 
 
 def per_device(function: Callable[..., Any], inputs: Sequence[Axes], output: Axes | list[Axes]) -> Callable[..., Any]:

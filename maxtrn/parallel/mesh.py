@@ -1,6 +1,7 @@
 """The six-axis device mesh."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
 
 import jax
@@ -10,12 +11,15 @@ from jax.sharding import AxisType, Mesh
 from maxtrn.config.layouts import Sizes, given_sizes, replicas
 from maxtrn.config.schema import MeshConfig
 from maxtrn.errors import InputError
-from maxtrn.hardware import processes, runtime
+from maxtrn.hardware import environment, processes, runtime
+from maxtrn.hardware.environment import Wishes
 from maxtrn.hardware.runtime import Device
 from maxtrn.logs import log
 
 
-def find_devices(config: MeshConfig, suits: Callable[[int], bool] = lambda replicas: True) -> list[Device]:
+def find_devices(
+    config: MeshConfig, suits: Callable[[int], bool] = lambda replicas: True, wishes: Wishes | None = None
+) -> list[Device]:
     """Start JAX, and return the devices that the run will use.
 
     That is every accelerator. Where `config` leaves the count of CPU devices open, it is the
@@ -24,7 +28,7 @@ def find_devices(config: MeshConfig, suits: Callable[[int], bool] = lambda repli
     count, sizes = processes.join(), given_sizes(config)
     least = math.prod(sizes.values())
     each = config.cpu_devices or math.lcm(least, count) // count
-    devices = runtime.start(each)
+    devices = runtime.start(each, wishes)
     if devices[0].platform != "cpu":
         return devices
     # Several processes may share the cores, and must all choose alike.
@@ -58,5 +62,8 @@ def arrange(devices: Sequence[Device], sizes: Sizes, hosts: Sequence[int]) -> np
 
 
 def make_mesh(devices: Sequence[Device], sizes: Sizes) -> Mesh:
+    machine = environment.local_machine(os.environ) if devices[0].platform == "neuron" else None
+    if problem := machine and machine.tensor_problem(sizes["tensor"]):
+        raise InputError(problem)
     # The default axis type has changed between JAX releases.
     return Mesh(arrange(devices, sizes, processes.hosts()), tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))

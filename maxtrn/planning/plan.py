@@ -71,9 +71,7 @@ class Plan:
             for axis in ("tensor", "context", "expert")
             if timing.within_node(axis, sizes, machine) < sizes[axis]
         ]
-        if machine.tensor_sizes and sizes["tensor"] not in machine.tensor_sizes:
-            found.append(f"{machine.name} connects tensor groups of {machine.tensor_sizes} only.")
-        return found
+        return [*found, *filter(None, [machine.tensor_problem(sizes["tensor"])])]
 
     def to_dict(self) -> dict[str, Any]:
         work, data = self.work, self.config.data

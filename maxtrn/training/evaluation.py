@@ -15,17 +15,23 @@ from maxtrn.training.gradients import run_objective
 Scores = dict[str, Any]
 
 
+def make_eval_step(model: ModelDef, objective: Objective, layout: Layout, compute: Compute) -> Any:
+    """The jitted `loss = score(params, frozen, batch)`."""
+
+    def score(params: Arrays, frozen: Arrays, batch: Any) -> Loss:
+        with running(layout, compute):
+            return run_objective(objective, model.bind(params, frozen), batch)[1]
+
+    return jax.jit(score)
+
+
 def make_evaluator(model: ModelDef, objective: Objective, layout: Layout, compute: Compute) -> Callable[..., Scores]:
     """`evaluate(params, frozen, batches)`, which gives `loss`, `bpb`, `perplexity`, `tokens` and the objective's own.
 
     Each is one sum over all batches divided once; it is None where there was nothing to divide by.
     `rows` is as for `Layout.shard_batch`.
     """
-
-    @jax.jit
-    def score(params: Arrays, frozen: Arrays, batch: Any) -> Loss:
-        with running(layout, compute):
-            return run_objective(objective, model.bind(params, frozen), batch)[1]
+    score = make_eval_step(model, objective, layout, compute)
 
     def evaluate(params: Arrays, frozen: Arrays, batches: Iterable[Any], rows: int | None = None) -> Scores:
         summed = None

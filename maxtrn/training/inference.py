@@ -128,7 +128,7 @@ def load(model: str | os.PathLike[str], *, precision: str = "fp32", **mesh: Any)
     if "config" not in checkpoint.metadata:
         raise InputError(f"{checkpoint.path} was not saved by a Trainer. Read it with CheckpointStore.restore.")
     config = checkpoint.metadata["config"]
-    layout = Layout.create(batch_size=1, **mesh)
+    layout = dataclasses.replace(Layout.create(batch_size=1, **mesh), tied_table=config["model"]["tie_embeddings"])
     runtime.use_compile_cache(config["run"]["compile_cache"])
     definition = ModelDef.from_config(fill_sizes(ModelConfig(**config["model"])))
     weights = checkpoint.restore(dict(zip(("params", "frozen"), definition.abstract(layout), strict=True)))

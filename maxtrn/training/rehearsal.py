@@ -4,20 +4,16 @@ import dataclasses
 import math
 from typing import Any
 
-import jax
 import numpy as np
-from jax.sharding import NamedSharding
 
 from maxtrn.config.layouts import Sizes
 from maxtrn.config.schema import Config
-from maxtrn.data.packing import BATCH_DTYPES
 from maxtrn.hardware import runtime
 from maxtrn.planning.collectives import read_collectives, sent_by_axis
 from maxtrn.planning.memory import STATE, memory_by_kind
 from maxtrn.planning.traffic import traffic_by_axis
 from maxtrn.planning.workload import Subject, Workload
 from maxtrn.training.setup import Setup, layout_on
-from maxtrn.training.state import abstract_state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,11 +28,7 @@ class Rehearsal:
         """In fp32, since a CPU widens bf16, and with scanned layers, as a GPU has. `model.vocab_size` must be set."""
         config = config.replace("train", precision="fp32", scan_layers=True)
         setup = Setup(config, layout_on(config, runtime.virtual_devices(math.prod(sizes.values())), sizes))
-        layout, shape = setup.layout, (config.data.batch_size, config.data.seq_len)
-        rows = NamedSharding(layout.mesh, layout.spec("batch"))
-        batch = {name: jax.ShapeDtypeStruct(shape, dtype, sharding=rows) for name, dtype in BATCH_DTYPES.items()}
-        state = abstract_state(setup.model, setup.optimizer, layout)
-        compiled = setup.make_step([]).lower(state, batch, learning_rate=np.float32(0)).compile()
+        compiled = setup.make_step([]).lower(*setup.abstract_inputs(), learning_rate=np.float32(0)).compile()
         work = Workload(config, Subject(config, setup.model), sizes, "fp32")
         return cls(compiled, work)
 

@@ -6,11 +6,16 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+from jax.sharding import NamedSharding
+
 from maxtrn.config.fields import Resume
 from maxtrn.config.layouts import Sizes, check_layout, split_batch
 from maxtrn.config.presets import Shape
 from maxtrn.config.schema import FIELDS, Config
+from maxtrn.data.packing import BATCH_DTYPES
 from maxtrn.hardware import processes, runtime
+from maxtrn.hardware.environment import Wishes
 from maxtrn.kernels.compute import Compute
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.optim.optimizers import make_optimizer
@@ -19,16 +24,21 @@ from maxtrn.parallel.layout import Layout
 from maxtrn.parallel.mesh import find_devices, make_mesh
 from maxtrn.registry import OBJECTIVES
 from maxtrn.training.evaluation import make_evaluator
+from maxtrn.training.state import TrainState, abstract_state
 from maxtrn.training.step import make_train_step
 
 _PLACES = ("run.dir", "run.imports", "data.cache_dir")
+
+
+def wishes_of(config: Config) -> Wishes:
+    return Wishes(config.train.precision, config.run.seed, config.run.compile_cache)
 
 
 def make_layout(config: Config) -> Layout:
     """Start JAX, and lay `config` out on its devices."""
     data, mesh = config.data, config.mesh
     shares = data.batch_size // (data.micro_batch_size or 1) // ((mesh.stage > 1 and mesh.microbatches) or 1)
-    devices = find_devices(mesh, lambda replicas: shares % replicas == 0 and shares > 0)
+    devices = find_devices(mesh, lambda replicas: shares % replicas == 0 and shares > 0, wishes_of(config))
     # Hosts may keep the same files in different places; the data is compared by content.
     shared = (key for key, field in FIELDS.items() if field.metadata["rules"].resume is not Resume.BY_CONTENT)
     processes.check_same({key: operator.attrgetter(key)(config) for key in shared if key not in _PLACES})
@@ -37,9 +47,11 @@ def make_layout(config: Config) -> Layout:
     return layout_on(config, devices, sizes)
 
 
-def layout_on(config: Config, devices: Sequence[runtime.Device], sizes: Sizes) -> Layout:
+def layout_on(
+    config: Config, devices: Sequence[runtime.Device], sizes: Sizes, stand_in: runtime.StandIn | None = None
+) -> Layout:
     options = dataclasses.replace(config.mesh, microbatches=split_batch(config, sizes).microbatches)
-    return Layout(make_mesh(devices, sizes), options)
+    return Layout(make_mesh(devices, sizes), options, stand_in=stand_in, tied_table=bool(config.model.tie_embeddings))
 
 
 class Setup:
@@ -76,6 +88,14 @@ class Setup:
             clip_norm=self.config.optimizer.clip_norm,
             on_gradients=lambda grads: functools.reduce(lambda so_far, hook: hook(so_far), gradient_hooks, grads),
         )
+
+    def abstract_inputs(self, evaluating: bool = False) -> tuple[TrainState, dict[str, jax.ShapeDtypeStruct]]:
+        """The state and a batch, as shapes with their shardings. Evaluation takes one pass's rows at a time."""
+        layout, data = self.layout, self.config.data
+        shape = (data.batch_size // (self.accumulation if evaluating else 1), data.seq_len)
+        rows = NamedSharding(layout.mesh, layout.spec("batch"))
+        batch = {name: jax.ShapeDtypeStruct(shape, dtype, sharding=rows) for name, dtype in BATCH_DTYPES.items()}
+        return abstract_state(self.model, self.optimizer, layout, self.compute.state_dtype), batch
 
     def mfu(self, tokens_per_second: float) -> float | None:
         """The share of the mesh's peak FLOP/s that the model's own arithmetic takes, if the peak is known."""

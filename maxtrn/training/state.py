@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from maxtrn.hardware import runtime
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.optim.placement import optimizer_shapes, place_optimizer
 from maxtrn.parallel.layout import Layout
@@ -46,9 +47,22 @@ def init_state(
     """
     like = abstract_state(model, optimizer, layout, dtype)
 
-    def init(seed: jax.Array) -> TrainState:
-        params, frozen = model.init(jax.random.key(seed))
+    def init(seed: jax.Array, made: Any = None) -> TrainState:
+        params, frozen = made or model.init(jax.random.key(seed))
         state = TrainState(jnp.zeros((), jnp.int32), params, frozen, optimizer.init(params), seed)
         return jax.tree.map(lambda x, shape: x if x.dtype == shape.dtype else x.astype(shape.dtype), state, like)
 
-    return jax.jit(init, out_shardings=shardings_of(like))(np.uint32(seed))
+    made = _init_on_host(model, seed, (like.params, like.frozen)) if layout.device.platform == "neuron" else None
+    return jax.jit(init, out_shardings=shardings_of(like), donate_argnums=1)(np.uint32(seed), made)
+
+
+def _init_on_host(model: ModelDef, seed: int, like: Any) -> Any:
+    """Neuron compiles random numbers slowly, and has not those of other devices. The host holds one array at a time."""
+    leaves, structure = jax.tree.flatten(like)
+
+    def make(index: int, leaf: Any) -> jax.Array:
+        only = jax.jit(lambda seed: jax.tree.leaves(model.init(jax.random.key(seed)))[index].astype(leaf.dtype))
+        values = np.asarray(only(jax.device_put(np.uint32(seed), runtime.host_device())))
+        return jax.block_until_ready(jax.make_array_from_callback(leaf.shape, leaf.sharding, values.__getitem__))
+
+    return jax.tree.unflatten(structure, [make(index, leaf) for index, leaf in enumerate(leaves)])

@@ -40,6 +40,7 @@ def make_train_step(
     def step(state: TrainState, batch: Any, **extras: Any) -> tuple[TrainState, dict[str, jax.Array]]:
         with running(layout, compute or Compute()):
             loss, grads = loss_and_gradients(model, objective, state, batch, accumulation)
+            key = jax.random.fold_in(jax.random.key(~state.seed), state.step)
         grads = on_gradients(grads)
         norm = optax.tree.norm(grads)
         if clip_norm:
@@ -47,7 +48,6 @@ def make_train_step(
         old = jax.lax.with_sharding_constraint(state.params, shares), state.opt_state
         params, opt_state = widened(old)
         updates, opt_state = update(grads, opt_state, params, **extras)
-        key = jax.random.fold_in(jax.random.key(~state.seed), state.step)
         new = rounded_like((optax.apply_updates(params, updates), opt_state), old, key)
         finite = jnp.isfinite(loss.total) & jnp.isfinite(norm)
         # A select, because Neuron's compiler has no conditional.

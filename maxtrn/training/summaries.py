@@ -51,8 +51,7 @@ def opening(trainer: "Trainer", changes: Sequence[str]) -> str:
         "model": f"{model.name}, {setup.model.parameter_count:,} parameters: {model.layers} layers, "
         f"width {model.width}, vocabulary {model.vocab_size:,}",
         "precision": setup.compute.precision,
-        "kernels": ", ".join(f"{name}={choice}" for name, choice in sorted(trainer.kernels.items()))
-        or "none dispatched",
+        "kernels": str(trainer.kernels) or "none dispatched",
         "train": f"{_tokens(corpus.train)}, tokenizer {data.tokenizer}",
         "valid": held_out + _tokens(corpus.valid) or "none",
         "steps": f"{config.train.steps:,} of {data.batch_size} x {data.seq_len} tokens{micro}, {epochs:.2f} epochs",

@@ -1,0 +1,50 @@
+"""cuDNN's flash attention, through JAX's own binding. It has not run on a GPU."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from maxtrn.hardware import runtime
+from maxtrn.kernels import compute
+from maxtrn.kernels.attention import visible_keys
+from maxtrn.kernels.operation import Backend
+
+# Packing is a mask `[batch, length, length]` in bf16. cuDNN's packed layout would need none, but its workspace
+# grows with the most documents that a row could have, and the step does not know that.
+_MOST_MASK_BYTES = 2**31
+
+
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segments: jax.Array,
+    *,
+    causal: bool,
+    window: int | None,
+    implementation: Any = "cudnn",
+) -> jax.Array:
+    # The causal half is left to cuDNN, which then skips its tiles.
+    mask = visible_keys(segments, slice(None), slice(None), False, window)[:, None]
+    narrow = (x.astype(compute.operand_dtype()) for x in (q, k, v))
+    return jax.nn.dot_product_attention(*narrow, mask=mask, is_causal=causal, implementation=implementation).astype(
+        q.dtype
+    )
+
+
+def _refusal(q: Any, *others: Any, **options: Any) -> str | None:
+    device, (batch, length, _, width) = compute.device(), q.shape
+    chip, capability = runtime.chip_of(device), str(getattr(device, "compute_capability", "8.0"))
+    if device.platform != "gpu" or capability.startswith("gfx") or (chip and chip.vendor != "cuda"):
+        return "it needs an NVIDIA GPU"
+    if compute.operand_dtype() != jnp.bfloat16 or float(capability) < 8:
+        return "it needs bf16, on a GPU of compute capability 8 or more"
+    if width % 8 or width > 128 or length % 2:
+        return f"it needs rows of even length, and heads of a multiple of 8 up to 128, not {length} and {width}"
+    if 2 * batch * length**2 > _MOST_MASK_BYTES:
+        return f"the mask of {batch} rows of {length:,} tokens would pass {_MOST_MASK_BYTES >> 30} GiB"
+    return "cuDNN is not here; on the GPU, auto will try it" if isinstance(device, runtime.StandIn) else None
+
+
+ATTENTION = Backend(attend, _refusal)

@@ -1,0 +1,96 @@
+"""The attention of AWS's kernel library, as Neuron 2.32 documents it. It has not run on a chip."""
+
+import functools
+import pkgutil
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from maxtrn.kernels import compute, neuron, sdk
+from maxtrn.kernels.launch import launch, target_chip
+from maxtrn.kernels.operation import Backend
+from maxtrn.kernels.remat import kept
+
+_PACKAGE = "nkilib.core.attention"
+
+
+def _library(name: str) -> Any:
+    return pkgutil.resolve_name(f"{_PACKAGE}.{name}:{name}")
+
+
+def _bounds(segments: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """fp32 `[batch, length]`: the first key of each query's document, and the one after its last."""
+    length = segments.shape[1]
+    places, edge = jnp.arange(length, dtype=jnp.float32), segments[:, 1:] != segments[:, :-1]
+    first = jnp.where(jnp.pad(edge, ((0, 0), (1, 0))), places, 0)
+    after = jnp.where(jnp.pad(edge, ((0, 0), (0, 1))), places + 1, length)
+    return jax.lax.cummax(first, 1), jax.lax.cummin(after, 1, reverse=True)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(causal: bool, window: int | None, *arrays: jax.Array) -> jax.Array:
+    """q, which is scaled already, k and v are `[batch, heads, head_dim, length]`, as is the result."""
+    return _forward(causal, window, *arrays)[0]
+
+
+def _forward(causal: bool, window: int | None, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> Any:
+    batch, heads, _, length = q.shape
+    first, after = _bounds(segments)
+    # This kernel has the heads folded into the batch, and its own defaults for the scale and the mask.
+    out, minus_max, reciprocal = launch(
+        _library("attention_cte"),
+        *(x.reshape(-1, *x.shape[2:]) for x in (q, k, v.swapaxes(2, 3))),
+        scale=1.0,
+        causal_mask=causal,
+        sliding_window=window,
+        tp_q=False,
+        tp_k=False,
+        tp_out=True,
+        cache_softmax=True,
+        bound_min=jnp.repeat(first, heads, 0)[..., None],
+        bound_max=jnp.repeat(after, heads, 0)[..., None],
+    )
+    log_sum = -(minus_max + jnp.log(reciprocal)).reshape(batch, heads, neuron.TILE, length // neuron.TILE)
+    out = kept(out.reshape(q.shape).astype(q.dtype))
+    return out, (q, k, v, out, kept(log_sum), first, after)
+
+
+def _backward(causal: bool, window: int | None, saved: Any, d_out: jax.Array) -> Any:
+    *arrays, log_sum, first, after = saved
+    gradients = launch(
+        _library("attention_bwd"),
+        *arrays,
+        d_out,
+        log_sum,
+        bound_min=first,
+        bound_max=after,
+        use_causal_mask=causal,
+        mixed_precision=True,
+        softmax_scale=1.0,
+        sliding_window=window,
+    )
+    return *(gradient.astype(d_out.dtype) for gradient in gradients), None
+
+
+_attend.defvjp(_forward, _backward)
+
+
+def _run(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, *, causal: bool, window: int | None) -> Any:
+    arrays = (x.astype(compute.operand_dtype()).transpose(0, 2, 3, 1) for x in (q * q.shape[-1] ** -0.5, k, v))
+    return _attend(causal, window, *arrays, segments).transpose(0, 3, 1, 2).astype(q.dtype)
+
+
+def _refusal(q: Any, *others: Any, **options: Any) -> str | None:
+    if reason := neuron.attention_refusal(q):
+        return reason
+    if not sdk.has_aws_nki() or not sdk.importable(f"{_PACKAGE}.attention_bwd"):
+        return "AWS's nkilib is not installed; it comes with neuronx-cc"
+    if target_chip().target == "trn1":
+        return "its packing needs trn2 or later"
+    length = q.shape[1]
+    multiple = neuron.TILE if length <= 512 else 512
+    return f"it needs a length that is a multiple of {multiple}, not {length}" if length % multiple else None
+
+
+ATTENTION = Backend(_run, _refusal)

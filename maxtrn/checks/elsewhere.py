@@ -1,0 +1,49 @@
+"""Checking a config for a machine that is not here."""
+
+import math
+import os
+
+from maxtrn.checks.program import check_program
+from maxtrn.checks.report import Finding, Report
+from maxtrn.config.layouts import check_layout
+from maxtrn.config.schema import Config
+from maxtrn.errors import InputError
+from maxtrn.hardware import environment, runtime
+from maxtrn.hardware.chips import GIB, Machine
+from maxtrn.planning.plan import Plan, with_vocabulary
+from maxtrn.training.setup import Setup, layout_on, wishes_of
+
+
+def check_for(config: Config, machine: Machine, nodes: int) -> Report:
+    report, chip, count = Report(), machine.chip, machine.devices * nodes
+    runtime.stay_on_cpu(count)
+    config = with_vocabulary(config)
+    report.say("Machine", f"{nodes} x {machine.name}: {count:,} devices of {chip.name}, traced on this CPU")
+    # The variables of this laptop's XLA say nothing about that machine's.
+    own = {name: value for name, value in os.environ.items() if name.startswith("NEURON_")}
+    job = {"JAX_NUM_PROCESSES": str(nodes), "JAX_COORDINATOR_ADDRESS": "FIRST_HOST:1234", "JAX_PROCESS_ID": "RANK"}
+    report.say(
+        "Environment", *environment.as_shell(environment.defaults(chip.vendor, machine, own | job, wishes_of(config)))
+    )
+    try:
+        sizes = check_layout(config, count)
+    except InputError as error:
+        sizes = check_layout(config)  # The program is much the same on fewer replicas.
+        report.note(Finding(f"The config does not suit {count:,} devices.", str(error)))
+    else:
+        _check_memory(Plan.of(config, machine, nodes), report)
+    if problem := machine.tensor_problem(sizes["tensor"]):
+        report.note(Finding("Groups of cores that are not connected may crash.", problem))
+    if config.kernels.interpret:
+        report.note(Finding("kernels.interpret runs kernels on the CPU.", "Unset it for an accelerator."))
+        config = config.replace("kernels", interpret=False)
+    devices = runtime.virtual_devices(math.prod(sizes.values()))
+    check_program(Setup(config, layout_on(config, devices, sizes, runtime.StandIn(chip))), report)
+    return report
+
+
+def _check_memory(plan: Plan, report: Report) -> None:
+    need = f"{sum(plan.memory.values()) / GIB:,.1f} GiB of a device's {plan.usable_bytes / GIB:.1f}"
+    report.say("Machine", f"memory, by estimate: {need}")
+    if not plan.fits:
+        report.note(Finding(f"The step would need {need}.", "`maxtrn plan --search` finds a layout that fits."))

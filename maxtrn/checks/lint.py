@@ -1,0 +1,70 @@
+"""Reading a traced program for what Neuron cannot compile, and finding the line that wrote it."""
+
+import linecache
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import flax
+import jax
+import optax
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from maxtrn.checks import rules
+from maxtrn.checks.report import Finding
+from maxtrn.hardware.chips import Chip
+
+_LIBRARIES = tuple(f"{Path(str(module.__file__)).parent}/" for module in (jax, flax, optax))
+
+
+def lint(traced: Any, chip: Chip, tensor: int = 1) -> list[Finding]:
+    """The faults of `traced`, from `jax.jit(...).trace`. One that has none is also lowered for the chip."""
+    jaxpr = traced.jaxpr.jaxpr
+    # What no result depends on never reaches the compiler.
+    used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
+    found = list(dict.fromkeys(_walk(used, chip, tensor, ""))) if chip.target else []
+    if not all(finding.is_caution for finding in found):
+        return found
+    try:
+        text = traced.lower(lowering_platforms=(chip.vendor,)).as_text()
+    except (NotImplementedError, ValueError) as error:
+        return [*found, Finding(f"JAX cannot lower it for {chip.vendor}: {error}", "Use other operations.")]
+    targets = dict.fromkeys(re.findall(r'custom_call @"?([\w.$]+)', text)) if chip.target else ()
+    return [*found, *filter(None, map(rules.custom_call_fault, targets))]
+
+
+def _walk(jaxpr: Any, chip: Chip, tensor: int, caller: str) -> Iterator[Finding]:
+    for equation in jaxpr.eqns:
+        params = equation.params
+        inner = [_opened(value) for value in jax.tree.leaves(list(params.values())) if hasattr(_opened(value), "eqns")]
+        if platforms := params.get("branches_platforms"):
+            # `platform_dependent` is a conditional that lowering resolves.
+            inner = [next(one for one, names in zip(inner, platforms, strict=True) if not names or "neuron" in names)]
+            faults = []
+        else:
+            faults = list(rules.faults(equation, chip, tensor))
+            if equation.primitive.name == "ffi_call":
+                faults += filter(None, [rules.custom_call_fault(params["target_name"])])
+        if not (faults or inner):
+            continue
+        where = caller or _source(equation)
+        yield from (fault._replace(where=where) for fault in faults)
+        for body in inner:
+            # A library's jitted function is traced once, and so remembers only its first caller.
+            is_library = equation.primitive.name in ("jit", "pjit") and any(
+                folder in (body.debug_info.func_src_info or "") for folder in _LIBRARIES
+            )
+            yield from _walk(body, chip, tensor, where if is_library else caller)
+
+
+def _opened(value: Any) -> Any:
+    return getattr(value, "jaxpr", value)
+
+
+def _source(equation: Any) -> str:
+    traceback = equation.source_info.traceback
+    for frame in traceback.frames if traceback else ():
+        if not frame.file_name.startswith(_LIBRARIES) and Path(frame.file_name).name != "contextlib.py":
+            return f"{frame.file_name}:{frame.line_num}: {linecache.getline(frame.file_name, frame.line_num).strip()}"
+    return ""

@@ -1,0 +1,54 @@
+"""`maxtrn check`."""
+
+import argparse
+import math
+import os
+from pathlib import Path
+
+from maxtrn.cli.arguments import add_overrides, at_least, printable, read_config
+from maxtrn.config.layouts import check_layout
+from maxtrn.errors import InputError
+from maxtrn.files import to_json
+from maxtrn.hardware.chips import MACHINES, find_machine
+from maxtrn.hardware.environment import as_configured
+
+_MOST_DEVICES = 4096
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", nargs="?", help="a recipe; default: a tiny model on all devices")
+    add_overrides(parser, "as in mesh.tensor=8")
+    parser.add_argument("--hardware", metavar="NAME", help=f"default: the devices here. {', '.join(MACHINES)}")
+    parser.add_argument("--nodes", metavar="N", type=at_least(1), help="with --hardware; default: 1")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.nodes and not arguments.hardware:
+        raise InputError("--nodes needs --hardware. To check a real cluster, run this in each of its processes.")
+    machine, nodes = (
+        arguments.hardware and as_configured(find_machine(arguments.hardware), os.environ),
+        arguments.nodes or 1,
+    )
+    if machine and machine.devices * nodes > _MOST_DEVICES:
+        raise InputError(
+            f"That is {machine.devices * nodes:,} devices, and the limit is {_MOST_DEVICES:,}. Lower --nodes."
+        )
+    if arguments.config and "=" in arguments.config and not Path(arguments.config).exists():
+        arguments.config, arguments.overrides = None, [arguments.config, *arguments.overrides]
+    fits_rows = not arguments.config and not any(text.startswith("data.batch_size=") for text in arguments.overrides)
+    arguments.config = arguments.config or "configs/base.py"
+    config = read_config(arguments)
+    if not fits_rows:
+        check_layout(config)
+    from maxtrn.checks.elsewhere import check_for
+    from maxtrn.checks.here import check_here
+    from maxtrn.parallel.mesh import find_devices
+    from maxtrn.training.setup import wishes_of
+
+    if fits_rows:
+        count = machine.devices * nodes if machine else len(find_devices(config.mesh, wishes=wishes_of(config)))
+        config = config.replace("data", batch_size=math.lcm(config.data.batch_size, count))
+    report = check_for(config, machine, nodes) if machine else check_here(config)
+    print(to_json(report.to_dict(), indent=2) if arguments.json else printable(str(report)))
+    return 1 if report.findings else 0

@@ -1,0 +1,144 @@
+"""The variables that an accelerator's runtime and compiler read as JAX starts. The user's own always win."""
+
+import dataclasses
+import re
+import shlex
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from maxtrn.errors import InputError
+from maxtrn.files import cache_home
+from maxtrn.hardware import host
+from maxtrn.hardware.chips import CHIPS, MACHINES, Machine
+
+Variables = Mapping[str, str]
+_LNC = "NEURON_LOGICAL_NC_CONFIG"
+_EFA = {"FI_PROVIDER": "efa", "FI_EFA_USE_DEVICE_RDMA": "1", "FI_EFA_FORK_SAFE": "1"}
+_LEAST_EFA_GBITS = 800  # The one-chip instances have no EFA.
+
+
+class Wishes(NamedTuple):
+    """The settings that reach the runtime: `train.precision`, `run.seed` and `run.compile_cache`."""
+
+    precision: str = "auto"
+    seed: int = 0
+    compile_cache: bool = True
+
+
+def local_machine(environ: Variables) -> Machine | None:
+    """The Trainium instance that this is, if the table has it."""
+    name = host.instance_type()
+    machine = MACHINES.get("trn3" if name.startswith("trn3") else name)
+    return machine and as_configured(machine, environ)
+
+
+def as_configured(machine: Machine, environ: Variables) -> Machine:
+    """`machine` under the user's logical-core setting, which decides how many devices its chips are."""
+    chip, flags = machine.chip, environ.get("NEURON_CC_FLAGS", "")
+    if not chip.target:
+        return machine
+    flag = re.search(r"(?<!\S)(?:--logical-nc-config|--?lnc)[= ]+(\S+)", flags)
+    cores = environ.get(_LNC) or (flag[1] if flag else str(chip.cores))
+    if flag and flag[1] != cores:
+        raise InputError(f"{_LNC}={cores} and {flag[0]} in NEURON_CC_FLAGS must agree. Remove one of them.")
+    allowed = ("1",) if chip.target == "trn1" else ("1", "2")
+    if cores not in allowed:
+        raise InputError(f"{_LNC} must be {' or '.join(allowed)} on {machine.name}, not {cores!r}.")
+    if int(cores) == chip.cores:
+        return machine
+    single = CHIPS["Trainium2, one physical core"] if chip.target == "trn2" else dataclasses.replace(chip, cores=1)
+    return dataclasses.replace(machine, chip=single, devices=2 * machine.devices)
+
+
+def defaults(vendor: str, machine: Machine | None, environ: Variables, wishes: Wishes) -> dict[str, str]:
+    """The value that each variable which we set should have, given the user's `environ`."""
+    found = _neuron(machine, environ, wishes) if vendor == "neuron" else _gpu(vendor, environ)
+    return {name: value if name.endswith("_FLAGS") else environ.get(name, value) for name, value in found.items()}
+
+
+def _with_flags(variable: str, environ: Variables, ours: Mapping[str, str]) -> str:
+    """The user's flags, after those of `ours` whose pattern matches none of theirs."""
+    theirs = environ.get(variable, "")
+    missing = [flag for flag, pattern in ours.items() if not re.search(rf"(?<!\S)-*(?:{pattern})", theirs)]
+    return " ".join([*missing, theirs]).strip()
+
+
+def _neuron(machine: Machine | None, environ: Variables, wishes: Wishes) -> dict[str, str]:
+    flags = {
+        "--model-type=transformer": "model-type",
+        "--distribution-strategy=llm-training": "distribution-strategy",
+        # `train.precision` alone decides what is narrowed, as on every other device.
+        "--auto-cast=none": "auto-cast(?!-)",
+    }
+    found = {}
+    if machine:
+        chip = machine.chip
+        flags[f"--target={chip.target}"] = "target"
+        found["NEURON_PLATFORM_TARGET_OVERRIDE"] = str(chip.target)
+        if chip.target != "trn1":
+            flags[f"--logical-nc-config={chip.cores}"] = "logical-nc-config|lnc"
+            found[_LNC] = str(chip.cores)
+    if wishes.compile_cache:
+        found["NEURON_COMPILE_CACHE_URL"] = str(cache_home() / "neuron")
+    else:
+        flags["--no_cache"] = "no_cache|cache_dir"
+    found["NEURON_CC_FLAGS"] = _with_flags("NEURON_CC_FLAGS", environ, flags)
+    found["NEURON_RT_STOCHASTIC_ROUNDING_EN"] = str(int(wishes.precision == "bf16_sr"))
+    if wishes.precision == "bf16_sr":
+        found["NEURON_RT_STOCHASTIC_ROUNDING_SEED"] = str(wishes.seed)
+    return found | _neuron_processes(machine, environ)
+
+
+def _neuron_processes(machine: Machine | None, environ: Variables) -> dict[str, str]:
+    count = environ.get("JAX_NUM_PROCESSES", "")
+    address, _, port = environ.get("JAX_COORDINATOR_ADDRESS", "").rpartition(":")
+    if not (count.isdecimal() and int(count) > 1 and port.isdecimal()):
+        return {}
+    return {
+        # Neuron's collectives meet on a port of their own.
+        "NEURON_RT_ROOT_COMM_ID": f"{address}:{int(port) + (1 if int(port) < 65535 else -1)}",
+        "NEURON_PJRT_PROCESS_INDEX": environ.get("JAX_PROCESS_ID", ""),
+        "NEURON_PJRT_PROCESSES_NUM_DEVICES": environ.get("NEURON_PJRT_PROCESSES_NUM_DEVICES")
+        or ",".join([str(_visible_devices(machine, environ))] * int(count)),
+        **(_EFA if machine and machine.network_gbits >= _LEAST_EFA_GBITS else {}),
+    }
+
+
+def _visible_devices(machine: Machine | None, environ: Variables) -> int:
+    if visible := environ.get("NEURON_RT_VISIBLE_CORES"):
+        if not re.fullmatch(r"\d+(-\d+)?(,\d+(-\d+)?)*", visible):
+            raise InputError(f"NEURON_RT_VISIBLE_CORES must be a range such as 0-3, not {visible!r}.")
+        ranges = [part.split("-") for part in visible.split(",")]
+        return sum(int(ends[-1]) - int(ends[0]) + 1 for ends in ranges)
+    if environ.get("NEURON_RT_NUM_CORES", "").isdecimal():
+        return int(environ["NEURON_RT_NUM_CORES"])
+    if machine is None:
+        raise InputError(
+            f"The instance type {host.instance_type()!r} is not known, and so neither is its count of devices. "
+            "Set NEURON_PJRT_PROCESSES_NUM_DEVICES, as in 64,64 for two hosts."
+        )
+    return machine.devices
+
+
+def _gpu(vendor: str, environ: Variables) -> dict[str, str]:
+    # XLA aborts on a flag that it does not know, so only long-lived ones are here.
+    combined = 2**28  # Bytes. Larger collectives use the links better, but start later.
+    settings = {
+        "enable_latency_hiding_scheduler": "true",
+        "enable_triton_gemm": "false",
+        **{f"{kind}_combine_threshold_bytes": combined for kind in ("all_reduce", "all_gather", "reduce_scatter")},
+    }
+    flags = {f"--xla_gpu_{name}={value}": f"(no)?xla_gpu_{name}" for name, value in settings.items()}
+    found = {}
+    # Unless it begins with a dash, the variable names a file of flags.
+    if environ.get("XLA_FLAGS", "").strip()[:1] in ("", "-"):
+        found["XLA_FLAGS"] = _with_flags("XLA_FLAGS", environ, flags)
+    if "XLA_CLIENT_MEM_FRACTION" not in environ:  # JAX refuses the two names together.
+        found["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(Machine.usable_memory)
+    if vendor == "rocm":
+        found |= {"HSA_NO_SCRATCH_RECLAIM": "1", "GPU_MAX_HW_QUEUES": "2"}
+    return found
+
+
+def as_shell(variables: Variables) -> list[str]:
+    return [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
