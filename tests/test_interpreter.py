@@ -197,6 +197,8 @@ def test_a_kernel_may_update_its_input():
     [
         (lambda t: t[32:40, 1:4:2, ::3], lambda x: x[32:40, 1:4:2, ::3]),
         (lambda t: t[0, ..., -1], lambda x: x[:1, :, -1]),
+        (lambda t: t[:, -3:-1], lambda x: x[:, -3:-1]),
+        (lambda t: nl.expand_dims(t, 1), lambda x: x[:, None]),
         (lambda t: t[:, 2, 3], lambda x: x[:, 2, 3:4]),
         (lambda t: t[:, nl.ds(1, 2)][:, 1], lambda x: x[:, 2]),
         (lambda t: t.reshape((64, 2, 12))[:, 1], lambda x: x.reshape(64, 2, 12)[:, 1]),
@@ -265,6 +267,17 @@ def test_a_dynamic_loop_counts_its_body_once_and_its_traffic_every_time(count):
     assert (report.instructions, report.hbm_bytes) == (4, (count + 1) * 4 * 8 * 4)
 
 
+@ours
+def test_a_dry_run_counts_one_pass_of_a_loop_whose_bound_is_data():
+    def kernel(count):
+        nisa.register_load(stop := nisa.register_alloc(), count)
+        for _ in nl.dynamic_range(stop):
+            nl.load(count)
+
+    count = np.int32([[3]])
+    assert (profile(kernel, count)[1].hbm_bytes, measure(kernel, count).hbm_bytes) == (12, 4)
+
+
 def test_a_while_loop_runs_until_its_register_is_zero():
     def body(count):
         power, register = nl.ones((1, 1), nl.int32), nisa.register_alloc()
@@ -299,6 +312,15 @@ def test_indirect_transfers_gather_scatter_and_skip():
     np.testing.assert_array_equal(pair, table[4:])
 
 
+def test_a_transfer_at_one_index_out_of_bounds_can_be_skipped():
+    def kernel(table, at):
+        rows = nl.ones((2, 8), nl.float32)
+        nisa.dma_copy(dst=rows, src=table.ap([[8, 2], [1, 8]], scalar_offset=nl.load(at)), oob_mode=nisa.oob_mode.skip)
+        return stored(rows)
+
+    np.testing.assert_array_equal(nki.simulate(kernel)(normal(6, 8), np.int32([[6]])), np.ones((2, 8)))
+
+
 def test_a_gathering_transpose_reads_its_indices_down_the_columns():
     def kernel(table, ids):
         tile = nl.ndarray((8, 256), table.dtype)
@@ -307,6 +329,8 @@ def test_a_gathering_transpose_reads_its_indices_down_the_columns():
 
     table, ids = normal(300, 8).astype(BF16), np.arange(256, dtype=np.uint32).reshape(128, 2)
     np.testing.assert_array_equal(nki.simulate(kernel)(table, ids), table[ids.T.ravel()].T)
+    if interpreter.is_installed():
+        assert measure(kernel, table, ids) == profile(kernel, table, ids)[1]
 
 
 def test_a_kernels_own_class_acts_as_a_dataclass():
@@ -318,3 +342,5 @@ def test_a_kernels_own_class_acts_as_a_dataclass():
             self.shape = (self.rows, self.columns)
 
     assert Sizes(rows=3).shape == (3, 2)
+    with pytest.raises(TypeError):
+        Sizes(1, 2, 3)

@@ -170,7 +170,7 @@ INSTRUCTIONS = [
     case("nc_stream_shuffle", np.r_[X[::-1], Y[::-1]], src=np.r_[X, Y], shuffle_mask=list(range(31, -1, -1))),
     case("max8", TOP, src=X),
     case("nc_find_index8", np.uint16([[1, 3, 0, 2, 4, 5, 6, 0xFFFF]]), data=EIGHTS[0], vals=EIGHTS[1]),
-    case("nc_match_replace8", np.where(X >= TOP[:, -1:], -9, X), data=X, vals=TOP, imm=-9.0),
+    case("nc_match_replace8", np.where(TOP[:, -1:] <= X, -9, X), data=X, vals=TOP, imm=-9.0),
     case("sequence_bounds", np.int32([[[0, 0, 2, 5, 5], [2, 2, 3, -1, -1]]]), segment_ids=np.int32([[3, 3, 4, 0, 0]])),
     case("nonzero_with_count", np.int32([[11, 13, -1, -1, 2]]), src=np.int32([[0, 5, 0, 7]]), index_offset=10),
 ]

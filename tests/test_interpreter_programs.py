@@ -75,9 +75,9 @@ def meet(cores=(0, 1), buffer=nl.shared_hbm):
     nisa.core_barrier(nl.ndarray((1, 1), F32, buffer), cores)
 
 
-def swap(pipe=0, columns=8, **options):
+def swap(pipe=0, columns=8, source=None, **options):
     other = 1 - nl.program_id(0)
-    nisa.sendrecv(sb(4, columns), sb(4, columns), other, other, pipe * other, **options)
+    nisa.sendrecv(sb(4, columns), sb(4, columns), other, other if source is None else source, pipe * other, **options)
 
 
 RULES = [
@@ -129,8 +129,9 @@ RULES = [
     rule("same bounds", 0, 1, lambda n: list(nl.dynamic_range(1 + n * nl.program_id(0))), lnc=2),
     rule("cannot join", (0, 1), (0, 2), meet, lnc=2),
     rule("must be in shared_hbm", nl.shared_hbm, nl.hbm, lambda buffer: meet(buffer=buffer), lnc=2),
-    rule("needs both cores", False, True, lambda wanted: wanted and meet()),
+    rule("needs both cores", False, True, lambda wanted: meet() if wanted else None),
     rule("on pipe 1", 0, 1, swap, lnc=2),
+    rule("the one it receives from", 1, 2, lambda n: swap(source=n - nl.program_id(0)), lnc=2),
     rule("gpsimd_dma", 256, 257, lambda n: swap(columns=n, dma_engine=nisa.dma_engine.gpsimd_dma), lnc=2),
 ]
 
@@ -188,6 +189,14 @@ def test_a_launch_that_cannot_run_says_why():
         measure(nki.jit(sb)[2])
     with pytest.raises(KernelError, match="Cast it to float32"):
         nki.simulate(stored)(np.zeros((2, 2)))
+    with pytest.raises(KernelError, match="none of size 0"):
+        nki.simulate(stored)(np.zeros((2, 0), np.float32))
     with pytest.raises(KernelError, match="only inside a kernel"):
         sb()
     assert not hasattr(nl, "mgrid")
+
+
+@pytest.mark.parametrize("kernel", [lambda: nisa.iota(sb(), 8), lambda: nl.broadcast_to(sb(), 8)])
+def test_a_type_error_inside_a_call_is_not_blamed_on_its_signature(kernel):
+    with pytest.raises(TypeError, match="has no len"):
+        measure(kernel)

@@ -65,6 +65,11 @@ def rows_at(value=0, dtype=I32):
     return hbm().vector_select(0, sb(32, 1, dtype=dtype, value=value))
 
 
+def gathered_sum(in_place):
+    total = sb()
+    nisa.dma_compute(total, [total if in_place else sb(), rows_at()], nl.add)
+
+
 def scalar(op0=nl.add, operand0=1, dtype=F32, buffer=nl.sbuf, **options):
     nisa.tensor_scalar(sb(dtype=dtype), sb(dtype=dtype, buffer=buffer), op0, operand0, **options)
 
@@ -119,7 +124,16 @@ RULES = [
     rule("indirect axis", 32, 16, lambda n: rows_at()[:n]),
     rule("one run-time index", 0, nisa.register_alloc(0), lambda at: rows_at()[:, at]),
     rule("axis 0 of an HBM tensor", hbm, sb, lambda make: make().vector_select(0, sb(4, 1, dtype=I32))),
+    rule("scalar index has one element", 1, 2, lambda n: hbm()[sb(1, n, dtype=I32)]),
+    rule("indirect view cannot change type", hbm, rows_at, lambda make: make().view(I32)),
+    rule("has no axis 2", 1, 2, lambda axis: sb().select(axis, 0)),
+    rule("not an order of the axes", (0, 1), (0, 0), lambda dims: sb().permute(dims)),
+    rule("Name each axis once a side", "b", "c", lambda name: sb().rearrange(("a", "b"), ("a", name))),
+    rule("Keep a second axis", hbm, sb, lambda make: make(4, 1).squeeze_dim(1)),
+    rule("is no pattern", hbm, sb, lambda make: make().ap([[8, 4]])),
+    rule("is no pattern", 4, 4.0, lambda count: hbm().ap([[8, count]])),
     # Operands of every compute instruction
+    rule("must be a tensor", sb, float, lambda make: nisa.tensor_copy(sb(), make())),
     rule("multiple of 32", 32, 16, lambda at: nl.copy(sb(128, 1)[at : at + 8])),
     rule("multiple of 64", 64, 32, lambda at: nl.copy(sb(128, 1)[at : at + 33])),
     rule("multiple of 128", 0, 32, lambda at: nl.copy(sb(128, 1)[at : at + 65])),
@@ -141,6 +155,8 @@ RULES = [
     rule("no priority", 3, 4, lambda n: nisa.dma_copy(sb(), hbm(), priority=n), "trn3"),
     rule("out of bounds", 31, 32, lambda at: nisa.dma_copy(sb(), rows_at(at)), values=True),
     rule("out of bounds", 31, 32, lambda at: nl.load(hbm()[nisa.register_alloc(at)])),
+    rule("differ in rows", (32, 8), (16, 16), lambda shape: nisa.dma_copy(sb(*shape), rows_at())),
+    rule("updates dst in place", True, False, gathered_sum),
     rule("scales of 1.0", 1.0, 2.0, lambda scale: nisa.dma_compute(sb(), [hbm()], nl.add, [scale])),
     rule(
         "must be unique",
@@ -219,6 +235,15 @@ RULES = [
     rule("last free axes", 2, 1, lambda axis: nl.sum(sb(4, 4, 4), axis)),
     rule("last free axes", 1, 0, lambda axis: nisa.tensor_reduce(sb(32, 1), nl.add, sb(), axis)),
     rule("op cannot be", nl.add, nl.less, lambda op: nisa.tensor_reduce(sb(32, 1), op, sb(), 1)),
+    rule("be negated", nl.add, nl.bitwise_or, lambda op: nisa.tensor_reduce(sb(32, 1), op, sb(), 1, negate=True)),
+    rule(
+        "cannot be reversed",
+        nl.subtract,
+        nl.bypass,
+        lambda op: nisa.activate2(sb(), nl.exp, sb(), 0.0, 0.0, op, nl.bypass, reverse0=True),
+        "trn3",
+    ),
+    rule("operand0 must be int8", I32, F32, lambda t: scalar(nl.bitwise_or, sb(32, 1, dtype=t), I32)),
     rule("pattern has", 8, 9, lambda n: nisa.iota(sb(), [[1, n]])),
     rule("dst must be in sbuf", nl.sbuf, nl.psum, lambda b: nisa.iota(sb(buffer=b), [[1, 8]])),
     rule("must be in sbuf", nl.sbuf, nl.psum, lambda b: nisa.affine_select(sb(), [[1, 8]], 1, sb(buffer=b), 0.0)),
@@ -240,11 +265,15 @@ RULES = [
     rule("multiple of 16", 16, 8, lambda p: nisa.local_gather(sb(p, 16), sb(p, 8), sb(p, 1, dtype=U16))),
     rule("Give 32", 32, 31, lambda n: nisa.nc_stream_shuffle(sb(), sb(), [0] * n)),
     rule("reads partition", 0, 1, lambda lane: nisa.nc_stream_shuffle(sb(), sb(1, 8), [lane] * 32)),
-    # Wrappers that AWS's compiler turns down
+    # The wrappers in nki.language
     rule("no instruction for it", nl.multiply, nl.mod, lambda op: op(sb(), sb())),
     rule("takes no constant", sb, float, lambda make: nl.power(sb(), make())),
     rule("transpose_x=True", True, False, lambda flag: nl.matmul(sb(8, 8), sb(8, 8), transpose_x=flag)),
     rule("value must be in sbuf", nl.sbuf, nl.psum, lambda b: nl.store(hbm(), sb(buffer=b))),
+    rule("only names an operator", nl.exp, nl.prelu, lambda op: op(sb())),
+    rule("grow only axes of size 1", 1, 2, lambda n: nl.broadcast_to(sb(32, n), (32, 8))),
+    rule("another axis", 0, 1, lambda axis: nl.gather_flattened(sb(), sb(dtype=U32), axis)),
+    rule("only in fp32", F32, BF16, lambda dtype: nl.rms_norm(sb(), sb(), 1, 8, compute_dtype=dtype)),
     # Which chip has what
     since("trn2", ranged),
     since("trn2", transposed),

@@ -62,7 +62,8 @@ def _indices(what: str, lower: Any, upper: Any, step: Any) -> Iterator[VirtualRe
 
 
 def dynamic_range(start: Any, stop: Any = None, step: int = 1) -> Iterator[VirtualRegister]:
-    return _indices("nl.dynamic_range", *((0, start) if stop is None else (start, stop)), step)
+    lower, upper = (0, start) if stop is None else (start, stop)
+    return _indices("nl.dynamic_range", lower, upper, step)
 
 
 def fori_loop(lower: Any, upper: Any, body_fun: Callable[[VirtualRegister], Any], step: int = 1) -> None:

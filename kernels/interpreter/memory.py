@@ -82,7 +82,7 @@ def settled(core: Core, view: NkiTensor, skip: bool = False) -> NkiTensor | None
     """`view` with its run-time index applied. It stays indirect if the index is unknown or differs by row."""
     if view.indirection is None:
         return view
-    index = value_of(core, view.indirection.index)
+    index = value_of(core, view.indirection.source)
     if index is None or view.indirection.per_row or not core.weight:
         return view
     return displaced(core, view, np.asarray(index).item(), skip)

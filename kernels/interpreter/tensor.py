@@ -4,6 +4,7 @@ import builtins
 import math
 import operator
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any, NamedTuple, NoReturn
 
 from maxtrn.kernels.interpreter import dtypes
@@ -15,9 +16,9 @@ from maxtrn.kernels.interpreter.storage import Storage, dense_strides
 
 
 class Indirection(NamedTuple):
-    """An offset known only at run time: `index` times `stride` elements."""
+    """An offset known only at run time: the index in `source` times `stride` elements."""
 
-    index: "NkiTensor | VirtualRegister"
+    source: "NkiTensor | VirtualRegister"
     stride: int
     extent: int  # The size of the axis that is indexed.
     per_row: bool  # One index for each row of the view, in place of one for all of it.
@@ -81,8 +82,8 @@ class NkiTensor(NKIObject):
 
     def __getitem__(self, key: Any) -> "NkiTensor":
         keys = key if type(key) is tuple else (key,)
-        if Ellipsis in keys:
-            at = keys.index(Ellipsis)
+        if EllipsisType in (kinds := list(map(type, keys))):  # By type, since a register cannot be compared.
+            at = kinds.index(EllipsisType)
             keys = keys[:at] + (builtins.slice(None),) * (len(self.shape) - len(keys) + 1) + keys[at + 1 :]
         if len(keys) > len(self.shape):
             raise broken("indexing", f"{len(keys)} indices are too many for {self}. Give one for each axis.")
@@ -94,10 +95,10 @@ class NkiTensor(NKIObject):
             if type(index) is builtins.slice:
                 start, count, step = window(index, size, axis)
             else:
-                at, count = (index.start, index.size) if type(index) is DynamicSlice else (index, None)
+                at, length = (index.start, index.size) if type(index) is DynamicSlice else (index, None)
                 if isinstance(at, (VirtualRegister, NkiTensor)):
                     indirection, at = self._indirection("indexing", at, axis, False, indirection), 0
-                start, count, step = window(at if count is None else DynamicSlice(at, count), size, axis)
+                start, count, step = window(at if length is None else DynamicSlice(at, length), size, axis)
                 if type(index) is not DynamicSlice and (axis or not on_chip):
                     count = 0
             if axis == 0 and count != size:

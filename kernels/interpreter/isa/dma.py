@@ -61,7 +61,7 @@ def _check_modes(core: Core, dst: NkiTensor, src: NkiTensor, priority: Any, dge_
 def _indices(core: Core, view: NkiTensor) -> Any:
     """One index for each row of `view`, or None in a dry run."""
     assert view.indirection
-    index: Any = view.indirection.index
+    index: Any = view.indirection.source
     if index.size < view.shape[0]:
         raise core.error(f"the indices are {index}, for {view.shape[0]} rows. Give one index a row.")
     values = read(core, index)
@@ -141,7 +141,7 @@ def dma_compute(
 
 def _check_gather_transpose(core: Core, src: NkiTensor) -> None:
     assert src.indirection
-    index: Any = src.indirection.index
+    index: Any = src.indirection.source
     checks.typed(core, "src of an indirect transpose", src, _TWO_BYTES)
     checks.typed(core, "the indices", index, ("uint32",))
     if src.shape[0] % 16 or (src.ndim == 4 and 1 not in src.shape[1:3]):
@@ -181,13 +181,16 @@ def dma_transpose(
         rows = src.shape[0]
         if 16 % rows or (rows * src.shape[-2] if src.ndim > 2 else rows) % 16:
             raise core.error(f"hwdge transposes 16 rows at a time, which {src} does not give. Leave dge_mode unset.")
-    if not _by_row(src) or core.dry:
+    if not _by_row(src):
         for to, source in _pieces(core, (dst, src), oob_mode):
             values = read(core, source)
             write(core, to, None if core.dry else values.transpose(order))
             count_transfer(core, to, source)
         return
-    for row, index in enumerate(_indices(core, src)):
+    if (indices := _indices(core, src)) is None:
+        write(core, dst, read(core, src))
+        count_transfer(core, dst, src)
+    for row, index in enumerate(indices or ()):
         if gathered := displaced(core, src, index, oob_mode is OobMode.skip):
             write(core, dst[..., row : row + 1], read(core, gathered).transpose(order))
             count_transfer(core, dst[..., row : row + 1], gathered)
