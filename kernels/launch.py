@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 
 from maxtrn.errors import InputError
 from maxtrn.hardware import environment, runtime
@@ -23,7 +24,8 @@ def nki_refusal() -> str | None:
     device = compute.device()
     is_chip = device.platform == "neuron" and not isinstance(device, runtime.StandIn)
     if compute.current().kernels.interpret:
-        return "Neuron has no callbacks, which the interpreter needs; unset kernels.interpret" if is_chip else None
+        is_cpu = device.platform == "cpu" or isinstance(device, runtime.StandIn)
+        return None if is_cpu else "the interpreter runs on a CPU; unset kernels.interpret, or set JAX_PLATFORMS=cpu"
     if device.platform != "neuron":
         return f"it needs a Neuron device, not a {device.platform.upper()}, or else kernels.interpret=True"
     if is_chip and interpreter.is_installed() and "nki" in sdk.versions():
@@ -67,13 +69,16 @@ def launch(kernel: Any, *arguments: Any, **keywords: Any) -> Any:
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), _frozen(outputs), is_leaf=lambda x: hasattr(x, "shape")
         )
 
-    def simulate(*values: Any) -> Any:
+    def simulate(context: Any, outputs: Any, *buffers: Any) -> None:
         with interpreter.target(str(chip.target)):
-            return call(importlib.import_module("nki").simulate(on_cores), *map(np.asarray, values))
+            # Copies, since a kernel may write to its arguments.
+            found = call(importlib.import_module("nki").simulate(on_cores), *(np.asarray(x).copy() for x in buffers))
+        jax.tree.map(lambda output, value: np.copyto(np.asarray(output), value), outputs, found)
 
     run: Callable[..., Any] = functools.partial(call, on_cores)
     if compute.current().kernels.interpret:
-        run = functools.partial(jax.pure_callback, simulate, results())
+        # `pure_callback` has XLA's threads copy its arguments, and so hangs when all of them are in callbacks.
+        run = buffer_callback(simulate, results())
     elif isinstance(compute.device(), runtime.StandIn):
         run = jax.ffi.ffi_call(CUSTOM_CALL, results())
     # Pipeline stages and replicas are a `vmap`, which a kernel has no rule for. One device has one of each.

@@ -1,4 +1,7 @@
-"""The attention of AWS's kernel library, as Neuron 2.32 documents it. It has not run on a chip."""
+"""The attention of AWS's kernel library, as Neuron 2.32 documents it. It has not run on a chip.
+
+In Neuron 2.29 the packing bounds had no batch axis. There this fails its trial, and `auto` goes on to `nki`.
+"""
 
 import functools
 import pkgutil
@@ -88,9 +91,11 @@ def _refusal(q: Any, *others: Any, **options: Any) -> str | None:
         return "AWS's nkilib is not installed; it comes with neuronx-cc"
     if target_chip().target == "trn1":
         return "its packing needs trn2 or later"
-    length = q.shape[1]
-    multiple = neuron.TILE if length <= 512 else 512
-    return f"it needs a length that is a multiple of {multiple}, not {length}" if length % multiple else None
+    if compute.operand_dtype() != jnp.bfloat16:
+        return "it multiplies in bf16, and the run is in fp32"
+    if (length := q.shape[1]) % 512 and length not in (128, 256):
+        return f"it needs a length of 128, 256 or a multiple of 512, not {length}"
+    return None
 
 
 ATTENTION = Backend(_run, _refusal)

@@ -42,7 +42,9 @@ def remembered(call: Call, name: str) -> Verdict:
     """The verdict on the back end `name`, from an earlier trial with the same software if there was one."""
     path = _record(call, name)
     if str(path) not in _verdicts:
-        verdict = _verdicts[str(path)] = _outside_trace(functools.partial(_recall, path, _trial(call, name), name))
+        verdict = _verdicts[str(path)] = _outside_trace(
+            functools.partial(_recall, path, _trial(call, name), f"the {call.operation.name} kernel {name!r}")
+        )
         if verdict.fault:
             log.warning(
                 f"The {call.operation.name} kernel {name!r} is not used for {call}: it {verdict.fault}. "
@@ -59,11 +61,11 @@ def fresh(call: Call, name: str) -> Verdict:
     return verdict
 
 
-def _recall(path: Path, run: Callable[[], Verdict], name: str) -> Verdict:
+def _recall(path: Path, run: Callable[[], Verdict], kernel: str) -> Verdict:
     try:
         verdict = Verdict(**json.loads(path.read_text()))
     except (OSError, ValueError, TypeError):
-        log.info(f"Trying the kernel {name!r} against XLA")
+        log.info(f"Trying {kernel} against XLA")
         _write(path, verdict := run())
     # Processes that chose differently would run different programs.
     failed = processes.gather(bool(verdict.fault))[:, 0]

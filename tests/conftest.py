@@ -16,7 +16,14 @@ pytest.register_assert_rewrite("helpers", "meshes")
 
 import maxtrn  # noqa: E402
 from helpers import TEXTS, tiny, write_jsonl  # noqa: E402
+from maxtrn.hardware import environment, host  # noqa: E402
 
+# The CPU stays the default, and this process alone opens the accelerator, for the tests that ask for it.
+if found := host.installed_accelerator():
+    os.environ |= environment.defaults(
+        found.vendor, environment.local_machine(os.environ), os.environ, environment.Wishes()
+    )
+    jax.config.update("jax_platforms", f"cpu,{found.vendor}")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.devices()
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)

@@ -1,5 +1,6 @@
 """Kernels in AWS's Neuron Kernel Interface. They have run in the interpreter, and never on a chip.
 
-They keep to the Python that NKI 0.6 compiles: no `is`, no keyword-only parameters, and no list arguments.
-Loops unroll, and every `if` is decided while tracing. On chip, axis 0 of a tile lies across the 128 partitions.
+They keep to the Python that NKI 0.6 compiles: no `is`, no keyword-only parameters, no list arguments, and no
+tuple as a loop's variable. Loops unroll, and every `if` is decided while tracing.
+On chip, axis 0 of a tile lies across the 128 partitions.
 """

@@ -22,6 +22,7 @@ from maxtrn.kernels.nki.tiles import (
     MASKED,
     ROWS,
     Tile,
+    every,
     exponentiate,
     filled,
     identity,
@@ -29,7 +30,6 @@ from maxtrn.kernels.nki.tiles import (
     load_to_all_rows,
     log_sum_exp,
     own_rows,
-    pieces,
     psum,
     result,
     sbuf,
@@ -46,7 +46,7 @@ HEADS_AT_ONCE = 8  # They share a mask, and each keeps its own running sums.
 def forward(q: Tile, k: Tile, v: Tile, rules: Tile, segments: Tile, causal: bool, window: int) -> tuple:
     """The output, shaped as `q`, and the fp32 log-sum-exp of the scores `[batch, queries, heads]`."""
     batch, queries, heads, width = q.shape
-    keys, kv_heads = k.shape[1], k.shape[2]
+    keys, kv_heads, group = k.shape[1], k.shape[2], heads // k.shape[2]
     out, log_sums = result(q.shape, q.dtype), result((batch, queries, heads), nl.float32)
     eye = identity(q.dtype)
     units, tops = _own_work(batch * kv_heads, queries)
@@ -57,12 +57,15 @@ def forward(q: Tile, k: Tile, v: Tile, rules: Tile, segments: Tile, causal: bool
         values = _load_head(v, row, kv_head)
         for top in tops:
             own_rules = load(rules[row, top : top + ROWS, :])
-            for head, count in _head_batches(kv_head, heads // kv_heads):
+            start, stop = _reach(top, keys, causal, window)
+            for head in range(kv_head * group, (kv_head + 1) * group, HEADS_AT_ONCE):
+                count = min(HEADS_AT_ONCE, (kv_head + 1) * group - head)
                 q_t = transposed(load(q[row, top : top + ROWS, head : head + count, :]), eye)
                 mixed, sums = filled((ROWS, count, width), 0.0), filled((ROWS, count), 0.0)
                 # This floor under the maximum gives a query that sees no key weights of 0.
                 shifts = filled((ROWS, count), -MASKED / 2)
-                for left, size in _chunks(top, keys, causal, window, CHUNK):
+                for left in range(start, stop, CHUNK):
+                    size = min(CHUNK, stop - left)
                     bias = _mask(own_rules, key_segments, top, left, size, causal, window)
                     for at in range(count):
                         scores = _scores(q_t[:, at, :], k_t, left, bias)
@@ -100,13 +103,11 @@ def backward(
     `log_sums` and `row_sums`, the sum of `out * d_out` over each head, are fp32 `[batch, queries, heads]`.
     """
     batch, queries, heads, width = q.shape
-    keys, kv_heads = k.shape[1], k.shape[2]
+    keys, kv_heads, group = k.shape[1], k.shape[2], heads // k.shape[2]
     parts = nl.num_programs(0) if _shares_heads(batch * kv_heads) else 1
     dq = result(q.shape, q.dtype)
-    dk, dv = (
-        result((parts, batch, keys, kv_heads, width), q.dtype),
-        result((parts, batch, keys, kv_heads, width), q.dtype),
-    )
+    dk = result((parts, batch, keys, kv_heads, width), q.dtype)
+    dv = result(dk.shape, q.dtype)
     eye = identity(q.dtype)
     units, tops = _own_work(batch * kv_heads, queries)
     for unit in units:
@@ -118,7 +119,9 @@ def backward(
         dk_t, dv_t = filled((width, keys), 0.0), filled((width, keys), 0.0)
         for top in tops:
             own_rules = load(rules[row, top : top + ROWS, :])
-            for head, count in _head_batches(kv_head, heads // kv_heads):
+            start, stop = _reach(top, keys, causal, window)
+            for head in range(kv_head * group, (kv_head + 1) * group, HEADS_AT_ONCE):
+                count = min(HEADS_AT_ONCE, (kv_head + 1) * group - head)
                 own_q = load(q[row, top : top + ROWS, head : head + count, :])
                 own_d_out = load(d_out[row, top : top + ROWS, head : head + count, :])
                 q_t, d_out_t = transposed(own_q, eye), transposed(own_d_out, eye)
@@ -126,7 +129,8 @@ def backward(
                 nisa.tensor_scalar(dst=shifts, data=shifts, op0=nl.multiply, operand0=-1.0)
                 own_sums = load(row_sums[row, top : top + ROWS, head : head + count])
                 own_dq = filled((ROWS, count, width), 0.0)
-                for left, size in _chunks(top, keys, causal, window, BANK):
+                for left in range(start, stop, BANK):
+                    size = min(BANK, stop - left)
                     bias = _mask(own_rules, key_segments, top, left, size, causal, window)
                     # The heads add up in PSUM.
                     more_dk, more_dv = psum((width, size)), psum((width, size))
@@ -164,20 +168,16 @@ def _shares_heads(units: int) -> bool:
 def _own_work(units: int, queries: int) -> tuple:
     """This core's (row, key head) pairs and tiles of queries: half of the pairs if they divide, else of the tiles."""
     if _shares_heads(units):
-        return range(units), own_rows(queries)
-    return range(nl.program_id(0), units, nl.num_programs(0)), range(0, queries, ROWS)
+        return every(0, units, 1), own_rows(queries)
+    return every(nl.program_id(0), units, nl.num_programs(0)), every(0, queries, ROWS)
 
 
-def _head_batches(kv_head: int, group: int) -> list:
-    return pieces(kv_head * group, (kv_head + 1) * group, HEADS_AT_ONCE)
-
-
-def _chunks(top: int, keys: int, causal: bool, window: int, most: int) -> list:
-    """(first key, count) of what the 128 queries from `top` could see. Tiles that are wholly masked are not in it."""
+def _reach(top: int, keys: int, causal: bool, window: int) -> tuple:
+    """The range of keys that the 128 queries from `top` could see. Tiles that are wholly masked are not in it."""
     if not causal:
-        return pieces(0, keys, most)
+        return 0, keys
     start = max(0, top - window + 1) // ROWS * ROWS if window > 0 else 0
-    return pieces(start, min(keys, top + ROWS), most)
+    return start, min(keys, top + ROWS)
 
 
 def _load_head(source: Tile, row: int, head: int) -> Tile:
@@ -190,7 +190,8 @@ def _load_head(source: Tile, row: int, head: int) -> Tile:
 
 def _store_head(destination: Tile, row: int, head: int, tile_t: Tile, eye: Tile) -> None:
     """`tile_t` `[head_dim, keys]` to one head of `[batch, keys, kv_heads, head_dim]`."""
-    for left, size in pieces(0, tile_t.shape[1], BANK):
+    for left in range(0, tile_t.shape[1], BANK):
+        size = min(BANK, tile_t.shape[1] - left)
         narrow = sbuf((tile_t.shape[0], size // ROWS, ROWS), destination.dtype)
         nisa.tensor_copy(dst=narrow.reshape((tile_t.shape[0], size)), src=tile_t[:, left : left + size])
         tile = transposed(narrow, eye)
@@ -234,7 +235,8 @@ def _product(stationary: Tile, moving: Tile) -> Tile:
 def _scores(q_t: Tile, k_t: Tile, left: int, bias: Tile) -> Tile:
     """The scaled, masked scores of `q_t` `[head_dim, 128]` against the keys from `left`, shaped as `bias`."""
     scores = sbuf(bias.shape)
-    for at, size in pieces(0, bias.shape[1], BANK):
+    for at in range(0, bias.shape[1], BANK):
+        size = min(BANK, bias.shape[1] - at)
         found = _product(q_t, k_t[:, left + at : left + at + size])
         scale_and_add(scores[:, at : at + size], found, q_t.shape[0] ** -0.5, bias[:, at : at + size])
     return scores

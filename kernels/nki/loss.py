@@ -17,7 +17,6 @@ from maxtrn.kernels.nki.tiles import (
     load,
     log_sum_exp,
     own_rows,
-    pieces,
     result,
     sbuf,
     scale_and_add,
@@ -37,7 +36,8 @@ def forward(logits: Tile, targets: Tile) -> tuple:
         rows = min(ROWS, tokens - top)
         own_targets = load(targets[top : top + rows, :])
         shift, sums, found = filled((rows, 1), -MASKED / 2), filled((rows, 1), 0.0), filled((rows, 1), 0.0)
-        for left, size in pieces(0, vocabulary, CHUNK):
+        for left in range(0, vocabulary, CHUNK):
+            size = min(CHUNK, vocabulary - left)
             tile, spare, here = load(logits[top : top + rows, left : left + size]), sbuf((rows, size)), sbuf((rows, 1))
             exponentiate(spare, tile, shift, sums, shift_to_max(tile, shift))
             nisa.scalar_tensor_tensor(
@@ -67,7 +67,8 @@ def backward(logits: Tile, targets: Tile, log_sums: Tile, weights: Tile) -> Tile
         own_targets, own_weights = load(targets[top : top + rows, :]), load(weights[top : top + rows, :])
         shift = load(log_sums[top : top + rows, :])
         nisa.tensor_scalar(dst=shift, data=shift, op0=nl.multiply, operand0=-1.0)
-        for left, size in pieces(0, vocabulary, CHUNK):
+        for left in range(0, vocabulary, CHUNK):
+            size = min(CHUNK, vocabulary - left)
             tile = load(logits[top : top + rows, left : left + size])
             softmax, at_target, done = sbuf((rows, size)), sbuf((rows, size)), sbuf((rows, size), logits.dtype)
             nisa.activation(dst=softmax, op=nl.exp, data=tile, bias=shift)

@@ -11,7 +11,6 @@ from maxtrn.kernels.nki.tiles import (
     load,
     load_to_all_rows,
     own_rows,
-    pieces,
     result,
     sbuf,
     scale_and_add,
@@ -37,13 +36,13 @@ def backward(x: Tile, scale: Tile, d_out: Tile, eps: float) -> tuple:
     width = x.shape[1]
     dx, d_scale = result(x.shape, x.dtype), result((nl.num_programs(0), width), nl.float32)
     scales, sums = load_to_all_rows(scale), filled((ROWS, width), 0.0)
-    chunks = pieces(0, width, CHUNK)
+    chunks = (width + CHUNK - 1) // CHUNK
     for top in own_rows(x.shape[0]):
         rows = min(ROWS, x.shape[0] - top)
         tile, d_tile = load(x[top : top + rows, :]), load(d_out[top : top + rows, :])
-        inverse, dots = _inverse_rms(tile, eps), sbuf((rows, len(chunks)))
-        for at in range(len(chunks)):
-            left, size = chunks[at]
+        inverse, dots = _inverse_rms(tile, eps), sbuf((rows, chunks))
+        for at in range(chunks):
+            left, size = at * CHUNK, min(CHUNK, width - at * CHUNK)
             # `d_out` times the normalised input is the scale's gradient, and with the scale, what dx loses.
             both, own_sums = sbuf((rows, size)), sums[0:rows, left : left + size]
             _scale_both_ways(both, tile[:, left : left + size], inverse, d_tile[:, left : left + size])
@@ -57,7 +56,8 @@ def backward(x: Tile, scale: Tile, d_out: Tile, eps: float) -> tuple:
             dst=pull, data=pull, op0=nl.multiply, operand0=inverse, op1=nl.multiply, operand1=-1.0 / width
         )
         nisa.tensor_tensor(dst=pull, data1=pull, data2=inverse, op=nl.multiply)
-        for left, size in chunks:
+        for left in range(0, width, CHUNK):
+            size = min(CHUNK, width - left)
             direct, done = sbuf((rows, size)), sbuf((rows, size), x.dtype)
             _scale_both_ways(direct, d_tile[:, left : left + size], inverse, scales[0:rows, left : left + size])
             scale_and_add(done, tile[:, left : left + size], pull, direct)
@@ -77,10 +77,10 @@ def _scale_both_ways(dst: Tile, data: Tile, by_row: Tile, by_element: Tile) -> N
 def _inverse_rms(tile: Tile, eps: float) -> Tile:
     """`[rows, 1]`."""
     rows, width = tile.shape
-    chunks = pieces(0, width, CHUNK)
-    squares, inverse = sbuf((rows, len(chunks))), sbuf((rows, 1))
-    for at in range(len(chunks)):
-        left, size = chunks[at]
+    chunks = (width + CHUNK - 1) // CHUNK
+    squares, inverse = sbuf((rows, chunks)), sbuf((rows, 1))
+    for at in range(chunks):
+        left, size = at * CHUNK, min(CHUNK, width - at * CHUNK)
         nisa.activation(
             dst=sbuf((rows, size)),
             op=nl.square,

@@ -46,17 +46,17 @@ def load_to_all_rows(source: Tile) -> Tile:
     return tile
 
 
-def pieces(start: int, stop: int, most: int) -> list:
-    """(first, count) of each piece of a range."""
+def every(start: int, stop: int, step: int) -> list:
+    """A range as a list. AWS documents ranges only at the head of a loop."""
     found = []
-    for first in range(start, stop, most):
-        found.append((first, min(most, stop - first)))
+    for value in range(start, stop, step):
+        found.append(value)
     return found
 
 
-def own_rows(rows: int) -> Any:
+def own_rows(rows: int) -> list:
     """The first row of each of this core's tiles. Cores take turns."""
-    return range(nl.program_id(0) * ROWS, rows, nl.num_programs(0) * ROWS)
+    return every(nl.program_id(0) * ROWS, rows, nl.num_programs(0) * ROWS)
 
 
 def shift_to_max(scores: Tile, shift: Tile) -> Tile:
@@ -123,7 +123,8 @@ def transposed(tile: Tile, eye: Tile) -> Tile:
         return found
     # Spelt out as the product that it is: AWS's documentation and its library differ on the type that
     # `nc_transpose` writes to PSUM on trn1.
-    for first, count in pieces(0, blocks, BANK // ROWS):
+    for first in range(0, blocks, BANK // ROWS):
+        count = min(BANK // ROWS, blocks - first)
         staged = psum((columns, count, rows))
         for at in range(count):
             nisa.nc_matmul(

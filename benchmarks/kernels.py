@@ -1,0 +1,148 @@
+"""The kernels at Llama 3 8B's shapes on one device: a row of 8,192 tokens in bf16, with `mesh.tensor=8`.
+
+    python benchmarks/kernels.py           # counts in the interpreter; on an accelerator, also times each back end
+    python benchmarks/kernels.py --time    # times on a CPU too
+
+Counts are of a dry run, and say nothing about speed on a chip. The bounds that they are held to:
+
+- Matrix FLOPs: the products of the (query, key) pairs that the mask leaves, two forward and five backward. Transposes
+  on the tensor engine are shown beside them. The norm and the loss need no product.
+- HBM bytes: each input read once and each result written once. The loss kernel's input is the logits.
+
+It exits with 1 if a count is over its limit.
+"""
+
+import argparse
+import functools
+import math
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from maxtrn.hardware import runtime
+from maxtrn.hardware.chips import Chip, find_machine
+from maxtrn.kernels import attention, interpreter, loss, neuron, norm
+from maxtrn.kernels.compute import Compute, running
+from maxtrn.parallel.layout import Layout
+from maxtrn.registry import KERNELS
+
+TOKENS, WIDTH, HEAD_DIM, TENSOR = 8192, 4096, 128, 8
+HEADS, KV_HEADS, VOCABULARY = 32 // TENSOR, 8 // TENSOR, 128_256 // TENSOR
+# Users report that the compiler refuses a program of over 5,000,000 instructions (NCC_EVRF007). One call may have 2%.
+MOST_INSTRUCTIONS, MOST_FLOPS, MOST_BYTES = 100_000, 1.3, 1.5
+Shape = jax.ShapeDtypeStruct
+bf16, fp32 = (
+    functools.partial(lambda dtype, *shape: Shape(shape, dtype), kind) for kind in (jnp.bfloat16, jnp.float32)
+)
+Q, K = bf16(1, TOKENS, HEADS, HEAD_DIM), bf16(1, TOKENS, KV_HEADS, HEAD_DIM)
+
+
+class Case(NamedTuple):
+    name: str
+    kernel: Any
+    arrays: tuple[Shape, ...]
+    options: dict[str, Any]
+    results: tuple[Shape, ...]  # What the operation needs, whatever the kernel returns.
+    flops: int = 0
+
+
+def cases() -> Iterator[Case]:
+    flash, rms, softmax = map(neuron.kernels, ("attention", "norm", "loss"))
+    given, sums = (Q, K, K, fp32(1, TOKENS, 2), fp32(1, 1, TOKENS)), fp32(1, TOKENS, HEADS)
+    for name, causal, window in (("causal", True, 0), ("window 4,096", True, 4096), ("bidirectional", False, 0)):
+        pairs = sum(min(at + 1, window or TOKENS) for at in range(TOKENS)) if causal else TOKENS**2
+        each, options = 2 * pairs * HEADS * HEAD_DIM, {"causal": causal, "window": window}
+        yield Case(f"attention, {name}", flash.forward, given, options, (Q, sums), 2 * each)
+        yield Case("  backward", flash.backward, (*given, sums, sums, Q), options, (Q, K, K), 5 * each)
+    x, scale = bf16(TOKENS, WIDTH), fp32(1, WIDTH)
+    yield Case("RMSNorm", rms.forward, (x, scale), {"eps": 1e-5}, (x,))
+    yield Case("  backward", rms.backward, (x, scale, x), {"eps": 1e-5}, (x, scale))
+    logits, column = fp32(TOKENS, VOCABULARY), fp32(TOKENS, 1)
+    yield Case("cross entropy", softmax.forward, (logits, column), {}, (column, column))
+    yield Case("  backward", softmax.backward, (logits, column, column, fp32(TOKENS, 2)), {}, (logits,))
+
+
+def count(chip: Chip) -> bool:
+    """Print a table of the counts, and tell whether all are within their limits."""
+    print(f"\n{chip.target}, {chip.cores} physical core{'s' * (chip.cores > 1)} a device")
+    print(f"{'':26}{'instructions':>13}{'SBUF KiB':>12}{'PSUM KiB':>10}{'FLOPs':>8}{'+transposes':>13}{'HBM':>7}")
+    is_within = True
+    for case in cases():
+        with interpreter.target(str(chip.target)):
+            report = interpreter.measure(case.kernel[chip.cores], *case.arrays, **case.options)
+        moved = report.hbm_bytes / sum(math.prod(x.shape) * x.dtype.itemsize for x in (*case.arrays, *case.results))
+        both = (report.matmul_flops, report.matmul_flops + report.transpose_flops)
+        flops = [f"{found / case.flops:.2f}x" if case.flops else str(found) for found in both]
+        sbuf, psum = (
+            f"{used / 1024:.0f}/{room // 1024}"
+            for used, room in ((report.sbuf_bytes, report.sbuf_capacity), (report.psum_bytes, report.psum_capacity))
+        )
+        fits = report.instructions <= MOST_INSTRUCTIONS and both[0] <= MOST_FLOPS * case.flops and moved <= MOST_BYTES
+        row = f"{case.name:26}{report.instructions:13,}{sbuf:>12}{psum:>10}{flops[0]:>8}{flops[1]:>13}{moved:6.2f}x"
+        print(row + "  over" * (not fits), flush=True)
+        is_within &= fits
+    return is_within
+
+
+def time_back_ends(device: Any) -> None:
+    layout, ids = Layout.alone(device), functools.partial(Shape, dtype=jnp.int32)
+    calls = (
+        (attention.ATTENTION, (Q, K, K, ids((1, TOKENS))), {"causal": True, "window": None}),
+        (norm.NORM, (bf16(1, TOKENS, WIDTH), fp32(WIDTH)), {"eps": 1e-5}),
+        (loss.LOSS, (bf16(TOKENS, WIDTH), fp32(VOCABULARY, WIDTH), ids((TOKENS,)), None), {}),
+    )
+    print(f"\nForward and backward on {runtime.device_name(device)}, the median of 5")
+    for operation, shapes, options in calls:
+        values = operation.example(np.random.default_rng(0), *shapes)
+        arrays = [like and jax.device_put(x.astype(like.dtype), device) for x, like in zip(values, shapes, strict=True)]
+        real, seconds = [at for at, x in enumerate(shapes) if x and x.dtype != jnp.int32], {}
+        for name in KERNELS[operation.name]:
+            backend = KERNELS[operation.name].get(name)
+            with running(layout, Compute("bf16")):
+                if reason := backend.refusal(*shapes, **options):
+                    print(f"{operation.name:10}{name:8}does not run: {reason}")
+                    continue
+                seconds[name] = _seconds(functools.partial(backend, **options), arrays, real)
+            print(
+                f"{operation.name:10}{name:8}{seconds[name] * 1e3:9.2f} ms, {seconds['xla'] / seconds[name]:.2f}x xla"
+            )
+
+
+def _seconds(function: Any, arrays: list[Any], real: list[int]) -> float:
+    def total(*arrays: Any) -> jax.Array:
+        return sum(jnp.square(x.astype(jnp.float32)).sum() for x in jax.tree.leaves(function(*arrays)))
+
+    run, times = jax.jit(jax.value_and_grad(total, real)), []
+    for _ in range(6):
+        start = time.perf_counter()
+        jax.block_until_ready(run(*arrays))
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--time", action="store_true", help="time the back ends even on a CPU")
+    is_timed, device = parser.parse_args().time, runtime.start()[0]
+    if is_timed or device.platform != "cpu":
+        time_back_ends(device)
+    # Only the interpreter counts, so from here on it takes the place of AWS's package, if that is installed.
+    interpreter.install()
+    for name in [name for name in sys.modules if name.startswith("maxtrn.kernels.nki.")]:
+        del sys.modules[name]
+    print(
+        f"\nLimits: {MOST_INSTRUCTIONS:,} instructions a core, {MOST_FLOPS}x the least FLOPs, {MOST_BYTES}x the bytes."
+    )
+    print("SBUF and PSUM are the peak of one partition, and what it has.")
+    verdicts = [count(find_machine(name).chip) for name in ("trn1", "trn2")]
+    return 0 if all(verdicts) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,155 @@
+"""The defaults for Trainium and for GPUs."""
+
+import dataclasses
+import os
+
+import jax
+import numpy as np
+import pytest
+
+import maxtrn
+from helpers import assert_same, python
+from maxtrn.config.layouts import check_layout
+from maxtrn.errors import InputError
+from maxtrn.hardware import environment, host, runtime
+from maxtrn.hardware.chips import CHIPS, MACHINES
+from maxtrn.hardware.environment import Wishes
+from maxtrn.kernels.compute import running
+from maxtrn.parallel.mesh import make_mesh
+from maxtrn.training.gradients import loss_and_gradients
+from maxtrn.training.setup import Setup, layout_on
+from meshes import assert_agree, make_batch, make_config
+
+JOB = {"JAX_NUM_PROCESSES": "3", "JAX_COORDINATOR_ADDRESS": "first:7000", "JAX_PROCESS_ID": "2"}
+
+
+def neuron(name="trn2.48xlarge", wishes=None, **environ):
+    return environment.defaults(
+        "neuron", environment.as_configured(MACHINES[name], environ), environ, wishes or Wishes()
+    )
+
+
+def test_the_compiler_and_the_runtime_get_the_chips_own_settings():
+    trn1, trn2 = neuron("trn1.32xlarge"), neuron()
+    assert {"--target=trn2", "--logical-nc-config=2", "--model-type=transformer"} < set(trn2["NEURON_CC_FLAGS"].split())
+    assert trn2["NEURON_LOGICAL_NC_CONFIG"] == "2" and trn2["NEURON_COMPILE_CACHE_URL"].startswith(
+        os.environ["MAXTRN_CACHE"]
+    )
+    assert "--target=trn1" in trn1["NEURON_CC_FLAGS"] and "logical" not in str(trn1).lower()
+    assert trn2["NEURON_RT_STOCHASTIC_ROUNDING_EN"] == "0" and "NEURON_RT_ROOT_COMM_ID" not in trn2
+    asked = neuron(wishes=Wishes("bf16_sr", seed=7, compile_cache=False))
+    assert (asked["NEURON_RT_STOCHASTIC_ROUNDING_EN"], asked["NEURON_RT_STOCHASTIC_ROUNDING_SEED"]) == ("1", "7")
+    assert "--no_cache" in asked["NEURON_CC_FLAGS"] and "NEURON_COMPILE_CACHE_URL" not in asked
+
+
+def test_several_hosts_get_their_variables_and_efa():
+    found = neuron(**JOB)
+    names = ("NEURON_RT_ROOT_COMM_ID", "NEURON_PJRT_PROCESS_INDEX", "NEURON_PJRT_PROCESSES_NUM_DEVICES", "FI_PROVIDER")
+    assert [found[name] for name in names] == ["first:7001", "2", "64,64,64", "efa"]
+    assert neuron(**JOB, NEURON_LOGICAL_NC_CONFIG="1")[names[2]] == "128,128,128"
+    assert neuron(**JOB, NEURON_RT_VISIBLE_CORES="4-11")[names[2]] == "8,8,8"
+    assert "FI_PROVIDER" not in neuron("trn2.3xlarge", **JOB)
+
+
+def test_the_users_environment_wins():
+    own = {name: "1" for name in neuron(**JOB) if name != "NEURON_CC_FLAGS"}
+    found = neuron(**JOB, **own, NEURON_CC_FLAGS="--model-type generic --auto-cast=all --lnc=1 -O1")
+    flags = found.pop("NEURON_CC_FLAGS")
+    assert found == own
+    assert (
+        flags == "--distribution-strategy=llm-training --target=trn2 --model-type generic --auto-cast=all --lnc=1 -O1"
+    )
+    assert neuron(NEURON_CC_FLAGS=flags)["NEURON_CC_FLAGS"] == flags  # As when a notebook starts a second run.
+
+
+@pytest.mark.parametrize(
+    ("name", "environ", "message"),
+    [
+        ("trn2.48xlarge", {"NEURON_LOGICAL_NC_CONFIG": "2", "NEURON_CC_FLAGS": "--lnc 1"}, "must agree"),
+        ("trn1.32xlarge", {"NEURON_LOGICAL_NC_CONFIG": "2"}, "must be 1 on trn1"),
+        ("trn2.48xlarge", {**JOB, "NEURON_RT_VISIBLE_CORES": "all"}, "range such as 0-3"),
+    ],
+)
+def test_variables_that_cannot_work_are_refused(name, environ, message):
+    with pytest.raises(InputError, match=message):
+        neuron(name, **environ)
+
+
+@pytest.fixture
+def on_a_trn1(monkeypatch, tmp_path):
+    """The files by which a host tells what it is."""
+    (tmp_path / "neuron0").touch()
+    (tmp_path / "name").write_text("trn1.32xlarge\n")
+    monkeypatch.setattr(host, "DEVICE_FOLDER", tmp_path)
+    monkeypatch.setattr(host, "PRODUCT_NAME", tmp_path / "name")
+
+
+def test_starting_on_a_trainium_sets_the_variables_and_does_not_settle_for_the_cpu(on_a_trn1, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"NEURON_RT_STOCHASTIC_ROUNDING_EN": "1"})
+    monkeypatch.setattr(runtime, "_asked_for_cpu", lambda: False)
+    with pytest.raises(InputError, match=r"JAX sees only the CPU. Install maxtrn\[neuron\]"):
+        runtime.start()
+    assert "--target=trn1" in os.environ["NEURON_CC_FLAGS"] and os.environ["NEURON_RT_STOCHASTIC_ROUNDING_EN"] == "1"
+
+
+def test_a_tensor_group_that_is_not_connected_is_refused(on_a_trn1):
+    with pytest.raises(InputError, match="groups of 1, 2, 8, 32 only"):
+        make_mesh([runtime.StandIn(CHIPS["Trainium"])] * 4, {"tensor": 4})
+
+
+def test_gpus_get_flags_that_xla_knows_and_the_users_stay():
+    cuda, rocm = (environment.defaults(vendor, None, {}, Wishes()) for vendor in ("cuda", "rocm"))
+    assert rocm.keys() - cuda.keys() == {"HSA_NO_SCRATCH_RECLAIM", "GPU_MAX_HW_QUEUES"}
+    own = {"XLA_FLAGS": "--xla_gpu_enable_triton_gemm=true", "XLA_CLIENT_MEM_FRACTION": "0.5"}
+    (flags,) = environment.defaults("cuda", None, own, Wishes()).values()
+    assert flags.count("triton") == 1 and flags.endswith("gemm=true") and "latency_hiding" in flags
+    # XLA reads them all on any platform, and aborts on one that it does not know.
+    python("-c", "import jax; jax.numpy.ones(2) + 1", env=os.environ | cuda)
+
+
+def setups(*overrides):
+    """A config as the CPU runs it, and as a Trainium would but for its kernels."""
+    config = make_config(
+        "model.layers=2 data.batch_size=2 kernels.attention=xla kernels.norm=xla kernels.loss=xla", *overrides
+    )
+    config = config.replace("train", scan_layers=None)
+    sizes = check_layout(config)
+    devices = jax.devices()[: np.prod(list(sizes.values()))]
+    return [
+        Setup(config, layout_on(config, devices, sizes, who)) for who in (None, runtime.StandIn(CHIPS["Trainium2"]))
+    ]
+
+
+def test_neurons_own_program_has_the_same_weights_and_gradients():
+    """It initialises on the host, keeps values as bits, has a one-hot loss, and cuts a tied table by width."""
+    both = setups("mesh.tensor=2 model.vocab_size=38 model.tie_embeddings=true train.remat=selective data.seq_len=260")
+    states, answers = [maxtrn.init_state(setup.model, setup.optimizer, setup.layout, 3) for setup in both], []
+    assert_same(*(state.params for state in states))
+    tables = [state.params["embedding.table"].addressable_shards[0].data.shape for state in states]
+    assert tables == [(19, 16), (38, 8)] and not both[1].compute.scan_layers
+    kernels = dataclasses.replace(both[1].compute.kernels, one_hot_embedding=True)
+    both[1].compute = dataclasses.replace(both[1].compute, kernels=kernels)
+    for setup, state in zip(both, states, strict=True):
+
+        def run(state, batch, setup=setup):
+            with running(setup.layout, setup.compute):
+                loss, grads = loss_and_gradients(setup.model, setup.objective, state, batch, setup.accumulation)
+            return {"loss": loss.total, **grads}
+
+        lowered = jax.jit(run).lower(state, batch := setup.layout.shard_batch(make_batch(2, 260)))
+        # The CPU's program shows that there is something to avoid.
+        for name in ("reduce_precision", "stablehlo.gather"):
+            assert (name in lowered.as_text()) == (setup is both[0]), name
+        answers.append(jax.device_get(lowered.compile()(state, batch)))
+    assert_agree(*answers)
+
+
+def test_keys_are_rbg_on_neuron_unless_the_user_chose(monkeypatch):
+    def kind(setup):
+        with running(setup.layout, setup.compute):
+            return str(jax.random.key_impl(jax.random.key(0)))
+
+    cpu, trainium = setups()
+    assert (kind(cpu), kind(trainium)) == ("threefry2x32", "rbg")
+    monkeypatch.setenv("JAX_DEFAULT_PRNG_IMPL", "threefry2x32")
+    assert kind(trainium) == "threefry2x32"
