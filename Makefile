@@ -1,11 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
-# Extra pip requirements, as in: make test VENV=build/old PINS=jax==0.9.0
+# Extra pip requirements, as in: make test-core VENV=build/old PINS=jax==0.9.0
 PINS ?=
 CONFIG ?= configs/base.py
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: train test test-full lint docs
+# These need none of the test oracles, and so no more than a small environment for each release of JAX.
+CORE := $(addprefix tests/test_,$(addsuffix .py,check dispatch formats kernels neuron parallel resume step))
+
+.PHONY: train test test-full test-core lint docs
 
 train: $(VENV)/.run
 	"$(BIN)/python" -m maxtrn.train $(CONFIG) $(ARGS)
@@ -15,6 +18,11 @@ test: $(VENV)/.dev
 
 test-full: $(VENV)/.dev
 	"$(BIN)/python" -m pytest -m slow $(ARGS)
+
+test-core: $(VENV)/.run
+	"$(BIN)/python" -m pip install --quiet hypothesis pytest pytest-timeout
+	"$(BIN)/python" -c "import jax; print('JAX', jax.__version__)"
+	"$(BIN)/python" -m pytest -m "not slow" -p no:cacheprovider $(CORE) $(ARGS)
 
 # mypy and import-linter read the unpacked wheel, where kernels/ and configs/ lie inside the package.
 lint: $(VENV)/.dev

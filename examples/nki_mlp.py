@@ -1,7 +1,7 @@
 """A recipe that brings an NKI kernel of its own: the SwiGLU MLP, fused so that its hidden values never reach HBM.
 
     maxtrn check examples/nki_mlp.py --hardware trn2.3xlarge    # compares it with XLA, on any machine
-    maxtrn train examples/nki_mlp.py kernels.interpret=True data.batch_size=2 train.steps=5 data.holdout=0
+    maxtrn train examples/nki_mlp.py kernels.interpret=True
 
 It has run in the interpreter, and never on a chip. On a Trainium, leave `kernels.interpret` out.
 """
@@ -92,4 +92,10 @@ def get_config() -> ConfigDict:
     config = base.get_config()
     config.run.dir = "runs/nki_mlp"
     config.kernels.mlp = "fused"
+    # The interpreter is slow, so this is only a few small steps.
+    config.model.layers = 1
+    config.data.batch_size = 2
+    config.data.holdout_max_tokens = 256
+    config.train.steps = 5
+    config.train.sample_tokens = 0
     return config

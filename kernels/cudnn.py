@@ -27,10 +27,9 @@ def attend(
 ) -> jax.Array:
     # The causal half is left to cuDNN, which then skips its tiles.
     mask = visible_keys(segments, slice(None), slice(None), False, window)[:, None]
-    narrow = (x.astype(compute.operand_dtype()) for x in (q, k, v))
-    return jax.nn.dot_product_attention(*narrow, mask=mask, is_causal=causal, implementation=implementation).astype(
-        q.dtype
-    )
+    narrow: Any = [x.astype(compute.operand_dtype()) for x in (q, k, v)]
+    out = jax.nn.dot_product_attention(*narrow, mask=mask, is_causal=causal, implementation=implementation)
+    return out.astype(q.dtype)
 
 
 def _refusal(q: Any, *others: Any, **options: Any) -> str | None:

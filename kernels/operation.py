@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 
 class Passes(NamedTuple):
     """An operation's two directions by themselves. Its module gives their signatures."""
@@ -31,7 +29,7 @@ class Operation(NamedTuple):
 
     name: str
     axes: tuple[str, ...]
-    example: Callable[[np.random.Generator, Any], Any]
+    example: Callable[..., Any]
 
 
 class Call(NamedTuple):

@@ -35,4 +35,4 @@ def _through_bits(x: jax.Array) -> jax.Array:
 
 
 _kept_as_bits = jax.custom_jvp(_through_bits)
-_kept_as_bits.defjvp(lambda primals, tangents: (_through_bits(*primals), *tangents))
+_kept_as_bits.defjvp(lambda primals, tangents: (_through_bits(*primals), tangents[0]))

@@ -6,7 +6,7 @@ import importlib.metadata
 
 from maxtrn.kernels import interpreter
 
-PACKAGES = ("jax", "jaxlib", "jax-neuronx", "libneuronxla", "neuronx-cc", "nki", "nki-library")
+PACKAGES: tuple[str, ...] = ("jax", "jaxlib", "jax-neuronx", "libneuronxla", "neuronx-cc", "nki", "nki-library")
 PACKAGES += ("jax-cuda12-plugin", "jax-cuda13-plugin", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13", "jax-rocm7-plugin")
 
 

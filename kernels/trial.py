@@ -118,7 +118,7 @@ def _trial(call: Call, name: str) -> Callable[[], Verdict]:
     settings = dataclasses.replace(settings, precision=precision)
     backends = KERNELS[call.operation.name]
 
-    def both_ways(name: str, device: Any, stand_in: Any, settings: compute.Compute) -> Callable[..., Any]:
+    def both_ways(name: str, device: Any, stand_in: Any, settings: compute.Compute) -> Any:
         layout = Layout.alone(device, stand_in)
         run = functools.partial(backends.get(name), **dict(call.options))
 
@@ -187,7 +187,7 @@ def compare(
         error = np.asarray(found[name], np.float32).ravel() - wanted
         if not np.isfinite(error).all():
             return Verdict(f"gives values that are not finite in {name}")
-        shares = [np.linalg.norm(error, order) / max(np.linalg.norm(wanted, order), floor) for order in (2, np.inf)]
+        shares = [np.linalg.norm(error, p) / np.maximum(np.linalg.norm(wanted, p), floor) for p in (2, np.inf)]
         if any(share > most for share, most in zip(shares, tolerances, strict=True)):
             return Verdict(f"is off by {max(shares):.2%} in {name}", float(shares[0]))
         worst = max(worst, float(shares[0]))

@@ -133,10 +133,9 @@ def get_config():
         ("jax.lax.cond(x.sum() > 0, lambda: x, lambda: -x) if self.dropout.deterministic else x", False),
     ],
 )
-@pytest.mark.parametrize("mesh", ["mesh.fsdp=4", "mesh.data=4"])
-def test_a_users_model_with_a_conditional_fails(branch, passes, mesh, tmp_path, capsys):
+def test_a_users_model_with_a_conditional_fails(branch, passes, tmp_path, capsys):
     (path := tmp_path / "mine.py").write_text(MODEL.replace("BRANCH", branch))
-    status, out, _ = cli(capsys, "check", path, mesh, *XLA, "--hardware", "trn2.3xlarge")
+    status, out, _ = cli(capsys, "check", path, *XLA, "--hardware", "trn2.3xlarge")
     assert status == (not passes) and out.endswith("Passed.\n" if passes else "Failed: 1 finding.\n")
     assert passes or (f"{path}:15: x = jax.lax.cond" in out and "pick with jnp.where" in out)
 

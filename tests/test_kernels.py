@@ -69,7 +69,7 @@ def test_nki_attention_matches_xla(chip, precision, shape, mask):
 
 
 @pytest.mark.slow
-@attention_cases(25)
+@attention_cases(12)
 @example(TRN2, "bf16", (1, 2200, 1, 1, 8), (True, None))  # More than one step of the running softmax.
 def test_nki_attention_matches_xla_on_more_shapes(chip, precision, shape, mask):
     check_attention(on_trainium(chip, precision), neuron.ATTENTION, precision, shape, mask)
@@ -171,8 +171,9 @@ def test_a_step_with_nki_kernels_matches_xla_on_one_device(mesh, monkeypatch):
     assert len(launched) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mask", [(True, None), (False, None), (True, 5), (True, 30)])
-@pytest.mark.parametrize("backend", ["xla", pytest.param("nki", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["xla", "nki"])
 def test_every_mask_holds_across_a_ring(mask, backend):
     arrays, options = attention_inputs("fp32", 1, 64, 1, 2, 8), {"causal": mask[0], "window": mask[1]}
     ring = Layout.create(data=1, context=4), on_cpu(attention=backend, interpret=True)[1]

@@ -120,6 +120,7 @@ def setups(*overrides):
     ]
 
 
+@pytest.mark.slow
 def test_neurons_own_program_has_the_same_weights_and_gradients():
     """It initialises on the host, keeps values as bits, has a one-hot loss, and cuts a tied table by width."""
     both = setups("mesh.tensor=2 model.vocab_size=38 model.tie_embeddings=true train.remat=selective data.seq_len=260")

@@ -137,9 +137,10 @@ def _random_batch(setup: Setup) -> dict[str, np.ndarray]:
     random, like = np.random.default_rng(0), setup.abstract_inputs()[1]
     rows, length = like["tokens"].shape
     places, cut = np.arange(length), random.integers(length, size=(rows, 1))
+    ids = random.integers(setup.config.model.vocab_size or 1, size=(2, rows, length))
     values = {
-        "tokens": random.integers(setup.config.model.vocab_size, size=(rows, length)),
-        "targets": random.integers(setup.config.model.vocab_size, size=(rows, length)),
+        "tokens": ids[0],
+        "targets": ids[1],
         "segments": places >= cut,
         "positions": np.where(places >= cut, places - cut, places),
     }
