@@ -27,8 +27,8 @@ def attend(
 ) -> jax.Array:
     # The causal half is left to cuDNN, which then skips its tiles.
     mask = visible_keys(segments, slice(None), slice(None), False, window)[:, None]
-    narrow: Any = [x.astype(compute.operand_dtype()) for x in (q, k, v)]
-    out = jax.nn.dot_product_attention(*narrow, mask=mask, is_causal=causal, implementation=implementation)
+    narrow, k, v = (x.astype(compute.operand_dtype()) for x in (q, k, v))
+    out = jax.nn.dot_product_attention(narrow, k, v, mask=mask, is_causal=causal, implementation=implementation)
     return out.astype(q.dtype)
 
 
