@@ -1,10 +1,10 @@
-"""A GPT-2-sized model (124M) with ZeRO-1, planned for one trn1.32xlarge.
+"""GPT-2 (124M) from scratch with ZeRO-1, planned for one trn1.32xlarge.
 
     maxtrn plan configs/gpt2_zero1.py --hardware trn1.32xlarge --nodes 1
     maxtrn train configs/gpt2_zero1.py data.train=YOUR_DATA
 
-It has been planned and compiled for that many virtual devices, but never run on them. Its blocks are Llama's. With no
-`data.train` it trains on random ids.
+It has been planned and compiled for that many virtual devices, but never run on them. With no `data.train`
+it trains on random ids.
 """
 
 from ml_collections import ConfigDict
@@ -15,7 +15,9 @@ import maxtrn
 def get_config() -> ConfigDict:
     config = maxtrn.default_config()
     config.run.dir = "runs/gpt2_zero1"
-    config.model.name = "gpt2_sized"
+    config.model.name = "gpt2_124m"
+    # It sees each text about once, so dropout would only slow it.
+    config.model.dropout = config.model.attention_dropout = 0.0
 
     config.data.train = "synthetic"
     config.data.tokenizer = "gpt2"

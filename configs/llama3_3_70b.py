@@ -3,8 +3,8 @@
     maxtrn plan configs/llama3_3_70b.py --hardware mi300x --nodes 8
     maxtrn train configs/llama3_3_70b.py data.train=YOUR_DATA
 
-It has been planned and compiled for that many virtual devices, but never run on them. It has Llama 3 70B's shape, and
-at 8,192 tokens trains without the RoPE scaling that stretches the published model's context.
+It has been planned and compiled for that many virtual devices, but never run on them. It trains on rows of 8,192 tokens,
+with the published model's RoPE scaling.
 """
 
 from ml_collections import ConfigDict
@@ -15,6 +15,7 @@ from maxtrn.configs import llama3_70b
 def get_config() -> ConfigDict:
     config = llama3_70b.get_config()
     config.run.dir = "runs/llama3_3_70b"
+    config.model.name = "llama3_3_70b"
     config.data.tokenizer = "meta-llama/Llama-3.3-70B-Instruct"
     config.data.batch_size = 512
     # With 192 GiB a device, FSDP alone is enough.

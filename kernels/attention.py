@@ -19,13 +19,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxtrn.errors import InputError
-from maxtrn.kernels import blockwise
+from maxtrn.kernels import blockwise, compute
 from maxtrn.kernels.dispatch import choose
 from maxtrn.kernels.matmul import product
 from maxtrn.kernels.operation import Backend, Operation, Passes
 from maxtrn.kernels.remat import kept
 from maxtrn.parallel import context
-from maxtrn.parallel.layout import active_layout, per_device, shards
+from maxtrn.parallel.layout import active_layout, constrain, per_device, shards
 from maxtrn.parallel.ordering import balance, is_balanced, unbalance
 
 # Up to this length, keeping the weights for the backward pass costs little memory and saves time.
@@ -85,11 +85,46 @@ def visible_keys(segments: jax.Array, queries: slice, keys: slice, causal: bool,
     return visible & (behind < window) if window else visible
 
 
-def cached_attention(q: jax.Array, k: jax.Array, v: jax.Array, start: jax.Array) -> jax.Array:
-    """Attention of the tokens from index `start` over a cache `[batch, capacity, kv_heads, head_dim]`."""
-    visible = start + jnp.arange(q.shape[1])[:, None] >= jnp.arange(k.shape[1])
-    out = _attend(_group(q, k.shape[2]), k.swapaxes(1, 2), v.swapaxes(1, 2), visible[None])
-    return _ungroup(out)
+def cached_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, start: jax.Array, *, window: int | None = None
+) -> jax.Array:
+    """Attention of the tokens from the indexes `start` `[batch]` over a cache `[batch, capacity, kv_heads, dim]`."""
+    behind = start[:, None, None] + jnp.arange(q.shape[1])[:, None] - jnp.arange(k.shape[1])
+    visible = (behind >= 0) & (behind < (window or k.shape[1]))
+    return _ungroup(_attend(_group(q, k.shape[2]), k.swapaxes(1, 2), v.swapaxes(1, 2), visible))
+
+
+def thinned_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segments: jax.Array,
+    key: jax.Array,
+    rate: float,
+    *,
+    causal: bool = True,
+    window: int | None = None,
+) -> jax.Array:
+    """`attention` with the share `rate` of its weights dropped at random.
+
+    No kernel has dropout, so this holds one layer's weights whole, and under `mesh.context` gathers the keys.
+    """
+    if (asked := compute.current().kernels.attention) not in ("auto", "xla"):
+        raise InputError(f"kernels.attention={asked} has no dropout. Set model.attention_dropout=0, or it to auto.")
+    places = jnp.broadcast_to(jnp.arange(q.shape[1]), segments.shape)
+    places = balance(places) if is_balanced() else places
+
+    def run(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, places: jax.Array, key: jax.Array) -> Any:
+        k, v = (constrain(jnp.repeat(x, q.shape[2] // x.shape[2], axis=2), "batch", None, "heads") for x in (k, v))
+        visible, behind = segments[:, :, None] == segments[:, None], places[:, :, None] - places[:, None]
+        if causal:
+            visible &= (behind >= 0) & (behind < (window or q.shape[1]))
+        scores = constrain(product("bqhd,bkhd->bhqk", q * q.shape[-1] ** -0.5, k), "batch", "heads", "seq")
+        weights = jax.nn.softmax(jnp.where(visible[:, None], scores, blockwise.MASKED))
+        weights = jnp.where(jax.random.bernoulli(key, rate, weights.shape), 0, weights / (1 - rate))
+        return constrain(product("bhqk,bkhd->bqhd", weights, v).astype(q.dtype), "batch", "seq", "heads")
+
+    return (jax.checkpoint(run) if q.shape[1] > KEEPS_WEIGHTS_UP_TO else run)(q, k, v, segments, places, key)
 
 
 def _xla(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, *, causal: bool, window: int | None) -> Any:

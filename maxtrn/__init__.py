@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from maxtrn.config.loading import load_config as load_config
     from maxtrn.errors import InputError as InputError
     from maxtrn.errors import TrainingError as TrainingError
+    from maxtrn.interop.export import convert as convert
     from maxtrn.kernels.compute import Compute as Compute
     from maxtrn.kernels.dispatch import register_kernel as register_kernel
     from maxtrn.models.base import LanguageModel as LanguageModel
@@ -46,6 +47,7 @@ _HOMES = {
     "TrainState": "training.state",
     "Trainer": "training.trainer",
     "TrainingError": "errors",
+    "convert": "interop.export",
     "default_config": "config.loading",
     "init_state": "training.state",
     "load": "training.inference",

@@ -70,6 +70,9 @@ class Registry:
         part = self._parts[name]
         return pkgutil.resolve_name(part) if isinstance(part, str) else part
 
+    def is_built_in(self, name: str) -> bool:
+        return isinstance(self._parts.get(name), str)
+
     def code_digest(self, name: str) -> str | None:
         """What changes when a user's part is redefined to do something else. None for a built-in one."""
         part = self._parts.get(name)
@@ -86,9 +89,26 @@ class Registry:
         return functools.partial(part, **options)
 
 
-MODELS = Registry("model", "models", llama=".llama:Llama")
+MODELS = Registry(
+    "model",
+    "models",
+    llama=".llama:Llama",
+    mistral=".mistral:Mistral",
+    mixtral=".mixtral:Mixtral",
+    qwen2=".qwen2:Qwen2",
+    qwen3=".qwen3:Qwen3",
+    gpt2=".gpt2:GPT2",
+    megatron_gpt=".megatron_gpt:MegatronGPT",
+    bert=".bert:Bert",
+)
 SOURCES = Registry("source", "data", stdlib=".stdlib:source_files")
-OBJECTIVES = Registry("objective", "objectives", lm=".lm:language_modelling")
+OBJECTIVES = Registry(
+    "objective",
+    "objectives",
+    lm=".lm:language_modelling",
+    mlm=".mlm:masked_language_modelling",
+    classify=".classify:classification",
+)
 OPTIMIZERS = Registry("optimizer", "optim.optimizers", adamw=":adamw", muon=":muon", sgd=":sgd")
 SCHEDULES = Registry(
     "schedule", "optim.schedules", cosine=":cosine", linear=":linear", constant=":constant", wsd=":wsd"

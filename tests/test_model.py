@@ -16,7 +16,7 @@ from maxtrn.kernels.attention import attention
 from maxtrn.kernels.compute import running
 from maxtrn.kernels.loss import cross_entropy
 from maxtrn.models.base import whole_rows
-from maxtrn.training.sampling import sample
+from maxtrn.training.sampling import Sampler, sample
 
 SHAPE = fill_sizes(ModelConfig(layers=2, width=32, heads=4, kv_heads=2, vocab_size=61, init_std=0.2))
 TOKENS = np.random.default_rng(0).integers(61, size=(2, 13))
@@ -114,10 +114,11 @@ def test_chunked_loss_over_a_sharded_odd_vocabulary_is_exact_and_small():
 def test_cached_greedy_decoding_matches_whole_forward_passes():
     model, params = build()
     run = jax.jit(lambda ids: model.bind(params, {})(ids, *whole_rows(ids)))
-    prompt = TOKENS[0, :3].tolist()
-    tokens = sample(model, (params, {}), Compute(), prompt, capacity=8, allowed=np.arange(61), temperature=0, seed=0)
-    window = list(prompt)
+    windows = [TOKENS[0, :3].tolist(), TOKENS[1, :6].tolist()]
+    options = {"capacity": 8, "allowed": np.arange(61), "sampler": Sampler(temperature=0), "seeds": [0, 0]}
+    tokens = sample(model, (params, {}), Compute(), [list(window) for window in windows], **options)
     for _ in range(12):
-        window.append(int(np.argmax(run(np.array([window + [0] * (8 - len(window))]))[0, len(window) - 1])))
-        assert next(tokens) == window[-1]
-        window = window[-4:] if len(window) > 8 else window
+        for window in windows:
+            window.append(int(np.argmax(run(np.array([window + [0] * (8 - len(window))]))[0, len(window) - 1])))
+        assert next(tokens) == [window[-1] for window in windows]
+        windows = [window[-4:] if len(window) > 8 else window for window in windows]

@@ -18,12 +18,13 @@ from maxtrn.config.loading import packaged_recipes
 from maxtrn.hardware.chips import MACHINES
 from maxtrn.parallel.pipeline import Schedule
 
-# From the models' own cards. GPT-2 has 124,439,808, with biases and learned positions.
+# From the models' own cards.
 PARAMETERS = {
     **dict.fromkeys(("llama3_8b", "long_context"), 8_030_261_248),
     **dict.fromkeys(("llama3_70b", "llama3_3_70b", "llama3_3_70b_fp8"), 70_553_706_496),
     "mixtral_8x7b": 46_702_792_704,
-    "gpt2_zero1": 123_551_232,
+    "gpt2_zero1": 124_439_808,
+    "bert_base": 109_514_298,
 }
 
 
@@ -33,7 +34,7 @@ def plan(capsys, *arguments):
     return json.loads(out)
 
 
-@pytest.mark.parametrize("name", sorted(packaged_recipes().keys() - {"base"}))
+@pytest.mark.parametrize("name", sorted(packaged_recipes().keys() - {"base", "classify"}))
 def test_recipe_has_its_published_size_and_fits_where_it_says(name, capsys):
     command = re.search(r"maxtrn plan (.*)", ast.get_docstring(ast.parse(packaged_recipes()[name].read_text())))[1]
     facts = plan(capsys, *command.split())

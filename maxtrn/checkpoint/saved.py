@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
-from maxtrn.data.tokenizer import Tokenizer
+from maxtrn.data.tokenizer import Conventions, Tokenizer
 from maxtrn.errors import InputError
 
 FORMAT_VERSION = 1
@@ -82,12 +83,15 @@ class Checkpoint:
         return cls(folder / str(steps[-1])) if steps else None
 
     @classmethod
-    def find(cls, model: str | os.PathLike[str]) -> "Checkpoint":
-        """The checkpoint `model`, or the newest of the run directory `model`."""
-        path = Path(model).expanduser()
+    def at(cls, path: Path) -> "Checkpoint | None":
+        """The checkpoint `path`, or the newest of the run directory `path`."""
         if (path / METADATA.parent).is_dir() and (path / "model").is_dir():
             return cls(path)
-        if found := cls.newest(path / "checkpoints") or cls.newest(path):
+        return cls.newest(path / "checkpoints") or cls.newest(path)
+
+    @classmethod
+    def find(cls, model: str | os.PathLike[str]) -> "Checkpoint":
+        if found := cls.at(path := Path(model).expanduser()):
             return found
         problem = "holds no checkpoint" if path.exists() else "does not exist"
         raise InputError(f"{path} {problem}. Give a run directory, or one of its checkpoints/STEP folders.")
@@ -95,7 +99,7 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer:
         saved = self.metadata["tokenizer"]
         definition = None if saved["kind"] == "bytes" else self._json(TOKENIZER)
-        return Tokenizer.restore(definition, saved["bos"], saved["eos"])
+        return Tokenizer.restore(definition, saved["bos"], saved["eos"], Conventions(**saved.get("conventions", {})))
 
     def restore(self, like: Any) -> Any:
         """The saved values of `like`, a tree of arrays or shapes, read straight into its shardings.
@@ -120,6 +124,18 @@ class Checkpoint:
                     reason = str(error.__cause__ or error).partition("\n")[0][:120]
                     raise self._damaged(f"{item}: {reason}") from error
         return jax.tree.unflatten(jax.tree.structure(like), [restored[name] for name in arrays])
+
+    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        """A part of the weight `name`. Orbax reads only whole arrays, so this goes to the store beneath it."""
+        import tensorstore
+
+        files = {"driver": "file", "path": f"{self.path / 'model'}/"}
+        try:
+            spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": files, "path": name}}
+            array = tensorstore.open(spec, open=True, read=True, fill_missing_data_reads=False).result()
+            return array[index].read().result()
+        except ValueError as error:
+            raise self._damaged(f"{name}: {str(error).splitlines()[0][:120]}") from None
 
     def _check_same(self, saved: Mapping[str, str], wanted: Mapping[str, Any]) -> None:
         now = {name: describe(array) for name, array in wanted.items()}

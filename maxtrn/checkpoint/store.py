@@ -1,6 +1,7 @@
 """A folder of checkpoints: saved in the background, atomically, and thinned as they age."""
 
 import contextlib
+import dataclasses
 import json
 import logging
 import os
@@ -16,6 +17,8 @@ from maxtrn.errors import InputError, TrainingError
 from maxtrn.files import finite, write_text
 from maxtrn.hardware import processes
 from maxtrn.version import __version__
+
+_CHUNK_BYTES = 2**24
 
 
 class CheckpointStore:
@@ -54,10 +57,18 @@ class CheckpointStore:
             raise InputError(f"{self.directory} already has step {steps[-1]}. Restore it, or save to another folder.")
         record = {**(metadata or {}), "format_version": saved.FORMAT_VERSION, "maxtrn": __version__, "step": step}
         record["arrays"] = {name: saved.describe(array) for name, array in arrays.items()}
-        items = {item: ocp.args.StandardSave(group) for item, group in saved.by_item(arrays).items()}
+        # In small chunks, cut between layers first, so that one layer can be read without the rest of its stack.
+        chunked = ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,))
+        items = {
+            item: ocp.args.StandardSave(
+                group, {name: chunked if x.ndim else ocp.SaveArgs() for name, x in group.items()}
+            )
+            for item, group in saved.by_item(arrays).items()
+        }
         if tokenizer:
             kind = "bytes" if tokenizer.definition is None else "subword"
             record["tokenizer"] = {"kind": kind, "bos": tokenizer.bos, "eos": tokenizer.eos}
+            record["tokenizer"]["conventions"] = dataclasses.asdict(tokenizer.conventions)
             if tokenizer.definition is not None:
                 items["tokenizer"] = ocp.args.JsonSave(tokenizer.definition)
         items["metadata"] = ocp.args.JsonSave(_plain({**record, "val_loss": finite(val_loss)}))

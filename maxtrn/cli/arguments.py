@@ -42,9 +42,11 @@ def read_config(arguments: argparse.Namespace) -> Config:
     return resolve(load_config(arguments.config, arguments.overrides))
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run directory, or one of its checkpoints")
-    parser.add_argument("--precision", default="fp32", choices=("fp32", "bf16", "auto"), help="default: fp32")
+def add_model(parser: argparse.ArgumentParser, name: str = "MODEL", more: tuple[str, ...] = ("auto",)) -> None:
+    parser.add_argument(
+        "model", metavar=name, help="a run directory, a checkpoint, a Hugging Face folder or a hub name"
+    )
+    parser.add_argument("--precision", default="fp32", choices=("fp32", "bf16", *more), help="default: fp32")
     parser.add_argument(
         "--import",
         dest="imports",

@@ -5,15 +5,20 @@ import argparse
 from maxtrn.cli.arguments import add_model, add_overrides, at_least, read_model
 from maxtrn.files import to_json
 
-_DATA_KEYS = ("text_field", "format", "encoding", "cache_dir", "micro_batch_size", "attend_across_documents")
+_DATA_KEYS = (
+    *("text_field", "pair_field", "label_field", "format", "encoding"),
+    *("cache_dir", "micro_batch_size", "attend_across_documents", "mask_rate"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     add_overrides(parser, f"mesh.*, or data. with one of: {', '.join(_DATA_KEYS)}")
     parser.add_argument("--data", metavar="FILE", required=True, help="a file, folder or glob")
-    parser.add_argument("--objective", metavar="NAME", help="default: the run's")
-    parser.add_argument("--seq-len", metavar="N", type=at_least(1), help="tokens in a row; default: the run's")
+    parser.add_argument("--objective", metavar="NAME", help="default: the run's, or the one that suits the model")
+    parser.add_argument(
+        "--seq-len", metavar="N", type=at_least(1), help="tokens in a row; default: the run's, or up to 2048"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 

@@ -1,23 +1,48 @@
 """`maxtrn generate`."""
 
 import argparse
+import json
 import sys
+from typing import Any
 
 from maxtrn.cli.arguments import add_model, add_overrides, at_least, printable, read_model
+from maxtrn.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     add_overrides(parser, "mesh.* settings, for a model too large for one device")
-    parser.add_argument("--prompt", metavar="TEXT", required=True, help="the text to continue")
-    parser.add_argument("--max-tokens", metavar="N", type=at_least(0), default=128, help="default: 128")
-    parser.add_argument(
-        "--temperature", metavar="T", type=at_least(0, float), default=0.8, help="0 is greedy; default: 0.8"
+    add = parser.add_argument
+    add("--prompt", metavar="TEXT", action="append", required=True, help="the text to continue; repeat it for a batch")
+    add("--chat", action="store_true", help="send each prompt as a user's turn, through the chat template")
+    add("--system", metavar="TEXT", help="a system turn to come first; it implies --chat")
+    add("--max-tokens", metavar="N", type=at_least(0), default=128, help="default: 128")
+    add("--temperature", metavar="T", type=at_least(0, float), help="0 is greedy; default: the model's, else 0.8")
+    add(
+        "--top-k",
+        metavar="K",
+        type=at_least(0),
+        help="draw from the K likeliest tokens; default: the model's, else all",
     )
-    parser.add_argument("--seed", metavar="N", type=at_least(0), default=0, help="default: 0")
+    add("--top-p", metavar="P", type=at_least(0, float), help="then from the fewest whose probabilities sum to P")
+    add("--stop", metavar="TEXT", action="append", default=[], help="a text or special token to stop at; repeatable")
+    add("--seed", metavar="N", type=at_least(0), default=0, help="default: 0")
+    add("--batch-size", metavar="N", type=at_least(1), default=16, help="prompts to run at once; default: 16")
+    add("--json", action="store_true", help="print a JSON line for each prompt, as is always done for several")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.top_p is not None and not 0 < arguments.top_p <= 1:
+        raise InputError(f"--top-p must be above 0 and at most 1, not {arguments.top_p}.")
+    prompts: list[Any] = arguments.prompt
+    if arguments.chat or arguments.system is not None:
+        first = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+        prompts = [[*first, {"role": "user", "content": prompt}] for prompt in prompts]
     model, _ = read_model(arguments)
-    text = model.generate(arguments.prompt, arguments.max_tokens, arguments.temperature, arguments.seed)
-    print(printable(text, keep_controls=not sys.stdout.isatty()))
+    options = ("max_tokens", "temperature", "seed", "top_k", "top_p", "stop", "batch_size")
+    texts = model.generate(prompts, **{name: getattr(arguments, name) for name in options})
+    for prompt, text in zip(arguments.prompt, texts, strict=True):
+        if arguments.json or len(texts) > 1:
+            print(json.dumps({"prompt": prompt, "text": text}))
+        else:
+            print(printable(text, keep_controls=not sys.stdout.isatty()))

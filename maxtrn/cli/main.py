@@ -19,8 +19,9 @@ from maxtrn.version import __version__
 VERBS = {
     "train": ("train", "Train; continue if the run directory holds a checkpoint."),
     "prepare": ("prepare", "Build the token cache, and show what is trained on."),
-    "eval": ("evaluate", "Score a model on a file: loss, bits per byte and perplexity."),
-    "generate": ("generate", "Print a model's continuation of a prompt."),
+    "eval": ("evaluate", "Score a model on a file: loss, bits per byte, perplexity or accuracy."),
+    "generate": ("generate", "Print a model's continuation of a prompt, or its reply in a chat."),
+    "convert": ("convert", "Write a run as a Hugging Face folder."),
     "plan": ("plan", "Say what a config needs on a named machine, and search for the best mesh."),
     "check": ("check", "Say whether a config will run, here or on a named machine."),
     "config": ("config", "List, copy or show recipes."),

@@ -31,23 +31,29 @@ def run(arguments: argparse.Namespace) -> None:
     from maxtrn.data.sources import cache_folder
     from maxtrn.data.token_stream import FileStream, documents
 
+    tokenizer = None
+    if config.model.init_from:  # Its family's file loads JAX, which `prepare` otherwise does without.
+        from maxtrn.interop import starting
+
+        tokenizer = starting.tokenizer(config)
     if arguments.shard:
-        files = prepare_shard(config, *arguments.shard)
+        files = prepare_shard(config, *arguments.shard, tokenizer)
         lines = [f"{file.name}: {file.footer.tokens:,} tokens" for file in files]
     else:
-        corpus = prepare(config)
+        corpus = prepare(config, tokenizer=tokenizer)
         splits = (("train", corpus.train), ("valid", corpus.valid))
-        lines = [
-            f"{split}: {part.name}, {len(part.stream):,} tokens"
-            for split, parts in splits
-            for part in parts
-            if part.files
-        ]
+        lines = [f"{split}: {part.name}, {part.size}" for split, parts in splits for part in parts if part.files]
     report = "\n".join([*lines, f"Token cache: {cache_folder(config.data)}"])
     if arguments.show is None:
         print(report)
         return
     log.info(report)
+    if corpus.labels:
+        examples = (example for part in corpus.train for example in part.stream.unsplit())
+        for tokens, _, label in itertools.islice(examples, arguments.show):
+            text = corpus.tokenizer.framing.decode(tokens.tolist(), skip_special_tokens=False)
+            print(json.dumps({"text": text, "supervised": [corpus.labels[label]]}))
+        return
     # Whole documents, also those that the held-out slice takes or cuts.
     streams = (FileStream(part.files) if part.files else part.stream for part in corpus.train)
     for ids in itertools.islice(itertools.chain.from_iterable(map(documents, streams)), arguments.show):

@@ -1,6 +1,7 @@
 """From editable settings to a checked `Config`."""
 
 import difflib
+import pkgutil
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from ml_collections import ConfigDict
 
 from maxtrn.config.fields import check_value
 from maxtrn.config.imports import import_parts
-from maxtrn.config.presets import fill_sizes
+from maxtrn.config.presets import check_length, fill_sizes
 from maxtrn.config.schema import FIELDS, SECTIONS, Config
 from maxtrn.errors import InputError, suggest
 from maxtrn.registry import KERNELS
@@ -47,7 +48,7 @@ def flatten(settings: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
 
 
 def resolve(settings: Config | ConfigDict | Mapping[str, Any]) -> Config:
-    """Check `settings`, import `run.imports`, and fill in the defaults and the preset's sizes.
+    """Check `settings`, import `run.imports`, and fill in the defaults and the preset's or `init_from`'s sizes.
 
     Whether the mesh suits them depends on the devices: `check_layout` says.
     """
@@ -58,7 +59,11 @@ def resolve(settings: Config | ConfigDict | Mapping[str, Any]) -> Config:
     flat = flatten(settings)
     import_parts(check_value("run.imports", FIELDS["run.imports"], flat.get("run.imports", ())))
     sections = {name: check_section(name, settings.get(name, {})) for name in SECTIONS}
-    config = Config(**{**sections, "model": fill_sizes(sections["model"])})
+    config = Config(**sections)
+    if config.model.init_from:
+        # By name, since a model's files are read in a later tier.
+        config = pkgutil.resolve_name("maxtrn.interop.starting:with_shape")(config)
+    config = config.replace("model", **vars(fill_sizes(config.model)))
     _check_together(config)
     return config
 
@@ -84,6 +89,9 @@ def bpe_size(tokenizer: str) -> int | None:
 def _check_together(config: Config) -> None:
     data, optimizer = config.data, config.optimizer
     bpe_size(data.tokenizer)
+    check_length(config.model, data.seq_len, "data.seq_len")
+    if config.model.labels and config.train.objective != "classify":
+        raise InputError("model.labels makes the model a classifier. Set train.objective=classify, or unset it.")
     try:
         b"text".decode(data.encoding, "replace")
     except (LookupError, ValueError):

@@ -52,10 +52,10 @@ def render() -> str:
         "experts",
         "tie_embeddings",
     )
-    lines += ["## Model presets\n", f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
+    lines += ["## Model presets\n", f"| {' | '.join(columns)} | family |", "|---" * (len(columns) + 1) + "|"]
     for name in PRESETS:
         model = fill_sizes(ModelConfig(name=name))
-        sizes = (getattr(model, column) for column in columns)
+        sizes = (*(getattr(model, column) for column in columns), PRESETS[name][0])
         lines.append(f"| {' | '.join('tokenizer' if size is None else str(size) for size in sizes)} |")
     return "\n".join(lines)
 

@@ -32,21 +32,60 @@ class RunConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The model. A size left unset comes from the preset in `name`."""
+    """The model. What is left unset comes from the preset in `name`."""
 
-    name: str = setting("tiny", "A preset, or a registered model.", FIXED)
+    name: str = setting("tiny", "A preset, a family, or a registered model.", FIXED)
+    init_from: PathName | None = setting(
+        None,
+        "A run, checkpoint, Hugging Face folder or hub name to [start from](models.md#starting-from-a-model). "
+        "Its shape and tokenizer replace the recipe's.",
+        FIXED,
+    )
     layers: int | None = setting(None, "Number of blocks.", FIXED, least=1)
     width: int | None = setting(None, "Width of the residual stream.", FIXED, least=1)
     heads: int | None = setting(None, "Query heads.", FIXED, least=1)
     kv_heads: int | None = setting(None, "Key and value heads. With no preset value: `heads`.", FIXED, least=1)
     head_dim: int | None = setting(None, "Width of a head. Unset: `width / heads`.", FIXED, least=2)
-    mlp_width: int | None = setting(None, "Hidden width of the MLP. With no preset value: `3 * width`.", FIXED, least=1)
+    mlp_width: int | None = setting(
+        None, "Hidden width of the MLP. With no preset value: `3 * width` for SwiGLU, else `4 * width`.", FIXED, least=1
+    )
     vocab_size: int | None = setting(
         None, "Rows of the embedding. With no preset value: the tokenizer's size.", FIXED, least=2
     )
     tie_embeddings: bool | None = setting(None, "Use the embedding as the output head.", FIXED)
     rope_theta: float | None = setting(None, "Base of the rotary frequencies.", FIXED, above=0)
-    norm_eps: float = setting(1e-5, "Epsilon of RMSNorm.", FIXED, above=0)
+    rope_scaling: Options = setting(
+        {}, "[Scaling](models.md#positions) of the rotary frequencies, as Transformers spells it.", FIXED
+    )
+    rotary_fraction: float | None = setting(
+        None, "The share of each head that is rotated. 0: positions are learned instead.", FIXED, least=0
+    )
+    max_positions: int | None = setting(
+        None, "The longest row that the model is for; learned positions end there. 0: `data.seq_len`.", FIXED, least=0
+    )
+    sliding_window: int | None = setting(
+        None, "The most tokens that one attends to, itself included. 0: no limit.", FIXED, least=0
+    )
+    token_types: int | None = setting(None, "Rows of the table that tells a pair's texts apart.", FIXED, least=0)
+    norm: str | None = setting(None, "RMSNorm or LayerNorm.", FIXED, choices=("rms", "layer"))
+    norm_eps: float | None = setting(None, "Epsilon of the norms.", FIXED, above=0)
+    activation: str | None = setting(None, "Of the MLP.", FIXED, choices=("swiglu", "gelu", "gelu_tanh", "relu"))
+    attention_bias: bool | None = setting(None, "Give attention's four projections biases.", FIXED)
+    mlp_bias: bool | None = setting(None, "Give the MLP's projections biases.", FIXED)
+    parallel_residual: bool | None = setting(None, "Feed the MLP the block's input, as attention is fed.", FIXED)
+    dropout: float | None = setting(None, "Dropout of what attention and the MLP add.", LEARNING, least=0, below=1)
+    attention_dropout: float | None = setting(
+        None, "Dropout of attention's weights. Above 0, training uses no attention kernel.", LEARNING, least=0, below=1
+    )
+    embedding_dropout: float | None = setting(
+        None, "Dropout before the first block. Unset: `dropout`.", LEARNING, least=0, below=1
+    )
+    classifier_dropout: float | None = setting(
+        None, "Dropout before the classifier. Unset: `dropout` in an encoder, else 0.", LEARNING, least=0, below=1
+    )
+    labels: Names | None = setting(
+        None, "For `classify`: the classes, in order. Unset: those of `init_from`. With none: the data's.", FIXED
+    )
     init_std: float = setting(0.02, "Standard deviation of the initial matrices.", FIXED, above=0)
     experts: int | None = setting(None, "Experts in each MLP. 0: a dense model.", FIXED, least=0)
     experts_per_token: int = setting(2, "Experts that each token goes to.", FIXED, least=1)
@@ -83,6 +122,9 @@ class DataConfig:
     )
     encoding: str = setting("utf-8", "Encoding of files that have no byte-order mark.", BY_CONTENT)
     text_field: str | None = setting(None, "The column to train on. Unset: `text`, else `input_ids`.", BY_CONTENT)
+    pair_field: str | None = setting(None, "For `classify`: the column of a pair's second text.", BY_CONTENT)
+    label_field: str | None = setting(None, "For `classify`: the column of the class.", BY_CONTENT)
+    mask_rate: float = setting(0.15, "For `mlm`: the share of the tokens to predict.", LEARNING, above=0, below=1)
     tokenizer: PathName = setting(
         "bytes",
         "`bytes`, `bpe:SIZE`, a `tokenizer.json` or its folder, a tiktoken rank file, or a hub name.",

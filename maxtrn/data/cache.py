@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import filelock
 import numpy as np
@@ -38,13 +38,21 @@ def building(path: Path, is_ready: Callable[[], object]) -> Iterator[BinaryIO | 
 
 def cached_tokens(source: Source, tokenizer: Tokenizer, folder: Path, announce: str | None) -> TokenFile:
     """The tokens of `source`. If they must be made first, the line `announce` is logged."""
-    path = folder / f"{fingerprint(FORMAT_VERSION, source.identify(), tokenizer.fingerprint)}.tokens"
+    key = source.identify(), tokenizer.fingerprint
+    return cached(source, key, lambda notes: _tokenise(source, tokenizer, notes), folder, announce)
+
+
+def cached(
+    source: Source, key: tuple[Any, ...], make: Callable[[Footer], Iterator[Run]], folder: Path, announce: str | None
+) -> TokenFile:
+    """The entry that `make` gives for `source`, under a `key` of all that it depends on."""
+    path = folder / f"{fingerprint(FORMAT_VERSION, *key)}.tokens"
     with building(path, lambda: read_footer(path)) as file:
         if file:
             if announce:
                 log.info(announce)
             notes = Footer()
-            write_tokens(file, _tokenise(source, tokenizer, notes), notes)
+            write_tokens(file, make(notes), notes)
     footer = read_footer(path)
     assert footer is not None
     if not footer.tokens and not source.may_be_empty:

@@ -10,6 +10,8 @@ from maxtrn.config.fields import DataSpec
 from maxtrn.config.schema import SYNTHETIC, Config, DataConfig
 from maxtrn.data.bpe import corpus_bpe
 from maxtrn.data.cache import cached_tokens
+from maxtrn.data.examples import Examples
+from maxtrn.data.labelled import cached_examples, class_numbers, classes_in
 from maxtrn.data.sources import Source, cache_folder, find_sources, memory_source
 from maxtrn.data.token_file import TokenFile
 from maxtrn.data.token_stream import FileStream, Stream, SyntheticStream, hold_out
@@ -36,8 +38,13 @@ class Part:
 
     name: str
     weight: float
-    stream: Stream
+    stream: Any  # A `Stream` of documents to pack, or `Examples` that each have a row.
     files: Sequence[TokenFile]
+    masked: bool = False
+
+    @property
+    def size(self) -> str:
+        return f"{len(self.stream):,} {'examples' if isinstance(self.stream, Examples) else 'tokens'}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +53,7 @@ class Corpus:
     vocab_size: int
     train: Sequence[Part]
     valid: Sequence[Part]
+    labels: tuple[str, ...] = ()
 
     def identity(self) -> dict[str, Any]:
         """What a checkpoint keeps, to tell whether a later run has the same data."""
@@ -56,6 +64,7 @@ class Corpus:
                     "share": round(part.weight / sum(other.weight for other in parts), 12),
                     "tokens": len(part.stream),
                     "files": [[file.name, file.footer.digest] for file in part.files if file.footer.tokens],
+                    **({"classes": part.stream.classes} if isinstance(part.stream, Examples) else {}),
                 }
                 for part in parts
             ]
@@ -97,7 +106,12 @@ def _splits(config: DataConfig, train_rows: Any, valid_rows: Any) -> tuple[list[
     return train, valid
 
 
-def _tokenizer(whole: Config, train: Sequence[Input], valid: Sequence[Input]) -> Tokenizer:
+def _tokenizer(whole: Config, train: Sequence[Input], valid: Sequence[Input], given: Tokenizer | None) -> Tokenizer:
+    tokenizer = given or _named_tokenizer(whole, train, valid)
+    return tokenizer.with_mask() if whole.train.objective == "mlm" else tokenizer
+
+
+def _named_tokenizer(whole: Config, train: Sequence[Input], valid: Sequence[Input]) -> Tokenizer:
     config = whole.data
     # Random ids need no tokenizer, and a large recipe's may be behind a licence.
     if config.tokenizer == "bytes" or (whole.model.vocab_size and not any(part.sources for part in (*train, *valid))):
@@ -112,14 +126,19 @@ def _tokenizer(whole: Config, train: Sequence[Input], valid: Sequence[Input]) ->
     return corpus_bpe(sources, size, cache_folder(config))
 
 
-def _tokenise(sources: Sequence[Source], tokenizer: Tokenizer, config: DataConfig) -> list[TokenFile]:
+def _tokenise(sources: Sequence[Source], tokenizer: Tokenizer, config: DataConfig, objective: str) -> list[TokenFile]:
     files, announced = [], 0.0
     for number, source in enumerate(sources, 1):
         # A line for each large file, but not for each of thousands of small ones.
         if due := len(sources) <= 10 or time.monotonic() - announced > 5:
             announced = time.monotonic()
         line = f"Tokenising {source.name}" + (f" ({number} of {len(sources)})" if len(sources) > 1 else "")
-        files.append(cached_tokens(source, tokenizer, cache_folder(config), line if due else None))
+        if objective == "classify":
+            files.append(cached_examples(source, tokenizer, config, line if due else None))
+        else:
+            files.append(cached_tokens(source, tokenizer, cache_folder(config), line if due else None))
+    if count := sum(file.footer.truncated for file in files):
+        log.warning(f"Cut {count:,} example{'s' * (count > 1)} short, to fit data.seq_len={config.seq_len}.")
     if blank := [file for file in files if file.footer.blank_rows]:
         count = sum(file.footer.blank_rows for file in blank)
         names = listing((file.name for file in blank), 3)
@@ -127,12 +146,22 @@ def _tokenise(sources: Sequence[Source], tokenizer: Tokenizer, config: DataConfi
     return files
 
 
-def read_parts(inputs: Sequence[Input], tokenizer: Tokenizer, vocab_size: int, config: DataConfig) -> list[Part]:
-    """The tokens of `inputs`, from the cache or put there now."""
-    parts = []
-    for part in inputs:
-        files = _tokenise(part.sources, tokenizer, config)
-        if files and vocab_size < tokenizer.size:
+def read_parts(
+    inputs: Sequence[Input],
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    config: DataConfig,
+    objective: str = "lm",
+    labels: Sequence[str] = (),
+) -> list[Part]:
+    """The tokens of `inputs`, from the cache or put there now. With no `labels`, the classes are those found."""
+    parts, tokenised = [], [_tokenise(part.sources, tokenizer, config, objective) for part in inputs]
+    if objective == "classify" and inputs:
+        if not all(tokenised):
+            raise InputError(f"{SYNTHETIC} data has no classes. Give a table of texts and their labels.")
+        labels = labels or classes_in([file for files in tokenised for file in files])
+    for part, files in zip(inputs, tokenised, strict=True):
+        if (files or objective == "mlm") and vocab_size < tokenizer.size:
             raise InputError(
                 f"The tokenizer gives token ids up to {tokenizer.size - 1}, beyond model.vocab_size={vocab_size}. "
                 f"Set model.vocab_size to {tokenizer.size} or more, or choose the model's own data.tokenizer."
@@ -144,10 +173,14 @@ def read_parts(inputs: Sequence[Input], tokenizer: Tokenizer, vocab_size: int, c
                     f"vocabulary of {vocab_size}. Set data.tokenizer to the one that made the ids, "
                     "or raise model.vocab_size."
                 )
+        if objective == "classify":
+            examples = Examples.of(files, [class_numbers(file, labels) for file in files], tuple(labels))
+            parts.append(Part(part.name, part.weight, examples, files))
+            continue
         stream: Stream = FileStream(files) if files else SyntheticStream(vocab_size)
         if len(stream) < 2:
             raise InputError(f"{part.name} is empty: it holds nothing to predict. Add text to it, or leave it out.")
-        parts.append(Part(part.name, part.weight, stream, files))
+        parts.append(Part(part.name, part.weight, stream, files, masked=objective == "mlm"))
     return parts
 
 
@@ -155,25 +188,38 @@ def prepare(
     config: Config, train_rows: Any = None, valid_rows: Any = None, tokenizer: Tokenizer | None = None
 ) -> Corpus:
     """The corpus of `config`. Rows given here replace `data.train` and `data.valid`."""
-    data = config.data
+    data, objective, labels = config.data, config.train.objective, config.model.labels or ()
     inputs = _splits(data, train_rows, valid_rows)
-    tokenizer = tokenizer or _tokenizer(config, *inputs)
+    tokenizer = _tokenizer(config, *inputs, tokenizer)
     vocab_size = config.model.vocab_size or tokenizer.size
-    train, valid = (read_parts(split, tokenizer, vocab_size, data) for split in inputs)
+    train = read_parts(inputs[0], tokenizer, vocab_size, data, objective, labels)
+    labels = train[0].stream.labels if objective == "classify" else ()
+    valid = read_parts(inputs[1], tokenizer, vocab_size, data, objective, labels)
     if not valid and data.holdout:
         for index, part in enumerate(train):
-            most = min(int(len(part.stream) * data.holdout), data.holdout_max_tokens)
-            most = max(2, most if part.files else min(most, _SYNTHETIC_VALID_ROWS * data.seq_len + 1))
-            if len(part.stream) - most < 2:
-                raise InputError(f"{part.name} is too short to hold out a slice. Add text, or set data.holdout=0.")
-            head, tail = hold_out(part.stream, most)
+            head, tail = _hold_out(part, data)
             train[index] = dataclasses.replace(part, stream=head)
             valid.append(dataclasses.replace(part, stream=tail))
-    return Corpus(tokenizer, vocab_size, train, valid)
+    return Corpus(tokenizer, vocab_size, train, valid, labels)
 
 
-def prepare_shard(config: Config, index: int, count: int) -> list[TokenFile]:
+def _hold_out(part: Part, data: DataConfig) -> tuple[Any, Any]:
+    size = len(part.stream)
+    if isinstance(part.stream, Examples):
+        tokens = sum(file.footer.tokens for file in part.files)
+        if size > (most := max(1, min(int(size * data.holdout), size * data.holdout_max_tokens // tokens))):
+            return part.stream.hold_out(most)
+    else:
+        most = min(int(size * data.holdout), data.holdout_max_tokens)
+        most = max(2, most if part.files else min(most, _SYNTHETIC_VALID_ROWS * data.seq_len + 1))
+        if size - most >= 2:
+            return hold_out(part.stream, most)
+    raise InputError(f"{part.name} is too short to hold out a slice. Add text, or set data.holdout=0.")
+
+
+def prepare_shard(config: Config, index: int, count: int, tokenizer: Tokenizer | None = None) -> list[TokenFile]:
     """Tokenise every `count`-th input from the `index`-th on; other machines take the rest."""
     train, valid = _splits(config.data, None, None)
     sources = [source for part in (*train, *valid) for source in part.sources]
-    return _tokenise(sources[index::count], _tokenizer(config, train, valid), config.data)
+    tokenizer = _tokenizer(config, train, valid, tokenizer)
+    return _tokenise(sources[index::count], tokenizer, config.data, config.train.objective)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TextIO
 
-from maxtrn.data.records import MAX_RECORD_CHARS, find_column, no_column, too_large
+from maxtrn.data.records import MAX_RECORD_CHARS, Row, Wanted, find_column, no_column, too_large
 from maxtrn.errors import InputError
 from maxtrn.logs import log
 
@@ -37,14 +37,22 @@ class _Header:
 
 def csv_cells(open_file: Opener, name: str, wanted: str | None) -> Iterator[tuple[str, str, str]]:
     """For each row: the text cell, its column's name, and where the row starts."""
+    if header := _header(open_file, name, wanted):
+        index = header.cells.index(header.column)
+        yield from ((row.values[index], header.column, row.where) for row in _rows(open_file, name, header))
+
+
+def csv_rows(open_file: Opener, name: str, wanted: Wanted) -> Iterator[Row]:
+    """The rows under the header, which is the line that names the column `wanted`."""
+    if header := _header(open_file, name, wanted):
+        yield from _rows(open_file, name, header)
+
+
+def _header(open_file: Opener, name: str, wanted: Wanted) -> _Header | None:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     with open_file() as file:
         header = _find_header(list(itertools.islice(_lines(file, name), _HEADER_WITHIN)), name, wanted)
-    if header is None:
-        return
-    if header.dialect["delimiter"] == "\t":
-        header = _quoted_or_not(open_file, name, header)
-    yield from _cells(open_file, name, header)
+    return _quoted_or_not(open_file, name, header) if header and header.dialect["delimiter"] == "\t" else header
 
 
 def _quoted_or_not(open_file: Opener, name: str, quoted: _Header) -> _Header:
@@ -52,7 +60,7 @@ def _quoted_or_not(open_file: Opener, name: str, quoted: _Header) -> _Header:
 
     def count(header: _Header) -> int | None:
         try:
-            return sum(1 for _ in _cells(open_file, name, header))
+            return sum(1 for _ in _rows(open_file, name, header))
         except InputError:
             return None
 
@@ -76,7 +84,7 @@ def _lines(file: TextIO, name: str) -> Iterator[str]:
         yield line
 
 
-def _find_header(lines: list[str], name: str, wanted: str | None) -> _Header | None:
+def _find_header(lines: list[str], name: str, wanted: Wanted) -> _Header | None:
     """The line that names the text column, past any title. None for a blank file."""
     declared = re.match(r'"?sep=(.)', lines[0], re.IGNORECASE) if lines else None
     candidates: list[_Header] = []
@@ -121,8 +129,8 @@ def _split(line: str, delimiter: str) -> tuple[list[str], dict[str, Any]]:
         return [], dialect
 
 
-def _cells(open_file: Opener, name: str, header: _Header) -> Iterator[tuple[str, str, str]]:
-    index = header.cells.index(header.column)
+def _rows(open_file: Opener, name: str, header: _Header) -> Iterator[Row]:
+    names = tuple(header.cells)
     with open_file() as file:
         reader = csv.reader(itertools.islice(_lines(file, name), header.line, None), strict=True, **header.dialect)
         while True:
@@ -147,4 +155,4 @@ def _cells(open_file: Opener, name: str, header: _Header) -> Iterator[tuple[str,
                     f"{len(header.cells)}. Correct the row; a cell that holds {header.dialect['delimiter']!r} "
                     "or a line break needs quotes."
                 )
-            yield cells[index], header.column, where
+            yield Row(names, cells, where)

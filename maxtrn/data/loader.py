@@ -1,14 +1,23 @@
 """Batches, in an order that depends on the seed and the index alone."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import grain
 import numpy as np
 
 from maxtrn.config.schema import DataConfig
 from maxtrn.data.corpus import Corpus, Part
+from maxtrn.data.examples import ExampleRows, Examples
+from maxtrn.data.masking import Masker
 from maxtrn.data.packing import Batch, PackedRows, stack
 from maxtrn.data.tokenizer import Tokenizer
+
+
+def _rows_of(part: Part, tokenizer: Tokenizer, config: DataConfig, weight: float = 1.0) -> Any:
+    if isinstance(part.stream, Examples):
+        return ExampleRows(part.stream, config.seq_len, weight)
+    return PackedRows(part, tokenizer, config.seq_len, config.attend_across_documents, weight)
 
 
 class TrainingData:
@@ -20,9 +29,7 @@ class TrainingData:
     def __init__(self, corpus: Corpus, config: DataConfig, seed: int, own_rows: Sequence[int] | None = None) -> None:
         """Of each batch, only `own_rows` are read; by default, all."""
         self._config, self._own_rows = config, own_rows or range(config.batch_size)
-        parts = [
-            PackedRows(part, corpus.tokenizer, config.seq_len, config.attend_across_documents) for part in corpus.train
-        ]
+        parts = [_rows_of(part, corpus.tokenizer, config) for part in corpus.train]
         # grain seeds an epoch with seed + epoch, so neighbouring seeds would share their orders.
         seeds = np.random.SeedSequence(seed).generate_state(len(parts)).tolist()
         shuffled = [
@@ -31,10 +38,15 @@ class TrainingData:
         self._rows = (
             grain.MapDataset.mix(shuffled, [part.weight for part in corpus.train]) if len(parts) > 1 else shuffled[0]
         )
+        if corpus.train[0].masked:
+            mask = Masker(corpus.tokenizer, config.mask_rate)
+            self._rows = self._rows.map_with_index(
+                lambda index, row: mask(row, np.random.default_rng((seed, 1, index)))
+            )
         self.rows_per_epoch = sum(map(len, parts))
 
     def batch(self, first_row: int) -> Batch:
-        """`[rows, seq_len]` arrays, as `PackedRows` names them."""
+        """`[rows, seq_len]` arrays, as `PackedRows` or `ExampleRows` names them."""
         return stack([self._rows[first_row + row] for row in self._own_rows])
 
     def batches(self, first_row: int) -> grain.DatasetIterator:
@@ -52,6 +64,9 @@ def validation_batches(
     tokens, weights = sum(len(part.stream) for part in parts), sum(part.weight for part in parts)
     for part in parts:
         weight = part.weight / weights * tokens / len(part.stream)
-        packed = PackedRows(part, tokenizer, config.seq_len, config.attend_across_documents, weight)
-        for start in range(0, len(packed), rows):
-            yield stack([packed[start + row] for row in own_rows or range(rows)])
+        source = _rows_of(part, tokenizer, config, weight)
+        mask = Masker(tokenizer, config.mask_rate, weight) if part.masked else None
+        for start in range(0, len(source), rows):
+            indexes = [start + row for row in own_rows or range(rows)]
+            # The same masks at every validation, so that scores compare.
+            yield stack([mask(source[at], np.random.default_rng(at)) if mask else source[at] for at in indexes])

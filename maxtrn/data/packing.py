@@ -63,5 +63,13 @@ class PackedRows:
         }
 
 
+def batch_shapes(objective: str, rows: int, seq_len: int) -> dict[str, tuple[tuple[int, ...], type]]:
+    """The shape and type of each array of a batch."""
+    if objective != "classify":
+        return {name: ((rows, seq_len), dtype) for name, dtype in BATCH_DTYPES.items()}
+    by_token = dict.fromkeys(("tokens", "segments", "positions", "types"), ((rows, seq_len), np.int32))
+    return {**by_token, "labels": ((rows,), np.int32), "weights": ((rows,), np.float32)}
+
+
 def stack(rows: list[Batch]) -> Batch:
-    return {name: np.stack([row[name] for row in rows], dtype=dtype) for name, dtype in BATCH_DTYPES.items()}
+    return {name: np.stack([row[name] for row in rows], dtype=BATCH_DTYPES.get(name, np.int32)) for name in rows[0]}

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import itertools
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -10,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from maxtrn.config.schema import DataConfig
-from maxtrn.data.csv_rows import csv_cells
+from maxtrn.data.csv_rows import csv_cells, csv_rows
 from maxtrn.data.json_rows import json_rows
-from maxtrn.data.records import PIECE_CHARS, Piece, cut, from_row, from_value, pick_column
+from maxtrn.data.records import PIECE_CHARS, Piece, Row, Wanted, cut, from_row, from_value, pick_column
 from maxtrn.data.streams import COMPRESSED_SUFFIXES, open_bytes, open_text
 from maxtrn.errors import InputError
 
@@ -54,7 +55,41 @@ def read_file(path: Path, config: DataConfig) -> Iterator[Piece]:
                 yield from from_value(*cell)
 
 
-def _read_parquet(path: Path, wanted: str | None) -> Iterator[Piece]:
+def file_rows(path: Path, config: DataConfig, wanted: Wanted) -> Iterator[Row]:
+    """Every cell of every row. A table's header is known by the column `wanted`."""
+    open_file = functools.partial(open_text, path, config.encoding)
+    match format_of(path, config):
+        case "text":
+            raise InputError(f"{path} is read as plain text, which has no columns. Set data.format if it is a table.")
+        case "json":
+            with open_file() as file:
+                yield from itertools.starmap(_as_row, json_rows(file, str(path)))
+        case "parquet":
+            with _open_parquet(path) as table:
+                rows = (row for batch in table.iter_batches(256, use_threads=False) for row in batch.to_pylist())
+                yield from (_as_row(row, f"{path}, row {number}") for number, row in enumerate(rows, 1))
+        case _:
+            yield from csv_rows(open_file, str(path), wanted)
+
+
+def memory_rows(rows: Any, name: str) -> Iterator[Row]:
+    """As `file_rows`, for what `read_rows` takes."""
+    if (names := _column_names(rows, name)) is None:
+        return (_as_row(row, f"{name}, row {index}") for index, row in enumerate(_values(rows)))
+    if len({len(rows[column]) for column in names}) > 1 or any(isinstance(rows[column], str) for column in names):
+        raise InputError(f"{name} is a single row, or its columns differ in length. Pass a list of rows.")
+    cells = zip(*(_values(rows[column]) for column in names), strict=True)
+    return (Row(tuple(names), values, f"{name}, row {index}") for index, values in enumerate(cells))
+
+
+def _as_row(row: Any, where: str) -> Row:
+    if not isinstance(row, Mapping):
+        raise InputError(f"{where}: expected a row with named fields, not {row!r:.60}. Correct or remove it.")
+    return Row(tuple(row), list(row.values()), where)
+
+
+@contextlib.contextmanager
+def _open_parquet(path: Path) -> Iterator[Any]:
     import pyarrow.parquet
 
     with open_bytes(path) as stream, contextlib.ExitStack() as stack:
@@ -63,24 +98,35 @@ def _read_parquet(path: Path, wanted: str | None) -> Iterator[Piece]:
             shutil.copyfileobj(stream, copy := stack.enter_context(tempfile.TemporaryFile()))
             stream = copy
         try:
-            file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-            column = pick_column(file.schema_arrow.names, wanted, str(path))
-            batches = file.iter_batches(256, columns=[column], use_threads=False)
-            for number, value in enumerate((value for batch in batches for value in batch[0].to_pylist()), 1):
-                yield from from_value(value, column, f"{path}, row {number}")
+            yield pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
         except (pyarrow.ArrowException, UnicodeError) as error:
             raise InputError(f"{path} is not a whole Parquet file ({error}). Write or copy it again.") from None
 
 
-def read_rows(rows: Any, name: str, wanted: str | None) -> Iterator[Piece]:
-    """The documents of a list, a DataFrame, a Hugging Face dataset, or any other iterable of rows."""
+def _read_parquet(path: Path, wanted: str | None) -> Iterator[Piece]:
+    with _open_parquet(path) as file:
+        column = pick_column(file.schema_arrow.names, wanted, str(path))
+        batches = file.iter_batches(256, columns=[column], use_threads=False)
+        for number, value in enumerate((value for batch in batches for value in batch[0].to_pylist()), 1):
+            yield from from_value(value, column, f"{path}, row {number}")
+
+
+def _column_names(rows: Any, name: str) -> Any:
+    """Those of a table, or None for what is read a row at a time."""
     names = rows if isinstance(rows, Mapping) else getattr(rows, "column_names", getattr(rows, "columns", None))
     if names is None or not hasattr(rows, "__len__"):
+        return None
+    if isinstance(names, Mapping) and "train" in names:
+        raise InputError(f"{name} has several splits. Pass one, as in dataset['train'].")
+    return names
+
+
+def read_rows(rows: Any, name: str, wanted: str | None) -> Iterator[Piece]:
+    """The documents of a list, a DataFrame, a Hugging Face dataset, or any other iterable of rows."""
+    if (names := _column_names(rows, name)) is None:
         for index, row in enumerate(_values(rows)):
             yield from from_row(row, wanted, f"{name}, row {index}")
         return
-    if isinstance(names, Mapping) and "train" in names:
-        raise InputError(f"{name} has several splits. Pass one, as in dataset['train'].")
     column = pick_column(names, wanted, name)
     if isinstance(rows[column], str):
         raise InputError(f"{name} is a single row. Pass a list of rows.")

@@ -1,8 +1,9 @@
 """From a row of any format to the document that it holds."""
 
+import functools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,30 @@ class Piece(NamedTuple):
     last: bool = True
 
 
+Wanted = str | tuple[str, ...] | None  # A column's name, or its usual names in order of preference.
+
+
+class Row(NamedTuple):
+    """All the cells of a row."""
+
+    names: tuple[Any, ...]
+    values: Sequence[Any]
+    where: str
+
+    def place(self, wanted: Wanted, setting: str) -> int | None:
+        """Which cell is in the column `wanted`, the value of `setting`."""
+        try:
+            return _place(self.names, wanted, setting)
+        except InputError as error:
+            raise InputError(f"{self.where}{error}") from None
+
+
+@functools.lru_cache(maxsize=256)
+def _place(names: tuple[Any, ...], wanted: Wanted, setting: str) -> int | None:
+    column = find_column(names, wanted, "", setting)
+    return None if column is None else names.index(column)
+
+
 def too_large(where: str) -> InputError:
     return InputError(
         f"{where}: the record is over the limit of {MAX_RECORD_CHARS:,} characters. Look for an unclosed quote, "
@@ -37,26 +62,34 @@ def _plain(name: object) -> str:
     return re.sub(r"[\s_-]+", "_", str(name).replace("\ufeff", "").strip().casefold())
 
 
-def find_column(names: Iterable[Any], wanted: str | None, where: str) -> Any:
+def _choices(wanted: Wanted) -> tuple[str, ...]:
+    return (wanted,) if wanted and isinstance(wanted, str) else tuple(wanted or _DEFAULT_COLUMNS)
+
+
+def find_column(names: Iterable[Any], wanted: Wanted, where: str, setting: str = "data.text_field") -> Any:
     """The one of `names` to train on, or None. An exact name wins; else case and spacing are ignored."""
     names = list(names)
-    for target in (wanted,) if wanted else _DEFAULT_COLUMNS:
+    for target in _choices(wanted):
         matches = [name for name in names if name == target]
         matches = matches or [name for name in names if _plain(name) == _plain(target)]
         if len(matches) > 1:
             raise InputError(
-                f"{where}: the columns {listing(matches)} could each be the text. "
-                "Give them different names, and set data.text_field to one."
+                f"{where}: the columns {listing(matches)} could each be the {_content(setting)}. "
+                f"Give them different names, and set {setting} to one."
             )
         if matches:
             return matches[0]
     return None
 
 
-def no_column(names: Iterable[Any], wanted: str | None, where: str) -> InputError:
+def _content(setting: str) -> str:
+    return setting.removeprefix("data.").removesuffix("_field")
+
+
+def no_column(names: Iterable[Any], wanted: Wanted, where: str, setting: str = "data.text_field") -> InputError:
     return InputError(
-        f"{where}: there is no {wanted or 'text'!r} column. Found: {listing(names) or 'none'}. "
-        "Set data.text_field to the one that holds the text."
+        f"{where}: there is no {_choices(wanted)[0]!r} column. Found: {listing(names) or 'none'}. "
+        f"Set {setting} to the one that holds the {_content(setting)}."
     )
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from maxtrn.config.schema import DataConfig
 from maxtrn.data.discovery import find_files
-from maxtrn.data.readers import format_of, read_file, read_rows
-from maxtrn.data.records import Piece
+from maxtrn.data.readers import file_rows, format_of, memory_rows, read_file, read_rows
+from maxtrn.data.records import Piece, Row, Wanted
 from maxtrn.data.streams import reading
 from maxtrn.errors import InputError
 from maxtrn.files import cache_home, fingerprint, write_text
@@ -26,6 +26,7 @@ class Source:
 
     name: str
     read: Callable[[], Iterator[Piece]]
+    rows: Callable[[Wanted], Iterator[Row]]  # The same input with all its columns.
     identify: Callable[[], str]  # A digest that changes whenever the documents may have.
     path: Path | None = None
     may_be_empty: bool = False
@@ -45,6 +46,7 @@ def find_sources(name: str, setting: str, config: DataConfig) -> list[Source]:
         Source(
             str(path),
             functools.partial(read_file, path, config),
+            functools.partial(file_rows, path, config),
             functools.cache(functools.partial(_identify_file, path, config)),
             path.resolve(),
             # Folders of notes or code have blank files, but a blank shard is a failed download.
@@ -76,7 +78,7 @@ def _of_rows(make: Callable[[], Any], name: str, config: DataConfig) -> Source:
             digest.update(f"{type(content).__name__} {last} {len(text)} {text}".encode(errors="surrogatepass"))
         return digest.hexdigest()
 
-    return Source(name, read, identify)
+    return Source(name, read, lambda _: memory_rows(make(), name), identify)
 
 
 def _identify_file(path: Path, config: DataConfig) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from maxtrn.data.tokenizer import BOS, EOS
+from maxtrn.data.tokenizer import BOS, EOS, byte_characters
 from maxtrn.errors import InputError
 from maxtrn.logs import log
 
@@ -25,15 +25,8 @@ PATTERNS = {
 _PATTERN_BY_SIZE = {50_256: "gpt2", 50_280: "gpt2", 100_256: "cl100k", 128_000: "cl100k", 199_998: "o200k"}
 
 
-def _byte_characters() -> dict[int, str]:
-    """Byte-level BPE spells a printable byte as itself, and the rest with the characters from 256 on."""
-    printable = {ord(character) for character in pre_tokenizers.ByteLevel.alphabet()}
-    others = [byte for byte in range(256) if byte not in printable]
-    return {byte: chr(256 + place) for place, byte in enumerate(others)}
-
-
 def _read_ranks(text: str, path: Path) -> dict[str, int]:
-    spelling, ranks = _byte_characters(), {}
+    spelling, ranks = byte_characters(), {}
     for number, line in enumerate(text.splitlines(), 1):
         if not line.strip():
             continue

@@ -37,6 +37,8 @@ class Footer:
     largest_id: int = 0
     largest_id_at: str = ""  # As in ", line 7", where the ids were given as numbers.
     digest: str = ""  # Of the tokens and starts: equal text gives an equal digest, whatever its file.
+    truncated: int = 0  # Examples that were cut to fit a row.
+    labels: list[str] = dataclasses.field(default_factory=list)  # The classes that the examples' numbers stand for.
 
     @property
     def starts_at(self) -> int:
@@ -88,6 +90,10 @@ class TokenFile:
         tokens, starts = _mapped(self)
         first, last = starts.searchsorted((start, stop))
         return Run(tokens[start:stop], starts[first:last] - start)
+
+    def document(self, index: int) -> np.ndarray:
+        tokens, starts = _mapped(self)
+        return tokens[starts[index] : starts[index + 1] if index + 1 < len(starts) else None]
 
 
 # Each map holds a file descriptor, and a corpus may have more files than a process may open.

@@ -2,19 +2,23 @@
 
 from maxtrn.layers.attention import Attention, KVCache
 from maxtrn.layers.auxiliary import report
+from maxtrn.layers.dropout import Dropout
 from maxtrn.layers.linear import Embedding, Linear, parameter, project
-from maxtrn.layers.mlp import SwiGLU
+from maxtrn.layers.mlp import MLP, SwiGLU
 from maxtrn.layers.moe import MixtureOfExperts
-from maxtrn.layers.norm import RMSNorm
+from maxtrn.layers.norm import LayerNorm, RMSNorm
 from maxtrn.layers.probes import probe
 from maxtrn.layers.rotary import Rotation
 from maxtrn.layers.stack import Stack
 from maxtrn.parallel.layout import constrain
 
 __all__ = [
+    "MLP",
     "Attention",
+    "Dropout",
     "Embedding",
     "KVCache",
+    "LayerNorm",
     "Linear",
     "MixtureOfExperts",
     "RMSNorm",

@@ -1,19 +1,22 @@
 """Grouped-query self-attention."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 from flax import nnx
 
-from maxtrn.kernels.attention import attention, cached_attention
+from maxtrn.kernels.attention import attention, cached_attention, thinned_attention
 from maxtrn.kernels.remat import kept
+from maxtrn.layers.dropout import Dropout
 from maxtrn.layers.linear import Linear, project
+from maxtrn.layers.norm import RMSNorm
 from maxtrn.layers.rotary import Rotation
 from maxtrn.parallel.layout import constrain
 
 
 class KVCache(NamedTuple):
-    """One layer's keys and values `[batch, capacity, kv_heads, head_dim]`, and where the next go."""
+    """One layer's keys and values `[batch, capacity, kv_heads, head_dim]`, and where each row's next go `[batch]`."""
 
     keys: jax.Array
     values: jax.Array
@@ -21,34 +24,56 @@ class KVCache(NamedTuple):
 
 
 class Attention(nnx.Module):
-    """Causal attention over `[batch, length, width]`.
+    """Attention over `[batch, length, width]`.
 
     The projections stay separate: fused ones shard badly with grouped queries, and have crashed
-    Neuron's compiler.
+    Neuron's compiler. With `head_norm_eps`, each head's queries and keys go through an RMSNorm.
     """
 
     def __init__(
-        self, width: int, heads: int, kv_heads: int, head_dim: int, *, rngs: nnx.Rngs, std: float, out_std: float
+        self,
+        width: int,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        *,
+        rngs: nnx.Rngs,
+        std: float,
+        out_std: float,
+        causal: bool = True,
+        window: int | None = None,
+        bias: bool = False,
+        out_bias: bool = False,
+        head_norm_eps: float | None = None,
+        dropout: float = 0.0,
     ) -> None:
-        self.head_dim = head_dim
-        self.query = Linear(width, heads * head_dim, ("embed", "heads"), rngs=rngs, std=std)
-        self.key = Linear(width, kv_heads * head_dim, ("embed", "heads"), rngs=rngs, std=std)
-        self.value = Linear(width, kv_heads * head_dim, ("embed", "heads"), rngs=rngs, std=std)
-        self.out = Linear(heads * head_dim, width, ("heads", "embed"), rngs=rngs, std=out_std)
+        self.head_dim, self.causal, self.window = head_dim, causal, window
+        self.query = Linear(width, heads * head_dim, ("embed", "heads"), rngs=rngs, std=std, bias=bias)
+        self.key = Linear(width, kv_heads * head_dim, ("embed", "heads"), rngs=rngs, std=std, bias=bias)
+        self.value = Linear(width, kv_heads * head_dim, ("embed", "heads"), rngs=rngs, std=std, bias=bias)
+        self.out = Linear(heads * head_dim, width, ("heads", "embed"), rngs=rngs, std=out_std, bias=out_bias)
+        self.query_norm = RMSNorm(head_dim, head_norm_eps, axis=None) if head_norm_eps else None
+        self.key_norm = RMSNorm(head_dim, head_norm_eps, axis=None) if head_norm_eps else None
+        self.dropout = Dropout(dropout, rngs=rngs)
 
     def __call__(
-        self, x: jax.Array, rotation: Rotation, segments: jax.Array, cache: KVCache | None = None
+        self, x: jax.Array, rotation: Rotation | None, segments: jax.Array, cache: KVCache | None = None
     ) -> tuple[jax.Array, KVCache | None]:
         """The output, and `cache` with these tokens added. With a cache, a row is one document."""
         projected = project(constrain(x, "batch", "seq", "embed"), self.query, self.key, self.value)
         q, k, v = (constrain(y, "batch", "seq", "heads").reshape(*x.shape[:2], -1, self.head_dim) for y in projected)
-        q, k, v = map(kept, (rotation.apply(q), rotation.apply(k), v))
-        if cache is None:
-            mixed = attention(q, k, v, segments)
+        if self.query_norm is not None and self.key_norm is not None:
+            q, k = self.query_norm(q), self.key_norm(k)
+        if rotation is not None:
+            q, k = rotation.apply(q), rotation.apply(k)
+        q, k, v = map(kept, (q, k, v))
+        if cache is not None:
+            write = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0))
+            cache = KVCache(write(cache.keys, k, cache.start), write(cache.values, v, cache.start), cache.start)
+            mixed = cached_attention(q, *cache, window=self.window)
+        elif (key := self.dropout.key()) is None:
+            mixed = attention(q, k, v, segments, causal=self.causal, window=self.window)
         else:
-            keys = jax.lax.dynamic_update_slice_in_dim(cache.keys, k, cache.start, axis=1)
-            values = jax.lax.dynamic_update_slice_in_dim(cache.values, v, cache.start, axis=1)
-            mixed = cached_attention(q, keys, values, cache.start)
-            cache = KVCache(keys, values, cache.start)
+            mixed = thinned_attention(q, k, v, segments, key, self.dropout.rate, causal=self.causal, window=self.window)
         out = constrain(self.out(mixed.reshape(*x.shape[:2], -1)), "batch", "residual", "embed")
         return kept(out), cache

@@ -1,5 +1,7 @@
 """Parameters with logical axes, and the two layers that are one matrix."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -7,7 +9,7 @@ from flax import nnx
 from maxtrn.kernels import compute
 from maxtrn.kernels.loss import cross_entropy
 from maxtrn.kernels.matmul import matmuls, product
-from maxtrn.parallel.layout import Axes, constrain, gathered
+from maxtrn.parallel.layout import Axes, active_layout, constrain, gathered
 
 
 def parameter(value: jax.Array, axes: Axes) -> nnx.Param:
@@ -40,9 +42,10 @@ class Linear(nnx.Module):
 
 def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
     """Each of `layers`, which have the same axes, applied to `x`. It moves less between devices than a call to each."""
-    outputs = matmuls(x, [layer.kernel[...] for layer in layers], axes_of(layers[0].kernel)[-2:])
+    axes = axes_of(layers[0].kernel)[-2:]
+    outputs = matmuls(x, [layer.kernel[...] for layer in layers], axes)
     return [
-        y if layer.bias is None else y + layer.bias[...].astype(y.dtype)
+        y if layer.bias is None else y + gathered(layer.bias[...], axes[1:]).astype(y.dtype)
         for y, layer in zip(outputs, layers, strict=True)
     ]
 
@@ -63,10 +66,19 @@ class Embedding(nnx.Module):
         found = constrain(rows.astype(compute.activation_dtype()), "batch", "seq", "embed")
         return constrain(found, "batch", "residual", "embed")
 
-    def logits(self, hidden: jax.Array) -> jax.Array:
-        """`[..., width] -> [..., vocabulary]`, in fp32."""
-        return matmuls(hidden, [self.table[...].T], ("embed", "vocab"), fp8=False)[0].astype(jnp.float32)
+    def logits(self, hidden: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+        """`[..., width] -> [..., vocabulary]`, in fp32, plus any `bias` `[vocabulary]`."""
+        logits = matmuls(hidden, [self.table[...].T], ("embed", "vocab"), fp8=False)[0].astype(jnp.float32)
+        return logits if bias is None else logits + bias
 
-    def losses(self, hidden: jax.Array, targets: jax.Array) -> jax.Array:
+    def losses(self, hidden: jax.Array, targets: jax.Array, bias: jax.Array | None = None) -> jax.Array:
         """Cross entropy in nats `[batch, length]`, without holding large logits whole."""
-        return cross_entropy(hidden, self.table[...], targets)
+        table = self.table[...]
+        if bias is not None:
+            # The bias is one more column of the table, met by a 1. Empty ones keep a width that the mesh divides.
+            layout = active_layout.value
+            more = math.gcd(table.shape[1], layout.mesh.size if layout else 1)
+            first = jnp.arange(more) == 0
+            table = jnp.concatenate([gathered(table, ("vocab", "embed")), bias[:, None] * first], axis=1)
+            hidden = jnp.concatenate([hidden, jnp.broadcast_to(first, (*hidden.shape[:-1], more))], axis=-1)
+        return cross_entropy(hidden, table, targets)

@@ -1,10 +1,42 @@
 """Feed-forward layers."""
 
+import functools
+
 import jax
 from flax import nnx
 
 from maxtrn.kernels.mlp import swiglu
-from maxtrn.layers.linear import Linear
+from maxtrn.layers.linear import Linear, project
+from maxtrn.parallel.layout import constrain
+
+ACTIVATIONS = {
+    "swiglu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+}
+
+
+class MLP(nnx.Module):
+    """`down(activation(up(x)))` over `[batch, length, width]`; for `swiglu`, as `SwiGLU` but with any biases."""
+
+    def __init__(
+        self, width: int, hidden: int, activation: str, *, rngs: nnx.Rngs, std: float, out_std: float, bias: bool
+    ) -> None:
+        widen = functools.partial(Linear, width, hidden, ("embed", "mlp"), rngs=rngs, std=std, bias=bias)
+        self.activation = activation
+        self.gate = widen() if activation == "swiglu" else None
+        self.up = widen()
+        self.down = Linear(hidden, width, ("mlp", "embed"), rngs=rngs, std=out_std, bias=bias)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x, activate = constrain(x, "batch", "seq", "embed"), ACTIVATIONS[self.activation]
+        if self.gate is None:
+            hidden = activate(self.up(x))
+        else:
+            gated, linear = project(x, self.gate, self.up)
+            hidden = activate(gated) * linear
+        return constrain(self.down(constrain(hidden, "batch", "seq", "mlp")), "batch", "residual", "embed")
 
 
 class SwiGLU(nnx.Module):

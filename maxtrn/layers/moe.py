@@ -37,6 +37,8 @@ def _swiglu(x: jax.Array, weights: Sequence[jax.Array]) -> jax.Array:
 class MixtureOfExperts(nnx.Module):
     """Each token goes to its `k` likeliest experts, with their probabilities scaled to a sum of 1.
 
+    A lone gate scaled to 1 gives the router no gradient, so it is left as it is unless `scales_lone_gate`.
+
     With a `capacity_factor`, an expert takes the earliest tokens of a row that choose it and drops the
     rest, which keeps the model causal. Evaluation mode never drops.
     """
@@ -52,11 +54,12 @@ class MixtureOfExperts(nnx.Module):
         rngs: nnx.Rngs,
         std: float,
         out_std: float,
+        scales_lone_gate: bool = False,
     ) -> None:
         def normal(std: float, *shape: int) -> jax.Array:
             return std * jax.random.normal(rngs.params(), shape)
 
-        self.k, self.capacity_factor = k, capacity_factor
+        self.k, self.capacity_factor, self.scales_gates = k, capacity_factor, k > 1 or scales_lone_gate
         self.deterministic = False  # Flax's `eval()` and `train()` set it.
         self.router = parameter(normal(std, width, experts), ("embed", None))
         self.gate = parameter(normal(std, experts, width, hidden), _IN)
@@ -75,7 +78,7 @@ class MixtureOfExperts(nnx.Module):
         choices = top_k(jax.lax.stop_gradient(probabilities))
         picks = (choices[..., None] == jnp.arange(experts)) & real[..., None, None]
         gates = (picks * probabilities[:, :, None]).sum(-1)
-        if self.k > 1:  # A lone gate scaled to 1 would give the router no gradient.
+        if self.scales_gates:
             gates /= jnp.where(real[..., None], gates.sum(-1, keepdims=True), 1)
 
         kept = wanted = picks.any(2).astype(jnp.float32)

@@ -1,12 +1,15 @@
 """What the trainer asks of a language model."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from maxtrn.config.presets import Shape
+from maxtrn.errors import InputError
+from maxtrn.models.mapping import Architecture
 
 
 class LanguageModel(nnx.Module):
@@ -14,6 +17,11 @@ class LanguageModel(nnx.Module):
 
     Only `__call__` must be written. The other methods have defaults that go through it.
     """
+
+    causal: ClassVar[bool] = True  # False for an encoder, whose tokens also see later ones.
+    defaults: ClassVar[Mapping[str, Any]] = {}  # The `model.*` settings in which a registered model is not Llama.
+    hugging_face: ClassVar[Architecture | None] = None
+    heads: ClassVar[tuple[str, ...]] = ()  # The attributes that one task has and another lacks.
 
     def __call__(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array) -> jax.Array:
         """Logits `[batch, length, vocabulary]` for the token after each of `tokens`.
@@ -34,12 +42,21 @@ class LanguageModel(nnx.Module):
         return jnp.zeros((batch, capacity), jnp.int32)
 
     def extend(self, cache: Any, tokens: jax.Array, start: jax.Array, last: jax.Array) -> tuple[jax.Array, Any]:
-        """Add `tokens` `[batch, length]` to `cache` at index `start`.
+        """Add `tokens` `[batch, length]` to `cache`, each row's at its own index in `start` `[batch]`.
 
-        Returns the logits `[batch, vocabulary]` that follow `tokens[:, last]`, and the new cache.
+        Returns the logits `[batch, vocabulary]` that follow each row's token `last` `[batch]`, and the new cache.
         """
-        cache = jax.lax.dynamic_update_slice_in_dim(cache, tokens, start, axis=1)
-        return self(cache, *whole_rows(cache))[:, start + last], cache
+        cache = jax.vmap(lambda row, new, at: jax.lax.dynamic_update_slice(row, new, (at,)))(cache, tokens, start)
+        return self(cache, *whole_rows(cache))[jnp.arange(len(cache)), start + last], cache
+
+    def classify(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array, types: jax.Array) -> jax.Array:
+        """Logits `[batch, labels]` of rows that are one example each. `types` is 1 in a pair's second text."""
+        raise InputError(f"{type(self).__name__} has no classify(), so train.objective cannot be classify.")
+
+    @classmethod
+    def exported_as(cls, shape: Shape) -> type["LanguageModel"]:
+        """The family whose `hugging_face` describes this one at `shape`."""
+        return cls
 
     @staticmethod
     def flops_per_token(shape: Shape, parameters: int, seq_len: int) -> float:

@@ -64,6 +64,10 @@ class ModelDef:
     def parameter_count(self) -> int:
         return sum(math.prod(info.shape) for info in self.params.values())
 
+    def is_head(self, name: str) -> bool:
+        """Whether the array `name` serves one task only, so that a model may start without it."""
+        return name.partition(".")[0] in self.module_type.heads
+
     def init(self, key: jax.Array) -> tuple[Arrays, Arrays]:
         """New trainable parameters, and the module's other variables, which training leaves alone."""
         _, params, _, frozen = _split(self._build(nnx.Rngs(key)))

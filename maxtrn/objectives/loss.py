@@ -15,7 +15,7 @@ class Loss:
 
     Sums add up across micro-batches, devices and validation batches, so every token counts the same
     however the rows were grouped. Each of `metrics` is a sum to divide by `weight`, or a pair of a sum
-    and its own divisor.
+    and its own divisor. A pair of vectors stands for the mean of their ratios, as in an average over classes.
     """
 
     total: Any
@@ -34,6 +34,12 @@ class Loss:
         """`loss` and each metric, as (sum, divisor)."""
         sums = {"loss": self.total, **self.metrics}
         return {name: value if isinstance(value, tuple) else (value, self.weight) for name, value in sums.items()}
+
+
+def divide(total: Any, divisor: Any, library: Any = jnp) -> Any:
+    """One of `Loss.ratios`, as a number. Entries with nothing to divide by are left out of a mean."""
+    counted = divisor != 0
+    return library.sum(total / library.where(counted, divisor, 1) * counted) / library.sum(counted * 1.0)
 
 
 Objective = Callable[[Any, Any], Loss]  # (module, batch) -> Loss

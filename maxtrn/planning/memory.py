@@ -33,14 +33,22 @@ def _activations(work: Workload, platform: str) -> float:
     """What the forward pass keeps for every layer of every tick, and what one layer's backward pass works in."""
     shape, size = work.shape, work.activation_bytes
     attention = work.tokens * 2 * (work.heads + work.kv_heads) * shape.head_dim * size  # q, k, v and the output.
-    if work.config.data.seq_len <= KEEPS_WEIGHTS_UP_TO and work.sizes["context"] == 1:
+    if shape.attention_dropout:
+        # The scores, the weights and what is left of them, whole. Long rows keep one layer's at a time.
+        whole, is_short = (
+            3 * 4 * work.tokens * work.heads * work.config.data.seq_len,
+            work.length <= KEEPS_WEIGHTS_UP_TO,
+        )
+        weights, scratch = whole * is_short, float(whole)
+    elif work.config.data.seq_len <= KEEPS_WEIGHTS_UP_TO and work.sizes["context"] == 1:
         weights, scratch = work.tokens * work.heads * work.length * size, 0.0
     else:
         tile = min(work.length, tile_length(platform))
         weights, scratch = 0, 3 * 4 * work.split.rows * work.heads * tile**2 + 2 * attention * 4 / size
         if work.config.mesh.context_method == "all_gather" and work.sizes["context"] > 1:
             scratch += work.sizes["context"] * work.tokens * 2 * work.kv_heads * shape.head_dim * (size + 8)
-    hidden = 6 * shape.mlp_width / work.sizes["tensor"] * size  # A token's gate, up, and their by-products.
+    # A token's gate, up, and their by-products.
+    hidden = (6 if shape.activation == "swiglu" else 4) * shape.mlp_width / work.sizes["tensor"] * size
     if not shape.experts:
         mlp = work.tokens * hidden
     else:

@@ -21,11 +21,17 @@ _LEAST_CONTEXT_TOKENS = 1024  # The search cuts a row no finer; small tiles wast
 
 
 def with_vocabulary(config: Config) -> Config:
-    """`config` with `model.vocab_size` filled in, without reading any data."""
+    """`config` with `model.vocab_size` filled in, without reading any data. Unknown classes count as two."""
+    if config.train.objective == "classify" and not config.model.labels:
+        config = config.replace("model", labels=("0", "1"))
     if config.model.vocab_size:
         return config
-    name = config.data.tokenizer
-    size = ByteTokenizer.size if name == "bytes" else bpe_size(name) or read_tokenizer(name).size
+    name, masks = config.data.tokenizer, config.train.objective == "mlm"
+    if size := bpe_size(name):
+        size += masks
+    else:
+        tokenizer = ByteTokenizer() if name == "bytes" else read_tokenizer(name)
+        size = (tokenizer.with_mask() if masks else tokenizer).size
     return config.replace("model", vocab_size=size)
 
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import numpy as np
 
 from maxtrn.kernels.compute import Compute, running
 from maxtrn.models.definition import Arrays, ModelDef
-from maxtrn.objectives.loss import Loss, Objective
+from maxtrn.objectives.loss import Loss, Objective, divide
 from maxtrn.parallel.layout import Layout
 from maxtrn.training.gradients import run_objective
 
@@ -22,7 +23,7 @@ def make_eval_step(model: ModelDef, objective: Objective, layout: Layout, comput
         with running(layout, compute):
             return run_objective(objective, model.bind(params, frozen), batch)[1]
 
-    return jax.jit(score)
+    return jax.jit(score, out_shardings=layout.replicated)
 
 
 def make_evaluator(model: ModelDef, objective: Objective, layout: Layout, compute: Compute) -> Callable[..., Scores]:
@@ -36,13 +37,17 @@ def make_evaluator(model: ModelDef, objective: Objective, layout: Layout, comput
     def evaluate(params: Arrays, frozen: Arrays, batches: Iterable[Any], rows: int | None = None) -> Scores:
         summed = None
         for batch in batches:
-            # Python's floats are 64-bit; an fp32 sum would stop counting tokens at 17 million.
-            loss = jax.tree.map(float, score(params, frozen, layout.shard_batch(batch, rows)))
+            # An fp32 sum would stop counting tokens at 17 million.
+            loss = score(params, frozen, layout.shard_batch(batch, rows))
+            loss = jax.tree.map(lambda x: np.asarray(x, np.float64), loss)
             summed = loss if summed is None else summed + loss
         summed = summed or Loss(0.0, 0.0)
-        scores: Scores = {name: total / count if count else None for name, (total, count) in summed.ratios().items()}
+        scores: Scores = {
+            name: float(divide(total, count, np)) if np.any(count) else None
+            for name, (total, count) in summed.ratios().items()
+        }
         loss = scores["loss"]
         perplexity = None if loss is None else math.inf if loss > 700 else math.exp(loss)
-        return {"loss": loss, "bpb": None, "perplexity": perplexity, "tokens": round(summed.weight), **scores}
+        return {"loss": loss, "bpb": None, "perplexity": perplexity, "tokens": round(float(summed.weight)), **scores}
 
     return evaluate

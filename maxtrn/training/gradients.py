@@ -23,7 +23,8 @@ def run_objective(objective: Objective, module: Any, batch: Any) -> tuple[jax.Ar
     """
     with collecting_reports() as reports:
         loss = objective(module, batch)
-    if not isinstance(loss, Loss) or any(jnp.ndim(leaf) for leaf in jax.tree.leaves(loss)):
+    pairs = loss.ratios().values() if isinstance(loss, Loss) else ()
+    if not pairs or jnp.ndim(loss.weight) or any(jnp.shape(total) != jnp.shape(count) for total, count in pairs):
         raise InputError("An objective must return maxtrn.Loss(total, weight), with every value summed to a scalar.")
     loss = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.float32), loss)
     total, weights = loss.total, batch.get("weights") if isinstance(batch, dict) else None

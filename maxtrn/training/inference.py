@@ -2,41 +2,43 @@
 
 import dataclasses
 import functools
-import itertools
-import math
+import operator
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from maxtrn.checkpoint.saved import Checkpoint
 from maxtrn.config.checking import check_section
-from maxtrn.config.presets import fill_sizes
-from maxtrn.config.schema import DataConfig, ModelConfig
+from maxtrn.config.presets import Shape, check_length
+from maxtrn.config.schema import SECTIONS, Config, DataConfig
 from maxtrn.data.corpus import Input, find_inputs, read_parts
 from maxtrn.data.sources import memory_source
 from maxtrn.data.tokenizer import Tokenizer
 from maxtrn.errors import InputError
 from maxtrn.hardware import runtime
+from maxtrn.interop.opening import open_model
 from maxtrn.kernels.compute import Compute, running
-from maxtrn.logs import log
 from maxtrn.models.base import whole_rows
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.parallel.layout import Layout
 from maxtrn.registry import OBJECTIVES
 from maxtrn.training.evaluation import Scores, make_evaluator
+from maxtrn.training.generation import Writer
 from maxtrn.training.sampling import sample
+from maxtrn.training.setup import check_objective, own_objective
 
 _EVAL_TOKENS = 4096  # On one replica at once.
+_EVAL_LENGTH = 2048  # The longest row that is given unasked to a model from elsewhere.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Model:
-    """Weights with all that is needed to use them. `config` is the run's, as `config.json` holds it."""
+    """Weights with all that is needed to use them. `config` is nested as a run's `config.json` is."""
 
     config: dict[str, Any]
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | None
     definition: ModelDef
     params: Arrays
     frozen: Arrays
@@ -46,47 +48,60 @@ class Model:
     def __repr__(self) -> str:
         return f"<maxtrn model {self.config['model']['name']}, {self.definition.parameter_count:,} parameters>"
 
-    def logits(self, token_ids: Any) -> jax.Array:
-        """`[batch, length] -> [batch, length, vocabulary]`. Each row is one document, taken as it is."""
-        ids, size = np.asarray(token_ids), self.config["model"]["vocab_size"]
+    @functools.cached_property
+    def shape(self) -> Shape:
+        return Shape.of(self.config["model"])
+
+    def logits(self, token_ids: Any, token_types: Any = None) -> jax.Array:
+        """`[batch, length] -> [batch, length, vocabulary]`. Each row is one document, taken as it is.
+
+        A classifier gives `[batch, labels]`, and takes `token_types` that are 1 in a pair's second text.
+        """
+        ids, size = np.asarray(token_ids), self.shape.vocab_size
         if ids.ndim != 2 or not ids.size or ids.dtype.kind not in "iu":
             raise InputError(f"Expected integer token ids of shape [batch, length], not {ids.dtype}{list(ids.shape)}.")
         if ids.min() < 0 or ids.max() >= size:
             bad = ids.min() if ids.min() < 0 else ids.max()
             raise InputError(f"The token id {bad} is beyond the vocabulary, which has the ids 0 to {size - 1}.")
-        return _logits(self.definition, self.layout, self.compute, self.params, self.frozen, ids.astype(np.int32))
-
-    def generate(self, prompt: str = "", max_tokens: int = 128, temperature: float = 0.8, seed: int = 0) -> str:
-        """The text that follows `prompt`, up to `max_tokens` or the document's end. Temperature 0 is greedy."""
-        if not 0 <= temperature < math.inf or max_tokens < 0 or seed < 0:
-            raise InputError(
-                f"temperature, max_tokens and seed must be 0 or more, not {temperature}, {max_tokens} and {seed}."
-            )
-        tokenizer, capacity = self.tokenizer, self.config["data"]["seq_len"]
-        try:
-            ids = [tokenizer.bos, *tokenizer.encode([prompt.encode().decode()])[0].tolist()]
-        except UnicodeError:
-            raise InputError("The prompt is not valid Unicode. Check the terminal's encoding.") from None
-        size = min(tokenizer.size, self.config["model"]["vocab_size"])
-        if max(ids) >= size:
-            raise InputError(f"The tokenizer has ids beyond this model's vocabulary of {size}, so it cannot take text.")
-        if len(ids) > capacity:
-            log.warning(f"The prompt has {len(ids):,} tokens; the model sees the last {capacity:,}, its data.seq_len.")
-        allowed = np.array([token for token in range(size) if token != tokenizer.bos or token == tokenizer.eos])
-        tokens = sample(
-            self.definition,
-            (self.params, self.frozen),
-            self.compute,
-            ids,
-            capacity=capacity,
-            allowed=allowed,
-            temperature=temperature,
-            seed=seed,
-            layout=self.layout,
+        if token_types is not None and (not self.shape.labels or np.shape(token_types) != ids.shape):
+            raise InputError("token_types are for a classifier, and have the shape of the ids.")
+        check_length(self.shape, ids.shape[1], "The length")
+        types = np.asarray(0 * ids if token_types is None else token_types, np.int32) if self.shape.labels else None
+        return _logits(
+            self.definition, self.layout, self.compute, self.params, self.frozen, ids.astype(np.int32), types
         )
-        new = list(itertools.takewhile(lambda token: token != tokenizer.eos, itertools.islice(tokens, max_tokens)))
-        # Decoded after the prompt, since some tokenizers drop the space before a first word.
-        return tokenizer.decode(ids + new)[len(tokenizer.decode(ids)) :]
+
+    def generate(
+        self,
+        prompt: Any = "",
+        max_tokens: int = 128,
+        temperature: float | None = None,
+        seed: int = 0,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop: str | Sequence[str] = (),
+        batch_size: int = 16,
+    ) -> Any:
+        """What follows `prompt`: a text, a list of chat messages, or a list of token ids, which gives ids.
+
+        A list of prompts gives a list. Each ends after `max_tokens`, or before a stop token or one of `stop`.
+        Temperature 0 is greedy. What is left unset comes from the model's generation config.
+        """
+        if (kind := own_objective(self.definition, self.shape.labels)) != "lm":
+            raise InputError(f"This model is for {kind}, so it cannot continue a text. Score it with eval.")
+        weights = self.params, self.frozen
+        run = functools.partial(sample, self.definition, weights, self.compute, layout=self.layout)
+        context = max(self.shape.max_positions, self.config["data"]["seq_len"])
+        writer = Writer(run, self._text_tokenizer(), self.shape.vocab_size, context, stop)
+        return writer.write(prompt, max_tokens, writer.sampler(temperature, top_k, top_p), seed, batch_size)
+
+    def _text_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InputError(
+                "The model's folder has no tokenizer, so it cannot take text. Copy a tokenizer.json there."
+            )
+        return self.tokenizer
 
     def evaluate(self, data: Any, *, objective: str | None = None, **settings: Any) -> Scores:
         """`loss`, `bpb`, `perplexity` and `tokens` over all of `data`: a path, or rows as a `Trainer` takes them.
@@ -98,6 +113,7 @@ class Model:
         trained = self.config["train"]
         name = objective or trained["objective"]
         function = OBJECTIVES.bind(name, trained["options"] if name == trained["objective"] else {}, "train.options")
+        check_objective(name, self.definition, self.shape.labels)
         # These three described the training files and their machine, not the model.
         fresh = {"format": "auto", "encoding": "utf-8", "cache_dir": None}
         config: DataConfig = check_section("data", {**self.config["data"], **fresh, **settings})
@@ -105,32 +121,41 @@ class Model:
             inputs = find_inputs(os.fspath(data), "--data", config)
         else:
             inputs = [Input("data", 1.0, [memory_source(data, "data", config)])]
-        parts = read_parts(inputs, self.tokenizer, self.config["model"]["vocab_size"], config)
+        check_length(self.shape, config.seq_len, "The length of a row")
+        tokenizer = self._text_tokenizer().with_mask() if name == "mlm" else self._text_tokenizer()
+        parts = read_parts(inputs, tokenizer, self.shape.vocab_size, config, name, self.shape.labels)
         rows = self.layout.shards("batch") * (config.micro_batch_size or max(1, _EVAL_TOKENS // config.seq_len))
         evaluate = make_evaluator(self.definition, function, self.layout, self.compute)
-        batches = validation_batches(parts, self.tokenizer, config, rows, self.layout.own_rows(rows))
+        batches = validation_batches(parts, tokenizer, config, rows, self.layout.own_rows(rows))
         return evaluate(self.params, self.frozen, batches, rows)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _logits(model: ModelDef, layout: Layout, compute: Compute, params: Arrays, frozen: Arrays, ids: Any) -> jax.Array:
+def _logits(
+    model: ModelDef, layout: Layout, compute: Compute, params: Arrays, frozen: Arrays, ids: Any, types: Any
+) -> jax.Array:
     with running(layout.for_any_rows(), compute):
-        return model.bind(params, frozen)(ids, *whole_rows(ids))
+        module = model.bind(params, frozen)
+        return module(ids, *whole_rows(ids)) if types is None else module.classify(ids, *whole_rows(ids), types)
 
 
 def load(model: str | os.PathLike[str], *, precision: str = "fp32", **mesh: Any) -> Model:
-    """The newest checkpoint of the run directory `model`, or the checkpoint `model`.
+    """A run directory's newest checkpoint, one checkpoint, a Hugging Face folder, or a hub name.
 
     `mesh` takes `mesh.*` settings, as in `fsdp=8` for a model too large for one device. A registered
-    model's file must have been imported: opening a checkpoint never runs code.
+    model's file must have been imported: opening a model never runs its code.
     """
-    checkpoint = Checkpoint.find(model)
-    if "config" not in checkpoint.metadata:
-        raise InputError(f"{checkpoint.path} was not saved by a Trainer. Read it with CheckpointStore.restore.")
-    config = checkpoint.metadata["config"]
-    layout = dataclasses.replace(Layout.create(batch_size=1, **mesh), tied_table=config["model"]["tie_embeddings"])
+    source = open_model(model)
+    shape, tokenizer = source.shape, source.tokenizer()
+    layout = dataclasses.replace(Layout.create(batch_size=1, **mesh), tied_table=shape.tie_embeddings)
+    definition = ModelDef.from_config(shape)
+    if (config := source.run) is None:
+        plain = Config(**{name: section() for name, section in SECTIONS.items()}).replace("model", **vars(shape))
+        plain = plain.replace("train", objective=own_objective(definition, shape.labels))
+        config = plain.replace("data", seq_len=min(shape.max_positions or _EVAL_LENGTH, _EVAL_LENGTH)).to_dict()
     runtime.use_compile_cache(config["run"]["compile_cache"])
-    definition = ModelDef.from_config(fill_sizes(ModelConfig(**config["model"])))
-    weights = checkpoint.restore(dict(zip(("params", "frozen"), definition.abstract(layout), strict=True)))
+    source.check_whole(definition)
+    arrays = source.place(operator.or_(*definition.abstract(layout)))
+    params, frozen = ({name: arrays[name] for name in group} for group in (definition.params, definition.frozen))
     compute = Compute(precision, scan_layers=layout.device.platform == "gpu")
-    return Model(config, checkpoint.tokenizer(), definition, weights["params"], weights["frozen"], layout, compute)
+    return Model(config, tokenizer, definition, params, frozen, layout, compute)

@@ -91,7 +91,8 @@ class ProgressDisplay(Callback):
 
     def on_log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
         if "val_loss" in row:
-            log.info(f"step {row['step']}  validation {scores_text(row['val_loss'], row['val_bpb'])}")
+            classes = "" if row.get("val_accuracy") is None else f", accuracy {row['val_accuracy']:.4f}"
+            log.info(f"step {row['step']}  validation {scores_text(row['val_loss'], row['val_bpb'])}{classes}")
         else:
             log.info(self._text(trainer), extra=FILE_ONLY if self._bar else None)
 

@@ -45,10 +45,8 @@ def _changes(saved: dict[str, Any], config: Config) -> dict[str, str]:
     """For each key that differs, a line that shows how. A key newer than the checkpoint had its default."""
     now, lines = config.to_dict(), {}
     # A size newer than the checkpoint is filled in as it is for this run.
-    saved = {
-        **saved,
-        "model": vars(fill_sizes(ModelConfig(**{**saved["model"], "name": config.model.name}))) | saved["model"],
-    }
+    filled = vars(fill_sizes(ModelConfig(**{**saved["model"], "name": config.model.name})))
+    saved = {**saved, "model": json.loads(json.dumps(filled)) | saved["model"]}
     for key, field in FIELDS.items():
         section, name = key.split(".")
         default = json.loads(json.dumps({} if callable(field.default_factory) else field.default))
@@ -59,7 +57,9 @@ def _changes(saved: dict[str, Any], config: Config) -> dict[str, str]:
 
 def contents(parts: list[dict[str, Any]]) -> list[Any]:
     """A split of `Corpus.identity`, without the names of its files."""
-    return [(part["share"], part["tokens"], [digest for _, digest in part["files"]]) for part in parts]
+    return [
+        (part["share"], part["tokens"], [digest for _, digest in part["files"]], part.get("classes")) for part in parts
+    ]
 
 
 def _data_changes(saved: dict[str, Any], identity: dict[str, Any]) -> Iterator[str]:

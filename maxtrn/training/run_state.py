@@ -14,6 +14,7 @@ from maxtrn.data.corpus import Corpus
 from maxtrn.errors import InputError, TrainingError
 from maxtrn.files import finite
 from maxtrn.hardware import processes
+from maxtrn.interop import starting
 from maxtrn.models.definition import Arrays
 from maxtrn.training.callbacks import Callback
 from maxtrn.training.progress import Progress
@@ -79,7 +80,9 @@ class RunState:
                 if state := found.metadata["callbacks"].get(name):
                     callback.load_state_dict(state)
         else:
-            self.arrays = init_state(setup.model, setup.optimizer, setup.layout, self._config.run.seed, dtype)
+            with processes.together():
+                given = starting.weights(self._config, setup.model, setup.layout, dtype)
+            self.arrays = init_state(setup.model, setup.optimizer, setup.layout, self._config.run.seed, dtype, given)
             jax.block_until_ready(self.arrays)  # So that a lack of memory shows here.
             self.changes, self.progress = [], Progress()
         self._on_disk, self.torn = found.metadata["progress"] if found else None, False

@@ -1,6 +1,8 @@
-"""Continuing a sequence, a token at a time."""
+"""Continuing sequences, a token at a time."""
 
+import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,6 +10,7 @@ import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
+from maxtrn.errors import InputError
 from maxtrn.kernels.compute import Compute, running
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.parallel.layout import Layout
@@ -27,7 +30,7 @@ def _extend(
 ) -> Any:
     with running(layout and layout.for_any_rows(), compute):
         module = model.bind(*weights)
-        return module.extend(module.new_cache(1, capacity) if cache is None else cache, tokens, start, last)
+        return module.extend(module.new_cache(len(tokens), capacity) if cache is None else cache, tokens, start, last)
 
 
 def _on_host(logits: jax.Array) -> np.ndarray:
@@ -35,38 +38,72 @@ def _on_host(logits: jax.Array) -> np.ndarray:
     return np.asarray(logits if logits.is_fully_addressable else process_allgather(logits, tiled=True), np.float64)
 
 
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """How a token is drawn. `top_k` 0 and `top_p` 1 keep every token, and `temperature` 0 takes the likeliest."""
+
+    temperature: float = 0.8
+    top_k: int = 0
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.temperature < math.inf and self.top_k >= 0):
+            raise InputError(f"temperature and top_k must be 0 or more, not {self.temperature} and {self.top_k}.")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
+
+    def narrowed(self, logits: np.ndarray) -> np.ndarray:
+        """`logits` `[vocabulary]`, with minus infinity for the tokens that `top_k`, and then `top_p`, rule out."""
+        if 0 < self.top_k < len(logits):
+            logits = np.where(logits >= np.partition(logits, -self.top_k)[-self.top_k], logits, -np.inf)
+        if self.top_p < 1:
+            ranked = np.sort(logits)[::-1]
+            mass = np.exp((ranked - ranked[0]) / self.temperature).cumsum()
+            logits = np.where(logits >= ranked[mass.searchsorted(self.top_p * mass[-1])], logits, -np.inf)
+        return logits
+
+    def draw(self, logits: np.ndarray, random: np.random.Generator) -> int:
+        if self.temperature:
+            # The largest of the logits plus Gumbel noise is a draw from their softmax.
+            logits = self.narrowed(logits) + self.temperature * random.gumbel(size=len(logits))
+        return int(logits.argmax())
+
+
+def power_of_two(length: int) -> int:
+    """Lengths are padded to these, so that few are ever compiled."""
+    return 1 << (length - 1).bit_length()
+
+
 def sample(
     model: ModelDef,
     weights: tuple[Arrays, Arrays],
     compute: Compute,
-    prompt: Sequence[int],
+    prompts: Sequence[Sequence[int]],
     *,
     capacity: int,
     allowed: np.ndarray,
-    temperature: float,
-    seed: int,
+    sampler: Sampler,
+    seeds: Sequence[Any],
     layout: Layout | None = None,
-) -> Iterator[int]:
-    """Tokens after `prompt`, without end, drawn from the ids in `allowed`.
+) -> Iterator[list[int]]:
+    """The next token after each of `prompts`, without end, drawn from the ids in `allowed`.
 
-    The model sees at most `capacity` tokens. When its cache is full it starts again from the last half.
+    The model sees at most `capacity` tokens. A row whose cache is full starts again from its last half.
     """
     extend = functools.partial(_extend, model, layout, compute, capacity, weights)
-    random, window, cache = np.random.default_rng(seed), list(prompt[-capacity:]), None
+    randoms, windows = [np.random.default_rng(seed) for seed in seeds], [list(ids[-capacity:]) for ids in prompts]
+    cache = None
     while True:
+        last = np.array([len(window) - 1 for window in windows], np.int32)
         if cache is None:
-            # Padded to a power of two, so that few lengths are ever compiled.
-            padded = min(capacity, 1 << (len(window) - 1).bit_length())
-            logits, cache = extend(
-                None, np.array([window + [0] * (padded - len(window))], np.int32), 0, len(window) - 1
-            )
+            # Padding comes after a row's own tokens, which never see it, and is written over as the row grows.
+            padded = min(capacity, power_of_two(int(last.max()) + 1))
+            tokens = np.array([window + [0] * (padded - len(window)) for window in windows], np.int32)
+            logits, cache = extend(None, tokens, 0 * last, last)
         else:
-            logits, cache = extend(cache, np.array([window[-1:]], np.int32), len(window) - 1, 0)
-        scores = _on_host(logits)[0, allowed]
-        if temperature:
-            # The largest of the logits plus Gumbel noise is a draw from their softmax.
-            scores = scores + temperature * random.gumbel(size=len(scores))
-        window.append(int(allowed[scores.argmax()]))
-        yield window[-1]
-        if len(window) > capacity:
-            window, cache = window[-max(1, capacity // 2) :], None
+            logits, cache = extend(cache, np.array([window[-1:] for window in windows], np.int32), last, 0 * last)
+        for window, scores, random in zip(windows, _on_host(logits)[:, allowed], randoms, strict=True):
+            window.append(int(allowed[sampler.draw(scores, random)]))
+            if len(window) > capacity:
+                window[:], cache = window[-max(1, capacity // 2) :], None
+        yield [window[-1] for window in windows]

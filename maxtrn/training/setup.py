@@ -13,7 +13,8 @@ from maxtrn.config.fields import Resume
 from maxtrn.config.layouts import Sizes, check_layout, split_batch
 from maxtrn.config.presets import Shape
 from maxtrn.config.schema import FIELDS, Config
-from maxtrn.data.packing import BATCH_DTYPES
+from maxtrn.data.packing import batch_shapes
+from maxtrn.errors import InputError
 from maxtrn.hardware import processes, runtime
 from maxtrn.hardware.environment import Wishes
 from maxtrn.kernels.compute import Compute
@@ -27,7 +28,7 @@ from maxtrn.training.evaluation import make_evaluator
 from maxtrn.training.state import TrainState, abstract_state
 from maxtrn.training.step import make_train_step
 
-_PLACES = ("run.dir", "run.imports", "data.cache_dir")
+_PLACES = ("run.dir", "run.imports", "data.cache_dir", "model.init_from")
 
 
 def wishes_of(config: Config) -> Wishes:
@@ -54,6 +55,18 @@ def layout_on(
     return Layout(make_mesh(devices, sizes), options, stand_in=stand_in, tied_table=bool(config.model.tie_embeddings))
 
 
+def own_objective(model: ModelDef, labels: Sequence[str] | None) -> str:
+    """The one of the built-in objectives that suits the model's attention and head."""
+    return "classify" if labels else "lm" if model.module_type.causal else "mlm"
+
+
+def check_objective(name: str, model: ModelDef, labels: Sequence[str] | None) -> None:
+    """An encoder would see the next token, and a decoder only half of what surrounds a masked one."""
+    kinds = {"lm": "a decoder", "mlm": "an encoder", "classify": "a classifier"}
+    if name in kinds and name != (own := own_objective(model, labels)):
+        raise InputError(f"The objective {name} is for {kinds[name]}, and this model is {kinds[own]}. Use {own}.")
+
+
 class Setup:
     """The model, objective, optimizer and schedule of `config`, whose `model.vocab_size` is filled in."""
 
@@ -62,6 +75,7 @@ class Setup:
         self.config, self.layout = config, layout
         self.model = model = ModelDef.from_config(config.model)
         self.objective = OBJECTIVES.bind(train.objective, train.options, "train.options")
+        check_objective(train.objective, model, config.model.labels)
         self.optimizer = make_optimizer(config.optimizer, model.params)
         self.schedule = make_schedule(config.optimizer, train.steps)
         precision = runtime.best_precision(device) if train.precision == "auto" else train.precision
@@ -92,9 +106,10 @@ class Setup:
     def abstract_inputs(self, evaluating: bool = False) -> tuple[TrainState, dict[str, jax.ShapeDtypeStruct]]:
         """The state and a batch, as shapes with their shardings. Evaluation takes one pass's rows at a time."""
         layout, data = self.layout, self.config.data
-        shape = (data.batch_size // (self.accumulation if evaluating else 1), data.seq_len)
+        count = data.batch_size // (self.accumulation if evaluating else 1)
+        shapes = batch_shapes(self.config.train.objective, count, data.seq_len)
         rows = NamedSharding(layout.mesh, layout.spec("batch"))
-        batch = {name: jax.ShapeDtypeStruct(shape, dtype, sharding=rows) for name, dtype in BATCH_DTYPES.items()}
+        batch = {name: jax.ShapeDtypeStruct(*shape, sharding=rows) for name, shape in shapes.items()}
         return abstract_state(self.model, self.optimizer, layout, self.compute.state_dtype), batch
 
     def mfu(self, tokens_per_second: float) -> float | None:

@@ -1,6 +1,7 @@
 """Everything on the devices that a run carries from step to step."""
 
 import dataclasses
+import operator
 from typing import Any
 
 import jax
@@ -39,30 +40,38 @@ def shardings_of(tree: Any) -> Any:
 
 
 def init_state(
-    model: ModelDef, optimizer: optax.GradientTransformation, layout: Layout, seed: int = 0, dtype: Any = None
+    model: ModelDef,
+    optimizer: optax.GradientTransformation,
+    layout: Layout,
+    seed: int = 0,
+    dtype: Any = None,
+    given: Arrays | None = None,
 ) -> TrainState:
     """A new state, made straight into its shards. Its values do not depend on `layout`.
 
     With `dtype=jnp.bfloat16` the weights and the optimizer's state are bf16, and a step rounds them stochastically.
+    `given` are weights to start from, sharded as `model.abstract` says. They are consumed.
     """
-    like = abstract_state(model, optimizer, layout, dtype)
+    like, given = abstract_state(model, optimizer, layout, dtype), given or {}
+    missing = {name: leaf for name, leaf in (like.params | like.frozen).items() if name not in given}
+    if layout.device.platform == "neuron":
+        given, missing = given | _init_on_host(model, seed, missing), {}
 
-    def init(seed: jax.Array, made: Any = None) -> TrainState:
-        params, frozen = made or model.init(jax.random.key(seed))
+    def init(seed: jax.Array, given: Arrays) -> TrainState:
+        arrays = (operator.or_(*model.init(jax.random.key(seed))) if missing else {}) | given
+        params, frozen = ({name: arrays[name] for name in group} for group in (model.params, model.frozen))
         state = TrainState(jnp.zeros((), jnp.int32), params, frozen, optimizer.init(params), seed)
         return jax.tree.map(lambda x, shape: x if x.dtype == shape.dtype else x.astype(shape.dtype), state, like)
 
-    made = _init_on_host(model, seed, (like.params, like.frozen)) if layout.device.platform == "neuron" else None
-    return jax.jit(init, out_shardings=shardings_of(like), donate_argnums=1)(np.uint32(seed), made)
+    return jax.jit(init, out_shardings=shardings_of(like), donate_argnums=1)(np.uint32(seed), given)
 
 
-def _init_on_host(model: ModelDef, seed: int, like: Any) -> Any:
+def _init_on_host(model: ModelDef, seed: int, like: Arrays) -> Arrays:
     """Neuron compiles random numbers slowly, and has not those of other devices. The host holds one array at a time."""
-    leaves, structure = jax.tree.flatten(like)
 
-    def make(index: int, leaf: Any) -> jax.Array:
-        only = jax.jit(lambda seed: jax.tree.leaves(model.init(jax.random.key(seed)))[index].astype(leaf.dtype))
+    def make(name: str, leaf: Any) -> jax.Array:
+        only = jax.jit(lambda seed: operator.or_(*model.init(jax.random.key(seed)))[name].astype(leaf.dtype))
         values = np.asarray(only(jax.device_put(np.uint32(seed), runtime.host_device())))
         return jax.block_until_ready(jax.make_array_from_callback(leaf.shape, leaf.sharding, values.__getitem__))
 
-    return jax.tree.unflatten(structure, [make(index, leaf) for index, leaf in enumerate(leaves)])
+    return {name: make(name, leaf) for name, leaf in like.items()}

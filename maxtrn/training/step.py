@@ -9,7 +9,7 @@ import optax
 
 from maxtrn.kernels.compute import Compute, running
 from maxtrn.models.definition import Arrays, ModelDef
-from maxtrn.objectives.loss import Objective
+from maxtrn.objectives.loss import Objective, divide
 from maxtrn.optim.rounding import rounded_like, widened
 from maxtrn.parallel.layout import Layout
 from maxtrn.training.gradients import loss_and_gradients
@@ -53,7 +53,7 @@ def make_train_step(
         # A select, because Neuron's compiler has no conditional.
         params, opt_state = jax.tree.map(lambda a, b: jnp.where(finite & (loss.weight > 0), a, b), new, old)
         params = jax.lax.with_sharding_constraint(params, shares)
-        metrics = {name: total / divisor for name, (total, divisor) in loss.ratios().items()}
+        metrics = {name: divide(*pair) for name, pair in loss.ratios().items()}
         metrics |= {"loss": loss.total / loss.divisor, "grad_norm": norm, "skipped": ~finite}
         return TrainState(state.step + 1, params, state.frozen, opt_state, state.seed), metrics
 

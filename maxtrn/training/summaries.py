@@ -21,7 +21,7 @@ def _tokens(parts: Sequence[Part]) -> str:
     total = sum(part.weight for part in parts)
     return "; ".join(
         (f"{part.weight / total:.0%} " if len(parts) > 1 else "")
-        + (f"{part.name} ({len(part.stream):,} tokens)" if part.files else part.name)
+        + (f"{part.name} ({part.size})" if part.files else part.name)
         for part in parts
     )
 
@@ -44,14 +44,17 @@ def opening(trainer: "Trainer", changes: Sequence[str]) -> str:
     micro = f" in {count} micro-batches" if count > 1 else ""
     spread = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     held_out = "held out of " if corpus.valid and corpus.valid[0].files is corpus.train[0].files else ""
+    thinned = "attention=xla (for its dropout)" if model.attention_dropout else ""
     lines = {
         "run": trainer.directory.path,
         "devices": f"{layout.mesh.size} x {layout.device.platform} ({runtime.device_name(layout.device)}){spread}",
         "mesh": layout.describe(),
         "model": f"{model.name}, {setup.model.parameter_count:,} parameters: {model.layers} layers, "
-        f"width {model.width}, vocabulary {model.vocab_size:,}",
+        f"width {model.width}, vocabulary {model.vocab_size:,}"
+        + (f", {len(model.labels)} classes" if model.labels else "")
+        + (f", from {model.init_from}" if model.init_from else ""),
         "precision": setup.compute.precision,
-        "kernels": str(trainer.kernels) or "none dispatched",
+        "kernels": ", ".join(filter(None, [thinned, str(trainer.kernels)])) or "none dispatched",
         "train": f"{_tokens(corpus.train)}, tokenizer {data.tokenizer}",
         "valid": held_out + _tokens(corpus.valid) or "none",
         "steps": f"{config.train.steps:,} of {data.batch_size} x {data.seq_len} tokens{micro}, {epochs:.2f} epochs",
@@ -66,6 +69,7 @@ def closing(trainer: "Trainer") -> dict[str, Any]:
     names = ("steps", "loss", "val_loss", "val_bpb", "train_seconds", "tokens_per_second")
     return {
         **{name: result[name] for name in names},
+        **{name: progress.validation[name] for name in ("val_accuracy", "val_f1") if name in progress.validation},
         "startup_seconds": trainer.startup_seconds,
         "tokens": progress.rows * trainer.config.data.seq_len,
         "parameters": trainer.setup.model.parameter_count,

@@ -18,6 +18,7 @@ from maxtrn.data.loader import TrainingData, validation_batches
 from maxtrn.data.packing import Batch
 from maxtrn.errors import InputError
 from maxtrn.hardware import processes
+from maxtrn.interop import starting
 from maxtrn.kernels.dispatch import recording_choices
 from maxtrn.logs import log
 from maxtrn.models.definition import Arrays
@@ -55,9 +56,11 @@ class Trainer:
         with contextlib.ExitStack() as stack:
             with processes.together():
                 stack.enter_context(directory.locked() if directory.path.exists() else contextlib.nullcontext())
-                self.corpus = prepare(config, data, valid, trained_bpe(directory.checkpoints, config))
+                tokenizer = trained_bpe(directory.checkpoints, config) or starting.tokenizer(config)
+                self.corpus = prepare(config, data, valid, tokenizer)
             self.tokenizer = self.corpus.tokenizer
-            self.config = config = config.replace("model", vocab_size=self.corpus.vocab_size).replace("data", **given)
+            config = config.replace("model", vocab_size=self.corpus.vocab_size, labels=self.corpus.labels)
+            self.config = config = config.replace("data", **given)
             self.setup = Setup(config, self.layout)
             check_host_memory(self.setup)
             own_rows = self.layout.own_rows(config.data.batch_size)
@@ -170,11 +173,11 @@ class Trainer:
         )
         return {"step": self.step, **{f"val_{name}": value for name, value in scores.items()}}
 
-    def generate(self, prompt: str = "", max_tokens: int = 128, temperature: float = 0.8, seed: int = 0) -> str:
-        """A continuation of `prompt` from the present weights."""
+    def generate(self, *arguments: Any, **options: Any) -> Any:
+        """`Model.generate`, from the present weights."""
         setup, weights = self.setup, (self.state.params, self.state.frozen)
         model = Model(self.config.to_dict(), self.tokenizer, setup.model, *weights, self.layout, setup.compute)
-        return model.generate(prompt, max_tokens, temperature, seed)
+        return model.generate(*arguments, **options)
 
     def next_batch(self) -> Batch:
         """The batch that the next step will take; with several processes, this one's rows of it."""

@@ -1,0 +1,25 @@
+"""`maxtrn convert`."""
+
+import argparse
+
+from maxtrn.cli.arguments import add_model, at_least, printable
+from maxtrn.config.imports import import_parts
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser, "SOURCE", more=())
+    parser.add_argument("destination", metavar="DEST", help="a new or empty folder")
+    parser.add_argument(
+        "--shard-gb", metavar="GB", type=at_least(0, float), default=5.0, help="the size of each file; default: 5"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from maxtrn.hardware import runtime
+
+    runtime.stay_on_cpu(1)
+    import_parts(arguments.imports)
+    from maxtrn.interop.export import convert
+
+    folder = convert(arguments.model, arguments.destination, precision=arguments.precision, shard_gb=arguments.shard_gb)
+    print(printable(str(folder)))

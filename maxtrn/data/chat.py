@@ -1,0 +1,79 @@
+"""Chat templates, rendered in a sandbox to the text that Transformers gives."""
+
+import datetime
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.sandbox
+
+from maxtrn.data.records import Piece, check_text
+from maxtrn.data.tokenizer import Tokenizer, spelling
+from maxtrn.errors import InputError
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class _Replies(jinja2.ext.Extension):
+    """`{% generation %}` marks a reply, and adds nothing to the text."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise jinja2.TemplateError(reason)
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(template: str) -> jinja2.Template:
+    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Replies, jinja2.ext.loopcontrols]
+    )
+    # Jinja's own filter sorts keys and escapes HTML.
+    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.datetime.now().strftime(form)}
+    return sandbox.from_string(template)
+
+
+def chat_template(tokenizer: Tokenizer, with_tools: bool = False) -> str | None:
+    """The tokenizer's own. Of several, that is the default, or the one for tools."""
+    found = tokenizer.conventions.config.get("chat_template")
+    if isinstance(found, list):
+        found = {item.get("name"): item.get("template") for item in found if isinstance(item, dict)}
+    if isinstance(found, dict):
+        found = (with_tools and found.get("tool_use")) or found.get("default")
+    return found or None
+
+
+def render_chat(
+    tokenizer: Tokenizer,
+    messages: Messages,
+    *,
+    add_generation_prompt: bool = False,
+    tools: Sequence[Any] | None = None,
+    template: str | None = None,
+) -> str:
+    """The text of `messages`, with its special tokens spelt out, under `template` or the tokenizer's own."""
+    if not (template := template or chat_template(tokenizer, tools is not None)):
+        raise InputError("The model's tokenizer has no chat template. Give a plain prompt instead.")
+    named = {key: spelling(value) for key, value in tokenizer.conventions.config.items() if key.endswith("_token")}
+    markers = {key: text for key, text in named.items() if isinstance(text, str)}
+    try:
+        return _compiled(template).render(
+            messages=messages, tools=tools, documents=None, add_generation_prompt=add_generation_prompt, **markers
+        )
+    except Exception as error:  # A template is a program, and may fail as any other.
+        raise InputError(f"The chat template failed on these messages: {str(error)[:300]}") from None
+
+
+def chat_ids(tokenizer: Tokenizer, messages: Messages, **options: Any) -> list[int]:
+    """The ids of `render_chat`. The template has put in whatever BOS there is to be."""
+    text = check_text(Piece(render_chat(tokenizer, messages, **options), "The chat"))
+    return tokenizer.framing.encode(text, add_special_tokens=False).ids

@@ -1,0 +1,87 @@
+"""Examples that each have a row to themselves.
+
+In the token cache an example is one document of uint32: its class's place in the footer's `labels`, and then
+its tokens, each with a mark in the top bit.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from maxtrn.data.token_file import TokenFile
+
+_MARK = 31
+
+
+class Example(NamedTuple):
+    tokens: np.ndarray
+    marks: np.ndarray  # 1 in a pair's second text.
+    label: int
+
+    def stored(self) -> np.ndarray:
+        return np.concatenate([[self.label], self.tokens | self.marks << _MARK]).astype("<u4")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Examples:
+    """Some of the examples in `files`. `classes` turns each file's own numbers into places in `labels`."""
+
+    files: Sequence[TokenFile]
+    classes: list[list[int]]
+    labels: tuple[str, ...]
+    offsets: np.ndarray  # Of each file's first example, and the total.
+    chosen: Sequence[int]
+
+    @classmethod
+    def of(cls, files: Sequence[TokenFile], classes: list[list[int]], labels: tuple[str, ...]) -> "Examples":
+        offsets = np.cumsum([0, *(file.footer.documents for file in files)])
+        return cls(files, classes, labels, offsets, range(offsets[-1]))
+
+    def __len__(self) -> int:
+        return len(self.chosen)
+
+    def __getitem__(self, index: int) -> Example:
+        return self._at(self.chosen[index])
+
+    def unsplit(self) -> Iterator[Example]:
+        """All that the files hold, in their order."""
+        return map(self._at, range(self.offsets[-1]))
+
+    def hold_out(self, count: int) -> tuple["Examples", "Examples"]:
+        """All but `count` examples, and those. Files are often sorted by class, so they are drawn, always alike."""
+        order = np.random.RandomState(0).permutation(self.chosen)  # Its stream is frozen across NumPy's releases.
+        kept, held = (dataclasses.replace(self, chosen=np.sort(part)) for part in np.split(order, [-count]))  # type: ignore[arg-type]
+        return kept, held
+
+    def _at(self, place: int) -> Example:
+        file = int(self.offsets.searchsorted(place, "right")) - 1
+        stored = self.files[file].document(place - self.offsets[file])
+        return Example(stored[1:] & ((1 << _MARK) - 1), stored[1:] >> _MARK, self.classes[file][stored[0]])
+
+
+@dataclasses.dataclass(frozen=True)
+class ExampleRows:
+    """A row has `tokens`, `positions`, `segments` and `types` `[seq_len]`, and one number in `labels` and `weights`."""
+
+    examples: Examples
+    seq_len: int
+    weight: float = 1.0
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        # A row past the end is all padding, to fill out a last batch.
+        is_real, nothing = index < len(self), np.zeros(0, np.int32)
+        tokens, marks, label = self.examples[index] if is_real else Example(nothing, nothing, 0)
+        places, padding = np.arange(self.seq_len), (0, self.seq_len - len(tokens))
+        return {
+            "tokens": np.pad(tokens, padding),
+            "positions": places,
+            "segments": np.where(places < len(tokens), 0, -1),
+            "types": np.pad(marks, padding),
+            "labels": np.array(label),
+            "weights": np.array(self.weight * is_real),
+        }

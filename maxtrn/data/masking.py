@@ -1,0 +1,26 @@
+"""Hiding tokens for an encoder to predict. It is done on the host, so that no mesh or device changes the choice."""
+
+import numpy as np
+
+from maxtrn.data.packing import Batch
+from maxtrn.data.tokenizer import Tokenizer
+
+
+class Masker:
+    """Chooses the share `rate` of the text's tokens. As for BERT, 80% are masked, 10% replaced and 10% left."""
+
+    def __init__(self, tokenizer: Tokenizer, rate: float, weight: float = 1.0) -> None:
+        self._rate, self._weight, self._mask = rate, np.float32(weight), tokenizer.special("mask_token")
+        self._special = [
+            index for index, token in tokenizer.framing.get_added_tokens_decoder().items() if token.special
+        ]
+        self._special += [tokenizer.bos, tokenizer.eos]
+        self._ordinary = np.setdiff1d(np.arange(tokenizer.size), self._special)
+
+    def __call__(self, row: Batch, random: np.random.Generator) -> Batch:
+        """`row`, one of `PackedRows`, with each token as its own target and a weight on the chosen ones."""
+        tokens = row["tokens"]
+        choice, how = random.random((2, len(tokens)))
+        chosen = (choice < self._rate) & (row["segments"] >= 0) & ~np.isin(tokens, self._special)
+        shown = np.select([how < 0.8, how < 0.9], [self._mask, random.choice(self._ordinary, len(tokens))], tokens)
+        return {**row, "tokens": np.where(chosen, shown, tokens), "targets": tokens, "weights": chosen * self._weight}

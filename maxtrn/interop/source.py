@@ -1,0 +1,71 @@
+"""A model to read, whoever wrote it."""
+
+import abc
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from maxtrn.config.presets import Shape
+from maxtrn.data.tokenizer import Tokenizer
+from maxtrn.errors import InputError, listing
+from maxtrn.models.definition import Arrays, ModelDef
+
+Index = tuple[slice, ...]  # A start and a stop on every axis.
+
+
+class ModelSource(abc.ABC):
+    """Its arrays have our names and shapes, and are read a part at a time. Opening one reads no weights."""
+
+    name: str  # For messages.
+    settings: dict[str, Any]  # The `model.*` keys that it determines.
+    run: dict[str, Any] | None = None  # The whole config, if maxtrn trained it.
+    has_tokenizer = True
+
+    @functools.cached_property
+    def shape(self) -> Shape:
+        return Shape.of(self.settings)
+
+    @abc.abstractmethod
+    def tokenizer(self) -> Tokenizer | None:
+        """Its own, if it came with one."""
+
+    @property
+    @abc.abstractmethod
+    def arrays(self) -> Mapping[str, tuple[int, ...]]:
+        """The shape of each array that it has."""
+
+    @abc.abstractmethod
+    def read(self, name: str, index: Index) -> np.ndarray:
+        """That part of an array, in the type that it is stored in."""
+
+    def check_whole(self, model: ModelDef) -> None:
+        """Refuse a source that lacks any of `model`'s arrays."""
+        wanted = {name: info.shape for name, info in (model.params | model.frozen).items()}
+        if odd := [name for name in wanted if self.arrays.get(name) != wanted[name]]:
+            if all(model.is_head(name) and name not in self.arrays for name in odd):
+                raise InputError(f"{self.name} has no output head. Train one, with model.init_from.")
+            raise self.mismatch(odd)
+
+    def mismatch(self, names: list[str]) -> InputError:
+        return InputError(
+            f"The arrays in {self.name} are not those of this model: {listing(names, 8)} differ. "
+            "Use the code that saved them."
+        )
+
+    def place(self, like: Mapping[str, Any]) -> Arrays:
+        """The arrays that `like` describes, on its devices. Each process reads only its own shards."""
+
+        def one(name: str, wanted: Any) -> jax.Array:
+            @functools.cache  # Replicas ask for the same part.
+            def part(bounds: tuple[tuple[int, ...], ...]) -> np.ndarray:
+                return self.read(name, tuple(slice(*pair) for pair in bounds)).astype(wanted.dtype, copy=False)
+
+            def shard(index: Any) -> np.ndarray:
+                return part(tuple(cut.indices(size)[:2] for cut, size in zip(index, wanted.shape, strict=True)))
+
+            return jax.block_until_ready(jax.make_array_from_callback(wanted.shape, wanted.sharding, shard))
+
+        return {name: one(name, wanted) for name, wanted in like.items()}

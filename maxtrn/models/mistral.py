@@ -1,0 +1,23 @@
+"""Mistral: Llama with a sliding window."""
+
+import dataclasses
+
+from maxtrn.models.llama import LLAMA, OPTIONS
+from maxtrn.models.mapping import Option
+from maxtrn.models.transformer import Transformer
+
+MISTRAL = dataclasses.replace(
+    LLAMA,
+    model_type="mistral",
+    stem="Mistral",
+    options={
+        **OPTIONS,
+        "num_key_value_heads": Option("kv_heads", 8),
+        "max_position_embeddings": Option("max_positions", 131_072),
+        "sliding_window": Option("sliding_window", 4096, null=0),
+    },
+)
+
+
+class Mistral(Transformer):
+    hugging_face = MISTRAL

@@ -1,0 +1,19 @@
+"""Giving each row one class."""
+
+import jax
+import jax.numpy as jnp
+
+from maxtrn.models.base import LanguageModel
+from maxtrn.objectives.loss import Loss
+
+
+def classification(model: LanguageModel, batch: dict[str, jax.Array]) -> Loss:
+    """Cross entropy in nats over the weighted rows, with their `accuracy` and macro `f1`."""
+    logits = model.classify(batch["tokens"], batch["positions"], batch["segments"], batch["types"])
+    classes, weights = jnp.arange(logits.shape[-1], dtype=jnp.float32), batch["weights"][:, None]
+    actual = weights * (classes == batch["labels"][:, None])
+    # The first of the largest, without the argmax that Neuron lacks.
+    best = jnp.where(logits == logits.max(-1, keepdims=True), classes, len(classes)).min(-1, keepdims=True)
+    hits, predicted = (actual * (classes == best)).sum(0), (weights * (classes == best)).sum(0)
+    metrics = {"accuracy": hits.sum(), "f1": (2 * hits, predicted + actual.sum(0))}
+    return Loss(-(actual * jax.nn.log_softmax(logits)).sum(), weights.sum(), metrics)
