@@ -1,6 +1,6 @@
 """Fine-tunes BERT on banking77 with maxtrn and with Transformers, and compares their accuracy.
 
-    python benchmarks/classify.py
+    python -P benchmarks/classify.py
 
 Both start from the same weights, new head included, and take the same rows in the same order at the same rates.
 Transformers also scores maxtrn's export. The exit status is 1 if the two are more than a point apart.
@@ -77,7 +77,7 @@ def accuracy(model: Any, tokenizer: Any, test: Rows, length: int) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    defaults = {"model": "google-bert/bert-base-uncased", "steps": 160, "batch-size": 16, "seq-len": 20}
+    defaults = {"model": "google-bert/bert-base-uncased", "steps": 120, "batch-size": 16, "seq-len": 20}
     for name, default in {**defaults, "lr": 1e-4, "dropout": 0.0, "test-rows": 1000}.items():
         parser.add_argument(f"--{name}", type=type(default), default=default, help=f"default: {default}")
     options = parser.parse_args()

@@ -132,7 +132,7 @@ class Checkpoint:
         files = {"driver": "file", "path": f"{self.path / 'model'}/"}
         try:
             spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": files, "path": name}}
-            array = tensorstore.open(spec, open=True, read=True, fill_missing_data_reads=False).result()
+            array = tensorstore.open({**spec, "fill_missing_data_reads": False}, open=True, read=True).result()
             return array[index].read().result()
         except ValueError as error:
             raise self._damaged(f"{name}: {str(error).splitlines()[0][:120]}") from None
