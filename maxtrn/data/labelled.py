@@ -27,6 +27,7 @@ _USUAL_COLUMNS = {
     "label_field": ("label", "labels", "category", "class", "intent", "sentiment", "target"),
 }
 _WHOLE_NUMBER = re.compile(r"([-+]?\d{1,18})(\.0*)?", re.ASCII)
+_FRACTION = re.compile(r"[-+]?\d*\.\d*[1-9]\d*", re.ASCII)
 _CHARS_A_TOKEN = 256  # No token is longer, so the rest of a long text need not be tokenised only to be cut.
 
 
@@ -50,7 +51,7 @@ def _text(value: Any, where: str) -> str:
 
 def _label(value: Any, where: str) -> str:
     """One name for a class, whether it was saved as 1, 1.0 or " 1", and as true or TRUE."""
-    if isinstance(value, list | dict) or (isinstance(value, float) and not value.is_integer()):
+    if isinstance(value, list | dict):
         raise InputError(f"{where}: the label {value!r:.60} is not one class. Give each row a name or a whole number.")
     if not (name := unicodedata.normalize("NFC", _text(value, where)).strip()):
         raise InputError(f"{where}: the row has no label. Give it one, or remove it.")
@@ -107,6 +108,11 @@ def classes_in(files: Sequence[TokenFile]) -> tuple[str, ...]:
     names = listing((file.name for file in files), 3)
     if len(found) < 2:
         raise InputError(f"Every row of {names} has the label {listing(found)}. Set data.label_field, or add classes.")
+    if scores := sorted(filter(_FRACTION.fullmatch, found)):
+        raise InputError(
+            f"{names} has labels such as {scores[0]}, and maxtrn has no regression. If they are classes, "
+            "list them all in model.labels."
+        )
     spellings: dict[str, str] = {}
     for label in sorted(found):
         if (other := spellings.setdefault(" ".join(label.casefold().split()), label)) != label:

@@ -14,13 +14,17 @@ from maxtrn.registry import MODELS
 CLASSIFIER = "ForSequenceClassification"
 TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # For every family: keys that may have only this value, or null.
-_FIXED = {"quantization_config": None, "is_encoder_decoder": False, "add_cross_attention": False, "pruned_heads": {}}
+_FIXED = {
+    **dict.fromkeys(("quantization_config", "per_layer_config", "original_max_position_embeddings")),
+    **{"is_encoder_decoder": False, "add_cross_attention": False, "pruned_heads": {}},
+}
 _ROTARY_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
 _INERT = (
     *("model_type", "architectures", "id2label", "label2id", "num_labels", "problem_type", "finetuning_task"),
     *("transformers_version", "transformers.js_config", "dtype", "torch_dtype", "use_cache", "return_dict"),
     *("output_attentions", "output_hidden_states", "output_past", "gradient_checkpointing", "attn_implementation"),
     *("chunk_size_feed_forward", "task_specific_params", "tokenizer_class", "sep_token_id", "torchscript"),
+    "is_causal",  # Once it is known to be the family's own.
     *TOKEN_KEYS,
 )
 
@@ -68,7 +72,7 @@ def read_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """The `model.*` settings that `config` stands for."""
     name, form = family_of(config)
     task = task_of(config, form)
-    for key, only in {**_FIXED, **form.fixed}.items():
+    for key, only in {**_FIXED, "is_causal": MODELS.get(name).causal, **form.fixed}.items():
         if config.get(key) not in (None, only):
             raise _unimplemented(key, config[key], [only])
     settings: dict[str, Any] = {"name": name, "options": {}}
@@ -148,7 +152,8 @@ def _agreed(found: Mapping[str, Any], default: Any) -> Any:
 def write_config(shape: Shape, form: Architecture) -> dict[str, Any]:
     """The `config.json` of `shape`, or an error if reading that would give another model."""
     task = CLASSIFIER if shape.labels else form.language_models[0]
-    config = {"architectures": [form.stem + task], "model_type": form.model_type, **form.fixed}
+    config = {"architectures": [form.stem + task], "model_type": form.model_type}
+    config |= {key: value for key, value in form.fixed.items() if value is not None}
     for key, option in form.options.items():
         value = getattr(shape, option.ours, shape.options.get(option.ours, option.default))
         if option.values:

@@ -17,7 +17,6 @@ from maxtrn.interop.opening import open_model
 from maxtrn.interop.shards import DTYPES, write_shards
 from maxtrn.interop.tensors import their_tensors
 from maxtrn.logs import log
-from maxtrn.models.definition import ModelDef
 
 _SCRATCH = ".partial-"
 
@@ -36,7 +35,7 @@ def convert(
     if folder.exists() and (not folder.is_dir() or any(_SCRATCH not in name for name in os.listdir(folder))):
         raise InputError(f"{folder} exists, and is not an empty folder. Choose another, or delete it.")
     model = open_model(source)
-    shape, definition = model.shape, ModelDef.from_config(model.shape)
+    shape, definition = model.shape, model.whole()
     if (form := vars(definition.module_type.exported_as(shape)).get("hugging_face")) is None:
         raise InputError(f"The model {shape.name!r} has no Hugging Face form. Give its class a `hugging_face`.")
     config = configs.write_config(shape, form) | {"dtype": (name := DTYPES[precision][1].name), "torch_dtype": name}
@@ -44,9 +43,8 @@ def convert(
     shapes = {name: info.shape for name, info in (definition.params | definition.frozen).items()}
     if unmapped := shapes.keys() - {weight.ours for weight in weights}:
         raise InputError(f"Transformers' {form.stem} has no place for {listing(sorted(unmapped))}.")
-    model.check_whole(definition)
     tokenizer = model.tokenizer()
-    generation = _generation_config(tokenizer, shape) if tokenizer else {}
+    generation = _generation_config(tokenizer, shape) if tokenizer else model.generation()
     config |= {key: generation.get(key) for key in configs.TOKEN_KEYS}
     # Layer by layer, as other programs read them.
     tensors = sorted(their_tensors(weights, shapes), key=lambda tensor: tensor.at)
@@ -69,15 +67,16 @@ def convert(
 def _generation_config(tokenizer: Tokenizer, shape: Shape) -> dict[str, Any]:
     conventions = tokenizer.conventions
     own = {} if conventions.published else {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eos}
-    # Such a file would have Transformers follow config.json instead.
-    generation = own | {key: value for key, value in conventions.generation.items() if key != "_from_model_config"}
+    generation = own | conventions.generation
     if (pad := tokenizer.special("pad_token")) is not None and (shape.labels or "pad_token_id" not in generation):
         generation["pad_token_id"] = pad
     elif shape.labels:  # Transformers finds a row's end by its padding.
         generation["pad_token_id"] = tokenizer.eos
     # A model may have been trained on ids alone, with a vocabulary smaller than its tokenizer's.
     beyond = [
-        key for key in configs.TOKEN_KEYS if isinstance(at := generation.get(key), int) and at >= shape.vocab_size
+        key
+        for key in configs.TOKEN_KEYS
+        if isinstance(at := generation.get(key), int) and not 0 <= at < shape.vocab_size
     ]
     return {key: value for key, value in generation.items() if key not in beyond}
 

@@ -51,10 +51,14 @@ class HuggingFaceModel(ModelSource):
                 "one: AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
             )
         tokenizer = read_tokenizer(str(self._folder.absolute()))
-        ids = {key: self._config[key] for key in configs.TOKEN_KEYS if self._config.get(key) is not None}
-        generation = ids | read_object(self._folder / "generation_config.json")
-        tokenizer.conventions = dataclasses.replace(tokenizer.conventions, generation=generation, published=True)
+        tokenizer.conventions = dataclasses.replace(tokenizer.conventions, generation=self.generation(), published=True)
         return tokenizer
+
+    def generation(self) -> dict[str, Any]:
+        ids = {key: self._config[key] for key in configs.TOKEN_KEYS if self._config.get(key) is not None}
+        own = read_object(self._folder / "generation_config.json")
+        # With that mark, Transformers would follow an export's config.json instead.
+        return ids | {key: value for key, value in own.items() if key != "_from_model_config"}
 
     @functools.cached_property
     def _shards(self) -> Shards:
@@ -76,6 +80,10 @@ class HuggingFaceModel(ModelSource):
 
     @functools.cached_property
     def arrays(self) -> dict[str, tuple[int, ...]]:
+        if self.shape.layers * max(1, self.shape.experts) > 4 * (count := len(self._shards.shapes)) + 1000:
+            raise InputError(
+                f"{self.name} has {count:,} tensors, too few for the {self.shape.layers:,} layers of its config."
+            )
         own = ModelDef.from_config(self.shape)
         # A file may also hold the head of the other task, as BERT's has a pooler.
         other = ModelDef.from_config(dataclasses.replace(self.shape, labels=() if self.shape.labels else ("0", "1")))

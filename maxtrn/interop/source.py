@@ -28,6 +28,10 @@ class ModelSource(abc.ABC):
     def shape(self) -> Shape:
         return Shape.of(self.settings)
 
+    def generation(self) -> dict[str, Any]:
+        """The generation config that it came with, even if with no tokenizer."""
+        return {}
+
     @abc.abstractmethod
     def tokenizer(self) -> Tokenizer | None:
         """Its own, if it came with one."""
@@ -41,13 +45,15 @@ class ModelSource(abc.ABC):
     def read(self, name: str, index: Index) -> np.ndarray:
         """That part of an array, in the type that it is stored in."""
 
-    def check_whole(self, model: ModelDef) -> None:
-        """Refuse a source that lacks any of `model`'s arrays."""
+    def whole(self) -> ModelDef:
+        """Its model, once it is known to have every array of that."""
+        has, model = self.arrays, ModelDef.from_config(self.shape)
         wanted = {name: info.shape for name, info in (model.params | model.frozen).items()}
-        if odd := [name for name in wanted if self.arrays.get(name) != wanted[name]]:
-            if all(model.is_head(name) and name not in self.arrays for name in odd):
+        if odd := [name for name in wanted if has.get(name) != wanted[name]]:
+            if all(model.is_head(name) and name not in has for name in odd):
                 raise InputError(f"{self.name} has no output head. Train one, with model.init_from.")
             raise self.mismatch(odd)
+        return model
 
     def mismatch(self, names: list[str]) -> InputError:
         return InputError(

@@ -44,6 +44,8 @@ def with_shape(config: Config) -> Config:
     theirs = {**unset, **source.settings}
     if config.train.objective != "classify":
         theirs["labels"] = ()
+    if recipe["dropout"] is not None:
+        theirs["embedding_dropout"] = None  # It then follows `dropout`.
     given = {key: value for key, value in recipe.items() if value != unset[key]}
     kept = {key: recipe[key] for key in (*_THE_RUNS_OWN, *(key for key in _ADJUSTABLE if key in given))}
     differing = [key for key in given if given[key] != getattr(source.shape, key)]

@@ -55,7 +55,10 @@ class Bert(Transformer):
         },
         weights=weights,
         fixed={"position_embedding_type": "absolute", "is_decoder": False, "tie_word_embeddings": True},
-        inert=("directionality", *(f"pooler_{key}" for key in ("fc_size", "num_attention_heads", "num_fc_layers"))),
+        inert=(
+            *("directionality", "pooler_type", "pooler_fc_size", "pooler_size_per_head"),
+            *("pooler_num_attention_heads", "pooler_num_fc_layers"),
+        ),
         copies={
             "cls.predictions.decoder.weight": "bert.embeddings.word_embeddings.weight",
             "cls.predictions.decoder.bias": "cls.predictions.bias",

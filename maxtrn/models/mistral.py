@@ -16,6 +16,7 @@ MISTRAL = dataclasses.replace(
         "max_position_embeddings": Option("max_positions", 131_072),
         "sliding_window": Option("sliding_window", 4096, null=0),
     },
+    fixed={"layer_types": None},  # With it, Transformers gives only some layers the window.
 )
 
 
