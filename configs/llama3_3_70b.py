@@ -3,8 +3,8 @@
     maxtrn plan configs/llama3_3_70b.py --hardware mi300x --nodes 8
     maxtrn train configs/llama3_3_70b.py data.train=YOUR_DATA
 
-It has been planned and compiled for that many virtual devices, but never run on them. It trains on rows of 8,192 tokens,
-with the published model's RoPE scaling.
+It has been planned and compiled for that many virtual devices, but never run on them. It trains on rows of 8,192
+tokens, with the published model's RoPE scaling.
 """
 
 from ml_collections import ConfigDict

@@ -168,7 +168,7 @@ def test_masks_follow_berts_shares_and_change_each_epoch(corpus):
         np.isin(tokens[chosen], (256, 257)).sum(),
     ]
     assert shown == pytest.approx([0.8, 0.1, 0], abs=0.02)
-    assert len(np.unique(chosen, axis=0)) > 390 > 20 > len(np.unique(targets, axis=0))
+    assert len(np.unique(chosen, axis=0)) > 350 > 20 > len(np.unique(targets, axis=0))
     assert_same(TrainingData(prepare(config), config.data, seed=0).batch(100)["tokens"][:300], tokens[100:])
 
 

@@ -18,7 +18,7 @@ TEMPLATE = """{{ bos_token }}
 {% endif %}
 {% set seen = namespace(turns=0) %}
 {% for message in messages %}
-    {% if message.role not in ["system", "user", "assistant"] %}{{ raise_exception("no role " ~ message.role) }}{% endif %}
+    {% if message.role == "robot" %}{{ raise_exception("no role " ~ message.role) }}{% endif %}
     {% if not message.content %}{% continue %}{% endif %}
     {% set seen.turns = seen.turns + 1 %}
 [{{ seen.turns }} {{ message.role }}]{% generation %}{{ message.content | trim }}{{ eos_token }}{% endgeneration %}

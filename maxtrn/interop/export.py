@@ -73,12 +73,8 @@ def _generation_config(tokenizer: Tokenizer, shape: Shape) -> dict[str, Any]:
     elif shape.labels:  # Transformers finds a row's end by its padding.
         generation["pad_token_id"] = tokenizer.eos
     # A model may have been trained on ids alone, with a vocabulary smaller than its tokenizer's.
-    beyond = [
-        key
-        for key in configs.TOKEN_KEYS
-        if isinstance(at := generation.get(key), int) and not 0 <= at < shape.vocab_size
-    ]
-    return {key: value for key, value in generation.items() if key not in beyond}
+    ids = {key: generation[key] for key in configs.TOKEN_KEYS if isinstance(generation.get(key), int)}
+    return {key: value for key, value in generation.items() if 0 <= ids.get(key, 0) < shape.vocab_size}
 
 
 def _tokenizer_config(tokenizer: Tokenizer, shape: Shape, generation: dict[str, Any]) -> dict[str, Any]:
