@@ -45,7 +45,14 @@ def test_a_classifier_learns_and_transformers_gives_its_scores(family, config, t
     import transformers
 
     table = write_table(tmp_path / "train.csv")
-    more = f"model.name={family}", f"data.train={table}", "train.steps=40", "model.layers=1", "mesh.cpu_devices=2"
+    more = (
+        f"model.name={family}",
+        f"data.train={table}",
+        "train.steps=40",
+        "model.kv_heads=4",
+        "model.layers=1",
+        "mesh.cpu_devices=2",
+    )
     trainer = maxtrn.Trainer(config(*CLASSIFY, *more, "model.init_std=0.2"))
     trainer.fit()
     assert np.mean([row["accuracy"] for row in trainer.history()[30:40]]) > 0.75
