@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
 
         tokenizer = starting.tokenizer(config)
     if arguments.shard:
-        files = prepare_shard(config, *arguments.shard, tokenizer)
+        files = prepare_shard(config, *arguments.shard, tokenizer=tokenizer)
         lines = [f"{file.name}: {file.footer.tokens:,} tokens" for file in files]
     else:
         corpus = prepare(config, tokenizer=tokenizer)

@@ -217,7 +217,7 @@ def _hold_out(part: Part, data: DataConfig) -> tuple[Any, Any]:
     raise InputError(f"{part.name} is too short to hold out a slice. Add text, or set data.holdout=0.")
 
 
-def prepare_shard(config: Config, index: int, count: int, tokenizer: Tokenizer | None = None) -> list[TokenFile]:
+def prepare_shard(config: Config, index: int, count: int, *, tokenizer: Tokenizer | None = None) -> list[TokenFile]:
     """Tokenise every `count`-th input from the `index`-th on; other machines take the rest."""
     train, valid = _splits(config.data, None, None)
     sources = [source for part in (*train, *valid) for source in part.sources]

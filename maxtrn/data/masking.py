@@ -10,7 +10,9 @@ class Masker:
     """Chooses the share `rate` of the text's tokens. As for BERT, 80% are masked, 10% replaced and 10% left."""
 
     def __init__(self, tokenizer: Tokenizer, rate: float, weight: float = 1.0) -> None:
-        self._rate, self._weight, self._mask = rate, np.float32(weight), tokenizer.special("mask_token")
+        mask = tokenizer.special("mask_token")
+        assert mask is not None  # `Tokenizer.with_mask` has seen to it.
+        self._rate, self._weight, self._mask = rate, np.float32(weight), mask
         self._special = [
             index for index, token in tokenizer.framing.get_added_tokens_decoder().items() if token.special
         ]
@@ -22,5 +24,5 @@ class Masker:
         tokens = row["tokens"]
         choice, how = random.random((2, len(tokens)))
         chosen = (choice < self._rate) & (row["segments"] >= 0) & ~np.isin(tokens, self._special)
-        shown = np.select([how < 0.8, how < 0.9], [self._mask, random.choice(self._ordinary, len(tokens))], tokens)
+        shown = np.where(how < 0.8, self._mask, np.where(how < 0.9, random.choice(self._ordinary, len(tokens)), tokens))
         return {**row, "tokens": np.where(chosen, shown, tokens), "targets": tokens, "weights": chosen * self._weight}

@@ -152,7 +152,7 @@ def _agreed(found: Mapping[str, Any], default: Any) -> Any:
 def write_config(shape: Shape, form: Architecture) -> dict[str, Any]:
     """The `config.json` of `shape`, or an error if reading that would give another model."""
     task = CLASSIFIER if shape.labels else form.language_models[0]
-    config = {"architectures": [form.stem + task], "model_type": form.model_type}
+    config: dict[str, Any] = {"architectures": [form.stem + task], "model_type": form.model_type}
     config |= {key: value for key, value in form.fixed.items() if value is not None}
     for key, option in form.options.items():
         value = getattr(shape, option.ours, shape.options.get(option.ours, option.default))

@@ -137,10 +137,10 @@ class HuggingFaceModel(ModelSource):
                 )
         return repeats
 
-    def _are_equal(self, *names: str) -> bool:
-        shape, other = (self._shards.shapes[name] for name in names)
+    def _are_equal(self, first: str, second: str) -> bool:
+        shape, other, read = self._shards.shapes[first], self._shards.shapes[second], self._shards.read
         blocks = ((slice(start, min(start + 4096, shape[0])),) for start in range(0, shape[0], 4096))
-        return shape == other and all(np.array_equal(*(self._shards.read(name, at) for name in names)) for at in blocks)
+        return shape == other and all(np.array_equal(read(first, at), read(second, at)) for at in blocks)
 
     def read(self, name: str, index: Index) -> np.ndarray:
         shape = self.arrays[name]

@@ -1,6 +1,7 @@
 """Feed-forward layers."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 from flax import nnx
@@ -9,7 +10,7 @@ from maxtrn.kernels.mlp import swiglu
 from maxtrn.layers.linear import Linear, project
 from maxtrn.parallel.layout import constrain
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "swiglu": jax.nn.silu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": jax.nn.gelu,

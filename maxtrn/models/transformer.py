@@ -79,7 +79,7 @@ class Block(nnx.Module):
 class Transformer(LanguageModel):
     """With `model.labels` it has a classifier in place of the head that predicts tokens."""
 
-    heads = ("head", "classifier")
+    heads: ClassVar[tuple[str, ...]] = ("head", "classifier")
     post_norm: ClassVar[bool] = False  # Norms follow each sum, and `norm` the embeddings instead of the last block.
     qkv_bias: ClassVar[bool] = False  # Queries, keys and values have biases even without `model.attention_bias`.
     head_norm: ClassVar[bool] = False  # Each head's queries and keys are normalised.

@@ -57,7 +57,7 @@ class Writer:
         if unmet := [key for key, idle in _NOT_APPLIED.items() if settings.get(key) not in (None, idle)]:
             log.warning(f"The model's generation config has {listing(unmet)}, which maxtrn does not apply.")
         asked = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-        values = {key: settings.get(key) if value is None else value for key, value in asked.items()}
+        values: dict[str, Any] = {key: settings.get(key) if value is None else value for key, value in asked.items()}
         values = {key: value for key, value in values.items() if value is not None}
         if odd := [
             key for key in values if not isinstance(values[key], numbers.Integral if key == "top_k" else numbers.Real)
@@ -79,11 +79,11 @@ class Writer:
             batch = encoded[first : first + batch_size]
             seeds = [(seed, first + row) for row in range(len(batch))]
             results += self._continue(batch, max_tokens, sampler, seeds)
-        results = [
+        answers = [
             new if _all_of(numbers.Integral, one) else self._text(ids, new)[0]
             for one, ids, new in zip(prompts, encoded, results, strict=True)
         ]
-        return results[0] if is_one else results
+        return answers[0] if is_one else answers
 
     def _encode(self, prompt: Any) -> list[int]:
         tokenizer = self._tokenizer
