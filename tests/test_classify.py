@@ -134,7 +134,7 @@ def test_the_held_out_examples_are_of_every_class_and_not_trained_on():
         ),
         ("t.csv", "text,label\na,x\nb,\n", "line 3: the row has no label"),
         ("t.csv", "text,label\na,x\nb,x\n", "Every row"),
-        ("t.csv", "text,label\na,Spam\nb,spam\n", "the labels 'Spam' and 'spam'"),
+        ("t.csv", "text,label\na,Spam.\nb,spam\n", "the labels 'Spam.' and 'spam'"),
         ("t.csv", "text,label,label\na,x,y\n", "could each be the label"),
         ("t.csv", "text,label\n", "is empty"),
         ("t.csv", "text,label\na,1\nb,0.5\n", "labels such as 0.5"),

@@ -115,7 +115,8 @@ def classes_in(files: Sequence[TokenFile]) -> tuple[str, ...]:
         )
     spellings: dict[str, str] = {}
     for label in sorted(found):
-        if (other := spellings.setdefault(" ".join(label.casefold().split()), label)) != label:
+        plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".")
+        if (other := spellings.setdefault(plain, label)) != label:
             raise InputError(
                 f"{names} has the labels {other!r} and {label!r}. Spell them alike, or if they are two classes, "
                 "list them all in model.labels."
