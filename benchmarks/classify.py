@@ -25,7 +25,7 @@ Rows = list[dict[str, str]]
 
 
 def with_maxtrn(start: Path, train: Rows, test: Rows, options: argparse.Namespace) -> tuple[float, list[Any], Any]:
-    """Its accuracy; each step's batch and rate; and its optimizer's settings."""
+    """Its accuracy; each step's batch, rate and loss; and its optimizer's settings."""
     settings = {
         **{"model.init_from": start, "run.dir": start.with_name("run"), "train.precision": "fp32"},
         **{"data.seq_len": options.seq_len, "data.batch_size": options.batch_size, "train.steps": options.steps},
@@ -35,14 +35,14 @@ def with_maxtrn(start: Path, train: Rows, test: Rows, options: argparse.Namespac
     config = maxtrn.load_config("classify", [f"{key}={value}" for key, value in settings.items()])
     trainer = maxtrn.Trainer(config, data=train, valid=test)
     steps = [
-        (trainer.data.batch(step * options.batch_size), trainer.setup.schedule(step + 1))
-        for step in range(options.steps)
+        (trainer.data.batch((row["step"] - 1) * options.batch_size), row["learning_rate"], row["loss"])
+        for row in trainer.steps()
     ]
-    trainer.fit()
     return trainer.history()[-1]["val_accuracy"], steps, trainer.config.optimizer
 
 
-def with_transformers(model: Any, steps: list[Any], settings: Any) -> None:
+def with_transformers(model: Any, steps: list[Any], settings: Any) -> list[float]:
+    """Trains `model`, and returns how far each step's loss is from maxtrn's."""
     groups = [
         {
             "params": [p for p in model.parameters() if (p.ndim > 1) == decays],
@@ -52,14 +52,18 @@ def with_transformers(model: Any, steps: list[Any], settings: Any) -> None:
     ]
     optimizer = torch.optim.AdamW(groups, betas=(settings.beta1, settings.beta2), eps=settings.eps, fused=True)
     model.train()
-    for batch, rate in steps:
+    gaps = []
+    for batch, rate, ours in steps:
         tokens, segments, labels = (torch.tensor(batch[name]).long() for name in ("tokens", "segments", "labels"))
-        model(tokens, attention_mask=segments >= 0, labels=labels).loss.backward()
+        loss = model(tokens, attention_mask=segments >= 0, labels=labels).loss
+        loss.backward()
+        gaps.append(abs(loss.item() - ours))
         torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip_norm)
         for group in optimizer.param_groups:
             group["lr"] = rate
         optimizer.step()
         optimizer.zero_grad()
+    return gaps
 
 
 @torch.no_grad()
@@ -102,7 +106,8 @@ def main() -> int:
         ours, steps, settings = with_maxtrn(start, train, test, options)
         print(f"maxtrn        {ours:.1%}  in {time.monotonic() - began:.0f} s", flush=True)
         began = time.monotonic()
-        with_transformers(model, steps, settings)
+        gaps = with_transformers(model, steps, settings)
+        print(f"Losses differ by up to {max(gaps[:20]):.1e} in the first 20 steps, and {max(gaps):.1e} in all")
         theirs = accuracy(model, tokenizer, test, options.seq_len)
         print(f"Transformers  {theirs:.1%}  in {time.monotonic() - began:.0f} s", flush=True)
         folder = maxtrn.convert(Path(scratch, "run"), Path(scratch, "export"))

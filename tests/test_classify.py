@@ -15,13 +15,11 @@ from maxtrn.data.loader import TrainingData
 
 CLASSIFY = "train.objective=classify", "model.name=bert", "data.seq_len=32"
 # Sorted by class, as such files often are.
-ROWS = sorted(
-    (
-        {"text": text[:12], "text_pair": text[12:24], "label": {"c": "with c", "r": "naïve"}.get(text[0], "other")}
-        for text in TEXTS
-    ),
-    key=lambda row: row["label"],
-)
+ROWS = [
+    {"text": f"{TEXTS[index][:6]} {sign * 6}", "text_pair": TEXTS[index][:5] * (index % 2), "label": label}
+    for first, (sign, label) in enumerate((("#", "naïve"), ("%", "other"), ("&", "with c")))
+    for index in range(12 * first, 12 * first + 12)
+]
 
 
 def write_table(path, rows=ROWS, **options):
@@ -55,7 +53,7 @@ def test_a_classifier_learns_and_transformers_gives_its_scores(family, config, t
     )
     trainer = maxtrn.Trainer(config(*CLASSIFY, *more, "model.init_std=0.2"))
     trainer.fit()
-    assert np.mean([row["accuracy"] for row in trainer.history()[30:40]]) > 0.75
+    assert np.mean([row["accuracy"] for row in trainer.history()[30:40]]) > 0.9
 
     # Some labels are changed, so that the scores are neither 0 nor 1.
     rows = [{**row, "label": "naïve"} if index % 5 == 0 else row for index, row in enumerate(ROWS)]
@@ -70,7 +68,7 @@ def test_a_classifier_learns_and_transformers_gives_its_scores(family, config, t
     f1 = [2 * ((chosen == n) & (actual == n)).sum() / ((chosen == n).sum() + (actual == n).sum()) for n in range(3)]
     expected = {"loss": -scores[np.arange(36), actual].mean(), "accuracy": (chosen == actual).mean(), "f1": np.mean(f1)}
     assert {name: ours[name] for name in expected} == pytest.approx(expected, 1e-4)
-    assert ours["tokens"] == 36 and 0.3 < ours["f1"] < ours["accuracy"] < 1
+    assert ours["tokens"] == 36 and 0.7 < ours["f1"] != ours["accuracy"] < 1
     assert "cannot continue a text" in refused(capsys, "generate", tmp_path / "out", "--prompt", "a")
     assert "is a classifier" in refused(capsys, "eval", tmp_path / "out", "--data", test, "--objective", "lm")
 
@@ -183,7 +181,14 @@ def test_masks_follow_berts_shares_and_change_each_epoch(corpus):
 def test_an_encoder_pretrains_resumes_and_fills_a_mask_in_transformers(config, tmp_path):
     import transformers
 
-    settings = "model.name=bert", "train.objective=mlm", "train.steps=200", "data.mask_rate=0.3", "model.layers=1"
+    settings = (
+        "model.name=bert",
+        "train.objective=mlm",
+        "train.steps=200",
+        "data.mask_rate=0.3",
+        "model.kv_heads=4",
+        "model.layers=1",
+    )
     data = {"data": ["abcdefghijklmn"] * 80}
     whole = maxtrn.Trainer(config(*settings, f"run.dir={tmp_path}/whole"), **data).fit()
     broken = maxtrn.Trainer(config(*settings), **data)

@@ -26,7 +26,7 @@ from maxtrn.registry import MODELS as FAMILIES
 from maxtrn.training.setup import Setup, layout_on
 
 slow = pytest.mark.slow
-QUICK = ("llama3.2", "mistral", "mixtral", "qwen2", "qwen3", "gpt2", "megatron_gpt", "bert", "bert classifier")
+QUICK = ("llama3.2", "mixtral", "qwen2", "qwen3", "gpt2", "bert")
 # The key's bias changes no softmax, so its gradient is rounding alone.
 NOISE = "layers.block.attention.key.bias"
 
@@ -90,7 +90,6 @@ SETTINGS = {
     "mistral": "model.name=mistral model.sliding_window=3",
     "mixtral": "model.name=mixtral model.experts=4",
     "qwen2": "model.name=qwen2",
-    "qwen3": "model.name=qwen3",
     "gpt2": "model.name=gpt2 model.max_positions=13",
     "megatron_gpt": "model.name=megatron_gpt model.rotary_fraction=0.5",
     "bert": "model.name=bert model.max_positions=13 train.objective=mlm",

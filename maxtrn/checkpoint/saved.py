@@ -6,6 +6,7 @@ what the trainer adds; `STEP/tokenizer/tokenizer.json` is there unless the token
 """
 
 import inspect
+import itertools
 import json
 import logging
 import os
@@ -22,6 +23,7 @@ from maxtrn.errors import InputError
 
 FORMAT_VERSION = 1
 METADATA, TOKENIZER = Path("metadata/metadata.json"), Path("tokenizer/tokenizer.json")
+_CHUNKS_AT_ONCE = 3
 
 
 def named_arrays(tree: Any) -> dict[str, Any]:
@@ -45,6 +47,11 @@ def saved_steps(folder: Path) -> list[int]:
     """The complete checkpoints in `folder`. Orbax gives one its plain number only once it is whole."""
     names = os.listdir(folder) if folder.is_dir() else []
     return sorted(int(name) for name in names if name.isascii() and name.isdigit())
+
+
+def _by_chunk(cut: slice, size: int) -> list[slice]:
+    starts = range(cut.start - cut.start % size, cut.stop, size)
+    return [slice(max(start, cut.start), min(start + size, cut.stop)) for start in starts]
 
 
 def _ignore_abandoned_reads() -> None:
@@ -133,7 +140,14 @@ class Checkpoint:
         try:
             spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": files, "path": name}}
             array = tensorstore.open({**spec, "fill_missing_data_reads": False}, open=True, read=True).result()
-            return array[index].read().result()
+            result, size = np.empty(array[index].shape, array.dtype.numpy_dtype), array.chunk_layout.read_chunk.shape
+            chunks = itertools.product(*map(_by_chunk, index, size))
+            # A few at a time. Asked for at once, all would be in memory twice more, packed and unpacked.
+            while reads := [(chunk, array[chunk].read()) for chunk in itertools.islice(chunks, _CHUNKS_AT_ONCE)]:
+                for chunk, read in reads:
+                    pairs = zip(chunk, index, strict=True)
+                    result[tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)] = read.result()
+            return result
         except ValueError as error:
             raise self._damaged(f"{name}: {str(error).splitlines()[0][:120]}") from None
 

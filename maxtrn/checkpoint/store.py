@@ -18,7 +18,7 @@ from maxtrn.files import finite, write_text
 from maxtrn.hardware import processes
 from maxtrn.version import __version__
 
-_CHUNK_BYTES = 2**24
+_CHUNK_BYTES = 2**23
 
 
 class CheckpointStore:
@@ -57,12 +57,8 @@ class CheckpointStore:
             raise InputError(f"{self.directory} already has step {steps[-1]}. Restore it, or save to another folder.")
         record = {**(metadata or {}), "format_version": saved.FORMAT_VERSION, "maxtrn": __version__, "step": step}
         record["arrays"] = {name: saved.describe(array) for name, array in arrays.items()}
-        # In small chunks, cut between layers first, so that one layer can be read without the rest of its stack.
-        chunked = ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,))
         items = {
-            item: ocp.args.StandardSave(
-                group, {name: chunked if x.ndim else ocp.SaveArgs() for name, x in group.items()}
-            )
+            item: ocp.args.StandardSave(group, {name: _chunking(array) for name, array in group.items()})
             for item, group in saved.by_item(arrays).items()
         }
         if tokenizer:
@@ -150,6 +146,16 @@ class CheckpointStore:
                 f"Could not save a checkpoint in {self.directory}: {str(error)[:300]}. Earlier checkpoints are "
                 "intact. Make room or restore access, and run the command again."
             ) from error
+
+
+def _chunking(array: Any) -> Any:
+    """Small chunks, so that one layer can be read without the rest of its stack."""
+    import orbax.checkpoint as ocp
+
+    if array.nbytes <= _CHUNK_BYTES:
+        return ocp.SaveArgs()
+    # Orbax cuts an axis named here all the way down, which would give each row of a table its own chunk.
+    return ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,) if array.ndim > 2 else ())
 
 
 def _plain(record: dict[str, Any]) -> dict[str, Any]:
