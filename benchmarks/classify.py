@@ -2,6 +2,7 @@
 
     python -P benchmarks/classify.py
 
+The model is a six-layer BERT, small enough to learn the task on two cores; --model takes another.
 Both start from the same weights, new head included, and take the same rows in the same order at the same rates.
 Transformers also scores maxtrn's export. The exit status is 1 if the two are more than a point apart.
 """
@@ -81,8 +82,8 @@ def accuracy(model: Any, tokenizer: Any, test: Rows, length: int) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    defaults = {"model": "google-bert/bert-base-uncased", "steps": 120, "batch-size": 16, "seq-len": 20}
-    for name, default in {**defaults, "lr": 1e-4, "dropout": 0.0, "test-rows": 1000}.items():
+    defaults = {"model": "sentence-transformers/all-MiniLM-L6-v2", "steps": 500, "batch-size": 16, "seq-len": 20}
+    for name, default in {**defaults, "lr": 2e-4, "dropout": 0.0, "test-rows": 2000}.items():
         parser.add_argument(f"--{name}", type=type(default), default=default, help=f"default: {default}")
     options = parser.parse_args()
     with DATA.open(newline="", encoding="utf-8") as file:

@@ -27,7 +27,13 @@ def test_run_directory_has_the_fixed_files(straight):
     assert summary["train_seconds"] == pytest.approx(sum(row["step_seconds"] for row in rows))
     assert json.loads((folder / "config.json").read_text())["model"]["vocab_size"] == 258
     log = (folder / "train.log").read_text()
-    for words in ("1 x cpu", "fsdp=1", "14,480 parameters", "attention=xla, loss=xla, norm=xla", "step 12/12  loss"):
+    for words in (
+        "1 x cpu",
+        "fsdp=1",
+        "14,480 parameters",
+        "attention=xla, loss=xla, mlp=xla, norm=xla",
+        "step 12/12  loss",
+    ):
         assert words in log
 
 
