@@ -140,7 +140,8 @@ class Checkpoint:
         try:
             spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": files, "path": name}}
             array = tensorstore.open({**spec, "fill_missing_data_reads": False}, open=True, read=True).result()
-            result, size = np.empty(array[index].shape, array.dtype.numpy_dtype), array.chunk_layout.read_chunk.shape
+            result = np.empty(array[index].shape, array.dtype.numpy_dtype)
+            size: Any = array.chunk_layout.read_chunk.shape
             chunks = itertools.product(*map(_by_chunk, index, size))
             # A few at a time. Asked for at once, all would be in memory twice more, packed and unpacked.
             while reads := [(chunk, array[chunk].read()) for chunk in itertools.islice(chunks, _CHUNKS_AT_ONCE)]:
