@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from maxtrn.config.fields import check_value
 from maxtrn.config.imports import import_parts
 from maxtrn.config.presets import check_length, fill_sizes
-from maxtrn.config.schema import FIELDS, SECTIONS, Config
+from maxtrn.config.schema import FIELDS, ROW_FIELDS, SECTIONS, Config
 from maxtrn.errors import InputError, suggest
 from maxtrn.registry import KERNELS
 
@@ -92,6 +92,13 @@ def _check_together(config: Config) -> None:
     check_length(config.model, data.seq_len, "data.seq_len")
     if config.model.labels and config.train.objective != "classify":
         raise InputError("model.labels makes the model a classifier. Set train.objective=classify, or unset it.")
+    for name, column in data.fields.items():
+        if name not in ROW_FIELDS:
+            raise InputError(f"data.fields maps our names to your columns, and {name!r} is not ours. {suggest(name, ROW_FIELDS)}")
+        if not isinstance(column, str) or not column:
+            raise InputError(f"data.fields.{name} must be the name of a column, not {column!r}.")
+    if config.train.reference == "base" and not config.lora.rank:
+        raise InputError("train.reference=base needs adapters to leave out. Set lora.rank, or train.reference=live.")
     try:
         b"text".decode(data.encoding, "replace")
     except (LookupError, ValueError):

@@ -15,6 +15,9 @@ from maxtrn.registry import OBJECTIVES, OPTIMIZERS, SCHEDULES
 
 FIXED, LEARNING, BY_CONTENT = Resume.FIXED, Resume.LEARNING, Resume.BY_CONTENT
 SYNTHETIC = "synthetic"
+PAIRED = ("dpo", "orpo")  # The objectives that read preference pairs.
+TUNING = ("sft", *PAIRED)  # Those that read prompts and replies.
+ROW_FIELDS = ("messages", "system", "prompt", "context", "completion", "chosen", "rejected", "tools")
 
 
 @dataclass(frozen=True)
@@ -124,6 +127,14 @@ class DataConfig:
     text_field: str | None = setting(None, "The column to train on. Unset: `text`, else `input_ids`.", BY_CONTENT)
     pair_field: str | None = setting(None, "For `classify`: the column of a pair's second text.", BY_CONTENT)
     label_field: str | None = setting(None, "For `classify`: the column of the class.", BY_CONTENT)
+    fields: Options = setting(
+        {}, "For `sft`, `dpo` and `orpo`: the columns, if they have no [usual names](finetuning.md#data).", BY_CONTENT
+    )
+    chat_template: PathName = setting(
+        "auto", "`auto`: the tokenizer's, else a default. `none`: plain strings take none. Or a Jinja file.", BY_CONTENT
+    )
+    skip_bad_rows: bool = setting(False, "Count and leave out dialogues that have a fault, and do not stop.", BY_CONTENT)
+    pack: bool = setting(True, "Fit several dialogues or pairs in a row, or else give each its own.", FIXED)
     mask_rate: float = setting(0.15, "For `mlm`: the share of the tokens to predict.", LEARNING, above=0, below=1)
     tokenizer: PathName = setting(
         "bytes",
@@ -150,7 +161,16 @@ class TrainConfig:
     """The loop."""
 
     objective: str = setting("lm", "What is minimised.", FIXED, choices=OBJECTIVES)
-    steps: int = setting(300, "Optimizer steps. Raise it to extend a finished run.", LEARNING, least=1, below=2**31)
+    steps: int | None = setting(
+        300, "Optimizer steps. Raise it to extend a finished run. Unset: one epoch.", LEARNING, least=1, below=2**31
+    )
+    epochs: float | None = setting(None, "Passes over the data, rounded up to whole steps. It replaces `steps`.", LEARNING, above=0)
+    reference: str = setting(
+        "live",
+        "For `dpo`: the starting model, run at each step or `precomputed`; or the LoRA `base` with no adapter.",
+        FIXED,
+        choices=("live", "precomputed", "base"),
+    )
     precision: str = setting(
         "auto",
         "See [precision](parallelism.md#precision). `auto`: bf16 where the hardware has it, else fp32.",
@@ -172,7 +192,7 @@ class TrainConfig:
     tensorboard: bool = setting(True, "Write curves to `tensorboard/`.")
     sample_prompt: str = setting("", "Start of the sample that `maxtrn train` prints at the end.")
     sample_tokens: int = setting(120, "Length of that sample. 0: none.", least=0)
-    options: Options = setting({}, "Keyword arguments for a registered objective.", LEARNING)
+    options: Options = setting({}, "Keyword arguments for the objective, such as [DPO's](finetuning.md#dpo-and-orpo).", LEARNING)
 
 
 @dataclass(frozen=True)
@@ -230,6 +250,25 @@ class MeshConfig:
 
 
 @dataclass(frozen=True)
+class LoraConfig:
+    """Low-rank adapters, trained in place of the weights. An adapter in `model.init_from` brings its own."""
+
+    rank: int = setting(0, "Rank of each adapter. 0: none, and all the weights are trained.", FIXED, least=0, below=2**16)
+    alpha: float | None = setting(None, "An adapter counts `alpha / rank` times. Unset: `2 * rank`.", FIXED, above=0)
+    targets: Names = setting((), "The layers, by our names or Transformers'. None: every `Linear` in the blocks.", FIXED)
+    dropout: float = setting(0.0, "Dropout of an adapter's input.", LEARNING, least=0, below=1)
+    rslora: bool = setting(False, "Divide `alpha` by the square root of the rank instead.", FIXED)
+    base_precision: str = setting(
+        "auto", "The type of the frozen matrices. `auto`: fp32 if the run is, else bf16.", LEARNING, choices=("auto", "fp32", "bf16")
+    )
+    base: PathName | None = setting(None, "Where the frozen weights are now, if not where the adapter or the run says.")
+
+    @property
+    def scale(self) -> float:
+        return (self.alpha or 2 * self.rank) / (self.rank**0.5 if self.rslora else self.rank)
+
+
+@dataclass(frozen=True)
 class CheckpointConfig:
     """When to save. A run is also saved when it ends or is stopped."""
 
@@ -263,10 +302,16 @@ class Config:
     mesh: MeshConfig
     checkpoint: CheckpointConfig
     kernels: KernelsConfig
+    lora: LoraConfig = LoraConfig()
 
     def to_dict(self) -> dict[str, Any]:
         """The nested form that `config.json` holds."""
         return json.loads(json.dumps(dataclasses.asdict(self)))
+
+    @property
+    def steps(self) -> int:
+        """`train.steps`. Where the data decides them, they count as 1 until it has been read."""
+        return self.train.steps or 1
 
     def replace(self, section: str, **values: Any) -> "Config":
         return dataclasses.replace(self, **{section: dataclasses.replace(getattr(self, section), **values)})

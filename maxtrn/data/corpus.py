@@ -7,7 +7,7 @@ from typing import Any
 
 from maxtrn.config.checking import bpe_size
 from maxtrn.config.fields import DataSpec
-from maxtrn.config.schema import SYNTHETIC, Config, DataConfig
+from maxtrn.config.schema import PAIRED, SYNTHETIC, TUNING, Config, DataConfig
 from maxtrn.data.bpe import corpus_bpe
 from maxtrn.data.cache import cached_tokens
 from maxtrn.data.examples import Examples
@@ -17,6 +17,8 @@ from maxtrn.data.token_file import TokenFile
 from maxtrn.data.token_stream import FileStream, Stream, SyntheticStream, hold_out
 from maxtrn.data.tokenizer import ByteTokenizer, Tokenizer
 from maxtrn.data.tokenizer_files import read_tokenizer
+from maxtrn.data.replies import Chat
+from maxtrn.data.tuning import as_text, cached_dialogues
 from maxtrn.errors import InputError, listing
 from maxtrn.logs import log
 
@@ -38,9 +40,13 @@ class Part:
 
     name: str
     weight: float
-    stream: Any  # A `Stream` of documents to pack, or `Examples` that each have a row.
+    stream: Any  # A `Stream` of documents to pack, or `Examples`.
     files: Sequence[TokenFile]
     masked: bool = False
+
+    @property
+    def has_replies(self) -> bool:
+        return isinstance(self.stream, Examples) and not self.stream.labels
 
     @property
     def size(self) -> str:
@@ -123,6 +129,8 @@ def _named_tokenizer(whole: Config, train: Sequence[Input], valid: Sequence[Inpu
             f"data.tokenizer={config.tokenizer} has no text to train on. "
             f"With {SYNTHETIC} data, set model.vocab_size={size}."
         )
+    if whole.train.objective in TUNING:
+        sources = [as_text(source, config, whole.train.objective) for source in sources]
     return corpus_bpe(sources, size, cache_folder(config))
 
 
@@ -133,11 +141,13 @@ def _tokenise(sources: Sequence[Source], tokenizer: Tokenizer, config: DataConfi
         if due := len(sources) <= 10 or time.monotonic() - announced > 5:
             announced = time.monotonic()
         line = f"Tokenising {source.name}" + (f" ({number} of {len(sources)})" if len(sources) > 1 else "")
-        if objective == "classify":
+        if objective in TUNING:
+            files.append(cached_dialogues(source, tokenizer, config, objective, line if due else None))
+        elif objective == "classify":
             files.append(cached_examples(source, tokenizer, config, line if due else None))
         else:
             files.append(cached_tokens(source, tokenizer, cache_folder(config), line if due else None))
-    if count := sum(file.footer.truncated for file in files):
+    if objective not in TUNING and (count := sum(file.footer.truncated for file in files)):
         log.warning(f"Cut {count:,} example{'s' * (count > 1)} short, to fit data.seq_len={config.seq_len}.")
     if blank := [file for file in files if file.footer.blank_rows]:
         count = sum(file.footer.blank_rows for file in blank)
@@ -156,6 +166,8 @@ def read_parts(
 ) -> list[Part]:
     """The tokens of `inputs`, from the cache or put there now. With no `labels`, the classes are those found."""
     parts, tokenised = [], [_tokenise(part.sources, tokenizer, config, objective) for part in inputs]
+    if objective in TUNING and not all(tokenised):
+        raise InputError(f"{SYNTHETIC} data has no replies. Give a file of prompts and their replies.")
     if objective == "classify" and inputs:
         if not all(tokenised):
             raise InputError(f"{SYNTHETIC} data has no classes. Give a table of texts and their labels.")
@@ -173,8 +185,9 @@ def read_parts(
                     f"vocabulary of {vocab_size}. Set data.tokenizer to the one that made the ids, "
                     "or raise model.vocab_size."
                 )
-        if objective == "classify":
-            examples = Examples.of(files, [class_numbers(file, labels) for file in files], tuple(labels))
+        if objective == "classify" or objective in TUNING:
+            classes = [class_numbers(file, labels) for file in files]
+            examples = Examples.of(files, classes, tuple(labels), objective in PAIRED)
             parts.append(Part(part.name, part.weight, examples, files))
             continue
         stream: Stream = FileStream(files) if files else SyntheticStream(vocab_size)
@@ -189,6 +202,8 @@ def prepare(
 ) -> Corpus:
     """The corpus of `config`. Rows given here replace `data.train` and `data.valid`."""
     data, objective, labels = config.data, config.train.objective, config.model.labels or ()
+    if objective in TUNING and data.train == "stdlib" and train_rows is None:
+        raise InputError(f"train.objective={objective} needs your own prompts and replies. Set data.train=FILE.")
     inputs = _splits(data, train_rows, valid_rows)
     tokenizer = _tokenizer(config, *inputs, tokenizer)
     vocab_size = config.model.vocab_size or tokenizer.size
@@ -200,6 +215,8 @@ def prepare(
             head, tail = _hold_out(part, data)
             train[index] = dataclasses.replace(part, stream=head)
             valid.append(dataclasses.replace(part, stream=tail))
+    if any(file.footer.templated for part in train for file in part.files):
+        tokenizer = Chat(tokenizer, data.chat_template).tokenizer()
     return Corpus(tokenizer, vocab_size, train, valid, labels)
 
 

@@ -1,7 +1,6 @@
-"""Examples that each have a row to themselves.
+"""Examples, which unlike documents are never cut across rows.
 
-In the token cache an example is one document of uint32: its class's place in the footer's `labels`, and then
-its tokens, each with a mark in the top bit.
+In the token cache an example is one document of uint32: its label, and then its tokens, each with a mark in the top bit.
 """
 
 import dataclasses
@@ -17,8 +16,13 @@ _MARK = 31
 
 class Example(NamedTuple):
     tokens: np.ndarray
-    marks: np.ndarray  # 1 in a pair's second text.
-    label: int
+    marks: np.ndarray  # To classify: 1 in a pair's second text. Otherwise 1 in a reply.
+    label: int  # Its class's place in the footer's `labels`; of a preference pair, the chosen text's length; else 0.
+
+    def sides(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The tokens and marks of a dialogue, or of the chosen one and then the rejected."""
+        cuts = [self.label] if self.label else []
+        return list(zip(np.split(self.tokens, cuts), np.split(self.marks, cuts), strict=True))
 
     def stored(self) -> np.ndarray:
         return np.concatenate([[self.label], self.tokens | self.marks << _MARK]).astype("<u4")
@@ -33,11 +37,29 @@ class Examples:
     labels: tuple[str, ...]
     offsets: np.ndarray  # Of each file's first example, and the total.
     chosen: Sequence[int]
+    # Of preference pairs: the reference's log-probabilities `[all that the files hold, 2]`, once they are filled in.
+    scores: np.ndarray | None = None
 
     @classmethod
-    def of(cls, files: Sequence[TokenFile], classes: list[list[int]], labels: tuple[str, ...]) -> "Examples":
+    def of(
+        cls, files: Sequence[TokenFile], classes: list[list[int]], labels: tuple[str, ...], paired: bool = False
+    ) -> "Examples":
         offsets = np.cumsum([0, *(file.footer.documents for file in files)])
-        return cls(files, classes, labels, offsets, range(offsets[-1]))
+        scores = np.zeros((offsets[-1], 2), np.float32) if paired else None
+        return cls(files, classes, labels, offsets, range(offsets[-1]), scores)
+
+    @property
+    def paired(self) -> bool:
+        return self.scores is not None
+
+    def places(self, indexes: np.ndarray) -> np.ndarray:
+        """Where these examples are among all that the files hold."""
+        return indexes if isinstance(self.chosen, range) else np.asarray(self.chosen)[indexes]
+
+    def lengths(self) -> np.ndarray:
+        """The count of each one's tokens."""
+        sizes = [np.diff(file.read(0, file.footer.tokens).starts, append=file.footer.tokens) for file in self.files]
+        return np.concatenate(sizes)[self.places(np.arange(len(self)))] - 1
 
     def __len__(self) -> int:
         return len(self.chosen)
@@ -58,7 +80,8 @@ class Examples:
     def _at(self, place: int) -> Example:
         file = int(self.offsets.searchsorted(place, "right")) - 1
         stored = self.files[file].document(place - self.offsets[file])
-        return Example(stored[1:] & ((1 << _MARK) - 1), stored[1:] >> _MARK, self.classes[file][stored[0]])
+        label = self.classes[file][stored[0]] if self.labels else int(stored[0])
+        return Example(stored[1:] & ((1 << _MARK) - 1), stored[1:] >> _MARK, label)
 
 
 @dataclasses.dataclass(frozen=True)

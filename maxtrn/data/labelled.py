@@ -86,7 +86,7 @@ def _tokenise(source: Source, tokenizer: Tokenizer, config: DataConfig, notes: F
             notes.truncated += bool(encoding.overflowing)
         if len(numbers) > MAX_CLASSES:
             raise InputError(f"{source.name} has over {MAX_CLASSES:,} classes. Set data.label_field to another column.")
-        yield Run(np.concatenate(stored), np.cumsum([0, *map(len, stored[:-1])], dtype="<i8"))
+        yield Run.of(stored)
     notes.labels = list(numbers)
 
 

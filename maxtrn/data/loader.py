@@ -7,6 +7,7 @@ import grain
 import numpy as np
 
 from maxtrn.config.schema import DataConfig
+from maxtrn.data.best_fit import ReplyRows
 from maxtrn.data.corpus import Corpus, Part
 from maxtrn.data.examples import ExampleRows, Examples
 from maxtrn.data.masking import Masker
@@ -14,7 +15,9 @@ from maxtrn.data.packing import Batch, PackedRows, stack
 from maxtrn.data.tokenizer import Tokenizer
 
 
-def _rows_of(part: Part, tokenizer: Tokenizer, config: DataConfig, weight: float = 1.0) -> Any:
+def rows_of(part: Part, tokenizer: Tokenizer, config: DataConfig, weight: float = 1.0) -> Any:
+    if part.has_replies:
+        return ReplyRows(part.stream, tokenizer, config.seq_len, config.pack, weight)
     if isinstance(part.stream, Examples):
         return ExampleRows(part.stream, config.seq_len, weight)
     return PackedRows(part, tokenizer, config.seq_len, config.attend_across_documents, weight)
@@ -29,7 +32,7 @@ class TrainingData:
     def __init__(self, corpus: Corpus, config: DataConfig, seed: int, own_rows: Sequence[int] | None = None) -> None:
         """Of each batch, only `own_rows` are read; by default, all."""
         self._config, self._own_rows = config, own_rows or range(config.batch_size)
-        parts = [_rows_of(part, corpus.tokenizer, config) for part in corpus.train]
+        parts = [rows_of(part, corpus.tokenizer, config) for part in corpus.train]
         # grain seeds an epoch with seed + epoch, so neighbouring seeds would share their orders.
         seeds = np.random.SeedSequence(seed).generate_state(len(parts)).tolist()
         shuffled = [
@@ -46,7 +49,7 @@ class TrainingData:
         self.rows_per_epoch = sum(map(len, parts))
 
     def batch(self, first_row: int) -> Batch:
-        """`[rows, seq_len]` arrays, as `PackedRows` or `ExampleRows` names them."""
+        """`[rows, seq_len]` arrays, as `PackedRows`, `ExampleRows` or `ReplyRows` names them."""
         return stack([self._rows[first_row + row] for row in self._own_rows])
 
     def batches(self, first_row: int) -> grain.DatasetIterator:
@@ -64,7 +67,7 @@ def validation_batches(
     tokens, weights = sum(len(part.stream) for part in parts), sum(part.weight for part in parts)
     for part in parts:
         weight = part.weight / weights * tokens / len(part.stream)
-        source = _rows_of(part, tokenizer, config, weight)
+        source = rows_of(part, tokenizer, config, weight)
         mask = Masker(tokenizer, config.mask_rate, weight) if part.masked else None
         for start in range(0, len(source), rows):
             indexes = [start + row for row in own_rows or range(rows)]

@@ -5,6 +5,8 @@ import functools
 
 import numpy as np
 
+from maxtrn.config.schema import PAIRED
+from maxtrn.data.best_fit import pairs_in_a_row
 from maxtrn.data.corpus import Part
 from maxtrn.data.tokenizer import Tokenizer
 
@@ -65,6 +67,10 @@ class PackedRows:
 
 def batch_shapes(objective: str, rows: int, seq_len: int) -> dict[str, tuple[tuple[int, ...], type]]:
     """The shape and type of each array of a batch."""
+    if objective in PAIRED:
+        pairs = pairs_in_a_row(seq_len)
+        by_token = dict.fromkeys(("tokens", "targets", "segments", "positions", "replies"), ((rows, seq_len), np.int32))
+        return {**by_token, "weights": ((rows, pairs), np.float32), "reference": ((rows, pairs, 2), np.float32)}
     if objective != "classify":
         return {name: ((rows, seq_len), dtype) for name, dtype in BATCH_DTYPES.items()}
     by_token = dict.fromkeys(("tokens", "segments", "positions", "types"), ((rows, seq_len), np.int32))
@@ -72,4 +78,5 @@ def batch_shapes(objective: str, rows: int, seq_len: int) -> dict[str, tuple[tup
 
 
 def stack(rows: list[Batch]) -> Batch:
-    return {name: np.stack([row[name] for row in rows], dtype=BATCH_DTYPES.get(name, np.int32)) for name in rows[0]}
+    kinds = {name: np.float32 if name in ("weights", "reference") else np.int32 for name in rows[0]}
+    return {name: np.stack([row[name] for row in rows], dtype=kind) for name, kind in kinds.items()}

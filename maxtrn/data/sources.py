@@ -83,15 +83,22 @@ def _of_rows(make: Callable[[], Any], name: str, config: DataConfig) -> Source:
 
 def _identify_file(path: Path, config: DataConfig) -> str:
     """By content, so that a copy on another machine finds the same cache entry."""
+    digest = file_digest(path, cache_folder(config))
+    return fingerprint(digest, format_of(path, config), config.encoding, config.text_field)
+
+
+def file_digest(path: Path, memos: Path) -> str:
+    """Its SHA-256. That of a large file is kept in the folder `memos` for as long as the file is not touched."""
     with reading(path):
         stat = path.stat()
         seen = fingerprint(str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
-        memo = cache_folder(config) / f"{seen}.sha256"
+        memo = memos / f"{seen}.sha256"
         digest = memo.read_text() if stat.st_size >= _REMEMBER_FROM and memo.exists() else ""
         if len(digest) != 64:
             with path.open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
             if stat.st_size >= _REMEMBER_FROM:
                 with contextlib.suppress(OSError):  # A prepared cache may be read-only.
+                    memos.mkdir(parents=True, exist_ok=True)
                     write_text(memo, digest)
-    return fingerprint(digest, format_of(path, config), config.encoding, config.text_field)
+    return digest

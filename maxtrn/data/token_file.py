@@ -13,7 +13,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,10 @@ class Run(NamedTuple):
 
     tokens: np.ndarray
     starts: np.ndarray
+
+    @classmethod
+    def of(cls, documents: list[np.ndarray]) -> "Run":
+        return cls(np.concatenate(documents), np.cumsum([0, *map(len, documents[:-1])], dtype="<i8"))
 
 
 @dataclasses.dataclass
@@ -39,6 +43,11 @@ class Footer:
     digest: str = ""  # Of the tokens and starts: equal text gives an equal digest, whatever its file.
     truncated: int = 0  # Examples that were cut to fit a row.
     labels: list[str] = dataclasses.field(default_factory=list)  # The classes that the examples' numbers stand for.
+    # Of dialogues: the columns that were read; how many went through a chat template; and for each reason that
+    # rows were left out, their count and the first one's line.
+    read_as: str = ""
+    templated: int = 0
+    dropped: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def starts_at(self) -> int:

@@ -1,6 +1,7 @@
 """Text to token ids and back."""
 
 import abc
+import copy
 import dataclasses
 import functools
 import json
@@ -100,6 +101,12 @@ class Tokenizer(abc.ABC):
         """The id of `mask_token` or `pad_token`, if it has one."""
         return special_id(self.framing, self.conventions.config, key)
 
+    def under(self, conventions: Conventions) -> "Tokenizer":
+        """A copy with other conventions."""
+        other = copy.copy(self)
+        other.conventions = conventions
+        return other
+
     def with_mask(self) -> "Tokenizer":
         """Itself if it has a mask token, and else a copy with one after its last."""
         if self.special("mask_token") is not None:
@@ -120,7 +127,7 @@ class Tokenizer(abc.ABC):
     @staticmethod
     def restore(definition: dict[str, Any] | None, bos: int, eos: int, conventions: Conventions) -> "Tokenizer":
         if definition is None:
-            return ByteTokenizer()
+            return ByteTokenizer().under(conventions)
         tokenizer = SubwordTokenizer(tokenizers.Tokenizer.from_str(json.dumps(definition)), bos, eos, conventions)
         # Another release of the library may write it out differently, which would orphan the token cache.
         tokenizer.definition = definition

@@ -85,7 +85,7 @@ class Loop:
         return bool(self.signal)
 
     def _finished(self) -> bool:
-        return self._run.progress.stopped or self._run.progress.step >= self._config.train.steps
+        return self._run.progress.stopped or self._run.progress.step >= self._config.steps
 
     @contextlib.contextmanager
     def _session(self) -> Iterator[None]:

@@ -79,9 +79,9 @@ class ProgressDisplay(Callback):
     def on_fit_start(self, trainer: "Trainer") -> None:
         self._recent.clear()
         if _in_notebook():
-            self._bar = _NotebookBar(trainer.config.train.steps)
+            self._bar = _NotebookBar(trainer.config.steps)
         elif sys.stderr.isatty():
-            self._bar = _TerminalBar(trainer.config.train.steps)
+            self._bar = _TerminalBar(trainer.config.steps)
 
     def on_step_end(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
         self._recent.append(dict(metrics))
@@ -104,7 +104,7 @@ class ProgressDisplay(Callback):
             bar.close()
 
     def _text(self, trainer: "Trainer") -> str:
-        last, steps = self._recent[-1], trainer.config.train.steps
+        last, steps = self._recent[-1], trainer.config.steps
         seconds = statistics.median(metrics["step_seconds"] for metrics in self._recent)
         scale = last["step_seconds"] / seconds
         mfu = "n/a" if last["mfu"] is None else f"{last['mfu'] * scale:.1%}"

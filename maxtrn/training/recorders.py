@@ -48,7 +48,7 @@ class Profile(Callback):
         self._tracing = False
 
     def on_fit_start(self, trainer: "Trainer") -> None:
-        if not any(trainer.step < step <= trainer.config.train.steps for step in self._window(trainer)):
+        if not any(trainer.step < step <= trainer.config.steps for step in self._window(trainer)):
             log.warning("The steps still to run are outside the profiler's window. Change train.profile_start.")
 
     def on_step_start(self, trainer: "Trainer", batch: dict[str, Any]) -> None:

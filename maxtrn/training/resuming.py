@@ -101,9 +101,9 @@ def check_resumable(
         raise refuse("was trained with another model, data or settings", refused, "Undo the change to resume it")
     redefined = _redefined(checkpoint.metadata.get("code", {}), code)
     stopped = checkpoint.metadata["progress"].get("stopped") and "train.steps" not in changes
-    if (learning := of_kind(Resume.LEARNING) + redefined) and (stopped or config.train.steps <= checkpoint.step):
+    if (learning := of_kind(Resume.LEARNING) + redefined) and (stopped or config.steps <= checkpoint.step):
         why = f"has already trained {checkpoint.step:,} steps, so no step is left for these changes"
         raise refuse(
-            why, learning, f"Raise train.steps above {max(checkpoint.step, config.train.steps):,} to extend it"
+            why, learning, f"Raise train.steps above {max(checkpoint.step, config.steps):,} to extend it"
         )
     return [*changes.values(), *redefined]

@@ -39,7 +39,7 @@ def already_finished(trainer: "Trainer", changes: Sequence[str]) -> str:
 def opening(trainer: "Trainer", changes: Sequence[str]) -> str:
     config, layout, setup, corpus = trainer.config, trainer.layout, trainer.setup, trainer.corpus
     model, data, optimizer = config.model, config.data, config.optimizer
-    epochs = config.train.steps * data.batch_size / trainer.data.rows_per_epoch
+    epochs = config.steps * data.batch_size / trainer.data.rows_per_epoch
     count = setup.split.accumulation * setup.split.microbatches
     micro = f" in {count} micro-batches" if count > 1 else ""
     spread = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
@@ -57,7 +57,7 @@ def opening(trainer: "Trainer", changes: Sequence[str]) -> str:
         "kernels": ", ".join(filter(None, [thinned, str(trainer.kernels)])) or "none dispatched",
         "train": f"{_tokens(corpus.train)}, tokenizer {data.tokenizer}",
         "valid": held_out + _tokens(corpus.valid) or "none",
-        "steps": f"{config.train.steps:,} of {data.batch_size} x {data.seq_len} tokens{micro}, {epochs:.2f} epochs",
+        "steps": f"{config.steps:,} of {data.batch_size} x {data.seq_len} tokens{micro}, {epochs:.2f} epochs",
         "optimizer": f"{optimizer.name}, peak rate {optimizer.lr:g}, {optimizer.schedule} schedule",
     }
     resuming = [f"Resuming from step {trainer.step:,}.{_changed(changes)}"] if trainer.step else []

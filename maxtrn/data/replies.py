@@ -1,0 +1,200 @@
+"""A dialogue as token ids, with its replies marked."""
+
+import dataclasses
+import functools
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maxtrn.data.chat import chat_template, render_chat
+from maxtrn.data.dialogues import Dialogue
+from maxtrn.data.records import Piece, check_text
+from maxtrn.data.streams import open_text
+from maxtrn.data.tokenizer import Tokenizer
+from maxtrn.data.turns import BadRow, Message
+from maxtrn.errors import InputError
+
+# It needs no token that a base model lacks.
+DEFAULT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}{{ '<|' + message.role + '|>\\n' + message.content }}"
+    "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
+)
+_STAND_IN = "\U0010fffd"  # A private character, in place of a reply.
+_CHARS_A_TOKEN = 256  # No token is longer, so the rest of a long text need not be tokenised only to be cut.
+_ASK, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}
+
+Marked = tuple[np.ndarray, np.ndarray]  # Token ids, and 1 for each that is learned.
+
+
+class Chat:
+    """A tokenizer with the template that `data.chat_template`, here `setting`, picks."""
+
+    def __init__(self, tokenizer: Tokenizer, setting: str) -> None:
+        config = dict(tokenizer.conventions.config)
+        if setting not in ("auto", "none"):
+            with open_text(_template_file(setting), "utf-8") as file:
+                config["chat_template"] = file.read()
+        self.templates_strings = setting != "none" and bool(config.get("chat_template"))
+        self.template_name = setting if setting not in ("auto", "none") else "the tokenizer's template"
+        if not config.get("chat_template"):
+            config["chat_template"], self.template_name = DEFAULT_TEMPLATE, "the default template"
+        for key, index in (("bos_token", tokenizer.bos), ("eos_token", tokenizer.eos)):
+            if not config.get(key) and (key == "eos_token" or not tokenizer.conventions.published):
+                config[key] = tokenizer.framing.id_to_token(index)
+        self._tokenizer = tokenizer.under(dataclasses.replace(tokenizer.conventions, config=config))
+        self._inner = tokenizer.framing
+        added = self._inner.get_added_tokens_decoder()
+        self._special = {index: token.content for index, token in added.items() if token.special or index == tokenizer.eos}
+        self._start = [tokenizer.bos] if self._inner.encode("").ids[:1] == [tokenizer.bos] else []
+
+    @property
+    def identity(self) -> Any:
+        """All but the vocabulary that the ids depend on."""
+        config = self._tokenizer.conventions.config
+        return self.templates_strings, self._start, {key: config[key] for key in config if key.endswith(("_token", "_template"))}
+
+    def tokenizer(self) -> Tokenizer:
+        """The tokenizer that a model tuned on chats keeps: it has the template, and stops at the end of a turn."""
+        tokenizer = self._tokenizer
+        ids, marks = self.encode(Dialogue([_ASK], [[_ANSWER]], "chat", None, "A trial chat"), 4096)[0][0]
+        generation, last = dict(tokenizer.conventions.generation), int(ids[marks > 0][-1])
+        ends = np.ravel(generation.get("eos_token_id") or []).tolist()
+        if last != tokenizer.eos and last not in ends:
+            generation["eos_token_id"] = [*(ends or [tokenizer.eos]), last]
+        return tokenizer.under(dataclasses.replace(tokenizer.conventions, generation=generation))
+
+    def encode(self, dialogue: Dialogue, most: int) -> tuple[list[Marked], bool]:
+        """Each way that `dialogue` ends, with its prompt, whole or over `most` tokens; and whether it was templated."""
+        start = "".join(turn["content"] for turn in dialogue.prompt)
+        is_raw = dialogue.form == "raw" or (
+            # A prompt that has special tokens has been through a template already.
+            dialogue.form == "strings" and (not self.templates_strings or any(text in start for text in self._special.values()))
+        )
+        found = []
+        for ending in dialogue.endings:
+            try:
+                if is_raw:
+                    text = start + ending[0]["content"]
+                    spans = [(len(start), len(text))]
+                else:
+                    text, spans = self._render([*({**turn, "weight": 0} for turn in dialogue.prompt), *ending], dialogue.tools)
+            except InputError as error:
+                fault = str(error).rstrip(".").replace("The", "the", 1)
+                raise BadRow(dialogue.where, "turns that the template refuses", fault, "Correct the row, set data.chat_template") from None
+            found.append(self._mark(check_text(Piece(text, dialogue.where))[: most * _CHARS_A_TOKEN], spans, is_raw))
+        return found, not is_raw
+
+    def _render(self, messages: list[Message], tools: Any) -> tuple[str, list[tuple[int, int]]]:
+        """The text, and the characters of each reply.
+
+        A reply is what changes when it alone is replaced. That needs no markers in the template, and holds for
+        templates that write earlier turns differently from the last.
+        """
+        messages, tools = self._fitted(messages, tools)
+        render = functools.partial(render_chat, self._tokenizer, tools=tools)
+        text, spans = render(messages), []
+        replies = [at for at, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight") != 0]
+        for at in replies:
+            other = render([*messages[:at], {"role": "assistant", "content": _STAND_IN}, *messages[at + 1 :]])
+            if _STAND_IN not in other:
+                raise InputError("The chat template leaves a reply out")
+            start = _shared(text, other)
+            stop = len(text) - _shared(text[start:][::-1], other[start:][::-1])
+            # A template may put more before a reply than it does when it asks for one, such as an empty thought.
+            if at and at == replies[-1] and text[:start].startswith(asked := render(messages[:at], add_generation_prompt=True)):
+                start = len(asked) if asked != render(messages[:at]) else start
+            spans.append((start, stop))
+        return text, spans
+
+    def _fitted(self, messages: list[Message], tools: Any) -> tuple[list[Message], Any]:
+        """`messages` and `tools`, with what the template would drop or refuse written into the turns that it takes."""
+        takes, fitted = self._takes(tools is not None), []
+        if tools and not takes["tools"]:
+            offer = f"You can call these tools:\n<tools>\n{_lines(tools)}\n</tools>"
+            first = messages[0]["content"] + "\n\n" if messages[0]["role"] == "system" else None
+            messages, tools = [{"role": "system", "content": (first or "") + offer}, *messages[first is not None :]], None
+        for turn in messages:
+            if "tool_calls" in turn and not (takes["calls"] and (takes["text with calls"] or not turn["content"].strip())):
+                calls = [f"<tool_call>\n{_lines([call['function']])}\n</tool_call>" for call in turn["tool_calls"]]
+                turn = {key: value for key, value in turn.items() if key != "tool_calls"}
+                turn["content"] = "\n".join(filter(None, [turn["content"], *calls]))
+            if turn["role"] == "tool" and not takes["results"]:
+                turn = {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
+            if turn["role"] == "system" and not takes["system"]:
+                turn = {"role": "user", "content": turn["content"], "joins": True}
+            if fitted and fitted[-1].get("joins") and turn["role"] == "user":
+                turn = {**turn, "content": f"{fitted.pop()['content']}\n\n{turn['content']}"}
+            fitted.append(turn)
+        return fitted, tools
+
+    @functools.cache  # noqa: B019
+    def _takes(self, with_tools: bool) -> dict[str, bool]:
+        """Which kinds of content the template writes out, by trial."""
+        word, template = "trial_word", chat_template(self._tokenizer, with_tools)
+        schema = {"name": word, "description": "-", "parameters": {"type": "object", "properties": {}}}
+
+        def calling(name: str, content: str = "") -> Message:
+            call = {"type": "function", "function": {"name": name, "arguments": {}}}
+            return {"role": "assistant", "content": content, "tool_calls": [call]}
+
+        def writes(*messages: Message, tools: Any = None) -> bool:
+            try:
+                return word in render_chat(self._tokenizer, messages, tools=tools, template=template)
+            except InputError:
+                return False
+
+        return {
+            "system": writes({"role": "system", "content": word}, _ASK, _ANSWER),
+            "tools": writes(_ASK, _ANSWER, tools=[{"type": "function", "function": schema}]),
+            "calls": (calls := writes(_ASK, calling(word))),
+            "text with calls": writes(_ASK, calling("f", word)),
+            "results": writes(_ASK, calling("f") if calls else _ANSWER, {"role": "tool", "content": word}, _ANSWER),
+        }
+
+    def _mark(self, text: str, spans: list[tuple[int, int]], is_raw: bool) -> Marked:
+        encoding = self._inner.encode(text, add_special_tokens=False)
+        ids, (starts, stops) = encoding.ids, np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+        marks, is_ended = np.zeros(len(ids), np.int64), True
+        for start, stop in spans:
+            first, after = np.searchsorted(stops, start, "right"), np.searchsorted(starts, stop)
+            # The turn ends with the special token at the reply's end, but for any white space.
+            end = after - 1
+            while end > first and not text[starts[end] : stops[end]].strip():
+                end -= 1
+            if end < first or ids[end] not in self._special:
+                end = after
+                while end < len(ids) and not text[starts[end] : stops[end]].strip():
+                    end += 1
+            is_ended = end < len(ids) and ids[end] in self._special
+            marks[first : end + 1 if is_ended else after] = 1
+        # A model that has no end of turn to learn would never stop.
+        ending = [self._tokenizer.eos] * (not is_ended and not text[spans[-1][1] :].strip())
+        if ending:
+            marks[after:] = 1
+        # A template writes its own BOS, if the model is to have one.
+        opening = self._start if is_raw and ids[:1] != self._start else []
+        marks = np.concatenate([np.zeros(len(opening), np.int64), marks, np.ones(len(ending), np.int64)])
+        marks[:1] = 0  # Nothing comes before it to predict it from.
+        return np.array(opening + ids + ending, np.int64), marks
+
+
+def _template_file(setting: str) -> Path:
+    if not (path := Path(setting).expanduser()).is_file():
+        raise InputError(f"data.chat_template: {path} does not exist. Give auto, none, or a Jinja file.")
+    return path
+
+
+def _lines(values: list[Any]) -> str:
+    return "\n".join(json.dumps(value, ensure_ascii=False) for value in values)
+
+
+def _shared(first: str, second: str) -> int:
+    """The length of their common start."""
+    if min(len(first), len(second)) < 256:
+        return len(os.path.commonprefix([first, second]))
+    half = min(len(first), len(second)) // 2
+    return half + _shared(first[half:], second[half:]) if first[:half] == second[:half] else _shared(first[:half], second[:half])
