@@ -105,7 +105,10 @@ SOURCES = Registry("source", "data", stdlib=".stdlib:source_files")
 OBJECTIVES = Registry(
     "objective",
     "objectives",
-    lm=".lm:language_modelling", sft=".lm:language_modelling", dpo=".preference:dpo", orpo=".preference:orpo",
+    lm=".lm:language_modelling",
+    sft=".lm:language_modelling",
+    dpo=".preference:dpo",
+    orpo=".preference:orpo",
     mlm=".mlm:masked_language_modelling",
     classify=".classify:classification",
 )

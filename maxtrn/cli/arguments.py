@@ -47,6 +47,7 @@ def add_model(parser: argparse.ArgumentParser, name: str = "MODEL", more: tuple[
         "model", metavar=name, help="a run directory, a checkpoint, a Hugging Face folder or a hub name"
     )
     parser.add_argument("--precision", default="fp32", choices=("fp32", "bf16", *more), help="default: fp32")
+    parser.add_argument("--base", metavar="MODEL", help="where an adapter's base is now, if not where it says")
     parser.add_argument(
         "--import",
         dest="imports",
@@ -71,7 +72,7 @@ def read_model(arguments: argparse.Namespace, data_keys: tuple[str, ...] = ()) -
     import_parts(arguments.imports)
     from maxtrn.training.inference import load
 
-    return load(arguments.model, precision=arguments.precision, **given["mesh"]), given["data"]
+    return load(arguments.model, precision=arguments.precision, base=arguments.base, **given["mesh"]), given["data"]
 
 
 def at_least(least: int, kind: type = int) -> Callable[[str], Any]:

@@ -9,6 +9,7 @@ from maxtrn.config.imports import import_parts
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, "SOURCE", more=())
     parser.add_argument("destination", metavar="DEST", help="a new or empty folder")
+    parser.add_argument("--merge", action="store_true", help="write an adapter and its base as one whole model")
     parser.add_argument(
         "--shard-gb", metavar="GB", type=at_least(0, float), default=5.0, help="the size of each file; default: 5"
     )
@@ -21,5 +22,6 @@ def run(arguments: argparse.Namespace) -> None:
     import_parts(arguments.imports)
     from maxtrn.interop.export import convert
 
-    folder = convert(arguments.model, arguments.destination, precision=arguments.precision, shard_gb=arguments.shard_gb)
+    options = {name: getattr(arguments, name) for name in ("precision", "shard_gb", "merge", "base")}
+    folder = convert(arguments.model, arguments.destination, **options)
     print(printable(str(folder)))

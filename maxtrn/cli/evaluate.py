@@ -8,6 +8,7 @@ from maxtrn.files import to_json
 _DATA_KEYS = (
     *("text_field", "pair_field", "label_field", "format", "encoding"),
     *("cache_dir", "micro_batch_size", "attend_across_documents", "mask_rate"),
+    *("fields", "chat_template", "skip_bad_rows"),
 )
 
 
@@ -19,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seq-len", metavar="N", type=at_least(1), help="tokens in a row; default: the run's, or up to 2048"
     )
+    parser.add_argument("--reference", metavar="MODEL", help="for dpo; default: the run's own, or an adapter's base")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -26,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     model, settings = read_model(arguments, _DATA_KEYS)
     if arguments.seq_len:
         settings["seq_len"] = arguments.seq_len
-    scores = model.evaluate(arguments.data, objective=arguments.objective, **settings)
+    scores = model.evaluate(arguments.data, objective=arguments.objective, reference=arguments.reference, **settings)
     if arguments.json:
         print(to_json(scores))
         return

@@ -1,9 +1,12 @@
 """`maxtrn prepare`."""
 
 import argparse
+import functools
 import itertools
 import json
+import operator
 import re
+from typing import Any
 
 from maxtrn.cli.arguments import add_config, at_least, read_config
 from maxtrn.errors import InputError
@@ -23,6 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shard", metavar="I/N", type=_shard, help="do only the I-th of N shares of the files, from 0")
 
 
+def _shown(tokenizer: Any, ids: Any, marks: Any) -> dict[str, Any]:
+    decode = functools.partial(tokenizer.framing.decode, skip_special_tokens=False)
+    runs = itertools.groupby(zip(marks.tolist(), ids.tolist(), strict=True), operator.itemgetter(0))
+    return {"text": decode(ids.tolist()), "supervised": [decode([at for _, at in run]) for mark, run in runs if mark]}
+
+
 def run(arguments: argparse.Namespace) -> None:
     if arguments.shard and arguments.show is not None:
         raise InputError("--show needs every file. Use it without --shard.")
@@ -30,6 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     from maxtrn.data.corpus import prepare, prepare_shard
     from maxtrn.data.sources import cache_folder
     from maxtrn.data.token_stream import FileStream, documents
+    from maxtrn.data.tuning import accounts
 
     tokenizer = None
     if config.model.init_from:  # Its family's file loads JAX, which `prepare` otherwise does without.
@@ -43,13 +53,19 @@ def run(arguments: argparse.Namespace) -> None:
         corpus = prepare(config, tokenizer=tokenizer)
         splits = (("train", corpus.train), ("valid", corpus.valid))
         lines = [f"{split}: {part.name}, {part.size}" for split, parts in splits for part in parts if part.files]
+        lines += [f"rows: {accounts(corpus.files, config.data.seq_len)}"] if corpus.train[0].has_replies else []
     report = "\n".join([*lines, f"Token cache: {cache_folder(config.data)}"])
     if arguments.show is None:
         print(report)
         return
     log.info(report)
+    examples = (example for part in corpus.train for example in part.stream.unsplit())
+    if corpus.train[0].has_replies:
+        for example in itertools.islice(examples, arguments.show):
+            chosen, *rejected = (_shown(corpus.tokenizer, *side) for side in example.sides())
+            print(json.dumps(chosen | ({"rejected": rejected[0]} if rejected else {})))
+        return
     if corpus.labels:
-        examples = (example for part in corpus.train for example in part.stream.unsplit())
         for tokens, _, label in itertools.islice(examples, arguments.show):
             text = corpus.tokenizer.framing.decode(tokens.tolist(), skip_special_tokens=False)
             print(json.dumps({"text": text, "supervised": [corpus.labels[label]]}))

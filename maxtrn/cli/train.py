@@ -27,11 +27,13 @@ def run(arguments: argparse.Namespace) -> int:
     # A model of random ids has no text to show.
     writes_text = trainer.setup.model.module_type.causal and not trainer.corpus.labels
     if train.sample_tokens and writes_text and any(part.files for part in trainer.corpus.train):
-        sample = trainer.generate(train.sample_prompt, train.sample_tokens, seed=config.run.seed)
+        is_chat = any(file.footer.templated for file in trainer.corpus.files)
+        prompt = [{"role": "user", "content": train.sample_prompt}] if is_chat else train.sample_prompt
+        sample = "\n" * is_chat + trainer.generate(prompt, train.sample_tokens, seed=config.run.seed)
     if not trainer.directory.writes:
         return 0
     figures = {"Training loss": result.loss, "Validation loss": result.val_loss, "Bits per byte": result.val_bpb}
-    figures |= {name: trainer.progress.validation.get(f"val_{name.lower()}") for name in ("Accuracy", "F1")}
+    figures |= {name: trainer.progress.validation.get(f"val_{name.lower()}") for name in ("Accuracy", "F1", "Margin")}
     for name, value in figures.items():
         if value is not None:
             print(f"{name}: {value:.4f}")

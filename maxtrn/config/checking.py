@@ -94,7 +94,9 @@ def _check_together(config: Config) -> None:
         raise InputError("model.labels makes the model a classifier. Set train.objective=classify, or unset it.")
     for name, column in data.fields.items():
         if name not in ROW_FIELDS:
-            raise InputError(f"data.fields maps our names to your columns, and {name!r} is not ours. {suggest(name, ROW_FIELDS)}")
+            raise InputError(
+                f"data.fields maps our names to your columns, and {name!r} is not ours. {suggest(name, ROW_FIELDS)}"
+            )
         if not isinstance(column, str) or not column:
             raise InputError(f"data.fields.{name} must be the name of a column, not {column!r}.")
     if config.train.reference == "base" and not config.lora.rank:

@@ -133,7 +133,9 @@ class DataConfig:
     chat_template: PathName = setting(
         "auto", "`auto`: the tokenizer's, else a default. `none`: plain strings take none. Or a Jinja file.", BY_CONTENT
     )
-    skip_bad_rows: bool = setting(False, "Count and leave out dialogues that have a fault, and do not stop.", BY_CONTENT)
+    skip_bad_rows: bool = setting(
+        False, "Count and leave out dialogues that have a fault, and do not stop.", BY_CONTENT
+    )
     pack: bool = setting(True, "Fit several dialogues or pairs in a row, or else give each its own.", FIXED)
     mask_rate: float = setting(0.15, "For `mlm`: the share of the tokens to predict.", LEARNING, above=0, below=1)
     tokenizer: PathName = setting(
@@ -164,7 +166,9 @@ class TrainConfig:
     steps: int | None = setting(
         300, "Optimizer steps. Raise it to extend a finished run. Unset: one epoch.", LEARNING, least=1, below=2**31
     )
-    epochs: float | None = setting(None, "Passes over the data, rounded up to whole steps. It replaces `steps`.", LEARNING, above=0)
+    epochs: float | None = setting(
+        None, "Passes over the data, rounded up to whole steps. It replaces `steps`.", LEARNING, above=0
+    )
     reference: str = setting(
         "live",
         "For `dpo`: the starting model, run at each step or `precomputed`; or the LoRA `base` with no adapter.",
@@ -192,7 +196,9 @@ class TrainConfig:
     tensorboard: bool = setting(True, "Write curves to `tensorboard/`.")
     sample_prompt: str = setting("", "Start of the sample that `maxtrn train` prints at the end.")
     sample_tokens: int = setting(120, "Length of that sample. 0: none.", least=0)
-    options: Options = setting({}, "Keyword arguments for the objective, such as [DPO's](finetuning.md#dpo-and-orpo).", LEARNING)
+    options: Options = setting(
+        {}, "Keyword arguments for the objective, such as [DPO's](finetuning.md#dpo-and-orpo).", LEARNING
+    )
 
 
 @dataclass(frozen=True)
@@ -253,13 +259,20 @@ class MeshConfig:
 class LoraConfig:
     """Low-rank adapters, trained in place of the weights. An adapter in `model.init_from` brings its own."""
 
-    rank: int = setting(0, "Rank of each adapter. 0: none, and all the weights are trained.", FIXED, least=0, below=2**16)
+    rank: int = setting(
+        0, "Rank of each adapter. 0: none, and all the weights are trained.", FIXED, least=0, below=2**16
+    )
     alpha: float | None = setting(None, "An adapter counts `alpha / rank` times. Unset: `2 * rank`.", FIXED, above=0)
-    targets: Names = setting((), "The layers, by our names or Transformers'. None: every `Linear` in the blocks.", FIXED)
+    targets: Names = setting(
+        (), "The layers, by our names or Transformers'. None: every `Linear` in the blocks.", FIXED
+    )
     dropout: float = setting(0.0, "Dropout of an adapter's input.", LEARNING, least=0, below=1)
     rslora: bool = setting(False, "Divide `alpha` by the square root of the rank instead.", FIXED)
     base_precision: str = setting(
-        "auto", "The type of the frozen matrices. `auto`: fp32 if the run is, else bf16.", LEARNING, choices=("auto", "fp32", "bf16")
+        "auto",
+        "The type of the frozen matrices. `auto`: fp32 if the run is, else bf16.",
+        LEARNING,
+        choices=("auto", "fp32", "bf16"),
     )
     base: PathName | None = setting(None, "Where the frozen weights are now, if not where the adapter or the run says.")
 

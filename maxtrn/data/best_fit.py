@@ -46,7 +46,11 @@ def _packed(examples: Examples, seq_len: int, pack: bool) -> tuple[np.ndarray, n
     most = pairs_in_a_row(seq_len) if examples.paired else seq_len
     rows = best_fit(lengths, seq_len, most) if pack else np.arange(len(lengths))
     counts = np.bincount(rows)
-    return np.argsort(rows, kind="stable"), np.concatenate([[0], counts.cumsum()]), lengths.sum() / len(counts) / seq_len
+    return (
+        np.argsort(rows, kind="stable"),
+        np.concatenate([[0], counts.cumsum()]),
+        lengths.sum() / len(counts) / seq_len,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +90,11 @@ class ReplyRows:
             positions[own], segments[own] = np.arange(len(ids) - 1), segment
         row = {"tokens": tokens, "targets": targets, "positions": positions, "segments": segments}
         if self.examples.scores is None:
-            return {**row, "weights": replies * np.float32(self.weight), "target_bytes": self.tokenizer.token_bytes[targets]}
+            return {
+                **row,
+                "weights": replies * np.float32(self.weight),
+                "target_bytes": self.tokenizer.token_bytes[targets],
+            }
         spare = pairs_in_a_row(self.seq_len) - len(members)
         scores = self.examples.scores[self.examples.places(members)]
         weights = np.pad(np.full(len(members), self.weight), (0, spare))

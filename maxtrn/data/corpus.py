@@ -12,12 +12,12 @@ from maxtrn.data.bpe import corpus_bpe
 from maxtrn.data.cache import cached_tokens
 from maxtrn.data.examples import Examples
 from maxtrn.data.labelled import cached_examples, class_numbers, classes_in
+from maxtrn.data.replies import Chat
 from maxtrn.data.sources import Source, cache_folder, find_sources, memory_source
 from maxtrn.data.token_file import TokenFile
 from maxtrn.data.token_stream import FileStream, Stream, SyntheticStream, hold_out
 from maxtrn.data.tokenizer import ByteTokenizer, Tokenizer
 from maxtrn.data.tokenizer_files import read_tokenizer
-from maxtrn.data.replies import Chat
 from maxtrn.data.tuning import as_text, cached_dialogues
 from maxtrn.errors import InputError, listing
 from maxtrn.logs import log
@@ -60,6 +60,11 @@ class Corpus:
     train: Sequence[Part]
     valid: Sequence[Part]
     labels: tuple[str, ...] = ()
+
+    @property
+    def files(self) -> list[TokenFile]:
+        """Each once, though it be split."""
+        return list(dict.fromkeys(file for part in (*self.train, *self.valid) for file in part.files))
 
     def identity(self) -> dict[str, Any]:
         """What a checkpoint keeps, to tell whether a later run has the same data."""

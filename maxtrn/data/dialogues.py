@@ -1,7 +1,6 @@
 """Recognising a row of fine-tuning data by its fields."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from maxtrn.config.schema import ROW_FIELDS
@@ -78,13 +77,21 @@ class Reader:
         """The column of each field that the row's layout has."""
         found: dict[str, Any] = {}
         # Joined data sets have nulls in each other's columns.
-        filled = Row(tuple(name for name, value in zip(row.names, row.values, strict=True) if plain(value) is not None), (), row.where)
+        filled = Row(
+            tuple(name for name, value in zip(row.names, row.values, strict=True) if plain(value) is not None),
+            (),
+            row.where,
+        )
         for key in sorted(ROW_FIELDS, key=lambda key: key not in self._fields):
             usual = tuple(name for name in _USUAL[key] if not _among(name, found.values(), row.where))
             wanted = self._fields.get(key) or usual
             if wanted and (place := filled.place(wanted, f"data.fields.{key}")) is not None:
                 found[key] = filled.names[place]
-            elif key in self._fields and row.place(wanted, f"data.fields.{key}") is None and key not in ("system", "context", "tools"):
+            elif (
+                key in self._fields
+                and row.place(wanted, f"data.fields.{key}") is None
+                and key not in ("system", "context", "tools")
+            ):
                 raise self._missing(row, self._fields[key])
         is_text = _among("text", [found.get("prompt")], row.where) and "prompt" not in self._fields
         if "messages" in found and not (found.keys() & {"chosen", "rejected"}):
@@ -92,7 +99,11 @@ class Reader:
         elif "messages" in found or found.keys() & {"chosen", "rejected"}:
             unused = {"completion", *(("prompt", "context") if "messages" in found or is_text else ())}
             found = {key: name for key, name in found.items() if key not in unused}
-        elif is_text and "completion" not in found and (place := row.place(_CLASSES, "data.fields.completion")) is not None:
+        elif (
+            is_text
+            and "completion" not in found
+            and (place := row.place(_CLASSES, "data.fields.completion")) is not None
+        ):
             found["completion"] = row.names[place]
         self._check_whole(row, found, is_text)
         return found
@@ -105,22 +116,34 @@ class Reader:
         elif not found.keys() & {"prompt", "completion"}:
             needed = ["messages" if "messages" in self._first or not self._first else "prompt"]
         else:
-            needed = ["prompt"] if is_text and not self._first.keys() & {"completion", "messages"} else ["prompt", "completion"]
+            needed = (
+                ["prompt"]
+                if is_text and not self._first.keys() & {"completion", "messages"}
+                else ["prompt", "completion"]
+            )
         for key in needed:
             if key not in found:
                 raise self._missing(row, self._first.get(key, key))
-        # Without its instruction an Alpaca row would pass for one of input and output, and a pair for one of whole texts.
+        # Without its prompt an Alpaca row would pass for one of input and output, and a pair for one of whole texts.
         first = self._first.get("prompt")
         if first is not None and "messages" not in found and found.get("prompt") != first:
-            is_stand_in = _among("input", [found.get("prompt")], row.where) and found.get("completion") == self._first.get("completion")
-            if is_stand_in or (is_text and "prompt" in found) or ("prompt" not in found and not holds_turns(_cell(row, found["chosen"]))):
+            is_stand_in = _among("input", [found.get("prompt")], row.where) and found.get(
+                "completion"
+            ) == self._first.get("completion")
+            if (
+                is_stand_in
+                or (is_text and "prompt" in found)
+                or ("prompt" not in found and not holds_turns(_cell(row, found["chosen"])))
+            ):
                 raise self._missing(row, first)
 
     def _missing(self, row: Row, name: Any) -> InputError:
         if row.place(str(name), "data.fields") is not None:
             return BadRow(row.where, "an empty field", f"{name!r} is empty")
         fix = "Correct or remove the row" if self._first else _FIX
-        return BadRow(row.where, "a missing field", f"there is no {name!r} field. Found: {listing(row.names) or 'none'}", fix)
+        return BadRow(
+            row.where, "a missing field", f"there is no {name!r} field. Found: {listing(row.names) or 'none'}", fix
+        )
 
     def _prompt(self, row: Row, cells: dict[str, Any], columns: dict[str, Any]) -> tuple[list[Message], str]:
         key = "messages" if "messages" in columns else "prompt"
@@ -134,6 +157,15 @@ class Reader:
         history = _history(_cell(row, "history"), row.where)
         is_instruction = history or _among("instruction", [columns[key]], row.where)
         return [*history, {"role": "user", "content": request}], "chat" if is_instruction else "strings"
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Of the start that the two have in common."""
+    same, most = 0, min(len(first), len(second))
+    while same < most:
+        middle = (same + most + 1) // 2
+        same, most = (middle, most) if first[same:middle] == second[same:middle] else (same, middle - 1)
+    return same
 
 
 def _among(name: str, columns: Any, where: str) -> bool:
@@ -150,18 +182,24 @@ def _history(value: Any, where: str) -> list[Message]:
     pairs = parsed(value, "'history'", where) if value else []
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         return read_turns(pairs, "'history'", where)
-    turns = [{"role": role, "content": text} for pair in pairs for role, text in zip(("user", "assistant"), pair, strict=True)]
+    turns = [
+        {"role": role, "content": text}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
     return read_turns(turns, "'history'", where)
 
 
-def _endings(prompt: list[Message], sides: dict[str, Any], form: str, where: str) -> tuple[list[Message], list[list[Message]], str]:
+def _endings(
+    prompt: list[Message], sides: dict[str, Any], form: str, where: str
+) -> tuple[list[Message], list[list[Message]], str]:
     if not any(map(holds_turns, sides.values())):
         texts = [text_of(value, repr(name), where) for name, value in sides.items()]
         if empty := [name for name, text in zip(sides, texts, strict=True) if not text.strip()]:
             raise BadRow(where, "an empty reply", f"the reply in {empty[0]!r} is empty")
         if not prompt and len(set(texts)) > 1:
             # The prompt is what the two share, up to the last whole word.
-            shared = os.path.commonprefix(texts)
+            shared = texts[0][: shared_length(*texts)]
             length = max(0, *map(shared.rfind, " \n"))
             prompt, texts = [{"role": "user", "content": shared[:length]}], [text[length:] for text in texts]
         return prompt, [[{"role": "assistant", "content": text}] for text in texts], form
@@ -171,7 +209,7 @@ def _endings(prompt: list[Message], sides: dict[str, Any], form: str, where: str
     ]
     if all(turns and turns[0]["role"] in ("system", "user") for turns in endings):
         # Whole conversations: any separate prompt only repeats their start.
-        length = min(len(os.path.commonprefix([list(map(repr, turns)) for turns in endings])), *(len(turns) - 1 for turns in endings))  # type: ignore[type-var]
+        length = shared_length(endings[0][:-1], endings[-1][:-1])
         prompt, endings = endings[0][:length], [turns[length:] for turns in endings]
     return prompt, endings, "chat"
 

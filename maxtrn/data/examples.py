@@ -1,6 +1,6 @@
 """Examples, which unlike documents are never cut across rows.
 
-In the token cache an example is one document of uint32: its label, and then its tokens, each with a mark in the top bit.
+In the token cache an example is one document of uint32: its label, then its tokens, each with a mark in the top bit.
 """
 
 import dataclasses

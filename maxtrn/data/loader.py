@@ -1,5 +1,6 @@
 """Batches, in an order that depends on the seed and the index alone."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from maxtrn.data.examples import ExampleRows, Examples
 from maxtrn.data.masking import Masker
 from maxtrn.data.packing import Batch, PackedRows, stack
 from maxtrn.data.tokenizer import Tokenizer
+from maxtrn.errors import InputError
 
 
 def rows_of(part: Part, tokenizer: Tokenizer, config: DataConfig, weight: float = 1.0) -> Any:
@@ -47,6 +49,15 @@ class TrainingData:
                 lambda index, row: mask(row, np.random.default_rng((seed, 1, index)))
             )
         self.rows_per_epoch = sum(map(len, parts))
+        # Of dialogues: the share of the rows' tokens that are not padding.
+        self.fill = sum(rows.fill * len(rows) for rows in parts if isinstance(rows, ReplyRows)) / self.rows_per_epoch
+
+    def steps_for(self, epochs: float) -> int:
+        """The last step is filled out with rows of the next epoch."""
+        steps = math.ceil(round(epochs * self.rows_per_epoch / self._config.batch_size, 9))
+        if steps >= 2**31:
+            raise InputError(f"train.epochs={epochs:g} is {steps:,} steps, and the limit is 2 ** 31. Lower it.")
+        return max(1, steps)
 
     def batch(self, first_row: int) -> Batch:
         """`[rows, seq_len]` arrays, as `PackedRows`, `ExampleRows` or `ReplyRows` names them."""

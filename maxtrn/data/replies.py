@@ -3,14 +3,13 @@
 import dataclasses
 import functools
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from maxtrn.data.chat import chat_template, render_chat
-from maxtrn.data.dialogues import Dialogue
+from maxtrn.data.dialogues import Dialogue, shared_length
 from maxtrn.data.records import Piece, check_text
 from maxtrn.data.streams import open_text
 from maxtrn.data.tokenizer import Tokenizer
@@ -48,14 +47,20 @@ class Chat:
         self._tokenizer = tokenizer.under(dataclasses.replace(tokenizer.conventions, config=config))
         self._inner = tokenizer.framing
         added = self._inner.get_added_tokens_decoder()
-        self._special = {index: token.content for index, token in added.items() if token.special or index == tokenizer.eos}
+        self._special = {
+            index: token.content for index, token in added.items() if token.special or index == tokenizer.eos
+        }
         self._start = [tokenizer.bos] if self._inner.encode("").ids[:1] == [tokenizer.bos] else []
 
     @property
     def identity(self) -> Any:
         """All but the vocabulary that the ids depend on."""
         config = self._tokenizer.conventions.config
-        return self.templates_strings, self._start, {key: config[key] for key in config if key.endswith(("_token", "_template"))}
+        return (
+            self.templates_strings,
+            self._start,
+            {key: config[key] for key in config if key.endswith(("_token", "_template"))},
+        )
 
     def tokenizer(self) -> Tokenizer:
         """The tokenizer that a model tuned on chats keeps: it has the template, and stops at the end of a turn."""
@@ -72,7 +77,8 @@ class Chat:
         start = "".join(turn["content"] for turn in dialogue.prompt)
         is_raw = dialogue.form == "raw" or (
             # A prompt that has special tokens has been through a template already.
-            dialogue.form == "strings" and (not self.templates_strings or any(text in start for text in self._special.values()))
+            dialogue.form == "strings"
+            and (not self.templates_strings or any(text in start for text in self._special.values()))
         )
         found = []
         for ending in dialogue.endings:
@@ -81,10 +87,14 @@ class Chat:
                     text = start + ending[0]["content"]
                     spans = [(len(start), len(text))]
                 else:
-                    text, spans = self._render([*({**turn, "weight": 0} for turn in dialogue.prompt), *ending], dialogue.tools)
+                    text, spans = self._render(
+                        [*({**turn, "weight": 0} for turn in dialogue.prompt), *ending], dialogue.tools
+                    )
             except InputError as error:
                 fault = str(error).rstrip(".").replace("The", "the", 1)
-                raise BadRow(dialogue.where, "turns that the template refuses", fault, "Correct the row, set data.chat_template") from None
+                raise BadRow(
+                    dialogue.where, "turns that the template refuses", fault, "Correct the row, set data.chat_template"
+                ) from None
             found.append(self._mark(check_text(Piece(text, dialogue.where))[: most * _CHARS_A_TOKEN], spans, is_raw))
         return found, not is_raw
 
@@ -102,10 +112,14 @@ class Chat:
             other = render([*messages[:at], {"role": "assistant", "content": _STAND_IN}, *messages[at + 1 :]])
             if _STAND_IN not in other:
                 raise InputError("The chat template leaves a reply out")
-            start = _shared(text, other)
-            stop = len(text) - _shared(text[start:][::-1], other[start:][::-1])
+            start = shared_length(text, other)
+            stop = len(text) - shared_length(text[start:][::-1], other[start:][::-1])
             # A template may put more before a reply than it does when it asks for one, such as an empty thought.
-            if at and at == replies[-1] and text[:start].startswith(asked := render(messages[:at], add_generation_prompt=True)):
+            if (
+                at
+                and at == replies[-1]
+                and text[:start].startswith(asked := render(messages[:at], add_generation_prompt=True))
+            ):
                 start = len(asked) if asked != render(messages[:at]) else start
             spans.append((start, stop))
         return text, spans
@@ -116,9 +130,14 @@ class Chat:
         if tools and not takes["tools"]:
             offer = f"You can call these tools:\n<tools>\n{_lines(tools)}\n</tools>"
             first = messages[0]["content"] + "\n\n" if messages[0]["role"] == "system" else None
-            messages, tools = [{"role": "system", "content": (first or "") + offer}, *messages[first is not None :]], None
+            messages, tools = (
+                [{"role": "system", "content": (first or "") + offer}, *messages[first is not None :]],
+                None,
+            )
         for turn in messages:
-            if "tool_calls" in turn and not (takes["calls"] and (takes["text with calls"] or not turn["content"].strip())):
+            if "tool_calls" in turn and not (
+                takes["calls"] and (takes["text with calls"] or not turn["content"].strip())
+            ):
                 calls = [f"<tool_call>\n{_lines([call['function']])}\n</tool_call>" for call in turn["tool_calls"]]
                 turn = {key: value for key, value in turn.items() if key != "tool_calls"}
                 turn["content"] = "\n".join(filter(None, [turn["content"], *calls]))
@@ -190,11 +209,3 @@ def _template_file(setting: str) -> Path:
 
 def _lines(values: list[Any]) -> str:
     return "\n".join(json.dumps(value, ensure_ascii=False) for value in values)
-
-
-def _shared(first: str, second: str) -> int:
-    """The length of their common start."""
-    if min(len(first), len(second)) < 256:
-        return len(os.path.commonprefix([first, second]))
-    half = min(len(first), len(second)) // 2
-    return half + _shared(first[half:], second[half:]) if first[:half] == second[:half] else _shared(first[:half], second[:half])

@@ -62,7 +62,9 @@ def _tokenise(source: Source, chat: Chat, config: DataConfig, pairs: bool, notes
         sides = _fitted(whole, config.seq_len)
         learned, in_all = (sum(int(marks.sum()) for _, marks in group) for group in (sides, whole))
         if not all(marks.any() for _, marks in sides):
-            _drop(notes, f"no reply within data.seq_len={config.seq_len}" if in_all else "no reply to learn", row, source)
+            _drop(
+                notes, f"no reply within data.seq_len={config.seq_len}" if in_all else "no reply to learn", row, source
+            )
         elif pairs and np.array_equal(sides[0][0], sides[1][0]):
             _drop(notes, "the same text chosen and rejected" + " as far as it fits" * (learned < in_all), row, source)
         else:
@@ -105,8 +107,18 @@ def cached_dialogues(
     source: Source, tokenizer: Tokenizer, config: DataConfig, objective: str, announce: str | None
 ) -> TokenFile:
     chat, pairs = Chat(tokenizer, config.chat_template), objective in PAIRED
-    key = "dialogues", _identify(source, config), tokenizer.fingerprint, chat.identity, pairs, config.seq_len, config.skip_bad_rows
-    return cached(source, key, lambda notes: _tokenise(source, chat, config, pairs, notes), cache_folder(config), announce)
+    key = (
+        "dialogues",
+        _identify(source, config),
+        tokenizer.fingerprint,
+        chat.identity,
+        pairs,
+        config.seq_len,
+        config.skip_bad_rows,
+    )
+    return cached(
+        source, key, lambda notes: _tokenise(source, chat, config, pairs, notes), cache_folder(config), announce
+    )
 
 
 def _losses(files: Sequence[TokenFile]) -> str:

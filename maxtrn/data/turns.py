@@ -85,7 +85,12 @@ def _message(turn: dict[str, Any], what: str, where: str) -> Message:
     if (given := turn.get("role", turn.get("from"))) is None:
         raise BadRow(where, "a missing field", f"{what} has no 'role' or 'from'. Found: {listing(turn) or 'nothing'}")
     if (name := str(given).strip().lower()) not in _ROLES:
-        raise BadRow(where, "an unknown role", f"{what} has the unknown role {given!r:.40}", "Use system, user, assistant or tool")
+        raise BadRow(
+            where,
+            "an unknown role",
+            f"{what} has the unknown role {given!r:.40}",
+            "Use system, user, assistant or tool",
+        )
     content, calls = turn.get("content", turn.get("value")), turn.get("tool_calls") or turn.get("function_call")
     if name == "function_call":
         content, calls = "", content

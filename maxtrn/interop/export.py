@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,15 @@ from maxtrn.config.presets import Shape
 from maxtrn.data.tokenizer import Tokenizer, spelling
 from maxtrn.errors import InputError, TrainingError, listing
 from maxtrn.files import make_folder, to_json, write_text
-from maxtrn.interop import configs
+from maxtrn.interop import configs, peft
+from maxtrn.interop.adapted import AdaptedModel
 from maxtrn.interop.opening import open_model
 from maxtrn.interop.shards import DTYPES, write_shards
+from maxtrn.interop.source import ModelSource
 from maxtrn.interop.tensors import their_tensors
 from maxtrn.logs import log
+from maxtrn.models.definition import ModelDef
+from maxtrn.models.mapping import Architecture
 
 _SCRATCH = ".partial-"
 
@@ -27,31 +31,34 @@ def convert(
     *,
     precision: str = "fp32",
     shard_gb: float = 5.0,
+    merge: bool = False,
+    base: str | os.PathLike[str] | None = None,
 ) -> Path:
-    """Write what `maxtrn.load` would open as a Hugging Face folder, and return that. It holds one tensor at a time."""
+    """Write what `maxtrn.load` would open as a Hugging Face folder, and return that. It holds one tensor at a time.
+
+    An adapter is written for PEFT or, with `merge`, added to its base.
+    """
     folder = Path(destination).expanduser().resolve()
     if precision not in DTYPES:
         raise InputError(f"precision cannot be {precision!r}. Choose from: {', '.join(DTYPES)}.")
     if folder.exists() and (not folder.is_dir() or any(_SCRATCH not in name for name in os.listdir(folder))):
         raise InputError(f"{folder} exists, and is not an empty folder. Choose another, or delete it.")
-    model = open_model(source)
+    model = open_model(source, base)
     shape, definition = model.shape, model.whole()
     if (form := vars(definition.module_type.exported_as(shape)).get("hugging_face")) is None:
         raise InputError(f"The model {shape.name!r} has no Hugging Face form. Give its class a `hugging_face`.")
-    config = configs.write_config(shape, form) | {"dtype": (name := DTYPES[precision][1].name), "torch_dtype": name}
-    weights = form.weights(shape)
-    shapes = {name: info.shape for name, info in (definition.params | definition.frozen).items()}
-    if unmapped := shapes.keys() - {weight.ours for weight in weights}:
-        raise InputError(f"Transformers' {form.stem} has no place for {listing(sorted(unmapped))}.")
     tokenizer = model.tokenizer()
     generation = _generation_config(tokenizer, shape) if tokenizer else model.generation()
-    config |= {key: generation.get(key) for key in configs.TOKEN_KEYS}
-    # Layer by layer, as other programs read them.
-    tensors = sorted(their_tensors(weights, shapes), key=lambda tensor: tensor.at)
-    log.info(f"Writing {model.name} as {config['architectures'][0]}, in {precision}")
+    if isinstance(model, AdaptedModel) and not merge:
+        config, write = peft.adapter_writer(model, precision)
+        files, kind = {peft.CONFIG: config}, "a PEFT adapter"
+    else:
+        config, write = _model_writer(model, definition, form, precision, shard_gb)
+        config |= {key: generation.get(key) for key in configs.TOKEN_KEYS}
+        files, kind = {"config.json": config}, config["architectures"][0]
+    log.info(f"Writing {model.name} as {kind}, in {precision}")
     with _whole_or_absent(folder) as scratch:
-        write_shards(scratch, tensors, lambda tensor: tensor.gather(model.read), precision, shard_gb * 1e9)
-        files = {"config.json": config}
+        write(scratch)
         if tokenizer:
             write_text(scratch / "tokenizer.json", tokenizer.framing.to_str())
             files["tokenizer_config.json"] = settings = _tokenizer_config(tokenizer, shape, generation)
@@ -62,6 +69,25 @@ def convert(
         for name, content in files.items():
             write_text(scratch / name, to_json(content, indent=2) + "\n")
     return folder
+
+
+def _model_writer(
+    model: ModelSource, definition: ModelDef, form: Architecture, precision: str, shard_gb: float
+) -> tuple[dict[str, Any], Callable[[Path], None]]:
+    """Its `config.json`, and a function that writes its tensors in a folder."""
+    config = configs.write_config(model.shape, form) | {
+        "dtype": (name := DTYPES[precision][1].name),
+        "torch_dtype": name,
+    }
+    weights = form.weights(model.shape)
+    shapes = {name: info.shape for name, info in (definition.params | definition.frozen).items()}
+    if unmapped := shapes.keys() - {weight.ours for weight in weights}:
+        raise InputError(f"Transformers' {form.stem} has no place for {listing(sorted(unmapped))}.")
+    # Layer by layer, as other programs read them.
+    tensors = sorted(their_tensors(weights, shapes), key=lambda tensor: tensor.at)
+    return config, lambda folder: write_shards(
+        folder, tensors, lambda tensor: tensor.gather(model.read), precision, shard_gb * 1e9
+    )
 
 
 def _generation_config(tokenizer: Tokenizer, shape: Shape) -> dict[str, Any]:
@@ -105,7 +131,9 @@ def _whole_or_absent(folder: Path) -> Iterator[Path]:
         if not exists:
             scratch.rename(folder)
         # Without its config a folder is no model, so that goes last.
-        for path in sorted(scratch.iterdir(), key=lambda path: path.name == "config.json") if exists else ():
+        for path in (
+            sorted(scratch.iterdir(), key=lambda path: path.name in ("config.json", peft.CONFIG)) if exists else ()
+        ):
             path.rename(folder / path.name)
     except OSError as error:
         raise TrainingError(f"Could not write {folder}: {error.strerror}. Nothing was left there.") from None

@@ -29,9 +29,8 @@ class HuggingFaceModel(ModelSource):
     def __init__(self, folder: Path, hub_name: str | None = None) -> None:
         self._folder, self._hub_name, self.name = folder, hub_name, hub_name or str(folder)
         if not (folder / "config.json").exists():
-            is_adapter = (folder / "adapter_config.json").exists()
-            fix = "It is a PEFT adapter: merge it into its base first." if is_adapter else "Give a whole model."
-            raise InputError(f"{self.name} has no config.json. {fix}")
+            raise InputError(f"{self.name} has no config.json. Give a whole model.")
+        self.location = hub_name or str(folder.absolute())
         self._config = config = read_object(folder / "config.json")
         try:
             self.settings = configs.read_config(config)
@@ -66,6 +65,10 @@ class HuggingFaceModel(ModelSource):
         if self._hub_name:
             hub.add_files(self._hub_name, sorted(set(listed_tensors(self._folder).values())) or [SINGLE])
         return Shards(self._folder, self.name)
+
+    @functools.cached_property
+    def files(self) -> list[Path]:  # type: ignore[override]
+        return sorted(set(self._shards.files.values()))
 
     @functools.cached_property
     def _stored(self) -> dict[str, str]:

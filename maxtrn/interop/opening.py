@@ -1,19 +1,28 @@
 """What a MODEL argument stands for."""
 
+import dataclasses
 import functools
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from maxtrn.checkpoint.saved import Checkpoint
+from maxtrn.config.schema import LoraConfig
 from maxtrn.data import hub
 from maxtrn.data.tokenizer import Tokenizer
 from maxtrn.errors import InputError
+from maxtrn.interop import peft
+from maxtrn.interop.adapted import AdaptedModel
 from maxtrn.interop.hugging_face import HuggingFaceModel
+from maxtrn.interop.shards import INDEX, SINGLE
 from maxtrn.interop.source import Index, ModelSource
+from maxtrn.models.tuned import REFERENCE
 
+Name = str | os.PathLike[str]
 _FORMS = "Give a run directory, one of its checkpoints/STEP folders, a Hugging Face folder or a hub name."
 
 
@@ -24,11 +33,17 @@ class SavedRun(ModelSource):
         if "config" not in checkpoint.metadata:
             raise InputError(f"{checkpoint.path} was not saved by a Trainer. Read it with CheckpointStore.restore.")
         self._checkpoint, self.name = checkpoint, str(checkpoint.path)
+        self.location, self.origins = self.name, checkpoint.metadata.get("origins", {})
         self.run = run = checkpoint.metadata["config"]
         longest = max(run["model"].get("max_positions") or 0, run["data"]["seq_len"])
         self.settings = {**run["model"], "init_from": None, "max_positions": longest}
         saved = checkpoint.metadata["arrays"]
-        self._stored = {name.partition(".")[2]: name for name in saved if name.startswith(("params.", "frozen."))}
+        stored = {name.partition(".")[2]: name for name in saved if name.startswith(("params.", "frozen."))}
+        self._stored = {name: key for name, key in stored.items() if not name.startswith(REFERENCE)}
+
+    @functools.cached_property
+    def files(self) -> list[Path]:  # type: ignore[override]
+        return [path for path in (self._checkpoint.path / "model").rglob("d/*") if path.is_file()]
 
     def tokenizer(self) -> Tokenizer:
         return self._checkpoint.tokenizer()
@@ -42,18 +57,82 @@ class SavedRun(ModelSource):
         return self._checkpoint.read(self._stored[name], index)
 
 
-def open_model(model: str | os.PathLike[str]) -> ModelSource:
-    """A run directory's newest checkpoint, one checkpoint, a Hugging Face folder, or a hub name."""
+def of_checkpoint(checkpoint: Checkpoint, base: Name | None = None) -> ModelSource:
+    run = SavedRun(checkpoint)
+    if not (lora := LoraConfig(**checkpoint.metadata["config"].get("lora", {}))).rank:
+        return run
+    pin = run.origins.get("base")
+    return AdaptedModel(
+        run, dataclasses.replace(lora, targets=tuple(lora.targets)), lambda: pin and reopen(pin, base, run.name)
+    )
+
+
+def reopen(pin: Mapping[str, Any], instead: Name | None, user: str) -> ModelSource:
+    """The model that the run `user` was trained with, which is now at `instead` if that is given."""
+    name, fix = (
+        instead or pin["name"],
+        "Restore it, or say where it is now: lora.base=MODEL to train, else --base MODEL.",
+    )
+    try:
+        source = open_model(name)
+        is_same = source.pin()["digest"] == pin["digest"]
+    except InputError as error:
+        raise InputError(
+            f"{user} needs its base model, which cannot be read: {str(error).removesuffix(_FORMS)} {fix}"
+        ) from None
+    if not is_same:
+        raise InputError(
+            f"The base model {name} has changed: its weights are not those that {user} was trained with. {fix}"
+        )
+    return source
+
+
+def open_model(model: Name, base: Name | None = None) -> ModelSource:
+    """A run directory's newest checkpoint, one checkpoint, a Hugging Face or PEFT folder, or a hub name.
+
+    `base` replaces the model that an adapter names as its own.
+    """
+    found = _locate(model)
+    if isinstance(found, Checkpoint):
+        return of_checkpoint(found, base)
+    if not _is_adapter(found[0]):
+        return HuggingFaceModel(*found)
+
+    def open_base(named: Any) -> ModelSource:
+        try:
+            if not (base or (named and isinstance(named, str))):
+                raise InputError("it names none.")
+            place = _locate(base or named)
+            source = of_checkpoint(place) if isinstance(place, Checkpoint) else HuggingFaceModel(*place)
+            if isinstance(source, AdaptedModel):
+                raise InputError(f"{source.name} is an adapter too.")
+        except InputError as error:
+            fix = "Say where it is: lora.base=MODEL to train, else --base MODEL."
+            raise InputError(
+                f"The base of the adapter {model}: {str(error).removesuffix(_FORMS).strip()} {fix}"
+            ) from None
+        return source
+
+    return peft.read_adapter(*found, open_base)
+
+
+def _is_adapter(folder: Path) -> bool:
+    """Some carry their base's config as well."""
+    return (folder / peft.CONFIG).exists() and not any((folder / name).exists() for name in (SINGLE, INDEX))
+
+
+def _locate(model: Name) -> Checkpoint | tuple[Path, str | None]:
+    """A checkpoint, or a folder with its name on the Hub if it is from there."""
     name = os.fspath(model)
     path = Path(name).expanduser()
     if isinstance(model, str) and hub.is_name(name):
-        return HuggingFaceModel(hub.description(name), name)
+        return hub.description(name), name
     if not path.is_dir():
         problem = "is a file, not a folder" if path.exists() else "does not exist"
         raise InputError(f"{path} {problem}. {_FORMS}")
     if not any(path.glob("*.safetensors")) and (checkpoint := Checkpoint.at(path)):
-        return SavedRun(checkpoint)
+        return checkpoint
     is_run = (path / "metrics.jsonl").exists() or (path / "checkpoints").exists()
     if (is_run and not any(path.glob("*.safetensors"))) or not any(path.glob("*config.json")):
         raise InputError(f"{path} holds no checkpoint, and no model's config.json. {_FORMS}")
-    return HuggingFaceModel(path)
+    return path, None

@@ -38,29 +38,31 @@ def listed_tensors(folder: Path) -> dict[str, str]:
 class Shards:
     """The tensors in `folder`. Every file's header and length are checked on opening."""
 
-    def __init__(self, folder: Path, name: str) -> None:
-        listed = listed_tensors(folder)
-        if not listed and not (folder / SINGLE).exists():
+    def __init__(self, folder: Path, name: str, single: str = SINGLE) -> None:
+        listed = listed_tensors(folder) if single == SINGLE else {}
+        if not listed and not (folder / single).exists():
             others = [path.name for end in ("safetensors", "bin", "pt", "gguf") for path in folder.glob(f"*.{end}")]
             raise InputError(
-                f"{name} has no {SINGLE} or {INDEX}{f', only {listing(sorted(others), 3)}' if others else ''}. "
+                f"{name} has no {single}{f' or {INDEX}' * (single == SINGLE)}"
+                f"{f', only {listing(sorted(others), 3)}' if others else ''}. "
                 "Copy what is missing, or load it with Transformers and write it with save_pretrained."
             )
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.types: dict[str, str] = {}
-        self._files: dict[str, Path] = {}
-        for path in (folder / file for file in sorted(set(listed.values())) or [SINGLE]):
+        self.files: dict[str, Path] = {}
+        for path in (folder / file for file in sorted(set(listed.values())) or [single]):
             with _opened(path) as file:
+                self.metadata: dict[str, str] = file.metadata() or {}
                 for key in file.keys():  # noqa: SIM118
                     # A file may still hold a tensor that the index has since sent elsewhere.
                     if listed.get(key, path.name) == path.name:
                         view = file.get_slice(key)
                         self.shapes[key], self.types[key] = tuple(view.get_shape()), view.get_dtype()
-                        self._files[key] = path
+                        self.files[key] = path
 
     def read(self, name: str, index: Index) -> np.ndarray:
         # Opened for each read, so that the pages it maps do not pile up in this process.
-        with _opened(self._files[name]) as file:
+        with _opened(self.files[name]) as file:
             return file.get_slice(name)[index]
 
 

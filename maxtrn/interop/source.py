@@ -2,16 +2,20 @@
 
 import abc
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from maxtrn.config.presets import Shape
+from maxtrn.data.sources import file_digest
 from maxtrn.data.tokenizer import Tokenizer
 from maxtrn.errors import InputError, listing
+from maxtrn.files import cache_home, fingerprint
 from maxtrn.models.definition import Arrays, ModelDef
+from maxtrn.models.tuned import REFERENCE
 
 Index = tuple[slice, ...]  # A start and a stop on every axis.
 
@@ -23,6 +27,14 @@ class ModelSource(abc.ABC):
     settings: dict[str, Any]  # The `model.*` keys that it determines.
     run: dict[str, Any] | None = None  # The whole config, if maxtrn trained it.
     has_tokenizer = True
+    location: str  # What opens it again from any folder.
+    files: Sequence[Path]  # Those that hold its weights.
+    origins: Mapping[str, Any] = {}  # Of a run: the `pin` of its frozen `base`, and of its `reference`.
+
+    def pin(self) -> dict[str, str]:
+        """Where it is, and a digest by which to tell later whether it is still the same."""
+        digests = sorted(file_digest(path, cache_home() / "digests") for path in self.files)
+        return {"name": self.location, "digest": fingerprint(digests)}
 
     @functools.cached_property
     def shape(self) -> Shape:
@@ -62,7 +74,10 @@ class ModelSource(abc.ABC):
         )
 
     def place(self, like: Mapping[str, Any]) -> Arrays:
-        """The arrays that `like` describes, on its devices. Each process reads only its own shards."""
+        """The arrays that `like` describes, on its devices. Each process reads only its own shards.
+
+        A reference's copy is read as the array that it is a copy of.
+        """
 
         def one(name: str, wanted: Any) -> jax.Array:
             @functools.cache  # Replicas ask for the same part.
@@ -74,4 +89,4 @@ class ModelSource(abc.ABC):
 
             return jax.block_until_ready(jax.make_array_from_callback(wanted.shape, wanted.sharding, shard))
 
-        return {name: one(name, wanted) for name, wanted in like.items()}
+        return {name: one(name.removeprefix(REFERENCE), wanted) for name, wanted in like.items()}

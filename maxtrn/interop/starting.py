@@ -1,18 +1,23 @@
 """`model.init_from`: the shape, the tokenizer and the weights that a run starts with."""
 
+import dataclasses
 import functools
 import operator
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from maxtrn.checkpoint.saved import Checkpoint
-from maxtrn.config.schema import Config, ModelConfig
+from maxtrn.config.schema import TUNING, Config, ModelConfig
 from maxtrn.data.tokenizer import Tokenizer
 from maxtrn.errors import InputError, listing
-from maxtrn.interop.opening import SavedRun, open_model
+from maxtrn.interop.adapted import AdaptedModel, Unmerged
+from maxtrn.interop.opening import of_checkpoint, open_model, reopen
 from maxtrn.interop.source import ModelSource
 from maxtrn.logs import log
 from maxtrn.models.definition import Arrays, ModelDef
+from maxtrn.models.lora import is_factor
+from maxtrn.models.tuned import REFERENCE
 from maxtrn.parallel.layout import Layout
 
 # No weight's shape depends on these, so a recipe that sets one has its way.
@@ -27,13 +32,13 @@ _warn_once = functools.cache(log.warning)  # A config is checked several times o
 def _source(config: Config) -> ModelSource:
     """A run that has a checkpoint goes on even if the model that it started from is gone."""
     try:
-        return open_model(str(config.model.init_from))
+        return open_model(str(config.model.init_from), config.lora.base)
     except InputError as error:
         own = Checkpoint.newest(Path(config.run.dir, "checkpoints").expanduser())
         if not own or own.metadata.get("config", {}).get("model", {}).get("init_from") != config.model.init_from:
             raise InputError(f"model.init_from: {error}") from None
         _warn_once(f"{config.model.init_from} cannot be read, so its shape and tokenizer are the checkpoint's.")
-        source = SavedRun(own)
+        source = of_checkpoint(own, config.lora.base)
         source.settings = own.metadata["config"]["model"]
         return source
 
@@ -53,6 +58,12 @@ def with_shape(config: Config) -> Config:
         _warn_once(f"The shape of {config.model.init_from} replaces {', '.join(replaced)}.")
     if moved := [f"model.{key}" for key in differing if key in ("rope_theta", "rope_scaling", "sliding_window")]:
         _warn_once(f"The recipe changes {', '.join(moved)} from what {config.model.init_from} was trained with.")
+    if isinstance(source, AdaptedModel):
+        if config.lora.rank not in (0, source.config.rank):
+            _warn_once(
+                f"The adapter of {config.model.init_from} is trained further, so its lora.* replace the recipe's."
+            )
+        config = dataclasses.replace(config, lora=source.settled(config.lora))
     if source.has_tokenizer:
         config = config.replace("data", tokenizer=config.model.init_from, tokenizer_pattern=None)
     else:
@@ -65,20 +76,49 @@ def tokenizer(config: Config) -> Tokenizer | None:
     return _source(config).tokenizer() if config.model.init_from else None
 
 
-def weights(config: Config, model: ModelDef, layout: Layout, dtype: Any = None) -> Arrays:
-    """Those of `model`'s arrays that `model.init_from` has, on their devices. Only a head may be left to make anew."""
+def weights(config: Config, model: ModelDef, layout: Layout, dtype: Any = None) -> tuple[Arrays, dict[str, Any]]:
+    """Those of `model`'s arrays that `model.init_from` has, on their devices, and the run's origins.
+
+    Only a head or an adapter may be left to make anew. The origins go in each checkpoint: `base` pins the model whose
+    frozen `arrays` are left out of it, and `reference` the one that DPO compares with.
+    """
     if not config.model.init_from:
-        return {}
-    source, like = _source(config), operator.or_(*model.abstract(layout, dtype))
-    has = dict(source.arrays)
+        if config.lora.rank or config.train.objective in TUNING:
+            log.warning("model.init_from is not set, so this tunes a model of random weights.")
+        return {}, {}
+    start = source = _source(config)
+    base: ModelSource | None = start
+    own: Mapping[str, Any] = {}
+    if isinstance(start, AdaptedModel):
+        source, base, own = Unmerged(start), start.base, start.own.arrays
+    like, has = operator.or_(*model.abstract(layout, dtype)), dict(source.arrays)
     if source.shape.labels != config.model.labels:
         has = {name: shape for name, shape in has.items() if not name.startswith("classifier")}
-    found = {name: wanted for name, wanted in like.items() if has.get(name) == wanted.shape}
-    new, unused = like.keys() - found.keys(), source.arrays.keys() - found.keys()
+    found = {name: wanted for name, wanted in like.items() if has.get(name.removeprefix(REFERENCE)) == wanted.shape}
+    new = {name for name in like.keys() - found.keys() if not name.startswith(REFERENCE) and not is_factor(name)}
+    unused = source.arrays.keys() - found.keys()
     if odd := sorted(name for name in new | unused if not model.is_head(name)):
         raise source.mismatch(odd)
     log.info(f"Reading the weights of {source.name}")
     for names, what in ((unused, "Not used, as it is for another task"), (new, "New, and still to be trained")):
         if names:
             log.info(f"{what}: {listing(sorted(names))}")
-    return source.place(found)
+    origins: dict[str, Any] = {}
+    lent = [name for name in found if name in model.frozen and name.removeprefix(REFERENCE) not in own]
+    if base and (lent := [name for name in lent if config.lora.rank or name.startswith(REFERENCE)]):
+        origins["base"] = {**base.pin(), "arrays": lent}
+    if config.train.objective == "dpo" and (reference := base if config.train.reference == "base" else start):
+        origins["reference"] = reference.pin()
+    return source.place(found), origins
+
+
+def borrowed(checkpoint: Checkpoint, config: Config, like: Mapping[str, Any]) -> tuple[Arrays, dict[str, Any]]:
+    """The frozen arrays among `like` that `checkpoint` left out, and its origins as they are now."""
+    origins = checkpoint.metadata.get("origins", {})
+    if not (pin := origins.get("base")):
+        return {}, origins
+    base = reopen(pin, config.lora.base, config.run.dir)
+    if lacking := set(pin["arrays"]) - like.keys():
+        raise base.mismatch(sorted(lacking))
+    moved = {key: {**one, "name": base.location} for key, one in origins.items() if one["digest"] == pin["digest"]}
+    return base.place({name: like[name] for name in pin["arrays"]}), origins | moved

@@ -18,6 +18,8 @@ class Dropout(nnx.Module):
         return None if self.stream is None or self.deterministic else self.stream()
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        if (key := self.key()) is None:
-            return x
-        return jnp.where(jax.random.bernoulli(key, self.rate, x.shape), 0, x / (1 - self.rate))
+        return x if (key := self.key()) is None else dropped(x, self.rate, key)
+
+
+def dropped(x: jax.Array, rate: float, key: jax.Array) -> jax.Array:
+    return jnp.where(jax.random.bernoulli(key, rate, x.shape), 0, x / (1 - rate))

@@ -1,4 +1,4 @@
-"""Parameters with logical axes, and the two layers that are one matrix."""
+"""Parameters with logical axes, the two layers that are one matrix, and a matrix's adapter."""
 
 import math
 
@@ -9,6 +9,7 @@ from flax import nnx
 from maxtrn.kernels import compute
 from maxtrn.kernels.loss import cross_entropy
 from maxtrn.kernels.matmul import matmuls, product
+from maxtrn.layers.dropout import dropped
 from maxtrn.parallel.layout import Axes, active_layout, constrain, gathered
 
 
@@ -22,12 +23,28 @@ def axes_of(variable: nnx.Variable) -> tuple[str | None, ...]:
     return variable.get_metadata().get("logical_axes", (None,) * variable.get_value().ndim)
 
 
+class Adapter(nnx.Module):
+    """What LoRA adds to a `Linear`: `scale * dropout(x) @ a @ b`. With no `key` there is no dropout."""
+
+    def __init__(self, a: nnx.Param, b: nnx.Param, scale: float, rate: float, key: jax.Array | None) -> None:
+        self.a, self.b, self.scale, self.rate, self.key = a, b, scale, rate, nnx.data(key)
+        self.deterministic = False  # Flax's `eval()` and `train()` set it.
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if self.key is not None and not self.deterministic:
+            x = dropped(x, self.rate, self.key)
+        (narrow,) = matmuls(x, [self.a[...]], axes_of(self.a)[-2:], fp8=False)
+        return matmuls(narrow * self.scale, [self.b[...]], axes_of(self.b)[-2:], fp8=False)[0]
+
+
 class Linear(nnx.Module):
     """`[..., inputs] -> [..., outputs]`.
 
     `axes=("embed", "mlp")` makes it column-parallel, and `("mlp", "embed")` row-parallel. The initial
     weights are normal with deviation `std`, by default `inputs ** -0.5`.
     """
+
+    adapter: Adapter | None = None
 
     def __init__(
         self, inputs: int, outputs: int, axes: Axes, *, rngs: nnx.Rngs, std: float | None = None, bias: bool = False
@@ -44,6 +61,7 @@ def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
     """Each of `layers`, which have the same axes, applied to `x`. It moves less between devices than a call to each."""
     axes = axes_of(layers[0].kernel)[-2:]
     outputs = matmuls(x, [layer.kernel[...] for layer in layers], axes)
+    outputs = [y + layer.adapter(x) if layer.adapter else y for y, layer in zip(outputs, layers, strict=True)]
     return [
         y if layer.bias is None else y + gathered(layer.bias[...], axes[1:]).astype(y.dtype)
         for y, layer in zip(outputs, layers, strict=True)

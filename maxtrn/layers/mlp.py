@@ -6,6 +6,8 @@ from collections.abc import Callable
 import jax
 from flax import nnx
 
+from maxtrn.errors import InputError
+from maxtrn.kernels import compute
 from maxtrn.kernels.mlp import swiglu
 from maxtrn.layers.linear import Linear, project
 from maxtrn.parallel.layout import constrain
@@ -31,13 +33,17 @@ class MLP(nnx.Module):
         self.down = Linear(hidden, width, ("mlp", "embed"), rngs=rngs, std=out_std, bias=bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x, activate = constrain(x, "batch", "seq", "embed"), ACTIVATIONS[self.activation]
-        if self.gate is None:
-            hidden = activate(self.up(x))
-        else:
-            gated, linear = project(x, self.gate, self.up)
-            hidden = activate(gated) * linear
-        return constrain(self.down(constrain(hidden, "batch", "seq", "mlp")), "batch", "residual", "embed")
+        return _feed_forward(x, self.activation, self.gate, self.up, self.down)
+
+
+def _feed_forward(x: jax.Array, activation: str, gate: Linear | None, up: Linear, down: Linear) -> jax.Array:
+    x, activate = constrain(x, "batch", "seq", "embed"), ACTIVATIONS[activation]
+    if gate is None:
+        hidden = activate(up(x))
+    else:
+        gated, linear = project(x, gate, up)
+        hidden = activate(gated) * linear
+    return constrain(down(constrain(hidden, "batch", "seq", "mlp")), "batch", "residual", "embed")
 
 
 class SwiGLU(nnx.Module):
@@ -49,4 +55,10 @@ class SwiGLU(nnx.Module):
         self.down = Linear(hidden, width, ("mlp", "embed"), rngs=rngs, std=out_std)
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        if self.gate.adapter or self.up.adapter or self.down.adapter:
+            if (kernel := compute.current().kernels.mlp) not in ("auto", "xla"):
+                raise InputError(
+                    f"kernels.mlp={kernel} takes no adapters. Unset it, or leave the MLP out of lora.targets."
+                )
+            return _feed_forward(x, "swiglu", self.gate, self.up, self.down)
         return swiglu(x, self.gate.kernel[...], self.up.kernel[...], self.down.kernel[...])

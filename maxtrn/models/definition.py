@@ -62,7 +62,17 @@ class ModelDef:
 
     @property
     def parameter_count(self) -> int:
-        return sum(math.prod(info.shape) for info in self.params.values())
+        return count(self.params)
+
+    def flops_per_token(self, shape: Shape, seq_len: int) -> float:
+        """FLOPs to train on one token."""
+        return self.module_type.flops_per_token(shape, self.parameter_count, seq_len)
+
+    def owner(self, module: nnx.Module, name: str) -> Any:
+        """The layer of `module` that has the array `name`."""
+        for key in self._paths[name][:-1]:
+            module = getattr(module, key) if isinstance(key, str) and hasattr(module, key) else module[key]  # type: ignore[index]
+        return module
 
     def is_head(self, name: str) -> bool:
         """Whether the array `name` serves one task only, so that a model may start without it."""
@@ -98,6 +108,10 @@ class ModelDef:
             }
 
         return structs(self.params, dtype), structs(self.frozen, None)
+
+
+def count(arrays: dict[str, ParameterInfo]) -> int:
+    return sum(math.prod(info.shape) for info in arrays.values())
 
 
 def _split(module: nnx.Module) -> Any:

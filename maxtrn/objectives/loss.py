@@ -42,4 +42,6 @@ def divide(total: Any, divisor: Any, library: Any = jnp) -> Any:
     return library.sum(total / library.where(counted, divisor, 1) * counted) / library.sum(counted * 1.0)
 
 
-Objective = Callable[[Any, Any], Loss]  # (module, batch) -> Loss
+# (module, batch) -> Loss. One that needs a count over the whole batch has an attribute `before_splitting`, a function
+# that adds it to the batch as an array with a value for each row.
+Objective = Callable[[Any, Any], Loss]

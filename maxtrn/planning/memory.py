@@ -12,12 +12,12 @@ def memory_by_kind(work: Workload, platform: str = "accelerator") -> dict[str, i
     stored = weights.stored * work.state_bytes
     one_layer = weights.layer + weights.layer_experts
     # A layer's weights and its gradient are whole while it runs, and those at the model's ends all along.
-    gathered = (one_layer + weights.ends) * (work.operand_bytes + work.state_bytes) * (sizes["fsdp"] > 1)
+    gathered = (one_layer + weights.ends) * (work.operand_bytes + work.gradient_bytes) * (sizes["fsdp"] > 1)
     padding = work.schedule.slots.size / work.shape.layers
     tokens = split.microbatches * work.tokens
     logits = 4 * tokens * work.shape.vocab_size / (sizes["tensor"] * sizes["stage"])
     kinds = {
-        "parameters": stored,
+        "parameters": stored + weights.frozen_bytes,
         "optimizer": weights.optimizer * work.state_bytes + weights.optimizer_other_bytes,
         # One pass's, and when there are several, their fp32 sum.
         "gradients": stored + 4 * weights.stored * (split.accumulation > 1),

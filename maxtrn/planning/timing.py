@@ -29,11 +29,12 @@ def _flops(work: Workload) -> tuple[float, float]:
     again, full = work.recomputed, work.remat == "full"
     mlp = 0 if shape.experts else 4 * work.tokens * shape.width * shape.mlp_width / sizes["tensor"]  # Gate and up.
     # A dropless block is recomputed whatever the setting.
-    products = linear * 3 + experts * (3 + again + (not shape.capacity_factor) * 2 / 3)
+    passes = 2 + work.subject.trained + work.subject.has_reference
+    products = linear * passes + experts * (passes + again + (not shape.capacity_factor) * 2 / 3)
     products += again * (linear - mlp / 2 if full else mlp)
-    head = 8 * work.tokens * shape.vocab_size * shape.width / (sizes["tensor"] * sizes["stage"])
+    head = 2 * (passes + 1) * work.tokens * shape.vocab_size * shape.width / (sizes["tensor"] * sizes["stage"])
     micro_batches = work.split.accumulation * work.split.microbatches
-    return runs * products, runs * attention * (3.5 + again * full) + micro_batches * head
+    return runs * products, runs * attention * (3.5 + work.subject.has_reference + again * full) + micro_batches * head
 
 
 def within_node(axis: str, sizes: Sizes, machine: Machine) -> int:

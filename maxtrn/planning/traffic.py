@@ -14,28 +14,30 @@ def traffic_by_axis(work: Workload) -> dict[str, int]:
     share = {axis: gather_share(size) for axis, size in sizes.items()}
     runs, passes, size = split.accumulation * work.layer_runs, split.accumulation, work.activation_bytes
     micro_batches, again = passes * split.microbatches, work.recomputed
-    sent = dict.fromkeys(AXES, 0.0)
+    sent, extra = dict.fromkeys(AXES, 0.0), work.subject.has_reference
 
     # In halves of an all-reduce: four all-reduces a layer, two at the model's ends, and what remat repeats.
     repeated = {"none": 0, "selective": 0, "full": 2}[work.remat] + work.sequence_parallel * (
         1 + (work.remat != "full")
     )
     ends = 4 + 2 * work.sequence_parallel
-    sent["tensor"] = share["tensor"] * work.stream * (runs * (8 + again * repeated) + micro_batches * ends)
+    sent["tensor"] = share["tensor"] * work.stream * (runs * (8 + 4 * extra + again * repeated) + micro_batches * ends)
 
     # Each use gathers a layer's weights, forward and backward, and scatters their gradient.
     layer = weights.layer + weights.layer_experts
-    sent["fsdp"] = share["fsdp"] * runs * layer * (2 * work.operand_bytes + work.state_bytes)
-    sent["fsdp"] += share["fsdp"] * passes * weights.ends * 2 * work.state_bytes
+    sent["fsdp"] = share["fsdp"] * runs * layer * ((2 + extra) * work.operand_bytes + work.gradient_bytes)
+    sent["fsdp"] += share["fsdp"] * passes * weights.ends * ((1 + extra) * work.state_bytes + work.gradient_bytes)
     sent["data"] = 2 * share["data"] * weights.stored * (4 if passes > 1 else work.state_bytes)
     # The axes that cut tokens but not these weights add up their gradients at each use.
-    dense = (runs * weights.layer + passes * weights.ends) * work.state_bytes / sizes["fsdp"]
+    dense = (runs * weights.layer + passes * weights.ends) * work.gradient_bytes / sizes["fsdp"]
     sent["expert"] = 2 * share["expert"] * dense
-    sent["context"] = 2 * share["context"] * (dense + runs * weights.layer_experts * work.state_bytes / sizes["fsdp"])
+    sent["context"] = (
+        2 * share["context"] * (dense + runs * weights.layer_experts * work.gradient_bytes / sizes["fsdp"])
+    )
 
     # Keys and values go round forward and backward, and their fp32 gradients once.
     keys = work.tokens * 2 * work.kv_heads * shape.head_dim * (sizes["context"] - 1)
-    sent["context"] += runs * keys * (size * (2 + again * (work.remat == "full")) + 4)
+    sent["context"] += runs * keys * (size * (2 + extra + again * (work.remat == "full")) + 4)
     if shape.experts:
         slots = work.expert_slots() if shape.capacity_factor else work.tokens * sizes["expert"]
         sent["expert"] += runs * (4 + 2 * again) * share["expert"] * slots * shape.width * size

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh
 
 from maxtrn.config.layouts import BatchSplit, Sizes, split_batch
@@ -14,7 +15,8 @@ from maxtrn.config.presets import Shape
 from maxtrn.config.schema import Config
 from maxtrn.kernels.experts import dropless_blocks
 from maxtrn.layers.moe import expert_capacity
-from maxtrn.models.definition import ModelDef
+from maxtrn.models.definition import ModelDef, count
+from maxtrn.models.tuned import REFERENCE, WithReference, model_to_train
 from maxtrn.optim.optimizers import make_optimizer
 from maxtrn.optim.placement import optimizer_shapes, owner_of
 from maxtrn.parallel.layout import Layout, Placed
@@ -29,8 +31,9 @@ class Weights:
     """Elements on one device."""
 
     stored: int = 0
+    frozen_bytes: int = 0
     optimizer: int = 0
-    optimizer_other_bytes: int = 0  # Counts and frozen variables, whose type no precision changes.
+    optimizer_other_bytes: int = 0  # Counts, whose type no precision changes.
     layer: float = 0  # Of one layer, gathered for use; without its experts.
     layer_experts: float = 0
     ends: float = 0  # Outside the layers, gathered for use.
@@ -41,34 +44,39 @@ class Subject:
     """The model and optimizer of a config, whose `model.vocab_size` is filled in. Nothing is allocated."""
 
     def __init__(self, config: Config, model: ModelDef | None = None) -> None:
-        self.model = model = model or ModelDef.from_config(config.model)
+        self.model = model = model or model_to_train(config, config.train.precision)
         self.shape = Shape(**vars(config.model))
-        self.flops_per_token = model.module_type.flops_per_token(self.shape, model.parameter_count, config.data.seq_len)
+        self.flops_per_token = model.flops_per_token(self.shape, config.data.seq_len)
+        self.trained = count(model.params) / model.parameter_count  # The share of the weights that have gradients.
+        self.has_reference = isinstance(model, WithReference)  # Then each pass is run forward once more.
         shapes = optimizer_shapes(model, make_optimizer(config.optimizer, model.params))
         self._slots = [(owner_of(path, leaf, model), leaf) for path, leaf in jax.tree.leaves_with_path(shapes)]
         self.weights = functools.cache(self._weights)
 
     def _weights(self, layout: Layout) -> Weights:
         counts: dict[str, Any] = dataclasses.asdict(Weights())
-        for kind, count in self._count(layout):
-            counts[kind] += count
+        for kind, elements in self._count(layout):
+            counts[kind] += elements
         return Weights(**counts)
 
     def _count(self, layout: Layout) -> Iterator[tuple[str, float]]:
         def share(shape: tuple[int, ...], placed: Placed) -> int:
             return math.prod(shape) // math.prod(map(layout.size, placed))
 
-        for name, info in self.model.params.items():
+        for name, info in (self.model.params | self.model.frozen).items():
             placed = layout.place_parameter(name, info.shape, info.axes)
-            yield "stored", share(info.shape, placed)
+            if name in self.model.params:
+                yield "stored", share(info.shape, placed)
+            else:
+                yield "frozen_bytes", share(info.shape, placed) * np.dtype(info.dtype).itemsize
+            if name.startswith(REFERENCE):
+                continue
             layered = info.axes[:1] == ("layers",)
             shape, axes = info.shape[layered:], info.axes[layered:]
             kind = "layer_experts" if "experts" in axes else "layer" if layered else "ends"
             yield kind, share(shape, layout.place_in_use(shape, axes))
             if layered and layout.shards("stage") > 1 and not placed[0]:
                 yield "rearranged", share(info.shape, placed)
-        for name, info in self.model.frozen.items():
-            yield "optimizer_other_bytes", share(info.shape, layout.place_parameter(name, info.shape, info.axes)) * 4
         for owner, leaf in self._slots:
             if owner:
                 yield (
@@ -88,6 +96,7 @@ class Workload:
         mesh, tensor = config.mesh, sizes["tensor"]
         self.weights = subject.weights(_layout(tuple(sizes.items()), mesh))
         self.state_bytes, self.operand_bytes, self.activation_bytes = _BYTES[precision]
+        self.gradient_bytes = self.state_bytes * subject.trained  # For each weight that is used.
         self.split: BatchSplit = split_batch(config, sizes)
         self.length = config.data.seq_len // sizes["context"]
         self.tokens = self.split.rows * self.length

@@ -46,8 +46,9 @@ def make_evaluator(model: ModelDef, objective: Objective, layout: Layout, comput
             name: float(divide(total, count, np)) if np.any(count) else None
             for name, (total, count) in summed.ratios().items()
         }
-        loss = scores["loss"]
+        # The loss of preference pairs is not of tokens. Their `nll`, of the chosen replies, is.
+        loss, tokens = scores.get("nll", scores["loss"]), summed.ratios().get("nll", (0, summed.weight))[1]
         perplexity = None if loss is None else math.inf if loss > 700 else math.exp(loss)
-        return {"loss": loss, "bpb": None, "perplexity": perplexity, "tokens": round(float(summed.weight)), **scores}
+        return {"loss": None, "bpb": None, "perplexity": perplexity, "tokens": round(float(tokens)), **scores}
 
     return evaluate

@@ -78,6 +78,8 @@ def loss_and_gradients(
         grads, losses = jax.lax.scan(add, widened(optax.tree.zeros_like(state.params)), micro_batches)
         return grads, jax.tree.map(lambda x: x.sum(0), losses)
 
+    if prepare := getattr(getattr(objective, "func", objective), "before_splitting", None):
+        batch = prepare(batch)
     key = jax.random.fold_in(jax.random.key(state.seed), state.step)
     if sums_once(layout, accumulation):
         count = layout.shards("replica")

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from maxtrn.config.checking import check_section
 from maxtrn.config.presets import Shape, check_length
@@ -18,8 +19,10 @@ from maxtrn.data.sources import memory_source
 from maxtrn.data.tokenizer import Tokenizer
 from maxtrn.errors import InputError
 from maxtrn.hardware import runtime
-from maxtrn.interop.opening import open_model
+from maxtrn.interop.opening import Name, open_model, reopen
+from maxtrn.interop.source import ModelSource
 from maxtrn.kernels.compute import Compute, running
+from maxtrn.logs import log
 from maxtrn.models.base import whole_rows
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.parallel.layout import Layout
@@ -28,6 +31,7 @@ from maxtrn.training.evaluation import Scores, make_evaluator
 from maxtrn.training.generation import Writer
 from maxtrn.training.sampling import sample
 from maxtrn.training.setup import check_objective, own_objective
+from maxtrn.training.state import init_state
 
 _EVAL_TOKENS = 4096  # On one replica at once.
 _EVAL_LENGTH = 2048  # The longest row that is given unasked to a model from elsewhere.
@@ -44,6 +48,7 @@ class Model:
     frozen: Arrays
     layout: Layout
     compute: Compute
+    source: ModelSource | None = None
 
     def __repr__(self) -> str:
         return f"<maxtrn model {self.config['model']['name']}, {self.definition.parameter_count:,} parameters>"
@@ -103,10 +108,13 @@ class Model:
             )
         return self.tokenizer
 
-    def evaluate(self, data: Any, *, objective: str | None = None, **settings: Any) -> Scores:
+    def evaluate(
+        self, data: Any, *, objective: str | None = None, reference: Name | None = None, **settings: Any
+    ) -> Scores:
         """`loss`, `bpb`, `perplexity` and `tokens` over all of `data`: a path, or rows as a `Trainer` takes them.
 
-        `settings` are `data.*` keys, such as `seq_len` or `text_field`; the rest are as in training.
+        `settings` are `data.*` keys, such as `seq_len` or `text_field`; the rest are as in training. `reference` is the
+        model that `dpo` compares with.
         """
         from maxtrn.data.loader import validation_batches
 
@@ -125,9 +133,47 @@ class Model:
         tokenizer = self._text_tokenizer().with_mask() if name == "mlm" else self._text_tokenizer()
         parts = read_parts(inputs, tokenizer, self.shape.vocab_size, config, name, self.shape.labels)
         rows = self.layout.shards("batch") * (config.micro_batch_size or max(1, _EVAL_TOKENS // config.seq_len))
+        if name == "dpo":
+            from maxtrn.training.reference import make_scorer
+
+            definition, params, frozen = self._reference(reference)
+            make_scorer(definition, (params, frozen), self.layout, self.compute)(parts, tokenizer, config, rows)
+        elif reference:
+            raise InputError(f"The objective {name} has no reference. Leave it out, or use the objective dpo.")
         evaluate = make_evaluator(self.definition, function, self.layout, self.compute)
         batches = validation_batches(parts, tokenizer, config, rows, self.layout.own_rows(rows))
         return evaluate(self.params, self.frozen, batches, rows)
+
+    def _reference(self, name: Name | None) -> tuple[ModelDef, Arrays, Arrays]:
+        """By default the one that its run had, or else its base."""
+        origins, source = getattr(self.source, "origins", {}), getattr(self.source, "base", None)
+        if name:
+            source = open_model(name)
+            if (
+                theirs := source.tokenizer()
+            ) and theirs.framing.get_vocab() != self._text_tokenizer().framing.get_vocab():
+                raise InputError(f"The reference {name} has another tokenizer. Use a model that shares this one's.")
+        elif (pin := origins.get("reference")) and not (source and pin["digest"] == origins["base"]["digest"]):
+            try:
+                source = reopen(pin, None, "the run")
+            except InputError:
+                raise InputError(
+                    f"The run's reference, {pin['name']}, is gone or has changed. Give --reference MODEL."
+                ) from None
+        if source:
+            return _placed(source, self.layout)
+        if self.config["train"]["objective"] == "dpo":  # It started from random weights.
+            state = init_state(self.definition, optax.identity(), self.layout, self.config["run"]["seed"])
+            return self.definition, state.params, state.frozen
+        log.warning("The model is its own reference, so every reward is 0. Give --reference MODEL for another.")
+        return self.definition, self.params, self.frozen
+
+
+def _placed(source: ModelSource, layout: Layout) -> tuple[ModelDef, Arrays, Arrays]:
+    definition = source.whole()
+    arrays = source.place(operator.or_(*definition.abstract(layout)))
+    params, frozen = ({name: arrays[name] for name in group} for group in (definition.params, definition.frozen))
+    return definition, params, frozen
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -139,22 +185,22 @@ def _logits(
         return module(ids, *whole_rows(ids)) if types is None else module.classify(ids, *whole_rows(ids), types)
 
 
-def load(model: str | os.PathLike[str], *, precision: str = "fp32", **mesh: Any) -> Model:
-    """A run directory's newest checkpoint, one checkpoint, a Hugging Face folder, or a hub name.
+def load(model: Name, *, precision: str = "fp32", base: Name | None = None, **mesh: Any) -> Model:
+    """A run directory's newest checkpoint, one checkpoint, a Hugging Face or PEFT folder, or a hub name.
+
+    An adapter is added to its base, which is at `base` if that is given.
 
     `mesh` takes `mesh.*` settings, as in `fsdp=8` for a model too large for one device. A registered
     model's file must have been imported: opening a model never runs its code.
     """
-    source = open_model(model)
+    source = open_model(model, base)
     shape, tokenizer = source.shape, source.tokenizer()
     layout = dataclasses.replace(Layout.create(batch_size=1, **mesh), tied_table=shape.tie_embeddings)
-    definition = source.whole()
+    definition, params, frozen = _placed(source, layout)
     if (config := source.run) is None:
         plain = Config(**{name: section() for name, section in SECTIONS.items()}).replace("model", **vars(shape))
         plain = plain.replace("train", objective=own_objective(definition, shape.labels))
         config = plain.replace("data", seq_len=min(shape.max_positions or _EVAL_LENGTH, _EVAL_LENGTH)).to_dict()
     runtime.use_compile_cache(config["run"]["compile_cache"])
-    arrays = source.place(operator.or_(*definition.abstract(layout)))
-    params, frozen = ({name: arrays[name] for name in group} for group in (definition.params, definition.frozen))
     compute = Compute(precision, scan_layers=layout.device.platform == "gpu")
-    return Model(config, tokenizer, definition, params, frozen, layout, compute)
+    return Model(config, tokenizer, definition, params, frozen, layout, compute, source)

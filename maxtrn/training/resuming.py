@@ -1,5 +1,6 @@
 """Whether a checkpoint may be continued under the present config and data."""
 
+import dataclasses
 import json
 import sys
 from collections.abc import Iterator
@@ -22,7 +23,10 @@ def trained_bpe(checkpoints: Path, config: Config) -> Tokenizer | None:
     """A resumed run keeps its own BPE, whatever training one again would give."""
     found = Checkpoint.newest(checkpoints) if bpe_size(config.data.tokenizer) else None
     if found and "config" in found.metadata and found.metadata["config"]["data"]["tokenizer"] == config.data.tokenizer:
-        return found.tokenizer()
+        # Without the template that the run added, so that it reads its data as it did at first.
+        tokenizer = found.tokenizer()
+        settings = {key: value for key, value in tokenizer.conventions.config.items() if key != "chat_template"}
+        return tokenizer.under(dataclasses.replace(tokenizer.conventions, config=settings))
     return None
 
 
@@ -50,7 +54,7 @@ def _changes(saved: dict[str, Any], config: Config) -> dict[str, str]:
     for key, field in FIELDS.items():
         section, name = key.split(".")
         default = json.loads(json.dumps({} if callable(field.default_factory) else field.default))
-        if key != "run.dir" and (before := saved[section].get(name, default)) != now[section][name]:
+        if key != "run.dir" and (before := saved.get(section, {}).get(name, default)) != now[section][name]:
             lines[key] = f"{key}: {before!r} -> {now[section][name]!r}"
     return lines
 
@@ -103,7 +107,6 @@ def check_resumable(
     stopped = checkpoint.metadata["progress"].get("stopped") and "train.steps" not in changes
     if (learning := of_kind(Resume.LEARNING) + redefined) and (stopped or config.steps <= checkpoint.step):
         why = f"has already trained {checkpoint.step:,} steps, so no step is left for these changes"
-        raise refuse(
-            why, learning, f"Raise train.steps above {max(checkpoint.step, config.steps):,} to extend it"
-        )
+        fix = "train.epochs" if config.train.epochs else f"train.steps above {max(checkpoint.step, config.steps):,}"
+        raise refuse(why, learning, f"Raise {fix} to extend it")
     return [*changes.values(), *redefined]

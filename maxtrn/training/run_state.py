@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from maxtrn.checkpoint.saved import Checkpoint
 from maxtrn.checkpoint.store import CheckpointStore
@@ -16,12 +17,16 @@ from maxtrn.files import finite
 from maxtrn.hardware import processes
 from maxtrn.interop import starting
 from maxtrn.models.definition import Arrays
+from maxtrn.models.tuned import REFERENCE
 from maxtrn.training.callbacks import Callback
 from maxtrn.training.progress import Progress
+from maxtrn.training.reference import gather_scores, make_scorer, spread_scores
 from maxtrn.training.resuming import check_resumable, code_digests, contents
 from maxtrn.training.run_directory import RunDirectory
 from maxtrn.training.setup import Setup
 from maxtrn.training.state import TrainState, abstract_state, init_state
+
+_SCORES = f"{REFERENCE}scores"
 
 
 @jax.jit
@@ -42,6 +47,8 @@ class RunState:
         self, config: Config, corpus: Corpus, setup: Setup, directory: RunDirectory, callbacks: Sequence[Callback]
     ) -> None:
         self._config, self._corpus, self._setup, self._directory = config, corpus, setup, directory
+        is_precomputed = config.train.objective == "dpo" and config.train.reference == "precomputed"
+        self._scored = [*corpus.train, *corpus.valid] if is_precomputed else []
         self._code = code_digests(config)
         kinds = [type(callback).__name__ for callback in callbacks]
         self._callbacks = {f"{kinds[i]}.{kinds[:i].count(kinds[i])}": callback for i, callback in enumerate(callbacks)}
@@ -64,7 +71,6 @@ class RunState:
             self._load()
 
     def _load(self) -> None:
-        setup, dtype = self._setup, self._setup.compute.state_dtype
         with processes.together():
             if found := Checkpoint.newest(self._directory.checkpoints):
                 self.changes = check_resumable(found, self._config, self._corpus.identity(), self._code)
@@ -73,19 +79,45 @@ class RunState:
         if len(set(processes.gather(found.step if found else 0).flat)) > 1:
             raise InputError("The processes see different checkpoints. Put run.dir on a file system that all share.")
         if found:
-            self.arrays = found.restore(abstract_state(setup.model, setup.optimizer, setup.layout, dtype))
+            self._restore(found)
             self.progress = Progress(**found.metadata["progress"])
             self.progress.stopped &= not any(line.startswith("train.steps:") for line in self.changes)
             for name, callback in self._callbacks.items():
                 if state := found.metadata["callbacks"].get(name):
                     callback.load_state_dict(state)
         else:
-            with processes.together():
-                given = starting.weights(self._config, setup.model, setup.layout, dtype)
-            self.arrays = init_state(setup.model, setup.optimizer, setup.layout, self._config.run.seed, dtype, given)
-            jax.block_until_ready(self.arrays)  # So that a lack of memory shows here.
+            self._start()
             self.changes, self.progress = [], Progress()
         self._on_disk, self.torn = found.metadata["progress"] if found else None, False
+
+    def _start(self) -> None:
+        setup, config, dtype = self._setup, self._config, self._setup.compute.state_dtype
+        with processes.together():
+            given, self._origins = starting.weights(config, setup.model, setup.layout, dtype)
+        self.arrays = init_state(setup.model, setup.optimizer, setup.layout, config.run.seed, dtype, given)
+        jax.block_until_ready(self.arrays)  # So that a lack of memory shows here.
+        if self._scored:
+            fill = make_scorer(setup.model, (self.arrays.params, self.arrays.frozen), setup.layout, setup.compute)
+            fill(self._scored, self._corpus.tokenizer, config.data, config.data.batch_size // setup.accumulation)
+
+    def _restore(self, found: Checkpoint) -> None:
+        setup = self._setup
+        like = abstract_state(setup.model, setup.optimizer, setup.layout, setup.compute.state_dtype)
+        with processes.together():
+            borrowed, self._origins = starting.borrowed(found, self._config, like.frozen)
+        saved = found.restore(self._as_saved(like))
+        if self._scored:
+            spread_scores(self._scored, np.asarray(saved.frozen.pop(_SCORES)))
+        self.arrays = dataclasses.replace(saved, frozen=saved.frozen | borrowed)
+
+    def _as_saved(self, state: TrainState) -> TrainState:
+        """Without the frozen arrays that another model holds, and with a precomputed reference's scores."""
+        elsewhere = set(self._origins.get("base", {}).get("arrays", ()))
+        frozen = {name: array for name, array in state.frozen.items() if name not in elsewhere}
+        if self._scored:
+            scores, everywhere = gather_scores(self._scored), self._setup.layout.replicated
+            frozen[_SCORES] = jax.make_array_from_callback(scores.shape, everywhere, scores.__getitem__)
+        return dataclasses.replace(state, frozen=frozen)
 
     def save(self) -> bool:
         """Start a checkpoint, and say so, unless this step has one or the last step was skipped."""
@@ -101,7 +133,9 @@ class RunState:
                 raise self.diverged("The weights are no longer finite")
             self._directory.sync_metrics()
             about = {"config": self._config.to_dict(), "code": self._code, "data": self._corpus.identity(), **notes}
-            self.store.save(self.arrays, val_loss=progress.val_loss, tokenizer=self._corpus.tokenizer, metadata=about)
+            about |= {"origins": self._origins} if self._origins else {}
+            state, tokenizer = self._as_saved(self.arrays), self._corpus.tokenizer
+            self.store.save(state, val_loss=progress.val_loss, tokenizer=tokenizer, metadata=about)
         elif notes["progress"] != self._on_disk:
             self.store.amend(progress.step, val_loss=progress.val_loss, metadata=notes)
         self._on_disk = notes["progress"]

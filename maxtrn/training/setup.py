@@ -12,13 +12,14 @@ from jax.sharding import NamedSharding
 from maxtrn.config.fields import Resume
 from maxtrn.config.layouts import Sizes, check_layout, split_batch
 from maxtrn.config.presets import Shape
-from maxtrn.config.schema import FIELDS, Config
+from maxtrn.config.schema import FIELDS, TUNING, Config
 from maxtrn.data.packing import batch_shapes
 from maxtrn.errors import InputError
 from maxtrn.hardware import processes, runtime
 from maxtrn.hardware.environment import Wishes
 from maxtrn.kernels.compute import Compute
 from maxtrn.models.definition import Arrays, ModelDef
+from maxtrn.models.tuned import model_to_train
 from maxtrn.optim.optimizers import make_optimizer
 from maxtrn.optim.schedules import make_schedule
 from maxtrn.parallel.layout import Layout
@@ -28,7 +29,7 @@ from maxtrn.training.evaluation import make_evaluator
 from maxtrn.training.state import TrainState, abstract_state
 from maxtrn.training.step import make_train_step
 
-_PLACES = ("run.dir", "run.imports", "data.cache_dir", "model.init_from")
+_PLACES = ("run.dir", "run.imports", "data.cache_dir", "model.init_from", "lora.base")
 
 
 def wishes_of(config: Config) -> Wishes:
@@ -63,8 +64,9 @@ def own_objective(model: ModelDef, labels: Sequence[str] | None) -> str:
 def check_objective(name: str, model: ModelDef, labels: Sequence[str] | None) -> None:
     """An encoder would see the next token, and a decoder only half of what surrounds a masked one."""
     kinds = {"lm": "a decoder", "mlm": "an encoder", "classify": "a classifier"}
-    if name in kinds and name != (own := own_objective(model, labels)):
-        raise InputError(f"The objective {name} is for {kinds[name]}, and this model is {kinds[own]}. Use {own}.")
+    kind = "lm" if name in TUNING else name
+    if kind in kinds and kind != (own := own_objective(model, labels)):
+        raise InputError(f"The objective {name} is for {kinds[kind]}, and this model is {kinds[own]}. Use {own}.")
 
 
 class Setup:
@@ -73,12 +75,12 @@ class Setup:
     def __init__(self, config: Config, layout: Layout) -> None:
         data, train, device = config.data, config.train, layout.device
         self.config, self.layout = config, layout
-        self.model = model = ModelDef.from_config(config.model)
+        precision = runtime.best_precision(device) if train.precision == "auto" else train.precision
+        self.model = model = model_to_train(config, precision)
         self.objective = OBJECTIVES.bind(train.objective, train.options, "train.options")
         check_objective(train.objective, model, config.model.labels)
         self.optimizer = make_optimizer(config.optimizer, model.params)
-        self.schedule = make_schedule(config.optimizer, train.steps)
-        precision = runtime.best_precision(device) if train.precision == "auto" else train.precision
+        self.schedule = make_schedule(config.optimizer, config.steps)
         # Neuron and CPUs run unrolled layers faster.
         scan_layers = device.platform == "gpu" if train.scan_layers is None else train.scan_layers
         self.compute = Compute(precision, train.remat, scan_layers, config.kernels, train.remat_layers)
@@ -86,9 +88,7 @@ class Setup:
 
         self.split = split_batch(config, layout.mesh.shape)
         self.accumulation = self.split.accumulation
-        self._flops = model.module_type.flops_per_token(
-            Shape(**vars(config.model)), model.parameter_count, data.seq_len
-        )
+        self._flops = model.flops_per_token(Shape(**vars(config.model)), data.seq_len)
         self._peak_tflops = config.run.peak_tflops or runtime.peak_tflops(device)
 
     def make_step(self, gradient_hooks: Sequence[Callable[[Arrays], Arrays]]) -> Any:

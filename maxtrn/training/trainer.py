@@ -60,11 +60,13 @@ class Trainer:
                 self.corpus = prepare(config, data, valid, tokenizer)
             self.tokenizer = self.corpus.tokenizer
             config = config.replace("model", vocab_size=self.corpus.vocab_size, labels=self.corpus.labels)
+            own_rows = self.layout.own_rows(config.data.batch_size)
+            self.data = TrainingData(self.corpus, config.data, config.run.seed, own_rows)
+            if config.train.epochs or not config.train.steps:
+                config = config.replace("train", steps=self.data.steps_for(config.train.epochs or 1))
             self.config = config = config.replace("data", **given)
             self.setup = Setup(config, self.layout)
             check_host_memory(self.setup)
-            own_rows = self.layout.own_rows(config.data.batch_size)
-            self.data = TrainingData(self.corpus, config.data, config.run.seed, own_rows)
             with explaining_memory(self.setup):
                 self._run = RunState(config, self.corpus, self.setup, directory, self.callbacks)
         self.train_step = self.setup.make_step([callback.on_gradients for callback in self.callbacks])

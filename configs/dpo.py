@@ -1,0 +1,19 @@
+"""Align SmolLM2-135M-Instruct with your own pairs of a chosen and a rejected reply, on a laptop.
+
+    maxtrn train configs/dpo.py data.train=YOUR_PAIRS
+    maxtrn train configs/dpo.py data.train=YOUR_PAIRS model.init_from=runs/sft
+
+`train.objective=orpo` needs no reference model. With adapters, use an `optimizer.lr` of about 1e-4.
+"""
+
+from ml_collections import ConfigDict
+
+from maxtrn.configs import sft
+
+
+def get_config() -> ConfigDict:
+    config = sft.get_config()
+    config.run.dir = "runs/dpo"
+    config.train.objective = "dpo"
+    config.optimizer.lr = 1e-5
+    return config

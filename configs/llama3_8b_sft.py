@@ -1,0 +1,31 @@
+"""Fine-tune all of Llama 3 8B, planned for one trn1.32xlarge or trn2.48xlarge.
+
+    maxtrn plan configs/llama3_8b_sft.py --hardware trn1.32xlarge --nodes 1
+    maxtrn plan configs/llama3_8b_sft.py --hardware trn2.48xlarge --nodes 1
+    maxtrn train configs/llama3_8b_sft.py model.init_from=meta-llama/Meta-Llama-3-8B-Instruct data.train=YOUR_DATA
+
+It has never run on either. The model is gated, so it is left out of the recipe, which can then be planned without it.
+"""
+
+from ml_collections import ConfigDict
+
+import maxtrn
+from maxtrn.configs import llama3_8b
+
+
+def get_config() -> ConfigDict:
+    config = llama3_8b.get_config()
+    config.run.dir = "runs/llama3_8b_sft"
+    config.data.train = maxtrn.default_config().data.train
+    config.data.seq_len = 4096
+    config.data.batch_size = 64
+    config.data.micro_batch_size = 1
+    config.data.holdout_max_tokens = 2**20
+
+    config.train.objective = "sft"
+    config.train.steps = None
+    config.train.eval_every = config.checkpoint.every = 200
+    config.optimizer.lr = 1e-5
+    config.optimizer.weight_decay = 0.0
+    config.optimizer.warmup_steps = 20
+    return config

@@ -1,0 +1,57 @@
+"""The model that a run trains: a registered one, with any adapters, and with any reference beside it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from maxtrn.config.presets import Shape
+from maxtrn.config.schema import Config
+from maxtrn.models.definition import Arrays, ModelDef
+from maxtrn.models.lora import LoraDef
+from maxtrn.parallel.layout import Layout
+
+REFERENCE = "reference."  # Begins the names of the frozen copies.
+
+
+class WithReference(ModelDef):
+    """`policy`, whose module has `reference`: itself as it started or, with `is_base`, without its adapters."""
+
+    def __init__(self, policy: Any, is_base: bool = False) -> None:
+        self.policy, self.module_type, self.params = policy, policy.module_type, policy.params
+        self._copies = {} if is_base else {REFERENCE + name: name for name in policy.params}
+        self.frozen = policy.frozen | {copy: policy.params[name] for copy, name in self._copies.items()}
+
+    @property
+    def parameter_count(self) -> int:
+        return self.policy.parameter_count
+
+    def flops_per_token(self, shape: Shape, seq_len: int) -> float:
+        forward = self.module_type.flops_per_token(shape, self.parameter_count, seq_len) / 3
+        return self.policy.flops_per_token(shape, seq_len) + forward
+
+    def init(self, key: jax.Array) -> tuple[Arrays, Arrays]:
+        params, frozen = self.policy.init(key)
+        return params, frozen | {copy: params[name] for copy, name in self._copies.items()}
+
+    def abstract(self, layout: Layout, dtype: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
+        params, frozen = self.policy.abstract(layout, dtype)
+        return params, frozen | {copy: params[name] for copy, name in self._copies.items()}
+
+    def bind(self, params: Arrays, frozen: Arrays, key: jax.Array | None = None) -> Any:
+        shared, copies = {name: frozen[name] for name in self.policy.frozen}, self._copies
+        module = self.policy.bind(params, shared, key)
+        started = {name: frozen[copy] for copy, name in copies.items()}
+        module.reference = self.policy.bind(started, shared) if copies else self.policy.bind_base(params, shared)
+        return module
+
+
+def model_to_train(config: Config, precision: str) -> ModelDef:
+    """`config`'s sizes must all be filled in, and `precision` is the run's, once `auto` is settled."""
+    model, lora, train = ModelDef.from_config(config.model), config.lora, config.train
+    if lora.rank:
+        is_wide = (precision if lora.base_precision == "auto" else lora.base_precision) == "fp32"
+        model = LoraDef(model, Shape(**vars(config.model)), lora, jnp.float32 if is_wide else jnp.bfloat16)
+    if train.objective == "dpo" and train.reference != "precomputed":
+        model = WithReference(model, train.reference == "base")
+    return model
