@@ -6,7 +6,7 @@ CONFIG ?= configs/base.py
 BIN := $(abspath $(VENV))/bin
 
 # These need none of the test oracles, and so no more than a small environment for each release of JAX.
-CORE := $(addprefix tests/test_,$(addsuffix .py,check dispatch formats kernels neuron parallel resume step))
+CORE := $(addprefix tests/test_,$(addsuffix .py,check dispatch formats kernels neuron parallel step))
 
 .PHONY: train test test-full test-core lint docs
 

@@ -94,7 +94,7 @@ def get_config() -> ConfigDict:
     config.kernels.mlp = "fused"
     # The interpreter is slow, so this is only a few small steps.
     config.model.layers = 1
-    config.data.batch_size = 2
+    config.data.batch_size = 4
     config.data.holdout_max_tokens = 256
     config.train.steps = 5
     config.train.sample_tokens = 0

@@ -199,6 +199,7 @@ _by_passes.defvjp(_by_passes_forward, _by_passes_backward)
 
 def _example(random: np.random.Generator, q: Any, k: Any, v: Any, segments: Any) -> Any:
     documents = (random.random(segments.shape) < 3 / segments.shape[1]).cumsum(1)
+    documents[-1, -segments.shape[1] // 8 :] = -1  # Padding.
     return *(random.standard_normal(like.shape, np.float32) for like in (q, k, v)), documents
 
 

@@ -1,9 +1,12 @@
 """cuDNN's flash attention, through JAX's own binding. It has not run on a GPU."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 
 from maxtrn.hardware import runtime
 from maxtrn.kernels import compute
@@ -25,11 +28,38 @@ def attend(
     window: int | None,
     implementation: Any = "cudnn",
 ) -> jax.Array:
-    # The causal half is left to cuDNN, which then skips its tiles.
-    mask = visible_keys(segments, slice(None), slice(None), False, window)[:, None]
-    narrow, k, v = (x.astype(compute.operand_dtype()) for x in (q, k, v))
-    out = jax.nn.dot_product_attention(narrow, k, v, mask=mask, is_causal=causal, implementation=implementation)
-    return out.astype(q.dtype)
+    def run(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> jax.Array:
+        # The causal half is left to cuDNN, which then skips its tiles.
+        mask = visible_keys(segments, slice(None), slice(None), False, window)[:, None]
+        return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=causal, implementation=implementation)
+
+    return _unbatched(run, *(x.astype(compute.operand_dtype()) for x in (q, k, v)), segments).astype(q.dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _unbatched(run: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+    """`run`, for one lane of any `vmap` at a time. JAX's own rule cannot take a mask that the heads share."""
+    return sequential_vmap(run)(*arrays)
+
+
+def _forward(run: Callable[..., jax.Array], *arrays: jax.Array) -> Any:
+    structures = []
+
+    def with_residuals(*arrays: jax.Array) -> Any:
+        out, backward = jax.vjp(lambda *real: run(*real, arrays[3]), *arrays[:3])
+        residuals, structure = jax.tree.flatten(backward)
+        structures.append(structure)  # It holds a program, and so differs from one trace to the next.
+        return out, residuals
+
+    out, residuals = sequential_vmap(with_residuals)(*arrays)
+    return out, jax.tree.unflatten(structures[0], residuals)
+
+
+def _backward(run: Callable[..., jax.Array], backward: Any, d_out: jax.Array) -> Any:
+    return *sequential_vmap(lambda backward, d_out: backward(d_out))(backward, d_out), None
+
+
+_unbatched.defvjp(_forward, _backward)
 
 
 def _refusal(q: Any, *others: Any, **options: Any) -> str | None:

@@ -116,8 +116,10 @@ def _example(random: np.random.Generator, hidden: Any, table: Any, targets: Any,
     rows = size - (real is not None and size > 1)
     # Some targets belong to the other pieces of a sharded vocabulary.
     ids = random.integers(-rows // 4, rows + rows // 4 + 1, targets.shape)
+    values = random.standard_normal(hidden.shape, np.float32)
+    values[0] *= 40  # The exponentials of its logits overflow.
     return (
-        random.standard_normal(hidden.shape, np.float32),
+        values,
         random.standard_normal(table.shape, np.float32) * 2 * width**-0.5,
         np.where(ids >= rows, ids + size - rows, ids),
         np.arange(size) < rows,

@@ -6,6 +6,8 @@ import functools
 import inspect
 import json
 import os
+import site
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -25,8 +27,9 @@ from maxtrn.registry import KERNELS
 
 # As a share of an array's norm, and of its largest value: the second catches one bad row among thousands.
 TOLERANCES = {"fp32": (1e-3, 2e-3), "bf16": (2e-2, 6e-2), "fp8": (0.15, 0.3)}
-# With no chip, values are compared in the interpreter, with these axes cut down. The sizes fill no tile evenly.
-_SMALL = {"batch": 1, "length": 200, "tokens": 200, "vocab": 1000, "mlp": 256}
+# With no chip, values are compared in the interpreter, with these axes cut down. Each is still several tiles of the
+# usual sizes, for each core, and fills none evenly.
+_SMALL = {"batch": 2, "length": 600, "tokens": 600, "vocab": 4500, "mlp": 512}
 _FLAGS = ("NEURON_CC_FLAGS", "NEURON_LOGICAL_NC_CONFIG", "NEURON_PLATFORM_TARGET_OVERRIDE", "XLA_FLAGS")
 _verdicts: dict[str, "Verdict"] = {}
 
@@ -36,6 +39,7 @@ class Verdict(NamedTuple):
 
     fault: str | None
     difference: float | None = None
+    smaller: str | None = None  # The shapes that were compared, if not the call's own.
 
 
 def remembered(call: Call, name: str) -> Verdict:
@@ -81,12 +85,21 @@ def _record(call: Call, name: str) -> Path:
     """The verdict's file. Its name covers all that could change it: software, flags, chip, code and shapes."""
     backends, settings, device = KERNELS[call.operation.name], compute.current(), compute.device()
     code = getattr(inspect.unwrap(backends.get(name).run), "__code__", None)
-    sources = [*sorted(Path(__file__).parent.rglob("*.py")), *([Path(code.co_filename)] if code else [])]
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    if not backends.is_built_in(name):
+        sources += sorted({*_users_files(), *([Path(code.co_filename)] if code else [])})
     flags = {key: value for key, value in sorted(os.environ.items()) if key in _FLAGS}
     where = (type(device).__name__, device.device_kind, settings.precision, settings.kernels.interpret)
     texts = [_text(source, source.stat().st_mtime_ns) for source in sources if source.is_file()]
     digest = fingerprint(sdk.versions(), flags, where, texts, backends.code_digest(name), str(call))
     return cache_home() / "kernels" / f"{call.operation.name}-{fingerprint(name, digest)}.json"
+
+
+def _users_files() -> list[Path]:
+    """The loaded modules that are not installed packages. A user's kernel may call into any of them."""
+    files = (vars(module).get("__file__") for module in list(sys.modules.values()) if inspect.ismodule(module))
+    installed = (sys.prefix, sys.base_prefix, site.getusersitepackages())
+    return [Path(file) for file in files if isinstance(file, str) and not file.startswith(installed)]
 
 
 @functools.cache
@@ -144,7 +157,16 @@ def _trial(call: Call, name: str) -> Callable[[], Verdict]:
             return Verdict(f"failed to compile or run ({type(error).__name__}: {' '.join(str(error).split())[:600]})")
         expected = jax.device_get(both_ways("xla", trusted, None, settings)(*jax.device_put(arrays, trusted)))
         narrow = precision != "fp32" or any(array is not None and array.dtype == jnp.bfloat16 for array in arrays)
-        return compare(found, expected, TOLERANCES.get(precision, TOLERANCES["bf16"]) if narrow else TOLERANCES["fp32"])
+        verdict = compare(
+            found, expected, TOLERANCES.get(precision, TOLERANCES["bf16"]) if narrow else TOLERANCES["fp32"]
+        )
+        kinds = [str(results["result 1"].dtype) for results in (found, expected)]
+        # XLA's own products may come out wider than their inputs, as on a CPU.
+        if not verdict.fault and kinds[0] not in (kinds[1], str(shapes[0].dtype)):
+            verdict = Verdict(f"gives the type {kinds[0]}, not {kinds[1]}")
+        return verdict._replace(
+            smaller=str(call._replace(shapes=shapes, options=())) if shapes != call.shapes else None
+        )
 
     return run
 

@@ -55,20 +55,20 @@ def answerer(overrides):
     """A function from a batch to the metrics and every gradient."""
     setup, random = make_setup(overrides), np.random.default_rng(1)
     # Much larger weights make the model so sensitive that one device disagrees with itself between compilations.
-    values = {
-        name: random.normal(not info.is_matrix, 0.15, info.shape).astype("f4")
-        for name, info in setup.model.params.items()
-    }
-    params = jax.device_put(values, shardings_of(setup.model.abstract(setup.layout)[0]))
+    values = tuple(
+        {name: random.normal(not info.is_matrix, 0.15, info.shape).astype("f4") for name, info in group.items()}
+        for group in (setup.model.params, setup.model.frozen)
+    )
+    weights = jax.device_put(values, shardings_of(setup.model.abstract(setup.layout)))
 
     @jax.jit
-    def run(params, batch):
-        state = maxtrn.TrainState(np.int32(0), params, {}, (), np.uint32(0))
+    def run(weights, batch):
+        state = maxtrn.TrainState(np.int32(0), *weights, (), np.uint32(0))
         with running(setup.layout, setup.compute):
             loss, grads = loss_and_gradients(setup.model, setup.objective, state, batch, setup.accumulation)
         return {name: total / count for name, (total, count) in loss.ratios().items()} | grads
 
-    return lambda batch: jax.device_get(run(params, setup.layout.shard_batch(batch)))
+    return lambda batch: jax.device_get(run(weights, setup.layout.shard_batch(batch)))
 
 
 def assert_agree(got, expected):

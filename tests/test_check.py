@@ -33,7 +33,7 @@ def check(capsys, *arguments):
 
 
 def findings(function, chip="Trainium2"):
-    return lint(jax.jit(function).trace(jnp.ones((4, 4))), CHIPS[chip], tensor=2)
+    return lint(jax.jit(function).trace(jnp.ones((4, 4))), CHIPS[chip], {"tensor": 2})
 
 
 def ints(x):
@@ -66,6 +66,8 @@ def keeping(x):
         (lambda x: jax.random.randint(jax.random.key(0, impl="rbg"), (2,), 0, 9), "randint"),
         (lambda x: jax.ffi.ffi_call("mine", x)(x), "custom call mine"),
         (lambda x: lax.ragged_dot(x, x[None], ints(x[0, :1])), "Ragged"),
+        (lambda x: jnp.sort(x), "sort of floats"),
+        (lambda x: (x < 1).sum(), "all-reduce of integers"),
         (lambda x: jnp.cumsum(ints(x)), "running sum"),
         (lambda x: jnp.take_along_axis(x, ints(x), 1), "take_along_axis"),
     ],
@@ -85,7 +87,7 @@ def test_what_a_transform_adds_is_found_too():
     [
         lambda x: lax.fori_loop(0, 3, lambda _, x: x @ x, x),
         lambda x: (jnp.argmax(x), jnp.where(x > 0, x, 0))[1],  # What is not used is not compiled.
-        lambda x: lax.top_k(jnp.sort(x), 2),
+        lambda x: lax.top_k(x, 2),
         lambda x: jax.random.normal(jax.random.key(0, impl="rbg"), (2,)),
         lambda x: lax.platform_dependent(x, cpu=lambda x: x * jnp.argmax(x), default=jnp.sin),
         lambda x: x.astype(jnp.float8_e4m3),
@@ -131,6 +133,8 @@ def get_config():
         ("jax.lax.cond(x.sum() > 0, lambda: x, lambda: -x)", False),
         # The train step of this one has no conditional.
         ("jax.lax.cond(x.sum() > 0, lambda: x, lambda: -x) if self.dropout.deterministic else x", False),
+        # Only sampling has one row.
+        ("jax.lax.cond(x.sum() > 0, lambda: x, lambda: -x) if len(x) == 1 else x", False),
     ],
 )
 def test_a_users_model_with_a_conditional_fails(branch, passes, tmp_path, capsys):
@@ -151,6 +155,29 @@ def test_the_report_says_which_kernel_and_why_and_tries_a_users_own(capsys, monk
     assert "not cudnn: it needs an NVIDIA GPU" in said
     (finding,) = report["findings"]
     assert finding["what"].startswith("The norm kernel 'bad' is off by") and finding["remedy"] == "The run uses nki."
+
+
+@pytest.mark.parametrize(
+    ("mistake", "fault"),
+    [
+        (("", ""), None),
+        # Only a second tile of tokens shows it.
+        (("TILE), nl.ds(left, size)])\n        for h", "TILE), nl.ds(0, size)])\n        for h"), "is off by"),
+        ((".T.reshape(x.shape)", ".T"), "gives the shapes"),
+    ],
+)
+@pytest.mark.slow
+def test_the_examples_own_command_passes_it_and_fails_its_mistakes(mistake, fault, tmp_path):
+    text = (ROOT / "examples/nki_mlp.py").read_text()
+    (tmp_path / "examples").mkdir()
+    (tmp_path / "examples/nki_mlp.py").write_text(text.replace(*mistake))
+    command = re.search(r"maxtrn (check .*?) +#", text)[1].split() + [
+        "data.batch_size=8",
+        "data.seq_len=512",
+        *XLA,
+    ] * bool(fault)
+    out = python("-m", "maxtrn", *command, status=int(bool(fault)), cwd=tmp_path).stdout
+    assert re.search(rf"The mlp kernel 'fused' (failed|{fault})" if fault else "fused agrees", out)
 
 
 @pytest.mark.slow
@@ -189,6 +216,7 @@ def test_recipes_cover_both_generations():
     assert {re.search(r"--hardware (trn\d)", case.values[0])[1] for case in declared()} >= {"trn1", "trn2"}
 
 
+@pytest.mark.slow
 def test_a_layout_that_cannot_run_there_is_a_finding(capsys):
     huge = ("model.width=16384", "model.heads=128", "data.batch_size=2", "mesh.tensor=2")
     report = check(capsys, "base", *huge, *XLA, "kernels.attention=cudnn", "--hardware", "trn1.2xlarge")
@@ -201,6 +229,7 @@ def test_here_it_checks_a_collective_and_the_gradients(capsys):
     assert report["devices"][1] == "an all-reduce over them all is right" and "agrees" in report["gradients"][0]
 
 
+@pytest.mark.slow
 def test_devices_that_give_the_right_loss_and_a_wrong_gradient_fail(capsys, monkeypatch):
     def on_the_mesh(x, scale, *, eps):
         lost = jax.lax.stop_gradient(scale) if shards("heads") > 1 else scale

@@ -1,6 +1,7 @@
 """Which back end an operation gets: trials, their memory, refusals, and users' own kernels."""
 
 import copy
+import functools
 import sys
 import types
 
@@ -14,10 +15,10 @@ from backends import TRAINIUMS, assert_near, attention_inputs, check_attention, 
 from helpers import ROOT, python, refused, tiny
 from maxtrn.config.imports import run_file
 from maxtrn.errors import InputError
-from maxtrn.kernels import attention, mlp, nkilib, norm, sdk, trial
+from maxtrn.kernels import attention, cudnn, loss, mlp, nkilib, norm, sdk, trial
 from maxtrn.kernels.dispatch import recording_choices
 from maxtrn.registry import KERNELS
-from meshes import answerer, assert_agree, make_batch
+from meshes import answerer, assert_agree, make_batch, make_setup
 
 X, SCALE = np.random.default_rng(0).normal(size=(1, 4, 8)).astype("f4"), np.linspace(1, 2, 8, dtype="f4")
 
@@ -60,6 +61,7 @@ def broken(x, scale, *, eps):
         (lambda x, scale, eps: right(x, jax.lax.stop_gradient(scale), eps=eps), "in the gradient of argument 2"),
         (lambda x, scale, eps: right(x, scale, eps=eps).at[0, 1].set(jnp.nan), "not finite"),
         (lambda x, scale, eps: right(x, scale, eps=eps)[:, 1:], "gives the shapes"),
+        (lambda x, scale, eps: right(x, scale, eps=eps).astype(jnp.float16), "gives the type float16"),
     ],
 )
 def test_auto_falls_back_loudly_from_a_kernel_that_fails_its_trial(kernel, fault, warnings):
@@ -87,6 +89,65 @@ def test_a_verdict_is_remembered_until_the_software_the_code_or_the_shapes_chang
     maxtrn.register_kernel("norm", "mine")(lambda x, scale, eps: x)
     assert in_a_new_process() == in_a_new_process() == ("xla", 5)
     assert len(warnings) == 2  # A remembered failure is as loud as a new one.
+
+
+def test_a_change_to_a_file_that_a_kernel_imports_is_tried(tmp_path, warnings):
+    (tmp_path / "mine.py").write_text(
+        "import maxtrn, its_helper\nfrom maxtrn.kernels import norm\n"
+        "maxtrn.register_kernel('norm', 'mine')(lambda *given, eps: norm.XLA(*given, eps=eps) * its_helper.FACTOR)"
+    )
+    for factor, chosen in (("1", "mine"), ("3.0", "xla")):
+        (tmp_path / "its_helper.py").write_text(f"FACTOR = {factor}")
+        sys.modules.pop("its_helper", None)
+        run_file(tmp_path / "mine.py")
+        assert normalise() == chosen
+
+
+def test_trials_have_padding_and_large_logits(warnings):
+    @maxtrn.register_kernel("attention", "mine")
+    def nan_on_padding(q, k, v, segments, **options):
+        return jnp.where(segments[..., None, None] < 0, jnp.nan, attention.XLA(q, k, v, segments, **options))
+
+    @maxtrn.register_kernel("loss", "mine")
+    def with_no_shift(hidden, table, *others):
+        return jnp.log(jnp.exp(hidden @ table.T).sum(-1)), loss.XLA(hidden, table, *others)[1]
+
+    q, k, v, segments = attention_inputs("fp32", 1, 8, 1, 1, 8)
+    run(on_cpu(), lambda: loss.cross_entropy(attention.attention(q, k, v, segments)[:, :, 0], np.eye(64, 8), segments))
+    assert ["not finite" in warning for warning in warnings] == [True, True]
+
+
+@pytest.mark.slow
+def test_a_loaded_run_keeps_its_ways_round_a_fault(config):
+    trainer = maxtrn.Trainer(
+        config("kernels.norm=xla", "kernels.one_hot_embedding=true", "train.steps=1", "data.holdout=0")
+    )
+    kernels = maxtrn.load(trainer.fit().run_dir, kernels={"loss": "xla"}).compute.kernels
+    assert (kernels.norm, kernels.one_hot_embedding, kernels.loss, kernels.attention) == ("xla", True, "xla", "auto")
+
+
+@pytest.mark.parametrize("mesh", ["mesh.data=2 mesh.zero1=true", "mesh.stage=2 mesh.tensor=2 train.remat=selective"])
+def test_cudnn_takes_the_lanes_of_replicas_and_stages(mesh, monkeypatch):
+    """JAX's real binding is lowered for CUDA. Only its questions to the driver are answered for it."""
+    from jax._src.cudnn import fused_attention_stablehlo as binding
+
+    monkeypatch.setattr(binding, "check_cudnn_version", lambda: 91_000)
+    monkeypatch.setattr(binding, "check_compute_capability", lambda least: True)
+    monkeypatch.setattr(binding, "is_cuda_compute_capability_equal", lambda name: name == "9.0", raising=False)
+    maxtrn.register_kernel("attention", "mine")(cudnn.attend)
+    setup = make_setup(mesh, "model.layers=2 kernels.attention=mine train.precision=bf16")
+    traced = setup.make_step([]).trace(*setup.abstract_inputs(), learning_rate=np.float32(0))
+    assert "SoftmaxBackward" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.slow
+def test_cudnns_wrapper_has_the_right_gradients_in_lanes():
+    maxtrn.register_kernel("attention", "mine")(functools.partial(cudnn.attend, implementation="xla"))
+    small, batch = "model.layers=2 data.batch_size=4", make_batch(rows=4)
+    assert_agree(
+        answerer(f"{small} mesh.data=2 mesh.stage=2 kernels.attention=mine")(batch),
+        answerer(f"{small} kernels.attention=xla")(batch),
+    )
 
 
 def test_auto_takes_nki_on_a_trainium_and_never_the_interpreter_by_itself():

@@ -75,6 +75,30 @@ def test_variables_that_cannot_work_are_refused(name, environ, message):
         neuron(name, **environ)
 
 
+@pytest.mark.parametrize("name", ["trn2.48xlarge", "trn3"])
+def test_one_core_a_device_changes_no_total(name):
+    both = MACHINES[name], environment.as_configured(MACHINES[name], {"NEURON_LOGICAL_NC_CONFIG": "1"})
+    totals = {(one.devices * one.chip.memory_gib, one.devices * one.chip.bf16_tflops) for one in both}
+    assert len(totals) == 1 and both[1].devices == 128
+
+
+@pytest.mark.slow
+def test_saving_on_neuron_compiles_nothing(tmp_path):
+    script = """
+import sys, jax, maxtrn, numpy as np
+values = np.arange(64, dtype="f4").reshape(8, 8)
+state = maxtrn.TrainState(np.int32(1), {"w": values}, {}, (), np.uint32(0))
+state = jax.device_put(state, maxtrn.Layout.create(data=4).replicated)
+jax.default_backend = lambda: sys.argv[2]
+jax.config.update("jax_log_compiles", True)
+with maxtrn.CheckpointStore(sys.argv[1]) as store:
+    store.save(state)
+    assert (store.restore(state).params["w"].addressable_data(0).__array__() == values).all()
+"""
+    logs = [python("-c", script, tmp_path / name, name).stderr for name in ("cpu", "neuron")]
+    assert ["slice" in log for log in logs] == [True, False]
+
+
 @pytest.fixture
 def on_a_trn1(monkeypatch, tmp_path):
     """The files by which a host tells what it is."""

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import jax
+
 from maxtrn.checkpoint import saved
 from maxtrn.checkpoint.saved import Checkpoint
 from maxtrn.data.tokenizer import Tokenizer
@@ -113,6 +115,10 @@ class CheckpointStore:
         if self._manager is None:
             import orbax.checkpoint as ocp
 
+            if jax.default_backend() == "neuron":
+                # To share the writing among replicas, Orbax compiles a slice of each array for each of them.
+                whole = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)
+                ocp.type_handlers.register_type_handler(jax.Array, whole, override=True)
             logging.getLogger("absl").addFilter(_is_error)
             options = ocp.CheckpointManagerOptions(
                 preservation_policy=types.SimpleNamespace(should_preserve=self._should_preserve),

@@ -118,7 +118,7 @@ def _check_gradients(config: Config, layout: Layout, report: Report) -> None:
     there = Setup(config, layout_on(config, list(layout.mesh.devices.flat), layout.mesh.shape, layout.stand_in))
     precision = there.compute.precision
     plain = config.replace("train", precision=precision).replace("mesh", **vars(MeshConfig()))
-    plain = plain.replace("kernels", **vars(KernelsConfig("xla", "xla", "xla", "xla")))
+    plain = plain.replace("kernels", **vars(KernelsConfig().as_xla()))
     here = Setup(plain, Layout.alone(runtime.host_device()))
     state = init_state(here.model, here.optimizer, here.layout, config.run.seed, here.compute.state_dtype)
     weights, batch = jax.device_get((state.params, state.frozen)), _random_batch(there)
@@ -144,7 +144,12 @@ def _random_batch(setup: Setup) -> dict[str, np.ndarray]:
         "segments": places >= cut,
         "positions": np.where(places >= cut, places - cut, places),
     }
-    return {name: np.broadcast_to(values.get(name, 1), x.shape).astype(x.dtype) for name, x in like.items()}
+    batch = {name: np.broadcast_to(values.get(name, 1), x.shape).astype(x.dtype) for name, x in like.items()}
+    padding = (-1, slice(length - length // 8, None))
+    batch["segments"][padding] = -1
+    if batch["weights"].shape == (rows, length):
+        batch["weights"][padding] = 0
+    return batch
 
 
 def _gradients(setup: Setup, weights: Any, batch: Any) -> dict[str, Any]:

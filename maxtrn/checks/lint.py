@@ -13,17 +13,18 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from maxtrn.checks import rules
 from maxtrn.checks.report import Finding
+from maxtrn.config.layouts import Sizes
 from maxtrn.hardware.chips import Chip
 
 _LIBRARIES = tuple(f"{Path(str(module.__file__)).parent}/" for module in (jax, flax, optax))
 
 
-def lint(traced: Any, chip: Chip, tensor: int = 1) -> list[Finding]:
+def lint(traced: Any, chip: Chip, sizes: Sizes) -> list[Finding]:
     """The faults of `traced`, from `jax.jit(...).trace`. One that has none is also lowered for the chip."""
     jaxpr = traced.jaxpr.jaxpr
     # What no result depends on never reaches the compiler.
     used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
-    found = list(dict.fromkeys(_walk(used, chip, tensor, ""))) if chip.target else []
+    found = list(dict.fromkeys(_walk(used, chip, sizes, ""))) if chip.target else []
     if not all(finding.is_caution for finding in found):
         return found
     try:
@@ -34,7 +35,7 @@ def lint(traced: Any, chip: Chip, tensor: int = 1) -> list[Finding]:
     return [*found, *filter(None, map(rules.custom_call_fault, targets))]
 
 
-def _walk(jaxpr: Any, chip: Chip, tensor: int, caller: str) -> Iterator[Finding]:
+def _walk(jaxpr: Any, chip: Chip, sizes: Sizes, caller: str) -> Iterator[Finding]:
     for equation in jaxpr.eqns:
         params = equation.params
         inner = [_opened(value) for value in jax.tree.leaves(list(params.values())) if hasattr(_opened(value), "eqns")]
@@ -43,7 +44,7 @@ def _walk(jaxpr: Any, chip: Chip, tensor: int, caller: str) -> Iterator[Finding]
             inner = [next(one for one, names in zip(inner, platforms, strict=True) if not names or "neuron" in names)]
             faults = []
         else:
-            faults = list(rules.faults(equation, chip, tensor))
+            faults = list(rules.faults(equation, chip, sizes))
             if equation.primitive.name == "ffi_call":
                 faults += filter(None, [rules.custom_call_fault(params["target_name"])])
         if not (faults or inner):
@@ -55,7 +56,7 @@ def _walk(jaxpr: Any, chip: Chip, tensor: int, caller: str) -> Iterator[Finding]
             is_library = equation.primitive.name in ("jit", "pjit") and any(
                 folder in (body.debug_info.func_src_info or "") for folder in _LIBRARIES
             )
-            yield from _walk(body, chip, tensor, where if is_library else caller)
+            yield from _walk(body, chip, sizes, where if is_library else caller)
 
 
 def _opened(value: Any) -> Any:

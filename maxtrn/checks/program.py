@@ -1,4 +1,6 @@
-"""Checking a config's real train and evaluation steps, with no weights allocated."""
+"""Checking a config's real train, evaluation and sampling steps, with no weights allocated."""
+
+import dataclasses
 
 import numpy as np
 
@@ -9,7 +11,8 @@ from maxtrn.hardware import runtime
 from maxtrn.kernels.dispatch import Choice, recording_choices
 from maxtrn.logs import log
 from maxtrn.training.evaluation import make_eval_step
-from maxtrn.training.setup import Setup
+from maxtrn.training.sampling import trace_sampling
+from maxtrn.training.setup import Setup, own_objective
 
 
 def check_program(setup: Setup, report: Report) -> None:
@@ -23,14 +26,27 @@ def check_program(setup: Setup, report: Report) -> None:
                 "train": setup.make_step([]).trace(state, batch, learning_rate=np.float32(0)),
                 "evaluation": score.trace(state.params, state.frozen, setup.abstract_inputs(evaluating=True)[1]),
             }
-        except InputError as error:
+        except Exception as error:
+            # A kernel that was asked for by name is used though it failed its trial, and may then raise anything.
+            is_explained = any(
+                choice.name in choice.verdicts and choice.verdicts[choice.name].fault
+                for choice in choices.made.values()
+            )
+            if not (is_explained or isinstance(error, InputError)):
+                raise
             steps = {}
-            report.note(Finding("The step cannot be built.", str(error)))
+            report.note(Finding("The step cannot be built.", " ".join(str(error).split())[:600]))
+    if steps and setup.config.train.sample_tokens and own_objective(setup.model, setup.config.model.labels) == "lm":
+        # Its kernels are tried at their own shapes when it runs.
+        plain = dataclasses.replace(compute, kernels=compute.kernels.as_xla())
+        steps["sampling"] = trace_sampling(
+            setup.model, (state.params, state.frozen), plain, layout, setup.config.data.seq_len
+        )
     layers = "scanned" if compute.scan_layers else "unrolled"
     report.say("Program", f"{compute.precision}, remat {compute.remat}, layers {layers}", f"mesh {layout.describe()}")
     chip = runtime.chip_of(layout.device)
     for name, traced in steps.items():
-        found = lint(traced, chip, layout.shards("heads")) if chip else []
+        found = lint(traced, chip, layout.mesh.shape) if chip else []
         if not chip:
             traced.lower()
         failed = sum(not finding.is_caution for finding in found)
@@ -45,8 +61,10 @@ def _describe(choice: Choice, setup: Setup, report: Report) -> None:
     is_asked = getattr(setup.compute.kernels, operation) != "auto"
     why = f"kernels.{operation} asks for it" if is_asked else "the best that can run"
     report.say("Kernels", f"{operation}: {choice.name}, {why}; for {choice.call}")
-    how = "in the interpreter or on the CPU, at a smaller size" if setup.layout.stand_in else "at this size"
     for name, verdict in choice.verdicts.items():
+        how = "on this CPU, " * bool(setup.layout.stand_in) + (
+            f"for {verdict.smaller}" if verdict.smaller else "at this size"
+        )
         report.say("Kernels", f"  {name} {verdict.fault or f'agrees with xla to {verdict.difference:.1e}, {how}'}")
         if verdict.fault:
             # A run that names another back end never meets this one.

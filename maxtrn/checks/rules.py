@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from maxtrn.checks.report import Finding
+from maxtrn.config.layouts import Sizes
 from maxtrn.hardware.chips import Chip
 
 _ELSEWHERE = "Do it on the host, in a callback between steps, or express it with matrix products."
@@ -14,7 +15,7 @@ _IN_FP32 = "Convert to float32 first, which is exact up to 2 ** 24."
 _ABSENT = {
     "cond": ("lax.cond and lax.switch are not supported", "Compute both sides, and pick with jnp.where."),
     "while": (
-        "A while loop whose count of turns is not fixed is not supported",
+        "Only a while loop with a fixed count of turns is supported, and this one does not show its count",
         "Use lax.scan, or lax.fori_loop with bounds that are Python integers.",
     ),
     "pure_callback io_callback debug_callback debug_print check": (
@@ -53,8 +54,8 @@ _INTEGER_SUMS = {
 }
 
 
-def faults(equation: Any, chip: Chip, tensor: int) -> Iterator[Finding]:
-    """What is wrong with one equation of a jaxpr. `tensor` is `mesh.tensor`."""
+def faults(equation: Any, chip: Chip, sizes: Sizes) -> Iterator[Finding]:
+    """What is wrong with one equation of a jaxpr. `sizes` are the mesh's."""
     name, params = equation.primitive.name, equation.params
     kinds = [getattr(variable.aval, "dtype", None) for variable in equation.invars]
     first = kinds[0] if kinds else None
@@ -78,9 +79,18 @@ def faults(equation: Any, chip: Chip, tensor: int) -> Iterator[Finding]:
         yield Finding("An arithmetic shift needs 32 bits (NCC_EVRF022).", "Convert to int32 first.")
     if _is_dilated(name, params):
         yield Finding("This dilation is not supported (NCC_EVRF010, 011, 017, 018).", "Pad or slice the input instead.")
+    if name == "sort" and not is_integer:
+        yield Finding(
+            "A sort of floats tests for equality, and AWS lists only <, <=, > and >=.",
+            "Use lax.top_k.",
+            is_caution=True,
+        )
+    if name == "reduce_sum" and is_integer and not equation.outvars[0].aval.shape and max(sizes.values()) > 1:
+        what = "If the array is sharded, this sum is an all-reduce of integers, which may be refused (NCC_EVRF061)."
+        yield Finding(what, _IN_FP32, is_caution=True)
     if name == "cumsum" and is_integer:
         yield Finding("A running sum of integers has given wrong values.", _IN_FP32, is_caution=True)
-    if function == "take_along_axis" and tensor > 1:
+    if function == "take_along_axis" and sizes["tensor"] > 1:
         yield Finding(
             "take_along_axis has faulted at run time under tensor parallelism, on valid indices.",
             "Compare with jnp.arange, and sum with jnp.where.",

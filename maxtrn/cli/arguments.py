@@ -62,17 +62,19 @@ def read_model(arguments: argparse.Namespace, data_keys: tuple[str, ...] = ()) -
     """The model on the mesh that the overrides give, and their values for `data_keys`."""
     config = default_config()
     apply_overrides(config, arguments.overrides)
-    given: dict[str, dict[str, Any]] = {"mesh": {}, "data": {}}
+    given: dict[str, dict[str, Any]] = {"mesh": {}, "kernels": {}, "data": {}}
     for override in arguments.overrides:
         section, name = override.partition("=")[0].split(".")[:2]
-        if section != "mesh" and (section != "data" or name not in data_keys):
-            allowed = ", ".join(["mesh.*", *(f"data.{key}" for key in data_keys)])
+        if section not in ("mesh", "kernels") and (section != "data" or name not in data_keys):
+            allowed = ", ".join(["mesh.*", "kernels.*", *(f"data.{key}" for key in data_keys)])
             raise InputError(f"{section}.{name} cannot be set here. This command takes: {allowed}.")
         given[section][name] = config[section][name]
     import_parts(arguments.imports)
     from maxtrn.training.inference import load
 
-    return load(arguments.model, precision=arguments.precision, base=arguments.base, **given["mesh"]), given["data"]
+    return load(
+        arguments.model, precision=arguments.precision, base=arguments.base, kernels=given["kernels"], **given["mesh"]
+    ), given["data"]
 
 
 def at_least(least: int, kind: type = int) -> Callable[[str], Any]:

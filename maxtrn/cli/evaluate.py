@@ -14,7 +14,7 @@ _DATA_KEYS = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    add_overrides(parser, f"mesh.*, or data. with one of: {', '.join(_DATA_KEYS)}")
+    add_overrides(parser, f"mesh.*, kernels.*, or data. with one of: {', '.join(_DATA_KEYS)}")
     parser.add_argument("--data", metavar="FILE", required=True, help="a file, folder or glob")
     parser.add_argument("--objective", metavar="NAME", help="default: the run's, or the one that suits the model")
     parser.add_argument(

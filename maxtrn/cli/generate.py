@@ -11,7 +11,7 @@ from maxtrn.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    add_overrides(parser, "mesh.* settings, for a model too large for one device")
+    add_overrides(parser, "kernels.*, or mesh.* for a model too large for one device")
     add = parser.add_argument
     add("--prompt", metavar="TEXT", action="append", required=True, help="the text to continue; repeat it for a batch")
     add("--chat", action="store_true", help="send each prompt as a user's turn, through the chat template")

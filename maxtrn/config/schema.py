@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from maxtrn.config.fields import DataSpec, Names, Options, PathName, Resume, setting
-from maxtrn.registry import OBJECTIVES, OPTIMIZERS, SCHEDULES
+from maxtrn.registry import KERNELS, OBJECTIVES, OPTIMIZERS, SCHEDULES
 
 FIXED, LEARNING, BY_CONTENT = Resume.FIXED, Resume.LEARNING, Resume.BY_CONTENT
 SYNTHETIC = "synthetic"
@@ -301,6 +301,9 @@ class KernelsConfig:
     interpret: bool = setting(False, "Run NKI kernels on the CPU, in the [interpreter](interpreter.md). It is slow.")
     one_hot_embedding: bool = setting(False, "Look tokens up with a matrix product, should a gather fail on Neuron.")
     loss_chunk_mib: float = setting(128.0, "Logits larger than this on one device are computed in chunks.", above=0)
+
+    def as_xla(self) -> "KernelsConfig":
+        return dataclasses.replace(self, **dict.fromkeys(KERNELS, "xla"))
 
 
 @dataclass(frozen=True)

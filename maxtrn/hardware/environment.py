@@ -46,8 +46,11 @@ def as_configured(machine: Machine, environ: Variables) -> Machine:
         raise InputError(f"{_LNC} must be {' or '.join(allowed)} on {machine.name}, not {cores!r}.")
     if int(cores) == chip.cores:
         return machine
-    single = CHIPS["Trainium2, one physical core"] if chip.target == "trn2" else dataclasses.replace(chip, cores=1)
-    return dataclasses.replace(machine, chip=single, devices=2 * machine.devices)
+    halves = {key: getattr(chip, key) / 2 for key in ("memory_gib", "bf16_tflops", "fp8_tflops", "fp32_tflops")}
+    single = (
+        CHIPS["Trainium2, one physical core"] if chip.target == "trn2" else dataclasses.replace(chip, cores=1, **halves)
+    )
+    return dataclasses.replace(machine, chip=single, link_gbytes=machine.link_gbytes / 2, devices=2 * machine.devices)
 
 
 def defaults(vendor: str, machine: Machine | None, environ: Variables, wishes: Wishes) -> dict[str, str]:

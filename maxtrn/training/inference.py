@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -185,10 +185,17 @@ def _logits(
         return module(ids, *whole_rows(ids)) if types is None else module.classify(ids, *whole_rows(ids), types)
 
 
-def load(model: Name, *, precision: str = "fp32", base: Name | None = None, **mesh: Any) -> Model:
+def load(
+    model: Name,
+    *,
+    precision: str = "fp32",
+    base: Name | None = None,
+    kernels: Mapping[str, Any] | None = None,
+    **mesh: Any,
+) -> Model:
     """A run directory's newest checkpoint, one checkpoint, a Hugging Face or PEFT folder, or a hub name.
 
-    An adapter is added to its base, which is at `base` if that is given.
+    An adapter is added to its base, which is at `base` if that is given. `kernels` takes `kernels.*` settings.
 
     `mesh` takes `mesh.*` settings, as in `fsdp=8` for a model too large for one device. A registered
     model's file must have been imported: opening a model never runs its code.
@@ -202,5 +209,8 @@ def load(model: Name, *, precision: str = "fp32", base: Name | None = None, **me
         plain = plain.replace("train", objective=own_objective(definition, shape.labels))
         config = plain.replace("data", seq_len=min(shape.max_positions or _EVAL_LENGTH, _EVAL_LENGTH)).to_dict()
     runtime.use_compile_cache(config["run"]["compile_cache"])
-    compute = Compute(precision, scan_layers=layout.device.platform == "gpu")
+    # What a run did to get round a fault still holds. Its other choices were for its own machine.
+    kept = {key: value for key, value in config["kernels"].items() if value == "xla" or key == "one_hot_embedding"}
+    chosen = check_section("kernels", {**kept, **(kernels or {})})
+    compute = Compute(precision, scan_layers=layout.device.platform == "gpu", kernels=chosen)
     return Model(config, tokenizer, definition, params, frozen, layout, compute, source)

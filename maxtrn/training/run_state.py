@@ -31,7 +31,8 @@ _SCORES = f"{REFERENCE}scores"
 
 @jax.jit
 def _all_finite(params: Arrays) -> jax.Array:
-    return jnp.array([jnp.isfinite(array).all() for array in params.values()]).all()
+    # Counted in fp32, because Neuron may refuse to reduce integers across devices.
+    return sum((~jnp.isfinite(array)).sum(dtype=jnp.float32) for array in params.values()) == 0  # type: ignore[return-value]
 
 
 class RunState:

@@ -33,6 +33,12 @@ def _extend(
         return module.extend(module.new_cache(len(tokens), capacity) if cache is None else cache, tokens, start, last)
 
 
+def trace_sampling(model: ModelDef, weights: Any, compute: Compute, layout: Layout, capacity: int) -> Any:
+    """The program that takes one token into a new cache."""
+    start = np.zeros(1, np.int32)
+    return _extend.trace(model, layout, compute, capacity, weights, None, start[None], start, start)
+
+
 def _on_host(logits: jax.Array) -> np.ndarray:
     """Every process draws the same token, so each needs all the logits."""
     return np.asarray(logits if logits.is_fully_addressable else process_allgather(logits, tiled=True), np.float64)
