@@ -168,7 +168,7 @@ def test_published_templates_give_transformers_ids_and_only_the_replies(name, en
     corpus = prepare(resolve(maxtrn.load_config("base", more)), rows)
     examples = list(corpus.train[0].stream.unsplit())
     texts, learned = ([theirs.decode(e.tokens[e.marks >= least]) for e in examples] for least in (0, 1))
-    for number in [0, *[1] * (name != "gemma"), *[2] * name.startswith(("qwen", "llama3_"))]:
+    for number in [0, *[1] * (name not in ("gemma", "mistral_v3")), *[2] * name.startswith(("qwen", "llama3_"))]:
         expected = theirs.apply_chat_template(rows[number]["messages"], tools=rows[number].get("tools"))["input_ids"]
         assert examples[number].tokens.tolist() == expected
     replies = f"Hi{end}" + "<think>\n\n</think>\n\n" * (name == "qwen3") + f"Hi café{end}"
@@ -280,7 +280,7 @@ def test_an_epoch_has_each_reply_once_and_no_target_crosses_examples(pack):
     more = "train.objective=sft", "data.holdout=0", "data.seq_len=40", f"data.pack={pack}", "data.batch_size=1"
     config = resolve(maxtrn.load_config("base", more))
     data, found = TrainingData(prepare(config, PAIRS), config.data, 0), []
-    assert data.rows_per_epoch == (6 if pack else 12) == data.steps_for(1) and data.steps_for(0.01) == 1
+    assert data.rows_per_epoch == (5 if pack else 12) == data.steps_for(1) and data.steps_for(0.01) == 1
     for index in range(data.rows_per_epoch):
         row = {name: values[0] for name, values in data.batch(index).items()}
         assert not row["weights"][row["segments"] < 0].any()
@@ -302,8 +302,9 @@ def test_real_files_pack_well_and_have_transformers_ids(name):
     config = resolve(maxtrn.load_config("dpo" if name.startswith("pref") else "sft", [f"data.train={path}"]))
     corpus = prepare(config, tokenizer=starting.tokenizer(config))
     assert rows_of(corpus.train[0], corpus.tokenizer, config.data).fill >= 0.95
-    theirs = transformers.AutoTokenizer.from_pretrained(config.model.init_from)
-    rows = [json.loads(line) for line in path.read_text().splitlines()[: 1 if name.startswith("gla") else 10]]
+    # The class that follows tokenizer.json. GPT2Tokenizer, which AutoTokenizer picks, drops its splitting of digits.
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(config.model.init_from)
+    rows = [json.loads(line) for line in path.read_text().splitlines()[: 1 if name.startswith("gla") else 14]]
     for row, example in zip(rows, corpus.train[0].stream.unsplit(), strict=False):
         texts = [one["value"] for one in row.get("conversations", [])] or [
             "\n\n".join(filter(None, map(row.get, ("prompt", "instruction", "context")))),

@@ -35,6 +35,7 @@ def their_answer(start, moved, objective, tmp_path, **options):
     import trl.experimental.orpo
 
     model, given, rows = reopened(moved), {}, CHATS
+    model.get_input_embeddings().padding_idx = None  # Transformers would not train the row of the EOS.
     if objective == "sft":
         kinds, rows = (
             (trl.SFTTrainer, trl.SFTConfig),
@@ -170,6 +171,7 @@ def test_the_reference_never_moves(more, start, tmp_path, capsys):
     saved = json.loads((tmp_path / "parts/checkpoints/7/metadata/metadata.json").read_text())["arrays"]
     assert [name for name in saved if name.startswith("frozen.")] in ([], ["frozen.reference.scores"])
     scores = json.loads(cli(capsys, "eval", tmp_path / "parts", "--data", rows, "--json")[1])
+    assert scores.pop("bpb") is None
     assert {key: history[-1][f"val_{key}"] for key in scores} == pytest.approx(scores, 1e-3)
 
 

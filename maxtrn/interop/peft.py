@@ -178,7 +178,11 @@ def adapter_writer(model: AdaptedModel, precision: str) -> tuple[dict[str, Any],
     targets = lora.find_targets(definition, shape, _with_fused(theirs, stems))
     firsts = {targets[name].a: target.a for name, target in model.targets.items()}
     whole = [weight for name, weight in theirs.items() if name in model.own.arrays]
-    weights = [*_factor_weights(theirs, targets), *(one._replace(theirs=_PREFIX + one.theirs) for one in whole)]
+    inner = {weight.theirs: f"{_stem(weight)}.base_layer.weight" for weight in whole if weight.ours in targets}
+    weights = [
+        *_factor_weights(theirs, targets),
+        *(one._replace(theirs=_PREFIX + inner.get(one.theirs, one.theirs)) for one in whole),
+    ]
     shapes = {
         name: info.shape for name, info in (lora.factors(definition, targets, config.rank) | definition.params).items()
     }
