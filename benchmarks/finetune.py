@@ -2,9 +2,9 @@
 
     python benchmarks/finetune.py FOLDER    # which holds dolly.jsonl and preference.jsonl
 
-Both sides take the same rows, rank, targets, rate and precision, and about as many tokens a step. Each run is a process of
-its own, whose peak resident memory is reported. Speed is real tokens a second, without the first step. TRL is run in
-several set-ups, and the ratio is to the fastest.
+Both sides take the same rows, rank, targets, rate and precision, and about as many tokens a step. Each run is a process
+of its own, whose peak resident memory is reported. Speed is real tokens a second, without the first step. TRL is run
+in several set-ups, and the ratio is to the fastest.
 """
 
 import argparse
@@ -17,6 +17,8 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+
+from peers import import_transformers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = {"sft": "dolly.jsonl", "dpo": "preference.jsonl"}
@@ -78,9 +80,9 @@ def _rows(objective: str, folder: Path) -> list[dict[str, Any]]:
 
 
 def theirs(objective: str, folder: Path, work: Path, steps: int, options: dict[str, Any]) -> dict[str, Any]:
+    transformers = import_transformers()
     import datasets
     import peft
-    import transformers
     import trl
 
     counts, times = [], []
