@@ -23,6 +23,8 @@ def get_config() -> ConfigDict:
 
     config.train.objective = "sft"
     config.train.steps = None
+    config.train.remat = "light"
+    config.train.scan_layers = True  # It compiles in a quarter of the time.
     config.train.log_every = 1
     config.train.sample_prompt = "What can you do?"
     config.train.sample_tokens = 60

@@ -1,5 +1,6 @@
 """Attention in XLA a tile at a time, so that memory grows linearly with length."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ PAD_QUERY, PAD_KEY = -2, -3  # Segments that match nothing.
 
 def tile_length(platform: str) -> int:
     """A CPU wants a tile's scores in its cache; an accelerator wants few, large launches."""
-    return 256 if platform == "cpu" else 1024
+    return 128 if platform == "cpu" else 1024
 
 
 class _Tiles:
@@ -43,6 +44,16 @@ class _Tiles:
     def join_heads(self, x: jax.Array) -> jax.Array:
         x = jnp.moveaxis(x, 4, 2).swapaxes(0, 1)
         return x.reshape(len(x), self.count * self.size, -1, *x.shape[5:])[:, : self.length]
+
+    def fold(self, add: Callable[[Any, jax.Array], Any], state: Any, masks: Any) -> Any:
+        """`state = add(state, pair)` for each pair. A CPU passes over those that share no document."""
+        if compute.device().platform != "cpu":  # Neuron has no such loop, and a GPU would stop to ask the host.
+            return jax.lax.scan(lambda state, pair: (add(state, pair), None), state, self.pairs)[0]
+        pairs = jnp.asarray(self.pairs)
+        queries, keys = masks[0][pairs[:, 0]], masks[1][pairs[:, 1]]
+        meet = ((queries.min(-1) <= keys.max(-1)) & (keys.min(-1) <= queries.max(-1))).any(-1)
+        pairs = pairs[jnp.argsort(~meet)]
+        return jax.lax.fori_loop(0, meet.sum(), lambda at, state: add(state, pairs[at]), state)
 
     def scores(self, q: jax.Array, k: jax.Array, masks: Any, pair: jax.Array) -> jax.Array:
         (row, column), (q_segments, k_segments, first) = pair, masks
@@ -85,10 +96,10 @@ def forward(queries: Any, keys: Any, *, causal: bool, window: int | None) -> tup
         sums = jnp.maximum(weights.sum(-1, keepdims=True), 0.5)
         found = product("bhgqk,bhkd->bhgqd", weights, v[column]) / sums, (jnp.log(sums) + top)[..., 0]
         merged = merge((state[0][row], state[1][row]), found)
-        return tuple(_put(whole, part, row) for whole, part in zip(state, merged, strict=True)), None
+        return tuple(_put(whole, part, row) for whole, part in zip(state, merged, strict=True))
 
     start = jnp.zeros(q.shape, jnp.float32), jnp.full(q.shape[:-1], 2 * MASKED, jnp.float32)
-    out, log_sum = jax.lax.scan(add, start, tiles.pairs)[0]
+    out, log_sum = tiles.fold(add, start, masks)
     return tiles.join_heads(out), tiles.join_heads(log_sum)
 
 
@@ -106,7 +117,7 @@ def backward(queries: Any, known: Any, keys: Any, *, causal: bool, window: int |
             (product("bhgqk,bhgqd->bhkd", d_scores, q[row]), column),
             (product("bhgqk,bhgqd->bhkd", weights, d_out[row]), column),
         )
-        return tuple(_put(whole, whole[at] + part, at) for whole, (part, at) in zip(grads, found, strict=True)), None
+        return tuple(_put(whole, whole[at] + part, at) for whole, (part, at) in zip(grads, found, strict=True))
 
-    dq, dk, dv = jax.lax.scan(add, tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k, v)), tiles.pairs)[0]
+    dq, dk, dv = tiles.fold(add, tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k, v)), masks)
     return tiles.join_heads(dq), tiles.join_heads(dk[:, :, :, None]), tiles.join_heads(dv[:, :, :, None])

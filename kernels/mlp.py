@@ -9,6 +9,7 @@ from maxtrn.kernels import compute
 from maxtrn.kernels.dispatch import choose
 from maxtrn.kernels.matmul import matmuls
 from maxtrn.kernels.operation import Backend, Operation
+from maxtrn.kernels.remat import kept
 from maxtrn.parallel.layout import constrain, dividing, gathered, own_part, per_device
 
 _IN, _OUT = ("embed", "mlp"), ("mlp", "embed")
@@ -23,7 +24,7 @@ def swiglu(x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array) -> jax
     backend = choose(MLP, *map(own_part, narrow, axes))
     if backend is XLA:
         # Left whole, so that `matmuls` can gather and scatter no more than it must.
-        gated, linear = matmuls(x, [gate, up], _IN)
+        gated, linear = (kept(y, "mlp") for y in matmuls(x, [gate, up], _IN))
         (out,) = matmuls(constrain(jax.nn.silu(gated) * linear, "batch", "seq", "mlp"), [down], _OUT)
     else:
         weights = map(gathered, narrow[1:], (_IN, _IN, _OUT))

@@ -182,7 +182,7 @@ class TrainConfig:
         choices=("auto", "fp32", "bf16", "bf16_sr", "fp8"),
     )
     remat: str = setting(
-        "none", "What the backward pass recomputes, to save memory.", choices=("none", "selective", "full")
+        "none", "What the backward pass recomputes, to save memory.", choices=("none", "light", "selective", "full")
     )
     remat_layers: int | None = setting(
         None, "Recompute only the first N layers; in a pipeline, of each stage's turn. Unset: all.", least=0
@@ -270,7 +270,7 @@ class LoraConfig:
     rslora: bool = setting(False, "Divide `alpha` by the square root of the rank instead.", FIXED)
     base_precision: str = setting(
         "auto",
-        "The type of the frozen matrices. `auto`: fp32 if the run is, else bf16.",
+        "The type of the frozen matrices. `auto`: bf16, but on a CPU or in an fp32 run.",
         LEARNING,
         choices=("auto", "fp32", "bf16"),
     )

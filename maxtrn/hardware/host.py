@@ -69,6 +69,12 @@ def instance_type() -> str:
         return ""
 
 
+def release_freed_memory() -> None:
+    """Give back what `keep_freed_memory` has kept so far."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_freed_memory() -> None:
     """Tell glibc to reuse freed memory instead of returning it to the kernel.
 

@@ -9,6 +9,7 @@ from flax import nnx
 from maxtrn.errors import InputError
 from maxtrn.kernels import compute
 from maxtrn.kernels.mlp import swiglu
+from maxtrn.kernels.remat import kept
 from maxtrn.layers.linear import Linear, project
 from maxtrn.parallel.layout import constrain
 
@@ -39,9 +40,9 @@ class MLP(nnx.Module):
 def _feed_forward(x: jax.Array, activation: str, gate: Linear | None, up: Linear, down: Linear) -> jax.Array:
     x, activate = constrain(x, "batch", "seq", "embed"), ACTIVATIONS[activation]
     if gate is None:
-        hidden = activate(up(x))
+        hidden = activate(kept(up(x), "mlp"))
     else:
-        gated, linear = project(x, gate, up)
+        gated, linear = (kept(y, "mlp") for y in project(x, gate, up))
         hidden = activate(gated) * linear
     return constrain(down(constrain(hidden, "batch", "seq", "mlp")), "batch", "residual", "embed")
 

@@ -47,7 +47,7 @@ class WithReference(ModelDef):
 
 
 def model_to_train(config: Config, precision: str) -> ModelDef:
-    """`config`'s sizes must all be filled in, and `precision` is the run's, once `auto` is settled."""
+    """`config`'s sizes must all be filled in, and `precision` is what `lora.base_precision=auto` follows."""
     model, lora, train = ModelDef.from_config(config.model), config.lora, config.train
     if lora.rank:
         is_wide = (precision if lora.base_precision == "auto" else lora.base_precision) == "fp32"

@@ -57,7 +57,9 @@ def _activations(work: Workload, platform: str) -> float:
         scratch += 0 if shape.capacity_factor else slots * hidden / (shape.experts / work.sizes["expert"])
     # Each norm keeps its input and its result in fp32; each group of products keeps its input.
     everything = 4 * work.residual * 4 / size + 2 * work.stream + attention + weights + mlp
-    kept = {"none": everything, "selective": 2 * work.residual + attention, "full": work.residual}[work.remat]
+    selective = 2 * work.residual + attention
+    light = selective + (0 if shape.experts else mlp / (3 if shape.activation == "swiglu" else 4))
+    kept = {"none": everything, "light": light, "selective": selective, "full": work.residual}[work.remat]
     saved = work.layer_runs * (work.recomputed * kept + (1 - work.recomputed) * everything)
     # A pipeline also holds each tick's input and output and their gradients, and a copy of the tick at work.
     ticks = work.schedule.ticks

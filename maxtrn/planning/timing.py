@@ -31,7 +31,7 @@ def _flops(work: Workload) -> tuple[float, float]:
     # A dropless block is recomputed whatever the setting.
     passes = 2 + work.subject.trained + work.subject.has_reference
     products = linear * passes + experts * (passes + again + (not shape.capacity_factor) * 2 / 3)
-    products += again * (linear - mlp / 2 if full else mlp)
+    products += again * (linear - mlp / 2 if full else mlp * (work.remat != "light"))
     head = 2 * (passes + 1) * work.tokens * shape.vocab_size * shape.width / (sizes["tensor"] * sizes["stage"])
     micro_batches = work.split.accumulation * work.split.microbatches
     return runs * products, runs * attention * (3.5 + work.subject.has_reference + again * full) + micro_batches * head

@@ -12,7 +12,7 @@ import numpy as np
 
 from maxtrn.data.packing import Batch
 from maxtrn.errors import EXIT_STOPPED
-from maxtrn.hardware import processes
+from maxtrn.hardware import host, processes
 from maxtrn.logs import log
 from maxtrn.training import summaries
 from maxtrn.training.callbacks import Callback
@@ -122,6 +122,9 @@ class Loop:
         values = {name: value.item() for name, value in jax.device_get(outputs).items()}
         seconds, tokens = time.perf_counter() - started, data.batch_size * data.seq_len
         progress.count(data.batch_size, tokens, seconds, values["loss"], values.pop("skipped"), steady=self._warm)
+        if not self._warm:
+            # The first step leaves small things in its temporaries' place, so the second takes another.
+            host.release_freed_memory()
         run.torn, self._warm = False, True
 
         self._unlogged = metrics = {

@@ -76,7 +76,8 @@ class Setup:
         data, train, device = config.data, config.train, layout.device
         self.config, self.layout = config, layout
         precision = runtime.best_precision(device) if train.precision == "auto" else train.precision
-        self.model = model = model_to_train(config, precision)
+        # A CPU widens a frozen bf16 matrix to use it, and so would hold it twice.
+        self.model = model = model_to_train(config, "fp32" if device.platform == "cpu" else precision)
         self.objective = OBJECTIVES.bind(train.objective, train.options, "train.options")
         check_objective(train.objective, model, config.model.labels)
         self.optimizer = make_optimizer(config.optimizer, model.params)

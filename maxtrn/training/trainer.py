@@ -17,7 +17,7 @@ from maxtrn.data.corpus import prepare
 from maxtrn.data.loader import TrainingData, validation_batches
 from maxtrn.data.packing import Batch
 from maxtrn.errors import InputError
-from maxtrn.hardware import processes
+from maxtrn.hardware import host, processes
 from maxtrn.interop import starting
 from maxtrn.kernels.dispatch import recording_choices
 from maxtrn.logs import log
@@ -152,6 +152,7 @@ class Trainer:
             log.info("Compiling the step")
             self._traced.lower().compile()
             self._traced = None
+            host.release_freed_memory()  # What reading the weights and compiling took.
             self.startup_seconds += time.monotonic() - started
 
     def result(self) -> Result:
