@@ -1,6 +1,6 @@
 """Fine-tunes BERT on banking77 with maxtrn and with Transformers, and compares their accuracy.
 
-    python -P benchmarks/classify.py
+    python benchmarks/classify.py
 
 The model is a six-layer BERT, small enough to learn the task on two cores; --model takes another.
 Both start from the same weights, new head included, and take the same rows in the same order at the same rates.
@@ -17,10 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
+from peers import import_transformers
 
 import maxtrn
 
+transformers = import_transformers()
 DATA = Path(__file__).parents[2] / "shared/samples/finetune/banking77.csv"
 Rows = list[dict[str, str]]
 

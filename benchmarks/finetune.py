@@ -154,9 +154,8 @@ def main() -> None:
                 found.append(peer := measure(objective, arguments.folder, work, arguments.peer_steps, options))
                 print(f"  {'TRL, ' + name:32}{peer['speed']:7.1f} tokens/s {peer['memory']:6.2f} GiB", flush=True)
             best = max(found, key=lambda peer: peer["speed"])
-            print(
-                f"  against the fastest: {own['speed'] / best['speed']:.2f}x the speed, {own['memory'] / best['memory']:.2f}x the memory"
-            )
+            speed, memory = (own[key] / best[key] for key in ("speed", "memory"))
+            print(f"  against the fastest: {speed:.2f}x the speed, {memory:.2f}x the memory")
 
 
 if __name__ == "__main__":

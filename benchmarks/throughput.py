@@ -70,8 +70,9 @@ def maxtrn_steps(config: Config) -> Iterator[tuple[Steps, str]]:
 def peer_steps(name: str, config: Config) -> Iterator[tuple[Steps, str]]:
     """The same work: forward, backward, clipping and AdamW, with PyTorch's fused optimizer and attention."""
     import torch
-    import transformers
+    from peers import import_transformers
 
+    transformers = import_transformers()
     shape, data, device = config.model, config.data, "cuda" if torch.cuda.is_available() else "cpu"
     settings = transformers.LlamaConfig(
         vocab_size=shape.vocab_size,

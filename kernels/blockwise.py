@@ -45,7 +45,7 @@ class _Tiles:
         x = jnp.moveaxis(x, 4, 2).swapaxes(0, 1)
         return x.reshape(len(x), self.count * self.size, -1, *x.shape[5:])[:, : self.length]
 
-    def fold(self, add: Callable[[Any, jax.Array], Any], state: Any, masks: Any) -> Any:
+    def fold(self, add: Callable[[Any, Any], Any], state: Any, masks: Any) -> Any:
         """`state = add(state, pair)` for each pair. A CPU passes over those that share no document."""
         if compute.device().platform != "cpu":  # Neuron has no such loop, and a GPU would stop to ask the host.
             return jax.lax.scan(lambda state, pair: (add(state, pair), None), state, self.pairs)[0]

@@ -199,10 +199,10 @@ def test_every_feature_stays_inside_what_neuron_compiles(more, capsys):
 
 
 def declared():
-    for name, path in sorted(packaged_recipes().items()):
-        command = re.search(r"maxtrn plan (.* --hardware trn.*)", ast.get_docstring(ast.parse(path.read_text())))
-        if command:
-            yield pytest.param(command[1], id=name)
+    """Recipes that are planned for both generations take them in turn."""
+    for number, (name, path) in enumerate(sorted(packaged_recipes().items())):
+        if commands := re.findall(r"maxtrn plan (.* --hardware trn.*)", ast.get_docstring(ast.parse(path.read_text()))):
+            yield pytest.param(commands[number % len(commands)], id=name)
 
 
 @pytest.mark.slow

@@ -21,6 +21,8 @@ from maxtrn.parallel.pipeline import Schedule
 # From the models' own cards.
 PARAMETERS = {
     **dict.fromkeys(("llama3_8b", "long_context"), 8_030_261_248),
+    **dict.fromkeys(("llama3_8b_sft", "llama3_8b_dpo", "llama3_8b_orpo"), 8_030_261_248),
+    "llama3_8b_lora": 8_030_261_248 + 41_943_040,  # As PEFT counts rank 16 on every linear layer.
     **dict.fromkeys(("llama3_70b", "llama3_3_70b", "llama3_3_70b_fp8"), 70_553_706_496),
     "mixtral_8x7b": 46_702_792_704,
     "gpt2_zero1": 124_439_808,
@@ -34,12 +36,23 @@ def plan(capsys, *arguments):
     return json.loads(out)
 
 
-@pytest.mark.parametrize("name", sorted(packaged_recipes().keys() - {"base", "classify"}))
+@pytest.mark.parametrize("name", sorted(packaged_recipes().keys() - {"base", "classify", "sft", "dpo"}))
 def test_recipe_has_its_published_size_and_fits_where_it_says(name, capsys):
-    command = re.search(r"maxtrn plan (.*)", ast.get_docstring(ast.parse(packaged_recipes()[name].read_text())))[1]
-    facts = plan(capsys, *command.split())
-    assert (facts["parameters"], facts["fits"], facts["warnings"]) == (PARAMETERS[name], True, [])
-    assert name in command and 0.1 < facts["mfu"] < 1
+    commands = re.findall(r"maxtrn plan (.*)", ast.get_docstring(ast.parse(packaged_recipes()[name].read_text())))
+    assert commands
+    for command in commands:
+        facts = plan(capsys, *command.split())
+        assert (facts["parameters"], facts["fits"], facts["warnings"]) == (PARAMETERS[name], True, [])
+        assert name in command and 0.1 < facts["mfu"] < 1
+
+
+def test_a_frozen_base_and_a_reference_take_their_own_bytes_and_no_more(capsys):
+    def held(name, *more):
+        memory = plan(capsys, f"llama3_8b_{name}", "--hardware", "trn2", *more)["memory"]
+        return [64 * memory[kind] / PARAMETERS["llama3_8b"] for kind in ("parameters", "optimizer")]
+
+    assert [*held("dpo"), *held("dpo", "train.reference=live")] == pytest.approx([4, 8, 8, 8], abs=0.1)
+    assert held("lora", "lora.rank=1") == pytest.approx([2, 0], abs=0.1)
 
 
 def test_figures_match_arithmetic_done_by_hand(capsys):

@@ -303,7 +303,7 @@ class KernelsConfig:
     loss_chunk_mib: float = setting(128.0, "Logits larger than this on one device are computed in chunks.", above=0)
 
     def as_xla(self) -> "KernelsConfig":
-        return dataclasses.replace(self, **dict.fromkeys(KERNELS, "xla"))
+        return KernelsConfig(**{**vars(self), **dict.fromkeys(KERNELS, "xla")})
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ def pairs_in_a_row(seq_len: int) -> int:
 
 def best_fit(lengths: np.ndarray, room: int, most: int) -> np.ndarray:
     """The row of each of `lengths`: longest first, each into the fullest row that has room and under `most` of them."""
-    rows, counts = np.empty(len(lengths), np.int64), []
+    rows, counts = np.empty(len(lengths), np.int64), list[int]()
     spaces: list[int] = []  # In order, the amounts of room that some row has left.
     waiting: dict[int, list[int]] = {}
     order = np.argsort(-lengths, kind="stable")

@@ -126,7 +126,7 @@ class Chat:
 
     def _fitted(self, messages: list[Message], tools: Any) -> tuple[list[Message], Any]:
         """`messages` and `tools`, with what the template would drop or refuse written into the turns that it takes."""
-        takes, fitted = self._takes(tools is not None), []
+        takes, fitted = self._takes(tools is not None), list[Message]()
         if tools and not takes["tools"]:
             offer = f"You can call these tools:\n<tools>\n{_lines(tools)}\n</tools>"
             first = messages[0]["content"] + "\n\n" if messages[0]["role"] == "system" else None
@@ -188,7 +188,7 @@ class Chat:
                 end = after
                 while end < len(ids) and not text[starts[end] : stops[end]].strip():
                     end += 1
-            is_ended = end < len(ids) and ids[end] in self._special
+            is_ended = bool(end < len(ids)) and ids[end] in self._special
             marks[first : end + 1 if is_ended else after] = 1
         # A model that has no end of turn to learn would never stop.
         ending = [self._tokenizer.eos] * (not is_ended and not text[spans[-1][1] :].strip())

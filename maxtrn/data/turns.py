@@ -98,7 +98,7 @@ def _message(turn: dict[str, Any], what: str, where: str) -> Message:
         raise BadRow(where, "a missing field", f"{what} has no 'content' or 'value'. Found: {listing(turn)}")
     if _ROLES[name] == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False)
-    message = {"role": _ROLES[name], "content": text_of(content, what, where)}
+    message: Message = {"role": _ROLES[name], "content": text_of(content, what, where)}
     message |= {key: turn[key] for key in _KEPT if turn.get(key)}
     if calls:
         calls = parsed(calls, f"the tool call in {what}", where)

@@ -36,7 +36,11 @@ _UNDERSTOOD = (
     *("peft_version", "megatron_core", "qalora_group_size", "layers_pattern", "eva_config", "runtime_config"),
 )
 # The other ways to start an adapter also change its base.
-_ALLOWED = {"bias": ["none"], "init_lora_weights": [True, "gaussian", "eva", "orthogonal"], "revision": ["main"]}
+_ALLOWED: dict[str, list[Any]] = {
+    "bias": ["none"],
+    "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
+    "revision": ["main"],
+}
 
 
 def _stem(weight: Weight) -> str:

@@ -60,9 +60,9 @@ class _Program:
             yield instruction, times
             if instruction.kind in ("while", "call"):
                 trips = re.search(r'known_trip_count":\{"n":"(\d+)', instruction.attributes)
-                if instruction.kind == "while" and not trips:
-                    raise ValueError(f"The loop {instruction.name} has no known trip count.")
                 inner = re.findall(r"(?:body|to_apply)=%([\w.-]+)", instruction.attributes)[0]
+                if instruction.kind == "while" and not trips and any(one.kind in _KINDS for one, _ in self.walk(inner)):
+                    raise ValueError(f"The loop {instruction.name} has collectives, and no known trip count.")
                 yield from self.walk(inner, times * (int(trips[1]) if trips else 1))
 
     def needed_bytes(self, name: str, size: int) -> int:

@@ -118,7 +118,7 @@ def search(config: Config, machine: Machine, nodes: int) -> list[Plan]:
     plans = []
     for sizes, candidate in _meshes(config, machine, nodes):
         rows = divisors(config.data.batch_size // replicas(sizes))
-        for remat in ("none", "selective", "full"):
+        for remat in ("none", "light", "selective", "full"):
             tried: list[Plan] = []
             # Memory grows with the micro-batch, so the first that does not fit is the last to try.
             while len(tried) < len(rows) and (not tried or tried[-1].fits):

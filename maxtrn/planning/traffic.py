@@ -17,9 +17,7 @@ def traffic_by_axis(work: Workload) -> dict[str, int]:
     sent, extra = dict.fromkeys(AXES, 0.0), work.subject.has_reference
 
     # In halves of an all-reduce: four all-reduces a layer, two at the model's ends, and what remat repeats.
-    repeated = 2 * (work.remat == "full") + work.sequence_parallel * (
-        1 + (work.remat != "full")
-    )
+    repeated = 2 * (work.remat == "full") + work.sequence_parallel * (1 + (work.remat != "full"))
     ends = 4 + 2 * work.sequence_parallel
     sent["tensor"] = share["tensor"] * work.stream * (runs * (8 + 4 * extra + again * repeated) + micro_batches * ends)
 

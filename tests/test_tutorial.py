@@ -1,0 +1,66 @@
+"""The fine-tuning tutorial, as it is written, and every sample file."""
+
+import json
+import re
+import shlex
+
+import numpy as np
+import pytest
+
+from helpers import ROOT, cli, python, sample_path
+from tuning import chat_model, trainer
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_tutorial_runs_at_a_small_size(tmp_path, monkeypatch, capsys):
+    import torch
+
+    for name, sample in (("chats", "sgd_chat"), ("pairs", "preference")):
+        lines = sample_path(f"finetune/{sample}.jsonl").read_text().splitlines(keepends=True)
+        (tmp_path / f"{name}.jsonl").write_text("".join(lines[:3]))
+    monkeypatch.chdir(tmp_path)
+    blocks = dict(re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "docs/finetuning.md").read_text(), re.DOTALL))
+    small = [
+        "data.seq_len=144",
+        "data.batch_size=1",
+        "train.steps=1",
+        "train.sample_tokens=0",
+        "optimizer.warmup_steps=0",
+    ]
+    said = {}
+    for _, verb, *words in filter(None, (shlex.split(line, comments=True) for line in blocks["sh"].splitlines())):
+        more = {"train": small, "eval": ["--json"]}.get(verb, [])
+        status, said[verb], err = cli(capsys, verb, *words, *more)
+        assert status == 0, err
+    assert json.loads(said["eval"])["margin"] > 0
+    exec(blocks["python"], made := {})
+    chat = made["tokenizer"].apply_chat_template(
+        [{"role": "user", "content": "Say hello."}], add_generation_prompt=True
+    )
+    ids = torch.tensor([chat["input_ids"]])
+    np.testing.assert_allclose(made["adapted"](ids).logits.detach(), made["merged"](ids).logits.detach(), atol=1e-3)
+    reply = made["merged"].generate(ids, do_sample=False, max_new_tokens=20)[0, ids.shape[1] :]
+    assert made["tokenizer"].decode(reply, skip_special_tokens=True) + "\n" == said["generate"]
+
+
+@pytest.mark.parametrize(
+    "name", ["dolly.jsonl", "sgd_chat.jsonl", "glaive_sharegpt.jsonl", "preference.jsonl", "banking77.csv"]
+)
+def test_every_sample_trains_with_no_mapping(name, tmp_path):
+    chat_model(tmp_path / "base")
+    more = f"data.train={sample_path(f'finetune/{name}')} data.seq_len=512"
+    more += " data.batch_size=2 train.steps=8 optimizer.lr=0.02"
+    losses = [metrics["loss"] for metrics in trainer(tmp_path / "base", tmp_path / "run", more, data=None).steps()]
+    assert losses[-1] < losses[0] - 0.5
+
+
+def test_benchmarks_can_import_transformers():
+    """It looks for a package named `kernels`, and `benchmarks/kernels.py` is first on their path."""
+    script = "import peers; peers.import_transformers().LlamaForCausalLM"
+    python("-c", f"import sys; sys.path.insert(0, {str(ROOT / 'benchmarks')!r}); {script}")
+    assert not [
+        path
+        for path in (ROOT / "benchmarks").glob("*.py")
+        if re.search(r"^ *import transformers", path.read_text(), re.M) and path.stem != "peers"
+    ]
