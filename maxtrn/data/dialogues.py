@@ -3,23 +3,26 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from maxtrn.config.schema import ROW_FIELDS
 from maxtrn.data.records import Row
 from maxtrn.data.turns import BadRow, Message, holds_turns, parsed, plain, read_tools, read_turns, text_of
 from maxtrn.errors import InputError, listing
 
-# For each of `ROW_FIELDS`, its usual names in order of preference.
-_USUAL = {
-    "messages": ("messages", "conversations", "conversation"),
-    "system": ("system", "system_prompt"),
-    "prompt": ("prompt", "instruction", "question", "query", "input", "text"),
-    "context": ("context", "input"),
-    "completion": ("completion", "response", "output", "answer"),
-    "chosen": ("chosen",),
-    "rejected": ("rejected",),
-    "tools": ("tools", "functions"),
-}
-_CLASSES = ("label", "category", "intent", "sentiment")  # Beside a `text` and no reply, the reply is its class.
+Layout = dict[str, tuple[str, ...]]  # For some of `ROW_FIELDS`, their usual names in order of preference.
+_MESSAGES = {"messages": ("messages", "conversations", "conversation")}
+_PROMPT = {"prompt": ("prompt", "instruction", "question", "query")}
+_COMPLETION = {"completion": ("completion", "response", "output", "answer")}
+_PAIR = {"chosen": ("chosen",), "rejected": ("rejected",)}
+_OPTIONAL = {"system": ("system", "system_prompt"), "context": ("context", "input"), "tools": ("tools", "functions")}
+# A row has the first layout whose fields it fills.
+_PLAIN: list[Layout] = [_PROMPT | _PAIR, _MESSAGES | _PAIR, _MESSAGES, _PROMPT | _COMPLETION]
+# A row of those that had lost a field would pass for one of these, so they are taken only where a file begins so.
+_LESSER: list[Layout] = [
+    {"prompt": ("input",)} | _PAIR,
+    _PAIR,
+    {"prompt": ("input", "text")} | _COMPLETION,
+    {"prompt": ("text",), "completion": ("label", "category", "intent", "sentiment")},
+    {"prompt": ("text",)},
+]
 _FIX = "Correct the row, name its fields as in data.fields.completion=COLUMN"
 
 
@@ -37,14 +40,26 @@ class Reader:
     """Reads the rows of one input. `fields` maps some of `ROW_FIELDS` to its columns."""
 
     def __init__(self, fields: Mapping[str, str], pairs: bool) -> None:
-        self._fields, self._pairs = fields, pairs
+        self._pairs, named = pairs, {key: (column,) for key, column in fields.items()}
+        self._optional = {key: named.get(key, names) for key, names in _OPTIONAL.items()}
+
+        def suited(layouts: list[Layout]) -> list[Layout]:
+            wanted = named.keys() - _OPTIONAL.keys() | ({"chosen"} if pairs else set())
+            return [
+                {key: named.get(key, names) for key, names in one.items()} for one in layouts if wanted <= one.keys()
+            ]
+
+        self._plain, self._lesser = suited(_PLAIN), suited(_LESSER)
+        if not self._plain:
+            raise InputError(f"data.fields has {listing(fields)}, which no {'pair' if pairs else 'row'} has together.")
         self._first: dict[str, Any] = {}  # The columns of the first row that was whole.
 
     @property
     def header(self) -> tuple[str, ...]:
         """Names, of which a table's header has one."""
-        usual = (name for key in ("messages", "chosen", "completion", "prompt") for name in _USUAL[key])
-        return (*self._fields.values(), *usual)
+        return tuple(
+            dict.fromkeys(name for one in self._plain + self._lesser for names in one.values() for name in names)
+        )
 
     @property
     def columns(self) -> str:
@@ -70,80 +85,27 @@ class Reader:
             prompt, form = [{"role": "system", "content": system}, *prompt], "chat"
         self._first = self._first or columns
         tools = read_tools(cells.get("tools"), row.where)
-        is_bad = columns.get("completion") in _USUAL["completion"] and str(_cell(row, "label")).lower() == "false"
+        is_bad = columns.get("completion") in _COMPLETION["completion"] and str(_cell(row, "label")).lower() == "false"
         return None if is_bad else Dialogue(prompt, endings, "chat" if tools else form, tools, row.where)
 
     def _columns(self, row: Row) -> dict[str, Any]:
-        """The column of each field that the row's layout has."""
-        found: dict[str, Any] = {}
+        """The column of each field that the row has."""
         # Joined data sets have nulls in each other's columns.
-        filled = Row(
-            tuple(name for name, value in zip(row.names, row.values, strict=True) if plain(value) is not None),
-            (),
-            row.where,
-        )
-        for key in sorted(ROW_FIELDS, key=lambda key: key not in self._fields):
-            usual = tuple(name for name in _USUAL[key] if not _among(name, found.values(), row.where))
-            wanted = self._fields.get(key) or usual
-            if wanted and (place := filled.place(wanted, f"data.fields.{key}")) is not None:
-                found[key] = filled.names[place]
-            elif (
-                key in self._fields
-                and row.place(wanted, f"data.fields.{key}") is None
-                and key not in ("system", "context", "tools")
-            ):
-                raise self._missing(row, self._fields[key])
-        is_text = _among("text", [found.get("prompt")], row.where) and "prompt" not in self._fields
-        if "messages" in found and not (found.keys() & {"chosen", "rejected"}):
-            found = {key: name for key, name in found.items() if key in ("messages", "system", "tools")}
-        elif "messages" in found or found.keys() & {"chosen", "rejected"}:
-            unused = {"completion", *(("prompt", "context") if "messages" in found or is_text else ())}
-            found = {key: name for key, name in found.items() if key not in unused}
-        elif (
-            is_text
-            and "completion" not in found
-            and (place := row.place(_CLASSES, "data.fields.completion")) is not None
-        ):
-            found["completion"] = row.names[place]
-        self._check_whole(row, found, is_text)
-        return found
-
-    def _check_whole(self, row: Row, found: dict[str, Any], is_text: bool) -> None:
-        if self._pairs or found.keys() & {"chosen", "rejected"}:
-            needed = ["chosen", "rejected"][: 1 + self._pairs]
-        elif "messages" in found:
-            needed = []
-        elif not found.keys() & {"prompt", "completion"}:
-            needed = ["messages" if "messages" in self._first or not self._first else "prompt"]
-        else:
-            needed = (
-                ["prompt"]
-                if is_text and not self._first.keys() & {"completion", "messages"}
-                else ["prompt", "completion"]
-            )
-        for key in needed:
-            if key not in found:
-                raise self._missing(row, self._first.get(key, key))
-        # Without its prompt an Alpaca row would pass for one of input and output, and a pair for one of whole texts.
-        first = self._first.get("prompt")
-        if first is not None and "messages" not in found and found.get("prompt") != first:
-            is_stand_in = _among("input", [found.get("prompt")], row.where) and found.get(
-                "completion"
-            ) == self._first.get("completion")
-            if (
-                is_stand_in
-                or (is_text and "prompt" in found)
-                or ("prompt" not in found and not holds_turns(_cell(row, found["chosen"])))
-            ):
-                raise self._missing(row, first)
-
-    def _missing(self, row: Row, name: Any) -> InputError:
-        if row.place(str(name), "data.fields") is not None:
-            return BadRow(row.where, "an empty field", f"{name!r} is empty")
-        fix = "Correct or remove the row" if self._first else _FIX
-        return BadRow(
-            row.where, "a missing field", f"there is no {name!r} field. Found: {listing(row.names) or 'none'}", fix
-        )
+        filled = tuple(name for name, value in zip(row.names, row.values, strict=True) if plain(value) is not None)
+        begins = {key: (name,) for key, name in self._first.items() if key not in _OPTIONAL}
+        lesser = [begins] if begins else [] if _found(_PROMPT, row.names, row.where) else self._lesser
+        for layout in self._plain + lesser:
+            if len(found := _found(layout, filled, row.where)) == len(layout):
+                others = tuple(name for name in filled if name not in found.values())
+                optional = _found(self._optional, others, row.where)
+                return found | {key: name for key, name in optional.items() if key != "context" or "prompt" in found}
+        # With no row to go by, it is the layout that this one comes nearest.
+        nearest = begins or min(self._plain, key=lambda one: 2 * len(one) - 3 * len(_found(one, row.names, row.where)))
+        key = next(key for key in nearest if key not in _found(nearest, filled, row.where))
+        if empty := _found(nearest, row.names, row.where).get(key):
+            raise BadRow(row.where, "an empty field", f"{empty!r} is empty")
+        fault = f"there is no {nearest[key][0]!r} field. Found: {listing(row.names) or 'none'}"
+        raise BadRow(row.where, "a missing field", fault, "Correct or remove the row" if begins else _FIX)
 
     def _prompt(self, row: Row, cells: dict[str, Any], columns: dict[str, Any]) -> tuple[list[Message], str]:
         key = "messages" if "messages" in columns else "prompt"
@@ -155,7 +117,7 @@ class Reader:
         if not (request := "\n\n".join(text for text in texts if text.strip())):
             raise BadRow(row.where, "an empty field", f"{columns[key]!r} is empty")
         history = _history(_cell(row, "history"), row.where)
-        is_instruction = history or _among("instruction", [columns[key]], row.where)
+        is_instruction = history or str(columns[key]).strip().lower() == "instruction"
         return [*history, {"role": "user", "content": request}], "chat" if is_instruction else "strings"
 
 
@@ -168,8 +130,10 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     return same
 
 
-def _among(name: str, columns: Any, where: str) -> bool:
-    return Row(tuple(columns), (), where).place(name, "data.fields") is not None
+def _found(layout: Layout, names: tuple[Any, ...], where: str) -> dict[str, Any]:
+    """The one of `names` for each field of `layout` that has one."""
+    places = {key: Row(names, (), where).place(wanted, f"data.fields.{key}") for key, wanted in layout.items()}
+    return {key: names[place] for key, place in places.items() if place is not None}
 
 
 def _cell(row: Row, name: str) -> Any:
