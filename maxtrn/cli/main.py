@@ -24,7 +24,9 @@ VERBS = {
     "convert": ("convert", "Write a run as a Hugging Face folder."),
     "plan": ("plan", "Say what a config needs on a named machine, and search for the best mesh."),
     "check": ("check", "Say whether a config will run, here or on a named machine."),
+    "migrate": ("migrate", "Write an NxD Training, NeMo or Primus YAML as a recipe, and account for every key."),
     "config": ("config", "List, copy or show recipes."),
+    "sweep": ("sweep", "Run a grid or a search over config keys, and keep a ledger."),
 }
 
 
