@@ -13,6 +13,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shard-gb", metavar="GB", type=at_least(0, float), default=5.0, help="the size of each file; default: 5"
     )
+    add = parser.add_argument
+    add("--model-config", metavar="FILE", help="for a checkpoint that holds no shape: its config.json, YAML or recipe")
+    add("--format", default="hf", choices=("hf", "megatron"), help="Hugging Face's (default), or Megatron-LM's legacy")
+    add("--tensor", metavar="N", type=at_least(1), default=1, help="for megatron: tensor-parallel ranks; default: 1")
+    add("--stage", metavar="N", type=at_least(1), default=1, help="for megatron: pipeline stages; default: 1")
+    add(
+        "--transformer-impl",
+        default="local",
+        choices=("local", "transformer_engine"),
+        help="for megatron: whose names the norms have; default: local",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -22,6 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     import_parts(arguments.imports)
     from maxtrn.interop.export import convert
 
-    options = {name: getattr(arguments, name) for name in ("precision", "shard_gb", "merge", "base")}
+    names = ("precision", "shard_gb", "merge", "base", "model_config", "format", "tensor", "stage", "transformer_impl")
+    options = {name: getattr(arguments, name) for name in names}
     folder = convert(arguments.model, arguments.destination, **options)
     print(printable(str(folder)))

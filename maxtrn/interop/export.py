@@ -1,4 +1,4 @@
-"""Writing a model as a folder that Transformers loads."""
+"""Writing a model as a folder that Transformers loads, or that Megatron-LM does."""
 
 import contextlib
 import os
@@ -14,6 +14,8 @@ from maxtrn.errors import InputError, TrainingError, listing
 from maxtrn.files import make_folder, to_json, write_text
 from maxtrn.interop import configs, peft
 from maxtrn.interop.adapted import AdaptedModel
+from maxtrn.interop.foreign.megatron import TRACKER
+from maxtrn.interop.foreign.megatron_export import megatron_writer
 from maxtrn.interop.opening import open_model
 from maxtrn.interop.shards import DTYPES, write_shards
 from maxtrn.interop.source import ModelSource
@@ -33,23 +35,36 @@ def convert(
     shard_gb: float = 5.0,
     merge: bool = False,
     base: str | os.PathLike[str] | None = None,
+    model_config: str | os.PathLike[str] | None = None,
+    format: str = "hf",
+    tensor: int = 1,
+    stage: int = 1,
+    transformer_impl: str = "local",
 ) -> Path:
     """Write what `maxtrn.load` would open as a Hugging Face folder, and return that. It holds one tensor at a time.
 
-    An adapter is written for PEFT or, with `merge`, added to its base.
+    An adapter is written for PEFT or, with `merge`, added to its base. With `format="megatron"` the folder is a legacy
+    checkpoint of the whole model, for `tensor` tensor-parallel ranks, `stage` pipeline stages and that implementation.
     """
     folder = Path(destination).expanduser().resolve()
     if precision not in DTYPES:
         raise InputError(f"precision cannot be {precision!r}. Choose from: {', '.join(DTYPES)}.")
+    if format not in ("hf", "megatron"):
+        raise InputError(f"format cannot be {format!r}. Choose from: hf, megatron.")
+    if format == "hf" and (tensor, stage, transformer_impl) != (1, 1, "local"):
+        raise InputError("--tensor, --stage and --transformer-impl are for Megatron-LM. Add --format megatron.")
     if folder.exists() and (not folder.is_dir() or any(_SCRATCH not in name for name in os.listdir(folder))):
         raise InputError(f"{folder} exists, and is not an empty folder. Choose another, or delete it.")
-    model = open_model(source, base)
+    model = open_model(source, base, model_config)
     shape, definition = model.shape, model.whole()
+    if format == "megatron":
+        return _to_megatron(model, folder, precision, tensor, stage, transformer_impl)
     if (form := vars(definition.module_type.exported_as(shape)).get("hugging_face")) is None:
         raise InputError(f"The model {shape.name!r} has no Hugging Face form. Give its class a `hugging_face`.")
     tokenizer = model.tokenizer()
     generation = _generation_config(tokenizer, shape) if tokenizer else model.generation()
-    if isinstance(model, AdaptedModel) and not merge:
+    # Another program's adapter that was saved with its base has no base apart to name.
+    if isinstance(model, AdaptedModel) and not merge and (model.run or model.base):
         config, write = peft.adapter_writer(model, precision)
         files, kind = {peft.CONFIG: config}, "a PEFT adapter"
     else:
@@ -60,15 +75,34 @@ def convert(
     with _whole_or_absent(folder) as scratch:
         write(scratch)
         if tokenizer:
-            write_text(scratch / "tokenizer.json", tokenizer.framing.to_str())
-            files["tokenizer_config.json"] = settings = _tokenizer_config(tokenizer, shape, generation)
-            if isinstance(template := settings.get("chat_template"), str):
-                write_text(scratch / "chat_template.jinja", template)
+            _write_tokenizer(scratch, tokenizer, shape, generation)
         if definition.module_type.causal and not shape.labels:
             files["generation_config.json"] = generation
         for name, content in files.items():
             write_text(scratch / name, to_json(content, indent=2) + "\n")
     return folder
+
+
+def _to_megatron(model: ModelSource, folder: Path, precision: str, tensor: int, stage: int, layers: str) -> Path:
+    write = megatron_writer(model, precision, tensor, stage, layers)
+    log.info(
+        f"Writing {model.name} for Megatron-LM, in {precision}. Load it with --ckpt-format torch --no-load-optim "
+        f"--no-load-rng --transformer-impl {layers} --tensor-model-parallel-size {tensor} "
+        f"--pipeline-model-parallel-size {stage}"
+    )
+    with _whole_or_absent(folder) as scratch:
+        write(scratch)
+        if tokenizer := model.tokenizer():
+            _write_tokenizer(scratch, tokenizer, model.shape, _generation_config(tokenizer, model.shape))
+    return folder
+
+
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer, shape: Shape, generation: dict[str, Any]) -> None:
+    settings = _tokenizer_config(tokenizer, shape, generation)
+    write_text(folder / "tokenizer.json", tokenizer.framing.to_str())
+    write_text(folder / "tokenizer_config.json", to_json(settings, indent=2) + "\n")
+    if isinstance(template := settings.get("chat_template"), str):
+        write_text(folder / "chat_template.jinja", template)
 
 
 def _model_writer(
@@ -131,9 +165,8 @@ def _whole_or_absent(folder: Path) -> Iterator[Path]:
         if not exists:
             scratch.rename(folder)
         # Without its config a folder is no model, so that goes last.
-        for path in (
-            sorted(scratch.iterdir(), key=lambda path: path.name in ("config.json", peft.CONFIG)) if exists else ()
-        ):
+        last = ("config.json", peft.CONFIG, TRACKER)
+        for path in sorted(scratch.iterdir(), key=lambda path: path.name in last) if exists else ():
             path.rename(folder / path.name)
     except OSError as error:
         raise TrainingError(f"Could not write {folder}: {error.strerror}. Nothing was left there.") from None

@@ -17,13 +17,19 @@ from maxtrn.data.tokenizer import Tokenizer
 from maxtrn.errors import InputError
 from maxtrn.interop import peft
 from maxtrn.interop.adapted import AdaptedModel
+from maxtrn.interop.foreign import model as foreign
+from maxtrn.interop.foreign.described import Described, of_file
+from maxtrn.interop.foreign.ranks import Found
 from maxtrn.interop.hugging_face import HuggingFaceModel
 from maxtrn.interop.shards import INDEX, SINGLE
-from maxtrn.interop.source import Index, ModelSource
+from maxtrn.interop.source import Index, Job, ModelSource
 from maxtrn.models.tuned import REFERENCE
 
 Name = str | os.PathLike[str]
-_FORMS = "Give a run directory, one of its checkpoints/STEP folders, a Hugging Face folder or a hub name."
+_FORMS = (
+    "Give a run directory, one of its checkpoints/STEP folders, a Hugging Face folder or a hub name, "
+    "or a checkpoint of NxD, NNM or Megatron-LM."
+)
 
 
 class SavedRun(ModelSource):
@@ -35,6 +41,7 @@ class SavedRun(ModelSource):
         self._checkpoint, self.name = checkpoint, str(checkpoint.path)
         self.location, self.origins = self.name, checkpoint.metadata.get("origins", {})
         self.run = run = checkpoint.metadata["config"]
+        self.job = Job(checkpoint.step, checkpoint.metadata.get("progress", {}).get("rows"))
         longest = max(run["model"].get("max_positions") or 0, run["data"]["seq_len"])
         self.settings = {**run["model"], "init_from": None, "max_positions": longest}
         saved = checkpoint.metadata["arrays"]
@@ -62,9 +69,11 @@ def of_checkpoint(checkpoint: Checkpoint, base: Name | None = None) -> ModelSour
     if not (lora := LoraConfig(**checkpoint.metadata["config"].get("lora", {}))).rank:
         return run
     pin = run.origins.get("base")
-    return AdaptedModel(
+    adapted = AdaptedModel(
         run, dataclasses.replace(lora, targets=tuple(lora.targets)), lambda: pin and reopen(pin, base, run.name)
     )
+    adapted.job = run.job
+    return adapted
 
 
 def reopen(pin: Mapping[str, Any], instead: Name | None, user: str) -> ModelSource:
@@ -74,7 +83,8 @@ def reopen(pin: Mapping[str, Any], instead: Name | None, user: str) -> ModelSour
         "Restore it, or say where it is now: lora.base=MODEL to train, else --base MODEL.",
     )
     try:
-        source = open_model(name)
+        shape = Described(user, pin["shape"], is_recipe=True) if "shape" in pin else None
+        source = open_model(name, model_config=shape)
         is_same = source.pin()["digest"] == pin["digest"]
     except InputError as error:
         raise InputError(
@@ -87,23 +97,24 @@ def reopen(pin: Mapping[str, Any], instead: Name | None, user: str) -> ModelSour
     return source
 
 
-def open_model(model: Name, base: Name | None = None) -> ModelSource:
-    """A run directory's newest checkpoint, one checkpoint, a Hugging Face or PEFT folder, or a hub name.
+def open_model(model: Name, base: Name | None = None, model_config: Name | Described | None = None) -> ModelSource:
+    """A run or one of its checkpoints, a Hugging Face or PEFT folder, a hub name, or another program's checkpoint.
 
-    `base` replaces the model that an adapter names as its own.
+    `base` replaces the model that an adapter names as its own. `model_config` describes a checkpoint that holds no
+    shape: it is a Hugging Face `config.json`, or a CONFIG.
     """
     found = _locate(model)
-    if isinstance(found, Checkpoint):
-        return of_checkpoint(found, base)
-    if not _is_adapter(found[0]):
-        return HuggingFaceModel(*found)
+    described = model_config if model_config is None or isinstance(model_config, Described) else of_file(model_config)
 
-    def open_base(named: Any) -> ModelSource:
+    def open_base(named: Any = None) -> ModelSource:
         try:
             if not (base or (named and isinstance(named, str))):
                 raise InputError("it names none.")
             place = _locate(base or named)
-            source = of_checkpoint(place) if isinstance(place, Checkpoint) else HuggingFaceModel(*place)
+            if isinstance(place, Found):
+                source = foreign.open_foreign(place, described, _no_base)
+            else:
+                source = of_checkpoint(place) if isinstance(place, Checkpoint) else HuggingFaceModel(*place)
             if isinstance(source, AdaptedModel):
                 raise InputError(f"{source.name} is an adapter too.")
         except InputError as error:
@@ -113,7 +124,17 @@ def open_model(model: Name, base: Name | None = None) -> ModelSource:
             ) from None
         return source
 
-    return peft.read_adapter(*found, open_base)
+    if isinstance(found, Found):
+        return foreign.open_foreign(found, described, open_base)
+    if not isinstance(found, Checkpoint) and _is_adapter(found[0]):
+        return peft.read_adapter(*found, open_base)
+    if described and not described.is_recipe:
+        raise InputError(f"{model} holds its own shape. Leave out --model-config.")
+    return of_checkpoint(found, base) if isinstance(found, Checkpoint) else HuggingFaceModel(*found)
+
+
+def _no_base() -> ModelSource:
+    raise InputError("it is an adapter too.")
 
 
 def _is_adapter(folder: Path) -> bool:
@@ -121,12 +142,15 @@ def _is_adapter(folder: Path) -> bool:
     return (folder / peft.CONFIG).exists() and not any((folder / name).exists() for name in (SINGLE, INDEX))
 
 
-def _locate(model: Name) -> Checkpoint | tuple[Path, str | None]:
+def _locate(model: Name) -> Checkpoint | Found | tuple[Path, str | None]:
     """A checkpoint, or a folder with its name on the Hub if it is from there."""
     name = os.fspath(model)
     path = Path(name).expanduser()
     if isinstance(model, str) and hub.is_name(name):
         return hub.description(name), name
+    is_ours = path.is_dir() and (any(path.glob("*.safetensors")) or (path / "metrics.jsonl").exists())
+    if not is_ours and (found := foreign.find(path)):
+        return found
     if not path.is_dir():
         problem = "is a file, not a folder" if path.exists() else "does not exist"
         raise InputError(f"{path} {problem}. {_FORMS}")

@@ -4,7 +4,7 @@ import abc
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,6 +20,13 @@ from maxtrn.models.tuned import REFERENCE
 Index = tuple[slice, ...]  # A start and a stop on every axis.
 
 
+class Job(NamedTuple):
+    """How far the run that saved a model had come."""
+
+    step: int
+    samples: int | None  # Rows consumed, if that is known.
+
+
 class ModelSource(abc.ABC):
     """Its arrays have our names and shapes, and are read a part at a time. Opening one reads no weights."""
 
@@ -27,11 +34,12 @@ class ModelSource(abc.ABC):
     settings: dict[str, Any]  # The `model.*` keys that it determines.
     run: dict[str, Any] | None = None  # The whole config, if maxtrn trained it.
     has_tokenizer = True
+    job: Job | None = None
     location: str  # What opens it again from any folder.
     files: Sequence[Path]  # Those that hold its weights.
     origins: Mapping[str, Any] = {}  # Of a run: the `pin` of its frozen `base`, and of its `reference`.
 
-    def pin(self) -> dict[str, str]:
+    def pin(self) -> dict[str, Any]:
         """Where it is, and a digest by which to tell later whether it is still the same."""
         digests = sorted(file_digest(path, cache_home() / "digests") for path in self.files)
         return {"name": self.location, "digest": fingerprint(digests)}

@@ -12,8 +12,9 @@ from maxtrn.config.schema import TUNING, Config, ModelConfig
 from maxtrn.data.tokenizer import Tokenizer
 from maxtrn.errors import InputError, listing
 from maxtrn.interop.adapted import AdaptedModel, Unmerged
+from maxtrn.interop.foreign.described import of_recipe
 from maxtrn.interop.opening import of_checkpoint, open_model, reopen
-from maxtrn.interop.source import ModelSource
+from maxtrn.interop.source import Job, ModelSource
 from maxtrn.logs import log
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.models.lora import is_factor
@@ -32,7 +33,7 @@ _warn_once = functools.cache(log.warning)  # A config is checked several times o
 def _source(config: Config) -> ModelSource:
     """A run that has a checkpoint goes on even if the model that it started from is gone."""
     try:
-        return open_model(str(config.model.init_from), config.lora.base)
+        return open_model(str(config.model.init_from), config.lora.base, of_recipe(config))
     except InputError as error:
         own = Checkpoint.newest(Path(config.run.dir, "checkpoints").expanduser())
         if not own or own.metadata.get("config", {}).get("model", {}).get("init_from") != config.model.init_from:
@@ -110,6 +111,28 @@ def weights(config: Config, model: ModelDef, layout: Layout, dtype: Any = None) 
     if config.train.objective == "dpo" and (reference := base if config.train.reference == "base" else start):
         origins["reference"] = reference.pin()
     return source.place(found), origins
+
+
+def job(config: Config) -> tuple[Job, str]:
+    """Where `train.continue_job` starts, and a line that says what is taken over and what is not."""
+    if not config.model.init_from:
+        raise InputError("train.continue_job needs the job's checkpoint. Set model.init_from, or leave it out.")
+    source, batch = _source(config), config.data.batch_size
+    if source.job is None:
+        raise InputError(f"{source.name} holds weights, and no job's step. Set train.continue_job=false.")
+    step, samples = source.job
+    if step >= config.steps:
+        raise InputError(
+            f"{source.name} is at step {step:,}, so train.steps={config.steps} leaves it none. "
+            "Set train.steps to the whole job's length, or train.continue_job=false."
+        )
+    counted = f" (it holds no count, so {batch:,} a step)" * (samples is None)
+    samples = step * batch if samples is None else samples
+    order = "" if source.run else "; the order of the samples, so some come again and some later"
+    return Job(step, samples), (
+        f"train.continue_job: {source.name} gives the weights, step {step:,} of the schedule and {samples:,} samples"
+        f"{counted}. Not carried over: the optimizer's moments, which start from zero; the random state{order}."
+    )
 
 
 def borrowed(checkpoint: Checkpoint, config: Config, like: Mapping[str, Any]) -> tuple[Arrays, dict[str, Any]]:

@@ -1,0 +1,1 @@
+"""The checkpoints of NxD, NeMo Megatron for Neuron (NNM) and Megatron-LM."""
