@@ -17,7 +17,8 @@ from maxtrn.config.checking import resolve
 from maxtrn.data.best_fit import best_fit
 from maxtrn.data.corpus import prepare
 from maxtrn.data.loader import TrainingData, rows_of
-from maxtrn.data.tokenizer import ByteTokenizer
+from maxtrn.data.replies import Chat
+from maxtrn.data.tokenizer import ByteTokenizer, Conventions
 from tuning import PAIRS, TEMPLATE, turn, write_rows
 
 ASK, REPLY = turn("user", "Hi"), turn("assistant", "Yo")
@@ -60,7 +61,9 @@ def show(tmp_path, capsys):
         {"messages": json.dumps([ASK, REPLY])},
         {"messages": repr([ASK, REPLY])},
         {"prompt": "Hi", "completion": "Yo", "messages": None},
+        {"prompt": "Hi", "completion": "Yo", "messages": "", "chosen": "", "rejected": ""},
         {"prompt": [ASK], "completion": [REPLY]},
+        {"prompt": repr([ASK]), "completion": json.dumps(REPLY)},
         {"input": "Hi", "output": "Yo"},
         {"instruction": "Hi", "input": "", "output": "Yo", "text": "Below is an instruction"},
         {"Instruction": "Hi", "Context": None, "Response": "Yo", "category": "open_qa"},
@@ -114,6 +117,14 @@ def test_each_layout_gives_the_same_pair(row, show):
         ({"prompt": "Hi", "completion": " Yo"}, ["data.chat_template=auto"], "Hi Yo<|eos|>", [" Yo"]),
         ({"prompt": "<|bos|>u:Hi<|eos|>a:", "completion": "Yo<|eos|>"}, [], CHAT[7:], ["Yo"]),
         ({"messages": [ASK, REPLY]}, ["data.chat_template=auto"], "<|user|>\nHi\n<|assistant|>\nYo<|eos|>\n", ["Yo"]),
+        ({"prompt": "u:Hi<|eos|>a:", "completion": "Yo"}, [], CHAT[7:], ["Yo"]),
+        ({"prompt": "Is <|eos|> a tag?", "completion": "Yo"}, [], "u:Is <|eos|> a tag?<|eos|>a:Yo<|eos|>", ["Yo"]),
+        ({"prompt": "Hi", "completion": "Yo<|bos|>"}, [], "a:Yo<|bos|><|eos|>", ["Yo<|bos|>"]),
+        *(
+            ({"prompt": reply, "completion": reply}, [], f"u:{reply}<|eos|>a:{reply}<|eos|>", [reply])
+            for reply in ('{"value": 3}', '{"from": "Oslo", "value": 3}', '[{"role": "CEO", "name": "Al"}]')
+        ),
+        ({"chosen": "Q: 2? A: yes", "rejected": "Q: 2? A: yet"}, [], "Q: 2? A: yes<|eos|>", [" yes"]),
         ({"text": "All of it"}, [], "All of it<|eos|>", ["All of it"]),
         ({"chosen": "Q: 2? A: yes", "rejected": "Q: 2? A: yet"}, ["train.objective=orpo"], None, [" yes"]),
     ],
@@ -121,12 +132,70 @@ def test_each_layout_gives_the_same_pair(row, show):
 def test_one_bos_and_a_supervised_end(row, more, text, supervised, show):
     (shown,) = show([row], *more)
     assert shown["supervised"] == [f"{reply}<|eos|>" for reply in supervised]
-    assert shown["text"].count("<|bos|>") == 1 and shown["text"].endswith(text or "")
+    assert shown["text"].endswith(text or "") and shown["text"].count("<|bos|>") == 1 + (text or "").count("<|bos|>")
 
 
 def test_a_template_with_no_end_of_turn_gets_one(show, tmp_path):
     (tmp_path / "chat.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}")
     assert show([{"messages": [ASK, REPLY, ASK, REPLY]}])[0]["supervised"] == ["Yo", "Yo\n<|eos|>"]
+
+
+@pytest.mark.parametrize(
+    ("closing", "supervised"),
+    [("<end>\n", ["Yo<end>", "Yo<end>\n<|eos|>"]), ("</a>{{ eos_token }}\n", ["Yo</a><|eos|>"] * 2)],
+)
+def test_a_turn_that_ends_in_plain_text_learns_that_and_to_stop(closing, supervised, show, tmp_path):
+    """Fault 12, as when a base model is given another model's template."""
+    (tmp_path / "chat.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}" + closing + "{% endfor %}"
+    )
+    assert show([{"messages": [ASK, REPLY, ASK, REPLY]}])[0]["supervised"] == supervised
+    assert Chat(ByteTokenizer(), f"{tmp_path}/chat.jinja").tokenizer().conventions.generation == {"eos_token_id": [257]}
+
+
+@pytest.mark.parametrize("given", [0, [256]])
+def test_the_end_of_a_turn_joins_a_generation_config_that_lacks_it(given):
+    tokenizer = ByteTokenizer().under(Conventions({"chat_template": TEMPLATE}, {"eos_token_id": given}))
+    assert Chat(tokenizer, "auto").tokenizer().conventions.generation == {"eos_token_id": [*np.ravel(given), 257]}
+
+
+# As strict as Mistral's: ids of nine characters, and turns that alternate but for calls and their results.
+STRICT = """{% set seen = namespace(turns=0) %}{% for m in messages + [] %}
+{% if m.tool_calls %}{% for call in m.tool_calls %}
+{{ raise_exception("id") if call.id | length != 9 }}call {{ call.function | tojson }}{% endfor %}{{ eos_token }}
+{% elif m.role == "tool" %}{{ raise_exception("id") if m.tool_call_id | length != 9 }}result {{ m.content }}
+{% else %}{{ raise_exception("order") if m.role != ["user", "assistant"][seen.turns % 2] }}
+{% set seen.turns = seen.turns + 1 %}{{ m.role }}:{{ m.content }}{{ eos_token }}
+{% endif %}{% endfor %}"""
+
+
+@pytest.mark.parametrize(("name", "said"), [("abcdefghi", ""), ("call_1", ""), ("abcdefghi", "Wait")])
+def test_a_strict_template_writes_the_calls_that_it_can(name, said, show, tmp_path):
+    (tmp_path / "chat.jinja").write_text(STRICT)
+    calling = {**turn("assistant", said), "tool_calls": [{"id": name, "function": CALL}] * 2}
+    result = {**turn("tool", "cold"), "tool_call_id": name}
+    (shown,) = show([{"messages": [ASK, calling, result, result, REPLY, ASK, REPLY]}])
+    call = json.dumps(CALL)
+    tagged = "\n".join([said, *[f"<tool_call>\n{call}\n</tool_call>"] * 2]).strip()
+    calls = f"call {call}" * 2 if len(name) == 9 and not said else tagged
+    assert shown["supervised"] == [f"{reply}<|eos|>" for reply in (calls, "Yo", "Yo")]
+    assert shown["text"].count("cold") == 2
+
+
+def test_a_first_row_that_lacks_a_field_does_not_decide_for_the_rest(show):
+    whole = {"text": "Hi", "output": "Yo"}
+    assert show([{"text": "Hi"}, whole])[1]["text"] == CHAT
+    assert "line 1: 'output' is empty" in show([{**whole, "output": None}, whole], command=refused)
+
+
+def test_a_label_of_false_drops_any_kind_of_reply(show):
+    rows = [{"messages": [ASK, REPLY], "label": False}, {"Prompt": "Hi", "Completion": "Yo", "Label": " FALSE"}]
+    assert len(show([*rows, GOOD])) == 1
+    assert show([{"text": "Hi", "label": False}])[0]["supervised"] == ["False<|eos|>"]
+
+
+def test_the_summary_counts_rows_that_take_no_template(show):
+    assert "chat.jinja, but 1 with none" in show([GOOD, {"prompt": CHAT, "completion": "Yo"}], command=cli)[2]
 
 
 def test_what_a_template_would_drop_is_written_into_its_turns(show):
@@ -195,6 +264,7 @@ GOOD = {"instruction": "Hi", "input": "x", "output": "Yo"}
         ({"messages": [ASK, turn("narrator", "Yo")]}, "turn 2 of 'messages' has the unknown role 'narrator'"),
         ({"messages": [ASK, {"role": "assistant"}]}, "has no 'content'"),
         ({"messages": [ASK, turn("assistant", "")]}, "reply of the assistant's is empty"),
+        ({"messages": [ASK, {**REPLY, "weight": 0.5}]}, "has the weight 0.5"),
         ({"messages": [ASK]}, "no turn of the assistant's"),
         ({"messages": []}, "no turn of the assistant's"),
         ({"messages": ["Hi", "Yo"]}, "not a list of turns"),
@@ -228,6 +298,7 @@ def test_a_bad_row_is_named_or_on_request_counted(row, words, show):
         ([GOOD], ["train.objective=dpo"], "no 'chosen' field"),
         ([{"q": "Hi", "a": "Yo"}], [], "data.fields"),
         ([GOOD], ["data.fields.completion=reply"], "no 'reply' field"),
+        ([GOOD], ["data.fields.system=sytem"], "no row has the 'sytem' field of data.fields.system"),
         ([GOOD], ["data.fields.reply=output"], "'reply' is not ours"),
         ([GOOD], ["data.train=stdlib"], "Set data.train=FILE"),
         ([GOOD], ["data.chat_template=absent.jinja"], "does not exist"),

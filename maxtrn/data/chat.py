@@ -67,7 +67,7 @@ def render_chat(
     markers = {key: text for key, text in named.items() if isinstance(text, str)}
     try:
         return _compiled(template).render(
-            messages=messages, tools=tools, documents=None, add_generation_prompt=add_generation_prompt, **markers
+            messages=list(messages), tools=tools, documents=None, add_generation_prompt=add_generation_prompt, **markers
         )
     except Exception as error:  # A template is a program, and may fail as any other.
         raise InputError(f"The chat template failed on these messages: {str(error)[:300]}") from None

@@ -53,6 +53,7 @@ class Reader:
         if not self._plain:
             raise InputError(f"data.fields has {listing(fields)}, which no {'pair' if pairs else 'row'} has together.")
         self._first: dict[str, Any] = {}  # The columns of the first row that was whole.
+        self._unseen = {key: column for key, column in fields.items() if key in _OPTIONAL}
 
     @property
     def header(self) -> tuple[str, ...]:
@@ -66,14 +67,22 @@ class Reader:
         """Those that were read, for people."""
         return ", ".join(str(name) for name in self._first.values())
 
+    def check_fields(self, name: str) -> None:
+        """Once all of the input `name` is read. Any one row may lack an optional field, but not all that are mapped."""
+        for key, column in self._unseen.items() if self._first else ():
+            raise InputError(f"{name}: no row has the {column!r} field of data.fields.{key}. Correct it, or unset it.")
+
     def read(self, row: Row) -> Dialogue | None:
         """None for a reply that is labelled as one not to give."""
+        self._unseen = {key: name for key, name in self._unseen.items() if row.place(name, "data.fields") is None}
         columns = self._columns(row)
         cells = {key: plain(row.values[row.names.index(name)]) for key, name in columns.items()}
         prompt, form = self._prompt(row, cells, columns)
-        sides = [key for key in ("chosen", "rejected", "completion") if key in columns][: 1 + self._pairs]
-        if sides:
+        # With no prompt of its own, even a chosen reply alone is found by where it parts from the rejected.
+        sides = [key for key in ("chosen", "rejected", "completion") if key in columns]
+        if sides := sides[: 1 + (self._pairs or not prompt)]:
             prompt, endings, form = _endings(prompt, {str(columns[key]): cells[key] for key in sides}, form, row.where)
+            endings = endings[: 1 + self._pairs]
         elif "messages" in columns:
             prompt, endings = [], [prompt]
         else:
@@ -85,22 +94,33 @@ class Reader:
             prompt, form = [{"role": "system", "content": system}, *prompt], "chat"
         self._first = self._first or columns
         tools = read_tools(cells.get("tools"), row.where)
-        is_bad = columns.get("completion") in _COMPLETION["completion"] and str(_cell(row, "label")).lower() == "false"
-        return None if is_bad else Dialogue(prompt, endings, "chat" if tools else form, tools, row.where)
+        label = row.place("label", "data.fields")
+        is_verdict = label is not None and "chosen" not in columns and row.names[label] not in columns.values()
+        if is_verdict and str(_cell(row, "label")).strip().lower() == "false":
+            return None
+        return Dialogue(prompt, endings, "chat" if tools else form, tools, row.where)
 
     def _columns(self, row: Row) -> dict[str, Any]:
         """The column of each field that the row has."""
-        # Joined data sets have nulls in each other's columns.
-        filled = tuple(name for name, value in zip(row.names, row.values, strict=True) if plain(value) is not None)
+        # Joined data sets have nulls in each other's columns, which a CSV file has as blanks.
+        cells = [(name, cell) for name, cell in zip(row.names, map(plain, row.values), strict=True) if cell is not None]
+        filled, written = tuple(name for name, _ in cells), tuple(name for name, cell in cells if cell != "")
         begins = {key: (name,) for key, name in self._first.items() if key not in _OPTIONAL}
-        lesser = [begins] if begins else [] if _found(_PROMPT, row.names, row.where) else self._lesser
-        for layout in self._plain + lesser:
-            if len(found := _found(layout, filled, row.where)) == len(layout):
+        if begins:
+            lesser = [*(one for one in self._lesser if one.keys() > begins.keys()), begins]
+        elif _found(_PROMPT, row.names, row.where):
+            lesser = []
+        else:
+            lesser = [one for one in self._lesser if len(_found(one, row.names, row.where)) == len(one)][:1]
+        tries = [*((one, written) for one in self._plain), *((one, filled) for one in self._plain + lesser)]
+        for layout, names in tries:
+            if len(found := _found(layout, names, row.where)) == len(layout):
                 others = tuple(name for name in filled if name not in found.values())
                 optional = _found(self._optional, others, row.where)
                 return found | {key: name for key, name in optional.items() if key != "context" or "prompt" in found}
         # With no row to go by, it is the layout that this one comes nearest.
-        nearest = begins or min(self._plain, key=lambda one: 2 * len(one) - 3 * len(_found(one, row.names, row.where)))
+        likely = lesser[-1:] or self._plain
+        nearest = min(likely, key=lambda one: 2 * len(one) - 3 * len(_found(one, row.names, row.where)))
         key = next(key for key in nearest if key not in _found(nearest, filled, row.where))
         if empty := _found(nearest, row.names, row.where).get(key):
             raise BadRow(row.where, "an empty field", f"{empty!r} is empty")

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import json
+from collections.abc import Callable
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -67,18 +69,17 @@ class Chat:
         tokenizer = self._tokenizer
         ids, marks = self.encode(Dialogue([_ASK], [[_ANSWER]], "chat", None, "A trial chat"), 4096)[0][0]
         generation, last = dict(tokenizer.conventions.generation), int(ids[marks > 0][-1])
-        ends = np.ravel(generation.get("eos_token_id") or []).tolist()
-        if last != tokenizer.eos and last not in ends:
-            generation["eos_token_id"] = [*(ends or [tokenizer.eos]), last]
+        given = generation.get("eos_token_id")
+        # Transformers stops at these alone, even if the tokenizer has another EOS.
+        if last not in (ends := [] if given is None else np.ravel(given).tolist()):
+            generation["eos_token_id"] = list(dict.fromkeys([*(ends or [tokenizer.eos]), last]))
         return tokenizer.under(dataclasses.replace(tokenizer.conventions, generation=generation))
 
     def encode(self, dialogue: Dialogue, most: int) -> tuple[list[Marked], bool]:
         """Each way that `dialogue` ends, with its prompt, whole or over `most` tokens; and whether it was templated."""
         start = "".join(turn["content"] for turn in dialogue.prompt)
         is_raw = dialogue.form == "raw" or (
-            # A prompt that has special tokens has been through a template already.
-            dialogue.form == "strings"
-            and (not self.templates_strings or any(text in start for text in self._special.values()))
+            dialogue.form == "strings" and (not self.templates_strings or self._is_templated(start.strip()))
         )
         found = []
         for ending in dialogue.endings:
@@ -98,22 +99,38 @@ class Chat:
             found.append(self._mark(check_text(Piece(text, dialogue.where))[: most * _CHARS_A_TOKEN], spans, is_raw))
         return found, not is_raw
 
-    def _render(self, messages: list[Message], tools: Any) -> tuple[str, list[tuple[int, int]]]:
-        """The text, and the characters of each reply.
+    def _is_templated(self, prompt: str) -> bool:
+        """Whether `prompt` has been through a template already. One that only mentions `</s>` has not."""
+        special = tuple(self._special.values())
+        return prompt.startswith(special) or prompt.endswith((*special, *filter(None, [self._asking])))
 
-        A reply is what changes when it alone is replaced. That needs no markers in the template, and holds for
-        templates that write earlier turns differently from the last.
-        """
+    def _after(self, *messages: Message, **options: Any) -> str:
+        """What the template writes after the last of `messages`."""
+        try:
+            text = render_chat(self._tokenizer, [*messages[:-1], {**messages[-1], "content": _STAND_IN}], **options)
+        except InputError:
+            return ""
+        return text.partition(_STAND_IN)[2]
+
+    @functools.cached_property
+    def _asking(self) -> str:
+        return self._after(_ASK, add_generation_prompt=True).strip()
+
+    @functools.cached_property
+    def _closing(self) -> str:
+        """What ends a reply: all that follows it up to a special token, or all of that if there is none."""
+        text = self._after(_ASK, _ANSWER).rstrip()
+        stops = [at + len(token) for token in self._special.values() if (at := text.find(token)) >= 0]
+        return text[: min(stops, default=None)]
+
+    def _render(self, messages: list[Message], tools: Any) -> tuple[str, list[tuple[int, int]]]:
+        """The text, and the characters of each reply with what closes it."""
         messages, tools = self._fitted(messages, tools)
         render = functools.partial(render_chat, self._tokenizer, tools=tools)
         text, spans = render(messages), []
         replies = [at for at, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight") != 0]
         for at in replies:
-            other = render([*messages[:at], {"role": "assistant", "content": _STAND_IN}, *messages[at + 1 :]])
-            if _STAND_IN not in other:
-                raise InputError("The chat template leaves a reply out")
-            start = shared_length(text, other)
-            stop = len(text) - shared_length(text[start:][::-1], other[start:][::-1])
+            start, stop = self._reply(render, text, messages, at)
             # A template may put more before a reply than it does when it asks for one, such as an empty thought.
             if (
                 at
@@ -121,12 +138,36 @@ class Chat:
                 and text[:start].startswith(asked := render(messages[:at], add_generation_prompt=True))
             ):
                 start = len(asked) if asked != render(messages[:at]) else start
-            spans.append((start, stop))
+            spans.append((start, stop + len(self._closing) * text.startswith(self._closing, stop)))
         return text, spans
+
+    def _reply(self, render: Callable[..., str], text: str, messages: list[Message], at: int) -> tuple[int, int]:
+        """Where in `text` the reply `messages[at]` is.
+
+        It is what changes when it alone is replaced. That needs no markers in the template, and holds for
+        templates that write earlier turns differently from the last.
+        """
+        replaced, later = [*messages[:at], {"role": "assistant", "content": _STAND_IN}], messages[at + 1 :]
+        try:
+            other = render([*replaced, *later])
+        except InputError:
+            if not (later and later[0]["role"] == "tool" and self._closing):
+                raise
+            # It refuses a result that follows no call. So the call ends where a turn last closes before its result.
+            start = shared_length(text, render([*replaced, *dropwhile(lambda turn: turn["role"] != "user", later)]))
+            result = shared_length(text, render([*messages[: at + 1], {**later[0], "content": _STAND_IN}, *later[1:]]))
+            if (stop := text.rfind(self._closing, start, result)) < 0:
+                raise InputError("The chat template does not close a tool call as it does a reply") from None
+            return start, stop
+        if _STAND_IN not in other:
+            raise InputError("The chat template leaves a reply out")
+        start = shared_length(text, other)
+        return start, len(text) - shared_length(text[start:][::-1], other[start:][::-1])
 
     def _fitted(self, messages: list[Message], tools: Any) -> tuple[list[Message], Any]:
         """`messages` and `tools`, with what the template would drop or refuse written into the turns that it takes."""
-        takes, fitted = self._takes(tools is not None), list[Message]()
+        ids = [str(call.get("id", "")) for turn in messages for call in turn.get("tool_calls", ())]
+        takes, fitted = self._takes(tools is not None, min(map(len, ids), default=0)), list[Message]()
         if tools and not takes["tools"]:
             offer = f"You can call these tools:\n<tools>\n{_lines(tools)}\n</tools>"
             first = messages[0]["content"] + "\n\n" if messages[0]["role"] == "system" else None
@@ -134,6 +175,7 @@ class Chat:
                 [{"role": "system", "content": (first or "") + offer}, *messages[first is not None :]],
                 None,
             )
+        is_called = False
         for turn in messages:
             if "tool_calls" in turn and not (
                 takes["calls"] and (takes["text with calls"] or not turn["content"].strip())
@@ -141,8 +183,13 @@ class Chat:
                 calls = [f"<tool_call>\n{_lines([call['function']])}\n</tool_call>" for call in turn["tool_calls"]]
                 turn = {key: value for key, value in turn.items() if key != "tool_calls"}
                 turn["content"] = "\n".join(filter(None, [turn["content"], *calls]))
-            if turn["role"] == "tool" and not takes["results"]:
-                turn = {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
+            is_called = "tool_calls" in turn or (is_called and turn["role"] == "tool")
+            if turn["role"] == "tool" and not takes["results" if is_called else "results with no call"]:
+                turn = {
+                    "role": "user",
+                    "content": f"<tool_response>\n{turn['content']}\n</tool_response>",
+                    "joins": True,
+                }
             if turn["role"] == "system" and not takes["system"]:
                 turn = {"role": "user", "content": turn["content"], "joins": True}
             if fitted and fitted[-1].get("joins") and turn["role"] == "user":
@@ -151,13 +198,15 @@ class Chat:
         return fitted, tools
 
     @functools.cache  # noqa: B019
-    def _takes(self, with_tools: bool) -> dict[str, bool]:
-        """Which kinds of content the template writes out, by trial."""
+    def _takes(self, with_tools: bool, id_length: int) -> dict[str, bool]:
+        """Which kinds of content the template writes out, by trial. Some take only calls whose ids have one length."""
         word, template = "trial_word", chat_template(self._tokenizer, with_tools)
         schema = {"name": word, "description": "-", "parameters": {"type": "object", "properties": {}}}
+        asks, answers = ({key: "a" * id_length} if id_length else {} for key in ("id", "tool_call_id"))
+        result = {"role": "tool", "content": word, **answers}
 
         def calling(name: str, content: str = "") -> Message:
-            call = {"type": "function", "function": {"name": name, "arguments": {}}}
+            call = {**asks, "type": "function", "function": {"name": name, "arguments": {}}}
             return {"role": "assistant", "content": content, "tool_calls": [call]}
 
         def writes(*messages: Message, tools: Any = None) -> bool:
@@ -169,9 +218,10 @@ class Chat:
         return {
             "system": writes({"role": "system", "content": word}, _ASK, _ANSWER),
             "tools": writes(_ASK, _ANSWER, tools=[{"type": "function", "function": schema}]),
-            "calls": (calls := writes(_ASK, calling(word))),
+            "calls": writes(_ASK, calling(word)),
             "text with calls": writes(_ASK, calling("f", word)),
-            "results": writes(_ASK, calling("f") if calls else _ANSWER, {"role": "tool", "content": word}, _ANSWER),
+            "results": writes(_ASK, calling("f"), result, _ANSWER),
+            "results with no call": writes(_ASK, _ANSWER, result, _ANSWER),
         }
 
     def _mark(self, text: str, spans: list[tuple[int, int]], is_raw: bool) -> Marked:

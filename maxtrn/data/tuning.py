@@ -20,6 +20,7 @@ from maxtrn.data.turns import BadRow, plain
 from maxtrn.errors import InputError
 
 _RUN_EXAMPLES = 1024
+_READING = 2  # Raised whenever a row would give other ids or marks, so that the cache's entries are made again.
 
 
 def _drop(notes: Footer, why: str, row: Row, source: Source) -> None:
@@ -40,6 +41,7 @@ def _dialogues(source: Source, reader: Reader, config: DataConfig, notes: Footer
             if not config.skip_bad_rows:
                 raise
             _drop(notes, error.kind, row, source)
+    reader.check_fields(source.name)
 
 
 def _fitted(sides: list[Marked], room: int) -> list[Marked]:
@@ -50,7 +52,7 @@ def _fitted(sides: list[Marked], room: int) -> list[Marked]:
 
 
 def _tokenise(source: Source, chat: Chat, config: DataConfig, pairs: bool, notes: Footer) -> Iterator[Run]:
-    reader, stored = Reader(config.fields, pairs), []
+    reader, stored, untemplated = Reader(config.fields, pairs), [], 0
     for row, dialogue in _dialogues(source, reader, config, notes):
         try:
             whole, is_templated = chat.encode(dialogue, config.seq_len)
@@ -70,6 +72,7 @@ def _tokenise(source: Source, chat: Chat, config: DataConfig, pairs: bool, notes
         else:
             notes.truncated += learned < in_all
             notes.templated += is_templated
+            untemplated += not is_templated
             ids, marks = map(np.concatenate, zip(*sides, strict=True))
             stored.append(Example(ids, marks, len(sides[0][0]) * pairs).stored())
         if len(stored) == _RUN_EXAMPLES:
@@ -82,7 +85,8 @@ def _tokenise(source: Source, chat: Chat, config: DataConfig, pairs: bool, notes
             f"{source.name} has nothing to learn from: {_losses([TokenFile(None, notes, source.name)])}. "  # type: ignore[arg-type]
             "Correct the rows, or raise data.seq_len."
         )
-    notes.read_as = reader.columns + (f" under {chat.template_name}" if notes.templated else " with no template")
+    how = f" under {chat.template_name}" + f", but {untemplated:,} with none" * (untemplated > 0)
+    notes.read_as = reader.columns + (how if notes.templated else " with no template")
 
 
 def as_text(source: Source, config: DataConfig, objective: str) -> Source:
@@ -109,6 +113,7 @@ def cached_dialogues(
     chat, pairs = Chat(tokenizer, config.chat_template), objective in PAIRED
     key = (
         "dialogues",
+        _READING,
         _identify(source, config),
         tokenizer.fingerprint,
         chat.identity,

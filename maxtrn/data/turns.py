@@ -21,8 +21,10 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
 }
 _KEPT = ("name", "tool_call_id", "reasoning_content", "thinking")
-# How a list of turns begins in a table's cell, as JSON or as Python prints it.
-_SPELT_OUT = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:""")
+# Turns in a table's cell, as JSON or as Python prints them.
+_OPENING = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value|name|tool_calls|weight)["']\s*:""", re.I)
+_SPEAKER = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w*)""", re.I)
+_SAID = re.compile(r"""["'](content|value)["']\s*:""", re.I)
 
 
 class BadRow(InputError):
@@ -66,7 +68,12 @@ def text_of(value: Any, what: str, where: str) -> str:
 
 
 def holds_turns(value: Any) -> bool:
-    return isinstance(value, list | dict) or (isinstance(value, str) and bool(_SPELT_OUT.match(value)))
+    """A reply may itself be JSON, such as `{"from": "Oslo", "value": 3}`, and is then text."""
+    if not isinstance(value, str):
+        return isinstance(value, list | dict)
+    if not ((opening := _OPENING.match(value)) and (speaker := _SPEAKER.search(value))):
+        return False
+    return bool(_SAID.search(value) and (opening[1] or speaker[1].lower() in _ROLES)) or speaker[1] == "assistant"
 
 
 def read_turns(value: Any, what: str, where: str) -> list[Message]:
@@ -103,6 +110,8 @@ def _message(turn: dict[str, Any], what: str, where: str) -> Message:
     if calls:
         calls = parsed(calls, f"the tool call in {what}", where)
         message["tool_calls"] = [_call(call, what, where) for call in (calls if isinstance(calls, list) else [calls])]
+    if turn.get("weight", 1) not in (0, 1):
+        raise BadRow(where, "a weight of another kind", f"{what} has the weight {turn['weight']!r:.40}", "Use 0 or 1")
     if turn.get("weight") == 0:
         message["weight"] = 0  # A reply that is only context.
     return message
