@@ -4,7 +4,7 @@
     maxtrn convert runs/classify my_classifier
 
 The table has a `text` and a `label` column; data.text_field, data.pair_field and data.label_field name others. The
-first start downloads 440 MB. `model.init_from` takes a decoder too. Aim train.steps at two to four epochs.
+first start downloads 440 MB. `model.init_from` takes a decoder too. `train.epochs=3` suits most tables.
 """
 
 from ml_collections import ConfigDict

@@ -1,5 +1,6 @@
 """Sampling, batches, stops and chat templates, against Transformers."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -80,6 +81,14 @@ def test_a_sample_does_not_depend_on_its_batch_and_ends_at_a_stop(model):
     assert model.generate(prompts, 30, 1.0, seed=3, batch_size=1) == texts != model.generate(prompts, 30, 1.0, seed=4)
     stop = [character for character in texts[0] if character.isascii()][3]
     assert model.generate(prompts, 30, 1.0, seed=3, stop=stop) == [text.partition(stop)[0] for text in texts]
+
+
+def test_the_generation_config_may_ask_for_greedy_text_and_name_stops(model):
+    greedy, tokenizer = model.generate("one", 30, 0), model.tokenizer
+    stop = [character for character in greedy if character.isascii()][2]
+    asking = dataclasses.replace(tokenizer.conventions, generation={"do_sample": False, "stop_strings": [stop]})
+    model = dataclasses.replace(model, tokenizer=tokenizer.under(asking))
+    assert model.generate("one", 30) == greedy.partition(stop)[0] != model.generate("one", 30, 2.0)
 
 
 def test_chat_ids_are_transformers(folder, model):

@@ -106,11 +106,16 @@ class _Files(ModelSource):
         )
         wanted = {tensor.name: tensor.shape for tensor in their_tensors(weights, self._arrays)}
         has = {name: self._shards.shapes[stored] for name, stored in self._stored.items()}
+        is_tied = self.shape.tie_embeddings and not self.shape.labels
         faults = {
             "has tensors that maxtrn has no place for:": has.keys() - wanted.keys(),
             "lacks": wanted.keys() - has.keys() if targets else ["lora_A"],
             f"has other shapes than r={rank} and its base give, for": [
                 name for name in has if has[name] != wanted.get(name)
+            ],
+            # In PEFT the head goes on using the base's table.
+            "unties the output head from the embedding, by replacing": [
+                one.theirs for one in self._whole if is_tied and one.ours == "embedding.table"
             ],
         }
         for fault, names in faults.items():

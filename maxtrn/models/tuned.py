@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from maxtrn.config.presets import Shape
 from maxtrn.config.schema import Config
+from maxtrn.logs import log
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.models.lora import LoraDef
 from maxtrn.parallel.layout import Layout
@@ -52,6 +53,8 @@ def model_to_train(config: Config, precision: str) -> ModelDef:
     if lora.rank:
         is_wide = (precision if lora.base_precision == "auto" else lora.base_precision) == "fp32"
         model = LoraDef(model, Shape(**vars(config.model)), lora, jnp.float32 if is_wide else jnp.bfloat16)
+    elif idle := [f"lora.{key}" for key in ("alpha", "targets", "dropout", "rslora") if getattr(lora, key)]:
+        log.warning(f"lora.rank is 0, so all the weights are trained, whatever {', '.join(idle)}. Set it for adapters.")
     if train.objective == "dpo" and train.reference != "precomputed":
         model = WithReference(model, train.reference == "base")
     return model

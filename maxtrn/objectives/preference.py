@@ -1,5 +1,6 @@
 """Learning from pairs of a chosen and a rejected reply: DPO and ORPO. The batch is as `ReplyRows` has it."""
 
+import math
 import numbers
 from typing import Any
 
@@ -38,7 +39,7 @@ def _metrics(rewards: jax.Array, scores: jax.Array, lengths: jax.Array, weights:
 
 
 def _check(beta: Any, name: str, value: Any, choices: tuple[str, ...]) -> None:
-    if isinstance(beta, bool) or not isinstance(beta, numbers.Real) or beta <= 0:
+    if isinstance(beta, bool) or not isinstance(beta, numbers.Real) or not 0 < float(beta) < math.inf:
         raise InputError(f"train.options.beta must be a number above 0, not {beta!r}.")
     if value not in choices:
         raise InputError(f"train.options.{name} cannot be {value!r}. {suggest(str(value), choices)}")

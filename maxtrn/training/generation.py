@@ -2,7 +2,7 @@
 
 import itertools
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,17 @@ _NOT_APPLIED = {
     **dict.fromkeys(("repetition_penalty", "typical_p", "num_beams"), 1),
     **dict.fromkeys(("no_repeat_ngram_size", "min_p", "min_length", "min_new_tokens", "penalty_alpha"), 0),
     **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id"), None),
+    **dict.fromkeys(("forced_eos_token_id", "sequence_bias", "exponential_decay_length_penalty"), None),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), 0),
 }
 
 
 def _all_of(kind: Any, items: Any) -> bool:
     return isinstance(items, list | tuple | np.ndarray) and len(items) > 0 and all(isinstance(x, kind) for x in items)
+
+
+def _texts(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 class Writer:
@@ -38,7 +44,7 @@ class Writer:
     ) -> None:
         self._run, self._tokenizer, self._context = run, tokenizer, context
         self._size, self._settings = min(tokenizer.size, vocab_size), tokenizer.conventions.generation
-        stop = [stop] if isinstance(stop, str) else list(stop)
+        stop = [*_texts(stop), *_texts(self._settings.get("stop_strings") or ())]
         if not all(isinstance(text, str) and text for text in stop):
             raise InputError("Each stop must be a text of one character or more.")
         # A special token is not in the decoded text, so it is known by its id.
@@ -59,6 +65,8 @@ class Writer:
         asked = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
         values: dict[str, Any] = {key: settings.get(key) if value is None else value for key, value in asked.items()}
         values = {key: value for key, value in values.items() if value is not None}
+        if settings.get("do_sample") is False and all(value is None for value in asked.values()):
+            values = {"temperature": 0}
         if odd := [
             key for key in values if not isinstance(values[key], numbers.Integral if key == "top_k" else numbers.Real)
         ]:
