@@ -17,8 +17,13 @@ from maxtrn.parallel.layout import gathered, per_device, shards
 _MASKED = -1e30
 
 
-def cross_entropy(hidden: jax.Array, table: jax.Array, targets: jax.Array) -> jax.Array:
-    """The loss in nats `[batch, length]` of `targets` under the logits `hidden @ table.T`.
+def capped(logits: jax.Array, cap: float) -> jax.Array:
+    """`logits` squashed to lie within `cap` of 0. A `cap` of 0 is none."""
+    return cap * jnp.tanh(logits / cap) if cap else logits
+
+
+def cross_entropy(hidden: jax.Array, table: jax.Array, targets: jax.Array, cap: float = 0.0) -> jax.Array:
+    """The loss in nats `[batch, length]` of `targets` under the logits `capped(hidden @ table.T, cap)`.
 
     Args:
         hidden: `[batch, length, width]`.
@@ -29,12 +34,13 @@ def cross_entropy(hidden: jax.Array, table: jax.Array, targets: jax.Array) -> ja
     padding = -vocabulary % pieces
     table = jnp.pad(gathered(table, ("vocab", "embed")), ((0, padding), (0, 0)))
     ids = jnp.arange(vocabulary + padding)
+    options: dict[str, Any] = {"cap": cap} if cap else {}  # A kernel that has no cap still serves the other models.
 
     def local(hidden: jax.Array, table: jax.Array, targets: jax.Array, ids: jax.Array) -> Any:
         rows = hidden.reshape(-1, hidden.shape[-1])
         real = ids < vocabulary if padding else None
         arrays = rows, table, targets.reshape(-1) - ids[0], real
-        results = choose(LOSS, *arrays)(*arrays)
+        results = choose(LOSS, *arrays, **options)(*arrays, **options)
         return tuple(result.reshape(*targets.shape, 1) for result in results)
 
     # Devices that do not share the vocabulary can share the tokens instead.
@@ -45,7 +51,9 @@ def cross_entropy(hidden: jax.Array, table: jax.Array, targets: jax.Array) -> ja
     return jax.nn.logsumexp(log_sums, axis=-1) - picked.sum(-1)
 
 
-def in_chunks(softmax: Passes, hidden: jax.Array, table: jax.Array, targets: jax.Array, real: jax.Array | None) -> Any:
+def in_chunks(
+    softmax: Passes, hidden: jax.Array, table: jax.Array, targets: jax.Array, real: jax.Array | None, cap: float = 0.0
+) -> Any:
     """Log-sum-exp of the logits `[tokens]`, and the logit of each target, 0 if it is not in `table`.
 
     `real` `[vocabulary]` is false for rows of `table` that are padding. `softmax.forward(logits, targets)` gives
@@ -54,29 +62,37 @@ def in_chunks(softmax: Passes, hidden: jax.Array, table: jax.Array, targets: jax
     tokens, width = hidden.shape
     chunks = min(tokens, math.ceil(tokens * len(table) * 4 / (compute.current().kernels.loss_chunk_mib * 2**20)))
     if chunks == 1:
-        return _score(softmax, hidden, table, targets, real)
+        return _score(softmax, cap, hidden, table, targets, real)
     spare = -tokens % chunks
     hidden = jnp.pad(hidden, ((0, spare), (0, 0))).reshape(chunks, -1, width)
     targets = jnp.pad(targets, (0, spare)).reshape(chunks, -1)
     # The backward pass computes each chunk's logits again instead of keeping them all.
-    score = jax.checkpoint(lambda chunk: _score(softmax, chunk[0], table, chunk[1], real), prevent_cse=False)
+    score = jax.checkpoint(lambda chunk: _score(softmax, cap, chunk[0], table, chunk[1], real), prevent_cse=False)
     return tuple(result.reshape(-1)[:tokens] for result in jax.lax.map(score, (hidden, targets)))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _score(softmax: Passes, hidden: jax.Array, table: jax.Array, targets: jax.Array, real: jax.Array | None) -> Any:
-    return _score_forward(softmax, hidden, table, targets, real)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _score(
+    softmax: Passes, cap: float, hidden: jax.Array, table: jax.Array, targets: jax.Array, real: jax.Array | None
+) -> Any:
+    return _score_forward(softmax, cap, hidden, table, targets, real)[0]
 
 
-def _score_forward(softmax: Passes, hidden: jax.Array, table: jax.Array, targets: jax.Array, real: Any) -> Any:
-    logits = product("td,vd->tv", hidden, table)
+def _score_forward(
+    softmax: Passes, cap: float, hidden: jax.Array, table: jax.Array, targets: jax.Array, real: Any
+) -> Any:
+    logits = capped(product("td,vd->tv", hidden, table), cap)
     log_sum, picked, kept = softmax.forward(logits if real is None else jnp.where(real, logits, _MASKED), targets)
-    return (log_sum, picked), (hidden, table, targets, kept)
+    return (log_sum, picked), (hidden, table, targets, kept, logits if cap else None)
 
 
-def _score_backward(softmax: Passes, saved: Any, cotangents: Any) -> tuple[jax.Array, jax.Array, None, None]:
-    hidden, table, targets, kept = saved
+def _score_backward(
+    softmax: Passes, cap: float, saved: Any, cotangents: Any
+) -> tuple[jax.Array, jax.Array, None, None]:
+    hidden, table, targets, kept, logits = saved
     d_logits = softmax.backward(kept, targets, *cotangents)
+    if cap:
+        d_logits *= 1 - (logits / cap) ** 2
     return (
         product("tv,vd->td", d_logits, table).astype(hidden.dtype),
         product("tv,td->vd", d_logits, hidden).astype(table.dtype),

@@ -120,7 +120,7 @@ def _loss_backward(kept: Any, targets: jax.Array, d_log_sum: jax.Array, d_picked
     return launch(kernels("loss").backward, logits, _column(targets), log_sum, jnp.stack([d_log_sum, d_picked], -1))
 
 
-def _loss_refusal(hidden: Any, table: Any, *others: Any) -> str | None:
+def _loss_refusal(hidden: Any, table: Any, *others: Any, cap: float = 0.0) -> str | None:
     return nki_refusal() or ("fp32 cannot tell more than 2 ** 24 ids apart" if table.shape[0] > 2**24 else None)
 
 

@@ -21,7 +21,7 @@ def check_program(setup: Setup, report: Report) -> None:
     log.info("Tracing the steps, and trying their kernels")
     with recording_choices(trying_all=True) as choices:
         try:
-            score = make_eval_step(setup.model, setup.objective, layout, compute)
+            score = make_eval_step(setup.model, setup.objective, layout, setup.eval_compute)
             steps = {
                 "train": setup.make_step([]).trace(state, batch, learning_rate=np.float32(0)),
                 "evaluation": score.trace(state.params, state.frozen, setup.abstract_inputs(evaluating=True)[1]),

@@ -37,6 +37,9 @@ def run(arguments: argparse.Namespace) -> int:
     for name, value in figures.items():
         if value is not None:
             print(f"{name}: {value:.4f}")
+    if train.budget_seconds:
+        charged, free = result.train_seconds, trainer.progress.free_seconds
+        print(f"Time: {charged:.2f} s of {train.budget_seconds:g} for {result.steps:,} steps, after {free:.1f} s free")
     if sample is not None:
         print(f"Sample:\n{printable(train.sample_prompt + sample)}\n")
     print(f"Run directory: {printable(str(result.run_dir))}")

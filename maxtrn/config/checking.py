@@ -10,8 +10,9 @@ from ml_collections import ConfigDict
 
 from maxtrn.config.fields import check_value
 from maxtrn.config.imports import import_parts
+from maxtrn.config.layouts import given_sizes, replicas
 from maxtrn.config.presets import check_length, fill_sizes
-from maxtrn.config.schema import FIELDS, ROW_FIELDS, SECTIONS, Config
+from maxtrn.config.schema import FIELDS, PICKABLE, ROW_FIELDS, SECTIONS, TUNING, Config
 from maxtrn.errors import InputError, suggest
 from maxtrn.registry import KERNELS
 
@@ -53,13 +54,24 @@ def resolve(settings: Config | ConfigDict | Mapping[str, Any]) -> Config:
     Whether the mesh suits them depends on the devices: `check_layout` says.
     """
     if isinstance(settings, Config):
-        settings = settings.to_dict()
+        picked, settings = settings.train.pick, settings.to_dict()
+        for section, name in (key.split(".") for key in picked):
+            settings[section][name] = None
     if not isinstance(settings, ConfigDict | Mapping):
         raise InputError(f"Expected a config, not {settings!r:.80}. Make one with maxtrn.load_config(PATH).")
     flat = flatten(settings)
     import_parts(check_value("run.imports", FIELDS["run.imports"], flat.get("run.imports", ())))
-    sections = {name: check_section(name, settings.get(name, {})) for name in SECTIONS}
-    config = Config(**sections)
+    unset = _to_pick(flat)
+    given = {
+        name: {key: value for key, value in settings.get(name, {}).items() if f"{name}.{key}" not in unset}
+        for name in SECTIONS
+    }
+    config = Config(**{name: check_section(name, given[name]) for name in SECTIONS}).replace("train", pick=unset)
+    if "data.batch_size" in unset:
+        # Until it is picked, one that suits the rest.
+        data = config.data
+        rows = data.batch_size * replicas(given_sizes(config.mesh)) * (data.micro_batch_size or 1) * data.ramp_stages
+        config = config.replace("data", batch_size=rows * (config.mesh.microbatches or 1))
     if config.model.init_from:
         # By name, since a model's files are read in a later tier.
         config = pkgutil.resolve_name("maxtrn.interop.starting:with_shape")(config)
@@ -68,9 +80,21 @@ def resolve(settings: Config | ConfigDict | Mapping[str, Any]) -> Config:
     return config
 
 
+def _to_pick(flat: Mapping[str, Any]) -> tuple[str, ...]:
+    """The keys of `train.pick` that have no value. A model to start from has its shape already."""
+    keys = check_value("train.pick", FIELDS["train.pick"], flat.get("train.pick", ()))
+    if odd := [key for key in keys if key not in PICKABLE]:
+        raise InputError(f"train.pick cannot have {odd[0]!r}. {suggest(odd[0], PICKABLE)}")
+    has_shape = flat.get("model.init_from")
+    return tuple(key for key in keys if flat.get(key) is None and not (has_shape and key.startswith("model.")))
+
+
 def check_section(name: str, values: ConfigDict | Mapping[str, Any]) -> Any:
     """The dataclass of the section `name`, from some of its keys."""
     flat = flatten({name: values})
+    for key, value in flat.items():
+        if value is None and FIELDS[key].metadata["rules"].awaits_pick:
+            raise InputError(f"{key} must be a number, not None. Give it one, or name it in train.pick.")
     if flat.get("mesh.fsdp") == 0:
         raise InputError("mesh.fsdp must be at least 1, or -1 for the devices left over.")
     return SECTIONS[name](**{FIELDS[key].name: check_value(key, FIELDS[key], flat[key]) for key in flat})
@@ -109,9 +133,34 @@ def _check_together(config: Config) -> None:
         raise InputError(
             f"data.batch_size={data.batch_size} must be a multiple of data.micro_batch_size={data.micro_batch_size}."
         )
+    _check_sampling(config)
+    if config.train.pick and not config.train.budget_seconds:
+        raise InputError(f"Set train.budget_seconds, or else give values to {', '.join(config.train.pick)}.")
     for name in ("decay_fraction", "min_lr_ratio"):
         if getattr(optimizer, name) > 1:
             raise InputError(f"optimizer.{name} must be at most 1, not {getattr(optimizer, name)}.")
     for operation, backends in KERNELS.items():
         if (name := getattr(config.kernels, operation)) != "auto" and name not in backends:
             raise InputError(f"kernels.{operation} cannot be {name!r}. {suggest(name, ['auto', *backends])}")
+
+
+def _check_sampling(config: Config) -> None:
+    data = config.data
+    if data.sampling != "fixed" and config.train.objective in (*TUNING, "classify"):
+        raise InputError(f"data.sampling={data.sampling} is for running text, not examples. Set it to fixed.")
+    if data.ramp_stages > 1 and (config.train.epochs or not config.train.steps) and not config.train.budget_seconds:
+        raise InputError("With data.ramp_stages a step has no one size. Give train.steps in place of train.epochs.")
+    if bool(data.final_mix) != bool(data.mix_rows):
+        raise InputError("data.final_mix and data.mix_rows go together. Set both, or neither.")
+    if not data.final_mix:
+        return
+    weights = dict(part for part in data.train if isinstance(part, tuple))
+    if len(weights) < 2:
+        raise InputError("data.final_mix needs data.train to be a {path: weight} mix of two parts or more.")
+    for name, weight in data.final_mix.items():
+        if name not in weights:
+            raise InputError(f"data.final_mix has {name!r}, which data.train lacks. {suggest(name, weights)}")
+        if isinstance(weight, bool) or not isinstance(weight, int | float) or weight < 0:
+            raise InputError(f"data.final_mix gives {name} the weight {weight!r}. Give a number, 0 or more.")
+    if not any((weights | data.final_mix).values()):
+        raise InputError("data.final_mix gives every part the weight 0. Raise one.")

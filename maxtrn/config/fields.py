@@ -41,6 +41,7 @@ class Rules:
     least: float | None = None
     above: float | None = None
     below: float | None = None
+    awaits_pick: bool = False  # It may be None until `train.pick` has filled it in.
 
 
 def setting(default: Any, doc: str, resume: Resume = Resume.FREE, **limits: Any) -> Any:
@@ -75,7 +76,7 @@ KIND_NAMES = {
 def check_value(key: str, field: dataclasses.Field, value: Any) -> Any:
     """`value` in the field's own type, or an error that names `key`."""
     kind, optional = kind_of(field)
-    if value is None and optional:
+    if value is None and (optional or field.metadata["rules"].awaits_pick):
         return None
     try:
         checked = _convert(kind, value)

@@ -75,6 +75,9 @@ def clashes(config: Config, sizes: Sizes) -> Iterator[str]:
         repeats = f" x mesh.stage_repeats={mesh.stage_repeats}" * (mesh.stage_repeats > 1)
         yield f"mesh.stage={stage}{repeats} is more than model.layers={model.layers}."
     rows, spare = divmod(data.batch_size, replicas(sizes))
+    if not spare and rows % data.ramp_stages:
+        yield f"data.ramp_stages={data.ramp_stages} does not divide the {rows} rows that each replica has."
+    rows //= data.ramp_stages
     if stage > 1 and mesh.microbatches and not spare and rows % mesh.microbatches:
         yield f"mesh.microbatches={mesh.microbatches} does not divide the {rows} rows that each replica has."
 
@@ -156,11 +159,13 @@ def pipeline_microbatches(rows: int, stages: int, most: int | None) -> int:
 
 
 def split_batch(config: Config, sizes: Sizes) -> BatchSplit:
-    rows, stages = config.data.batch_size // replicas(sizes), sizes["stage"]
+    """Of the whole batch. Each stage of a ramp adds the same count of passes."""
+    ramp = config.data.ramp_stages
+    rows, stages = config.data.batch_size // replicas(sizes) // ramp, sizes["stage"]
     asked = config.mesh.microbatches if stages > 1 else None
     if config.data.micro_batch_size is None:
         count = microbatches = pipeline_microbatches(rows, stages, asked)
     else:
         count = next(n for n in divisors(rows) if rows // n <= config.data.micro_batch_size and n % (asked or 1) == 0)
         microbatches = pipeline_microbatches(count, stages, asked)
-    return BatchSplit(count // microbatches, microbatches, rows // count)
+    return BatchSplit(ramp * count // microbatches, microbatches, rows // count)

@@ -15,7 +15,7 @@ _LLAMA_BLOCK = {
     **{"norm": "rms", "norm_eps": 1e-5, "activation": "swiglu", "rope_theta": 10_000.0, "rotary_fraction": 1.0},
     **dict.fromkeys(("attention_bias", "mlp_bias", "parallel_residual"), False),
     **dict.fromkeys(("max_positions", "sliding_window", "token_types"), 0),
-    **{"dropout": 0.0, "attention_dropout": 0.0, "labels": ()},
+    **{"dropout": 0.0, "attention_dropout": 0.0, "labels": (), "ngram_rows": 4096},
 }
 _GPT = {
     **{"norm": "layer", "activation": "gelu", "attention_bias": True, "mlp_bias": True, "tie_embeddings": True},
@@ -105,6 +105,7 @@ class Shape(ModelConfig):
     dropout: float = 0.0
     attention_dropout: float = 0.0
     embedding_dropout: float = 0.0
+    ngram_rows: int = 0
     labels: Names = ()
     experts: int = 0
 
@@ -147,6 +148,14 @@ def fill_sizes(model: ModelConfig) -> ModelConfig:
         raise InputError("Experts are SwiGLU with no biases. Set model.activation=swiglu and model.mlp_bias=false.")
     if len(set(sizes["labels"])) != len(sizes["labels"]) or len(sizes["labels"]) == 1:
         raise InputError(f"model.labels must name two classes or more, each once, not {listing(sizes['labels'])}.")
+    if not model.window_pattern or set(model.window_pattern) - set("SL"):
+        raise InputError(f"model.window_pattern takes the letters S and L, as in SSSL, not {model.window_pattern!r}.")
+    if set(model.window_pattern) == set("SL") and not sizes["sliding_window"]:
+        raise InputError(f"model.window_pattern={model.window_pattern} needs model.sliding_window, the window of an S.")
+    if model.value_embeddings > sizes["layers"]:
+        raise InputError(
+            f"model.value_embeddings={model.value_embeddings} is more than model.layers={sizes['layers']}."
+        )
     _check_positions(sizes)
     scaling = check_scaling(sizes.get("rope_scaling", {}), "model.rope_scaling")
     return ModelConfig(**{**sizes, "rope_scaling": scaling, "labels": tuple(sizes["labels"])})

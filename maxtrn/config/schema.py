@@ -17,6 +17,10 @@ FIXED, LEARNING, BY_CONTENT = Resume.FIXED, Resume.LEARNING, Resume.BY_CONTENT
 SYNTHETIC = "synthetic"
 PAIRED = ("dpo", "orpo")  # The objectives that read preference pairs.
 TUNING = ("sft", *PAIRED)  # Those that read prompts and replies.
+PICKABLE = (  # What `train.pick` may name.
+    *(f"model.{size}" for size in ("layers", "width", "heads", "kv_heads", "head_dim", "mlp_width", "ngram_rows")),
+    *("data.batch_size", "optimizer.lr"),
+)
 ROW_FIELDS = ("messages", "system", "prompt", "context", "completion", "chosen", "rejected", "tools")
 
 
@@ -69,10 +73,28 @@ class ModelConfig:
     sliding_window: int | None = setting(
         None, "The most tokens that one attends to, itself included. 0: no limit.", FIXED, least=0
     )
+    window_pattern: str = setting(
+        "S", "Which layers have the `sliding_window`, S, and which none, L. It repeats, and ends on the last.", FIXED
+    )
     token_types: int | None = setting(None, "Rows of the table that tells a pair's texts apart.", FIXED, least=0)
     norm: str | None = setting(None, "RMSNorm or LayerNorm.", FIXED, choices=("rms", "layer"))
     norm_eps: float | None = setting(None, "Epsilon of the norms.", FIXED, above=0)
-    activation: str | None = setting(None, "Of the MLP.", FIXED, choices=("swiglu", "gelu", "gelu_tanh", "relu"))
+    activation: str | None = setting(
+        None, "Of the MLP. `relu2` is ReLU squared.", FIXED, choices=("swiglu", "gelu", "gelu_tanh", "relu", "relu2")
+    )
+    qk_norm: bool = setting(False, "Normalise each head's queries and keys, as Qwen3 does unasked.", FIXED)
+    embedding_norm: bool = setting(False, "Normalise the embeddings before the first block.", FIXED)
+    residual_scalars: bool = setting(
+        False, "Before each block, mix the stream with the embeddings, by two learned numbers.", FIXED
+    )
+    value_embeddings: int = setting(
+        0, "Tables by token that are added to attention's values. The layers take them in turn.", FIXED, least=0
+    )
+    ngrams: int = setting(
+        1, "Also embed a hash of the last 2 tokens, of the last 3, and so on up to this many.", FIXED, least=1, below=9
+    )
+    ngram_rows: int | None = setting(None, "Rows of each of those tables. Unset: 4096.", FIXED, least=2, below=2**22)
+    logit_cap: float = setting(0.0, "Logits become `cap * tanh(logit / cap)`. 0: no cap.", FIXED, least=0)
     attention_bias: bool | None = setting(None, "Give attention's four projections biases.", FIXED)
     mlp_bias: bool | None = setting(None, "Give the MLP's projections biases.", FIXED)
     parallel_residual: bool | None = setting(None, "Feed the MLP the block's input, as attention is fed.", FIXED)
@@ -90,6 +112,7 @@ class ModelConfig:
         None, "For `classify`: the classes, in order. Unset: those of `init_from`. With none: the data's.", FIXED
     )
     init_std: float = setting(0.02, "Standard deviation of the initial matrices.", FIXED, above=0)
+    zero_init: bool = setting(False, "Start the head, and the last matrix of each attention and MLP, at zero.", FIXED)
     experts: int | None = setting(None, "Experts in each MLP. 0: a dense model.", FIXED, least=0)
     experts_per_token: int = setting(2, "Experts that each token goes to.", FIXED, least=1)
     capacity_factor: float | None = setting(
@@ -116,12 +139,15 @@ class DataConfig:
     holdout: float = setting(
         0.05, "With no `valid`, the share of `train`, from its end, to validate on. 0: none.", FIXED, least=0, below=1
     )
+    split: str | None = setting(
+        None, "Megatron's shares of `train` to train, validate and test on, as in `969,30,1`.", FIXED
+    )
     holdout_max_tokens: int = setting(262_144, "The most tokens held out of each part of a mix.", FIXED, least=2)
     format: str = setting(
         "auto",
         "How to read files. `auto` goes by their names.",
         BY_CONTENT,
-        choices=("auto", "text", "json", "csv", "tsv", "parquet"),
+        choices=("auto", "text", "json", "csv", "tsv", "parquet", "arrow", "megatron", "tokens"),
     )
     encoding: str = setting("utf-8", "Encoding of files that have no byte-order mark.", BY_CONTENT)
     text_field: str | None = setting(None, "The column to train on. Unset: `text`, else `input_ids`.", BY_CONTENT)
@@ -148,9 +174,29 @@ class DataConfig:
     )
     cache_dir: PathName | None = setting(None, "Folder of the token cache. Unset: `tokens` in `$MAXTRN_CACHE`.")
     seq_len: int = setting(128, "Tokens in a row.", FIXED, least=1)
-    batch_size: int = setting(16, "Rows a step, over all devices.", LEARNING, least=1)
+    batch_size: int = setting(16, "Rows a step, over all devices.", LEARNING, least=1, awaits_pick=True)
     micro_batch_size: int | None = setting(
         None, "The most rows that one replica takes at once; the rest are accumulated. Unset: all its rows.", least=1
+    )
+    ramp_stages: int = setting(
+        1,
+        "The batch grows to `batch_size` in this many equal stages, by more micro-batches.",
+        LEARNING,
+        least=1,
+        below=9,
+    )
+    ramp_fraction: float = setting(
+        0.5, "The share of the run after which the batch is whole.", LEARNING, above=0, below=1
+    )
+    sampling: str = setting(
+        "fixed",
+        "Where [rows of text begin](budget.md#sampling): on one grid, on a new one each epoch, or at documents.",
+        FIXED,
+        choices=("fixed", "random", "aligned"),
+    )
+    final_mix: Options = setting({}, "The `{path: weight}` that a mix moves to, in a straight line.", FIXED)
+    mix_rows: int | None = setting(
+        None, "The count of rows consumed at which it gets there.", FIXED, least=1, below=2**53
     )
     attend_across_documents: bool = setting(False, "Let documents packed in one row attend to each other.", FIXED)
     workers: int = setting(1, "Threads that build batches.", least=1)
@@ -168,6 +214,17 @@ class TrainConfig:
     )
     epochs: float | None = setting(
         None, "Passes over the data, rounded up to whole steps. It replaces `steps`.", LEARNING, above=0
+    )
+    budget_seconds: float | None = setting(
+        None, "Train for [this long](budget.md). It replaces `steps` and `epochs`.", LEARNING, above=0
+    )
+    free_steps: int = setting(5, "A budget is not charged for start-up, through this step.", LEARNING, least=0)
+    free_seconds: float = setting(900.0, "The most that is free at each start. 0: all is charged.", LEARNING, least=0)
+    pick: Names = setting(
+        (), "Keys to [pick](budget.md#sizes) for the budget and this machine. One that has a value is left alone."
+    )
+    continue_job: bool = setting(
+        False, "Take over the step and the count of samples of `model.init_from`, as well as its weights.", FIXED
     )
     reference: str = setting(
         "live",
@@ -206,12 +263,22 @@ class OptimizerConfig:
     """The update rule and its learning rate."""
 
     name: str = setting("adamw", "The update rule.", FIXED, choices=OPTIMIZERS)
-    lr: float = setting(3e-3, "Peak learning rate.", LEARNING, least=0)
+    lr: float = setting(3e-3, "Peak learning rate.", LEARNING, least=0, awaits_pick=True)
+    embedding_lr_scale: float = setting(1.0, "Multiplies the rate of the tables that are looked up.", LEARNING, least=0)
+    head_lr_scale: float = setting(1.0, "Multiplies the rate of an untied output head.", LEARNING, least=0)
+    vector_lr_scale: float = setting(1.0, "Multiplies the rate of norms, biases and scalars.", LEARNING, least=0)
     weight_decay: float = setting(0.1, "Decoupled decay of matrices; norms and biases have none.", LEARNING, least=0)
     beta1: float = setting(0.9, "Decay of Adam's mean.", LEARNING, least=0, below=1)
     beta2: float = setting(0.95, "Decay of Adam's variance.", LEARNING, least=0, below=1)
     eps: float = setting(1e-8, "Added to Adam's denominator.", LEARNING, above=0)
     momentum: float = setting(0.95, "Momentum of Muon and SGD.", LEARNING, least=0, below=1)
+    average: float = setting(
+        0.0,
+        "Validate and save a mean of the weights over about this share of the steps so far.",
+        FIXED,
+        least=0,
+        below=1,
+    )
     clip_norm: float = setting(1.0, "Largest global gradient norm. 0: no clipping.", LEARNING, least=0)
     schedule: str = setting(
         "cosine", "The rate after warm-up. `wsd` holds it, then decays.", LEARNING, choices=SCHEDULES
@@ -326,7 +393,7 @@ class Config:
 
     @property
     def steps(self) -> int:
-        """`train.steps`. Where the data decides them, they count as 1 until it has been read."""
+        """`train.steps`. Where the data decides them, they count as 1 until it is read. A budget overrules them."""
         return self.train.steps or 1
 
     def replace(self, section: str, **values: Any) -> "Config":

@@ -1,5 +1,6 @@
 """Batches, in an order that depends on the seed and the index alone."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from maxtrn.data.best_fit import ReplyRows
 from maxtrn.data.corpus import Corpus, Part
 from maxtrn.data.examples import ExampleRows, Examples
 from maxtrn.data.masking import Masker
+from maxtrn.data.mixing import MovingMix
 from maxtrn.data.packing import Batch, PackedRows, stack
 from maxtrn.data.tokenizer import Tokenizer
 from maxtrn.errors import InputError
@@ -23,6 +25,20 @@ def rows_of(part: Part, tokenizer: Tokenizer, config: DataConfig, weight: float 
     if isinstance(part.stream, Examples):
         return ExampleRows(part.stream, config.seq_len, weight)
     return PackedRows(part, tokenizer, config.seq_len, config.attend_across_documents, weight)
+
+
+_GOLDEN = (5**0.5 - 1) / 2  # Its multiples fall evenly between 0 and 1, however few there are.
+
+
+def _epochs(rows: Any, sampling: str, seed: int) -> grain.MapDataset:
+    """`rows` without end, shuffled anew for each epoch."""
+    if sampling == "fixed":
+        return grain.MapDataset.source(rows).shuffle(seed).repeat()
+    count, is_aligned = len(rows), sampling == "aligned"
+    order = grain.MapDataset.range(count).shuffle(seed).repeat()
+    return order.map_with_index(
+        lambda at, row: rows.shifted(row, (seed / 2**32 + at // count * _GOLDEN) % 1, is_aligned)
+    )
 
 
 class TrainingData:
@@ -37,12 +53,13 @@ class TrainingData:
         parts = [rows_of(part, corpus.tokenizer, config) for part in corpus.train]
         # grain seeds an epoch with seed + epoch, so neighbouring seeds would share their orders.
         seeds = np.random.SeedSequence(seed).generate_state(len(parts)).tolist()
-        shuffled = [
-            grain.MapDataset.source(rows).shuffle(seed).repeat() for rows, seed in zip(parts, seeds, strict=True)
-        ]
-        self._rows = (
-            grain.MapDataset.mix(shuffled, [part.weight for part in corpus.train]) if len(parts) > 1 else shuffled[0]
-        )
+        shuffled = [_epochs(rows, config.sampling, seed) for rows, seed in zip(parts, seeds, strict=True)]
+        weights = [part.weight for part in corpus.train]
+        if config.mix_rows and len(parts) > 1:
+            final = [config.final_mix.get(part.name, part.weight) for part in corpus.train]
+            self._rows = grain.MapDataset.range(2**62).map(MovingMix(shuffled, weights, final, config.mix_rows))
+        else:
+            self._rows = grain.MapDataset.mix(shuffled, weights) if len(parts) > 1 else shuffled[0]
         if corpus.train[0].masked:
             mask = Masker(corpus.tokenizer, config.mask_rate)
             self._rows = self._rows.map_with_index(
@@ -59,16 +76,25 @@ class TrainingData:
             raise InputError(f"train.epochs={epochs:g} is {steps:,} steps, and the limit is 2 ** 31. Lower it.")
         return max(1, steps)
 
-    def batch(self, first_row: int) -> Batch:
+    def batch(self, first_row: int, own_rows: Sequence[int] | None = None) -> Batch:
         """`[rows, seq_len]` arrays, as `PackedRows`, `ExampleRows` or `ReplyRows` names them."""
-        return stack([self._rows[first_row + row] for row in self._own_rows])
+        return stack([self._rows[first_row + row] for row in own_rows or self._own_rows])
 
-    def batches(self, first_row: int) -> grain.DatasetIterator:
-        """The batches from `first_row` on, built ahead in threads. Close it when done."""
+    def batches(
+        self, first_row: int, size: int | None = None, own_rows: Sequence[int] | None = None
+    ) -> grain.DatasetIterator:
+        """The batches from `first_row` on, built ahead in threads. Close it when done.
+
+        They have `data.batch_size` rows, or else `size`, of which `own_rows` are read.
+        """
         config = self._config
-        firsts = grain.MapDataset.range(first_row, 2**62, config.batch_size)
+        firsts = grain.MapDataset.range(first_row, 2**62, size or config.batch_size)
         options = grain.ReadOptions(config.workers, max(config.prefetch, config.workers))
-        return iter(firsts.map(self.batch).to_iter_dataset(options))
+        return iter(
+            firsts.map(
+                functools.partial(self.batch, own_rows=own_rows or (size and range(size)) or None)
+            ).to_iter_dataset(options)
+        )
 
 
 def validation_batches(

@@ -43,11 +43,26 @@ class PackedRows:
         return -(-(len(self.part.stream) - 1) // self.seq_len)
 
     def __getitem__(self, index: int) -> Batch:
-        length, start = self.seq_len, int(index) * self.seq_len
-        stream, nothing = self.part.stream, np.zeros(0, int)
+        return self.starting_at(int(index) * self.seq_len)
+
+    def shifted(self, index: int, shift: float, aligned: bool) -> Batch:
+        """Row `index` of a grid that is moved on by the share `shift` of a row.
+
+        If `aligned`, it moves on again to the first document that begins in it. A row that would run past the end of
+        the stream is its last whole one, or else its first, which the shift would always leave out.
+        """
+        length, last = self.seq_len, max(0, len(self.part.stream) - 1 - self.seq_len)
+        start = int((index + shift) * length)
+        start = (last if start - last < length // 2 else 0) if start > last else start
+        if aligned and len(starts := self.part.stream.read(start, min(start + length, last + 1)).starts):
+            start += int(starts[0])
+        return self.starting_at(start)
+
+    def starting_at(self, start: int) -> Batch:
+        length, stream, nothing = self.seq_len, self.part.stream, np.zeros(0, int)
         # A row past the end is all padding, to fill out a last batch.
         read, starts = (
-            stream.read(start, min(start + length + 1, len(stream))) if index < len(self) else (nothing, nothing)
+            stream.read(start, min(start + length + 1, len(stream))) if start < len(stream) - 1 else (nothing, nothing)
         )
         ids = np.zeros(length + 1, np.int32)
         ids[: len(read)] = read

@@ -6,6 +6,7 @@ from maxtrn.layers.dropout import Dropout
 from maxtrn.layers.linear import Embedding, Linear, parameter, project
 from maxtrn.layers.mlp import MLP, SwiGLU
 from maxtrn.layers.moe import MixtureOfExperts
+from maxtrn.layers.ngrams import NGrams
 from maxtrn.layers.norm import LayerNorm, RMSNorm
 from maxtrn.layers.probes import probe
 from maxtrn.layers.rotary import Rotation
@@ -21,6 +22,7 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "MixtureOfExperts",
+    "NGrams",
     "RMSNorm",
     "Rotation",
     "Stack",

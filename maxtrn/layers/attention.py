@@ -14,6 +14,8 @@ from maxtrn.layers.norm import RMSNorm
 from maxtrn.layers.rotary import Rotation
 from maxtrn.parallel.layout import constrain
 
+_GATE_INPUTS = 32  # The first channels of the stream, which are all that the gate of the added values sees.
+
 
 class KVCache(NamedTuple):
     """One layer's keys and values `[batch, capacity, kv_heads, head_dim]`, and where each row's next go `[batch]`."""
@@ -28,6 +30,7 @@ class Attention(nnx.Module):
 
     The projections stay separate: fused ones shard badly with grouped queries, and have crashed
     Neuron's compiler. With `head_norm_eps`, each head's queries and keys go through an RMSNorm.
+    With `adds_values`, a call also takes values to add, and each head learns how much of them it wants.
     """
 
     def __init__(
@@ -46,6 +49,7 @@ class Attention(nnx.Module):
         out_bias: bool = False,
         head_norm_eps: float | None = None,
         dropout: float = 0.0,
+        adds_values: bool = False,
     ) -> None:
         self.head_dim, self.causal, self.window = head_dim, causal, window
         self.query = Linear(width, heads * head_dim, ("embed", "heads"), rngs=rngs, std=std, bias=bias)
@@ -55,13 +59,29 @@ class Attention(nnx.Module):
         self.query_norm = RMSNorm(head_dim, head_norm_eps, axis=None) if head_norm_eps else None
         self.key_norm = RMSNorm(head_dim, head_norm_eps, axis=None) if head_norm_eps else None
         self.dropout = Dropout(dropout, rngs=rngs)
+        inputs = min(width, _GATE_INPUTS)
+        self.value_gate = Linear(inputs, kv_heads, (None, None), rngs=rngs, std=0.0) if adds_values else None
 
     def __call__(
-        self, x: jax.Array, rotation: Rotation | None, segments: jax.Array, cache: KVCache | None = None
+        self,
+        x: jax.Array,
+        rotation: Rotation | None,
+        segments: jax.Array,
+        cache: KVCache | None = None,
+        *,
+        values: jax.Array | None = None,
+        windowed: bool = True,
     ) -> tuple[jax.Array, KVCache | None]:
-        """The output, and `cache` with these tokens added. With a cache, a row is one document."""
-        projected = project(constrain(x, "batch", "seq", "embed"), self.query, self.key, self.value)
+        """The output, and `cache` with these tokens added. With a cache, a row is one document.
+
+        `values` are `[batch, length, kv_heads x head_dim]`. A call that is not `windowed` sets the window aside.
+        """
+        x, window = constrain(x, "batch", "seq", "embed"), self.window if windowed else None
+        projected = project(x, self.query, self.key, self.value)
         q, k, v = (constrain(y, "batch", "seq", "heads").reshape(*x.shape[:2], -1, self.head_dim) for y in projected)
+        if self.value_gate is not None and values is not None:
+            gate = 2 * jax.nn.sigmoid(self.value_gate(x[..., :_GATE_INPUTS]))
+            v += gate[..., None] * constrain(values, "batch", "seq", "heads").reshape(v.shape)
         if self.query_norm is not None and self.key_norm is not None:
             q, k = self.query_norm(q), self.key_norm(k)
         if rotation is not None:
@@ -70,10 +90,10 @@ class Attention(nnx.Module):
         if cache is not None:
             write = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0))
             cache = KVCache(write(cache.keys, k, cache.start), write(cache.values, v, cache.start), cache.start)
-            mixed = cached_attention(q, *cache, window=self.window)
+            mixed = cached_attention(q, *cache, window=window)
         elif (key := self.dropout.key()) is None:
-            mixed = attention(q, k, v, segments, causal=self.causal, window=self.window)
+            mixed = attention(q, k, v, segments, causal=self.causal, window=window)
         else:
-            mixed = thinned_attention(q, k, v, segments, key, self.dropout.rate, causal=self.causal, window=self.window)
+            mixed = thinned_attention(q, k, v, segments, key, self.dropout.rate, causal=self.causal, window=window)
         out = constrain(self.out(mixed.reshape(*x.shape[:2], -1)), "batch", "residual", "embed")
         return kept(out), cache

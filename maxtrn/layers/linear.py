@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from maxtrn.kernels import compute
-from maxtrn.kernels.loss import cross_entropy
+from maxtrn.kernels.loss import capped, cross_entropy
 from maxtrn.kernels.matmul import matmuls, product
 from maxtrn.layers.dropout import dropped
 from maxtrn.parallel.layout import Axes, active_layout, constrain, gathered
@@ -69,9 +69,10 @@ def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
 
 
 class Embedding(nnx.Module):
-    """A `[vocabulary, width]` table, for the way in, the way out, or both."""
+    """A `[vocabulary, width]` table, for the way in, the way out, or both. A `cap` bounds its logits smoothly."""
 
-    def __init__(self, vocab_size: int, width: int, *, rngs: nnx.Rngs, std: float = 0.02) -> None:
+    def __init__(self, vocab_size: int, width: int, *, rngs: nnx.Rngs, std: float = 0.02, cap: float = 0.0) -> None:
+        self.cap = cap
         self.table = parameter(std * jax.random.normal(rngs.params(), (vocab_size, width)), ("vocab", "embed"))
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -87,7 +88,7 @@ class Embedding(nnx.Module):
     def logits(self, hidden: jax.Array, bias: jax.Array | None = None) -> jax.Array:
         """`[..., width] -> [..., vocabulary]`, in fp32, plus any `bias` `[vocabulary]`."""
         logits = matmuls(hidden, [self.table[...].T], ("embed", "vocab"), fp8=False)[0].astype(jnp.float32)
-        return logits if bias is None else logits + bias
+        return capped(logits if bias is None else logits + bias, self.cap)
 
     def losses(self, hidden: jax.Array, targets: jax.Array, bias: jax.Array | None = None) -> jax.Array:
         """Cross entropy in nats `[batch, length]`, without holding large logits whole."""
@@ -99,4 +100,4 @@ class Embedding(nnx.Module):
             first = jnp.arange(more) == 0
             table = jnp.concatenate([gathered(table, ("vocab", "embed")), bias[:, None] * first], axis=1)
             hidden = jnp.concatenate([hidden, jnp.broadcast_to(first, (*hidden.shape[:-1], more))], axis=-1)
-        return cross_entropy(hidden, table, targets)
+        return cross_entropy(hidden, table, targets, self.cap)

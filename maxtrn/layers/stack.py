@@ -1,12 +1,15 @@
 """A sequence of like blocks, stored as one with a leading `layers` axis."""
 
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from maxtrn.errors import InputError
 from maxtrn.kernels import compute
 from maxtrn.kernels.remat import policy
 from maxtrn.layers import probes
@@ -14,7 +17,8 @@ from maxtrn.layers.linear import axes_of
 from maxtrn.parallel import pipeline
 from maxtrn.parallel.layout import active_layout, constrain, shards
 
-Layer = Callable[[jax.Array, Any], tuple[jax.Array, Any]]  # (x, what is this layer's own) -> (x, output)
+Layer = Callable[..., tuple[jax.Array, Any]]  # (x, what is this layer's own, **its kind) -> (x, output)
+Kinds = Sequence[Mapping[str, Any]]
 
 
 class Stack(nnx.Module):
@@ -36,23 +40,33 @@ class Stack(nnx.Module):
         """Pass `x` through `block(x, *shared)` for each block in turn."""
         return self.scan(lambda block, x, _, *shared: (block(x, *shared), None), x, None, *shared)[0]
 
-    def scan(self, apply: Callable[..., Any], x: jax.Array, inputs: Any, *shared: Any) -> tuple[jax.Array, Any]:
+    def scan(
+        self, apply: Callable[..., Any], x: jax.Array, inputs: Any, *shared: Any, kinds: Kinds = ()
+    ) -> tuple[jax.Array, Any]:
         """Run `x, output = apply(block, x, input, *shared)` for each block, over `x` `[batch, length, width]`.
 
         `inputs` and the outputs returned are trees of `[layers, batch, ...]` arrays, or None. What else a
         block needs for each row goes in `shared`, as `[batch, ...]` arrays: a pipeline deals them out.
+        `kinds` has keyword arguments for each layer's `apply`, which are not arrays. Only like neighbours share a scan.
         """
+        kinds = kinds or [{}] * self.count
         if shards("stage") > 1 and inputs is None:
-            return self._pipelined(apply, x, shared)
+            return self._pipelined(apply, x, shared, kinds)
 
-        def layer(x: jax.Array, own: Any) -> Any:
-            return apply(own[0], x, own[1], *shared)
+        def layer(x: jax.Array, own: Any, **kind: Any) -> Any:
+            return apply(own[0], x, own[1], *shared, **kind)
 
-        return _run(layer, x, (self.block, inputs), self.count)
+        return _run(layer, x, (self.block, inputs), kinds)
 
-    def _pipelined(self, apply: Callable[..., Any], x: jax.Array, shared: Any) -> tuple[jax.Array, Any]:
+    def _pipelined(self, apply: Callable[..., Any], x: jax.Array, shared: Any, kinds: Kinds) -> tuple[jax.Array, Any]:
         layout = active_layout.value
         schedule = pipeline.make_schedule(layout, self.count, len(x))
+        for places in schedule.slots.reshape(-1, schedule.slots.shape[-1]):
+            if any(kinds[index] != kinds[place] for place, index in enumerate(places) if index >= 0):
+                raise InputError(
+                    "The stages of a pipeline run one program, so each needs the same kinds of layer in one order. "
+                    "Give each whole turns of model.window_pattern and of model.value_embeddings."
+                )
 
         def place(node: Any) -> Any:
             axes = axes_of(node) if isinstance(node, nnx.Variable) else ("layers", *[None] * (node.ndim - 1))
@@ -66,33 +80,34 @@ class Stack(nnx.Module):
                 # Each micro-batch gets its own dropout.
                 return jax.random.fold_in(array, tick) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else array
 
-            def layer(x: jax.Array, own: Any) -> Any:
-                y, output = apply(jax.tree.map(for_now, own[0]), x, None, *shared)
+            def layer(x: jax.Array, own: Any, **kind: Any) -> Any:
+                y, output = apply(jax.tree.map(for_now, own[0]), x, None, *shared, **kind)
                 return y if schedule.slots.min() >= 0 else jnp.where(own[1], y, x), output
 
-            return _run(layer, x, (block, real), schedule.slots.shape[-1], picks_weights=True)
+            return _run(layer, x, (block, real), kinds[: schedule.slots.shape[-1]], picks_weights=True)
 
         blocks = jax.tree.map(place, self.block, is_leaf=lambda node: isinstance(node, nnx.Variable))
         x = constrain(x, "batch", "residual", "embed")
         return pipeline.run_pipeline(layout, schedule, run_chunk, blocks, x, shared)
 
 
-def _run(layer: Layer, x: jax.Array, stacked: Any, count: int, *, picks_weights: bool = False) -> Any:
-    """`count` layers in turn, the first `train.remat_layers` of them recomputed as `train.remat` says."""
+def _run(layer: Layer, x: jax.Array, stacked: Any, kinds: Kinds, *, picks_weights: bool = False) -> Any:
+    """A layer of each of `kinds` in turn, the first `train.remat_layers` of them recomputed as `train.remat` says."""
     settings = compute.current()
-    first = count if settings.remat_layers is None else min(settings.remat_layers, count)
+    first = len(kinds) if settings.remat_layers is None else settings.remat_layers
 
-    def under(remat: str) -> Layer:
+    def under(remat: str, kind: Mapping[str, Any]) -> Layer:
         if remat == "none" and not picks_weights:
-            return layer
+            return functools.partial(layer, **kind)
 
         def marked(x: jax.Array, own: Any) -> Any:
             with compute.recomputing(remat != "none"):
-                return layer(x, own)
+                return layer(x, own, **kind)
 
         return jax.checkpoint(marked, policy=policy(remat), prevent_cse=not settings.scan_layers and remat != "none")
 
-    groups = [(under(remat), size) for remat, size in ((settings.remat, first), ("none", count - first)) if size]
+    plan = [(settings.remat if index < first else "none", kind) for index, kind in enumerate(kinds)]
+    groups = [(under(*way), len(list(alike))) for way, alike in itertools.groupby(plan)]
     leaves, structure = jax.tree.flatten(stacked)
     if not settings.scan_layers:
         groups = [(function, 1) for function, size in groups for _ in range(size)]

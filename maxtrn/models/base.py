@@ -46,7 +46,7 @@ class LanguageModel(nnx.Module):
 
         Returns the logits `[batch, vocabulary]` that follow each row's token `last` `[batch]`, and the new cache.
         """
-        cache = jax.vmap(lambda row, new, at: jax.lax.dynamic_update_slice(row, new, (at,)))(cache, tokens, start)
+        cache = written(cache, tokens, start)
         return self(cache, *whole_rows(cache))[jnp.arange(len(cache)), start + last], cache
 
     def classify(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array, types: jax.Array) -> jax.Array:
@@ -67,3 +67,8 @@ class LanguageModel(nnx.Module):
 def whole_rows(tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Positions and segments for `tokens` `[batch, length]` whose rows are one document each."""
     return jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape), jnp.zeros_like(tokens)
+
+
+def written(rows: jax.Array, tokens: jax.Array, start: jax.Array) -> jax.Array:
+    """`rows` `[batch, capacity]` with `tokens` `[batch, length]` put in, each row's at its index in `start`."""
+    return jax.vmap(lambda row, new, at: jax.lax.dynamic_update_slice(row, new, (at,)))(rows, tokens, start)

@@ -8,6 +8,8 @@ import optax
 
 from maxtrn.config.schema import OptimizerConfig
 from maxtrn.models.definition import ParameterInfo
+from maxtrn.optim.averaging import averaging
+from maxtrn.optim.orthogonal import NEWTON_SCHULZ, POLAR_EXPRESS, orthogonalised
 from maxtrn.registry import OPTIMIZERS
 
 Parameters = Mapping[str, ParameterInfo]
@@ -20,15 +22,34 @@ def make_optimizer(config: OptimizerConfig, params: Parameters) -> optax.Gradien
     def update(grads: Any, state: Any, weights: Any = None, *, learning_rate: Any) -> Any:
         return rule(config, learning_rate, params).update(grads, state, weights)
 
-    return optax.GradientTransformationExtraArgs(rule(config, config.lr, params).init, update)
+    plain = optax.GradientTransformationExtraArgs(rule(config, config.lr, params).init, update)
+    return optax.chain(plain, averaging(config.average)) if config.average else plain
+
+
+def group_of(name: str, info: ParameterInfo) -> str:
+    """`vector`, `head`, `embedding` or `matrix`."""
+    if not info.is_matrix:
+        return "vector"
+    # Flax's own table is named `embedding` and has no logical axes.
+    if "vocab" in info.axes or name.endswith("embedding"):
+        return "head" if name.partition(".")[0] in ("head", "classifier") else "embedding"
+    return "matrix"
 
 
 def _descend(
     direction: optax.GradientTransformation, config: OptimizerConfig, learning_rate: Any, params: Parameters
 ) -> optax.GradientTransformation:
-    """A step along `direction`, with decoupled decay of the matrices."""
+    """A step along `direction` at each group's rate, with decoupled decay of the matrices at the plain one."""
+    scales = {"embedding": config.embedding_lr_scale, "head": config.head_lr_scale, "vector": config.vector_lr_scale}
+
+    def scaled(grads: Any, state: Any, weights: Any = None) -> Any:
+        updates, state = direction.update(grads, state, weights)
+        return {name: scales.get(group_of(name, params[name]), 1) * one for name, one in updates.items()}, state  # type: ignore[union-attr]
+
     decay = optax.add_decayed_weights(config.weight_decay, {name: info.is_matrix for name, info in params.items()})
-    return optax.chain(direction, decay, optax.scale_by_learning_rate(learning_rate))
+    return optax.chain(
+        optax.GradientTransformation(direction.init, scaled), decay, optax.scale_by_learning_rate(learning_rate)
+    )
 
 
 def adamw(config: OptimizerConfig, learning_rate: Any, params: Parameters) -> optax.GradientTransformation:
@@ -39,23 +60,36 @@ def sgd(config: OptimizerConfig, learning_rate: Any, params: Parameters) -> opta
     return _descend(optax.trace(config.momentum), config, learning_rate, params)
 
 
-def muon(config: OptimizerConfig, learning_rate: Any, params: Parameters) -> optax.GradientTransformation:
+def muon(
+    config: OptimizerConfig,
+    learning_rate: Any,
+    params: Parameters,
+    *,
+    polar: bool = False,
+    rows: bool = False,
+    turns: int = 5,
+) -> optax.GradientTransformation:
     """Muon for the hidden matrices, each layer's by itself, and AdamW for tables and vectors.
 
     The orthogonalised update is scaled to AdamW's usual size, so that one rate suits both.
     """
-    # Left to itself optax takes the 2-D arrays, which here are the tables and the stacked norms.
+
+    def orthogonalise(updates: Any, _: Any) -> Any:
+        own = {name: update for name, update in updates.items() if rules[name] == "muon"}
+        own = orthogonalised(own, params, POLAR_EXPRESS[-turns:] if polar else NEWTON_SCHULZ[:turns])
+        if rows:
+            own = {
+                name: x * jax.lax.rsqrt(1e-12 + (x * x).mean(-2, keepdims=True) * max(x.shape[-2:]))
+                for name, x in own.items()
+            }
+        return updates | {name: update * 0.2 * max(update.shape[-2:]) ** 0.5 for name, update in own.items()}
+
+    # With no turns of its own, optax gives the momentum divided by each matrix's norm.
     last_two = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
-    hidden = optax.chain(
-        optax.contrib.scale_by_muon(
-            beta=config.momentum, weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: last_two, tree)
-        ),
-        optax.stateless_with_tree_map(lambda update, _: update * 0.2 * max(update.shape[-2:]) ** 0.5),
+    momentum = optax.contrib.scale_by_muon(
+        ns_steps=0, beta=config.momentum, weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: last_two, tree)
     )
-    # Flax's own table is named `embedding` and has no logical axes.
-    rules = {
-        name: "muon" if info.is_matrix and "vocab" not in info.axes and not name.endswith("embedding") else "adam"
-        for name, info in params.items()
-    }
+    rules = {name: "muon" if group_of(name, info) == "matrix" else "adam" for name, info in params.items()}
     adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
+    hidden = optax.chain(momentum, optax.stateless(orthogonalise))
     return _descend(optax.partition({"muon": hidden, "adam": adam}, rules), config, learning_rate, params)

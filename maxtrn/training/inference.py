@@ -25,6 +25,7 @@ from maxtrn.kernels.compute import Compute, running
 from maxtrn.logs import log
 from maxtrn.models.base import whole_rows
 from maxtrn.models.definition import Arrays, ModelDef
+from maxtrn.objectives.lm import from_logits_alone
 from maxtrn.parallel.layout import Layout
 from maxtrn.registry import OBJECTIVES
 from maxtrn.training.evaluation import Scores, make_evaluator
@@ -34,6 +35,7 @@ from maxtrn.training.setup import check_objective, own_objective
 from maxtrn.training.state import init_state
 
 _EVAL_TOKENS = 4096  # On one replica at once.
+_EVAL_LOGITS, _MOST_LOGITS = 2**26, 2**29  # Likewise, unless one row has more; and the most in a row.
 _EVAL_LENGTH = 2048  # The longest row that is given unasked to a model from elsewhere.
 
 
@@ -120,7 +122,9 @@ class Model:
 
         trained = self.config["train"]
         name = objective or trained["objective"]
-        function = OBJECTIVES.bind(name, trained["options"] if name == trained["objective"] else {}, "train.options")
+        function: Any = OBJECTIVES.bind(
+            name, trained["options"] if name == trained["objective"] else {}, "train.options"
+        )
         check_objective(name, self.definition, self.shape.labels)
         # These three described the training files and their machine, not the model.
         fresh = {"format": "auto", "encoding": "utf-8", "cache_dir": None}
@@ -132,7 +136,13 @@ class Model:
         check_length(self.shape, config.seq_len, "The length of a row")
         tokenizer = self._text_tokenizer().with_mask() if name == "mlm" else self._text_tokenizer()
         parts = read_parts(inputs, tokenizer, self.shape.vocab_size, config, name, self.shape.labels)
-        rows = self.layout.shards("batch") * (config.micro_batch_size or max(1, _EVAL_TOKENS // config.seq_len))
+        tokens = _EVAL_TOKENS
+        if name == "lm" and OBJECTIVES.is_built_in(name):
+            if config.seq_len * self.shape.vocab_size <= _MOST_LOGITS:
+                function, tokens = from_logits_alone, min(tokens, _EVAL_LOGITS // self.shape.vocab_size)
+            else:
+                log.info("One row's logits would take over 2 GiB, so the score comes from the model's chunked loss.")
+        rows = self.layout.shards("batch") * (config.micro_batch_size or max(1, tokens // config.seq_len))
         if name == "dpo":
             from maxtrn.training.reference import make_scorer
 

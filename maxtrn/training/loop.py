@@ -16,6 +16,7 @@ from maxtrn.hardware import host, processes
 from maxtrn.logs import log
 from maxtrn.training import summaries
 from maxtrn.training.callbacks import Callback
+from maxtrn.training.clock import Clock
 from maxtrn.training.interrupts import Interrupts
 from maxtrn.training.out_of_memory import explaining_memory
 from maxtrn.training.progress_bar import ProgressDisplay
@@ -31,7 +32,12 @@ Metrics = dict[str, Any]
 class Loop:
     """One call of `Trainer.fit()` or `Trainer.steps()`."""
 
-    def __init__(self, trainer: "Trainer", run: RunState, interrupts: Interrupts) -> None:
+    def __init__(self, trainer: "Trainer", run: RunState, interrupts: Interrupts, startup: float = 0.0) -> None:
+        """`startup` is the seconds that went before, and that no clock has booked."""
+        self.startup = startup
+        self._clock: Clock | None = None
+        self._feed: Any = None
+        self._fed_rows = 0
         self._trainer, self._run, self._interrupts = trainer, run, interrupts
         self._config = config = trainer.config
         self._hooks: list[Callback] = list(trainer.callbacks)
@@ -44,6 +50,7 @@ class Loop:
 
     def steps(self) -> Generator[Metrics, None, None]:
         trainer, run, interrupts = self._trainer, self._run, self._interrupts
+        launch = time.monotonic() - self.startup
         with interrupts.deferred(), contextlib.ExitStack() as stack:
             with processes.together():
                 stack.enter_context(trainer.directory.locked(trainer.close))
@@ -53,11 +60,14 @@ class Loop:
                 log.info(summaries.already_finished(trainer, run.changes))
                 return
             stack.enter_context(self._session())
-            batches = stack.enter_context(contextlib.closing(trainer.data.batches(run.progress.rows)))
+            stack.callback(lambda: self._feed and self._feed.close())
+            if self._config.train.budget_seconds and not self._finished():
+                self._clock, self.startup = Clock(self._config.train, run.progress, launch), 0.0
             try:
                 self._do_what_is_due()  # A stop during validation leaves it undone.
-                while not (self._interrupted() or self._finished()):
-                    metrics = self._take_step(batches)
+                while not (self._interrupted() or self._is_over()):
+                    metrics = self._take_step()
+                    self._is_over()
                     self._do_what_is_due()
                     with interrupts.released(trainer.close):
                         yield metrics
@@ -85,7 +95,34 @@ class Loop:
         return bool(self.signal)
 
     def _finished(self) -> bool:
-        return self._run.progress.stopped or self._run.progress.step >= self._config.steps
+        return self._run.progress.stopped or self._run.progress.is_at_end(self._config)
+
+    def _is_over(self) -> bool:
+        """`_finished`, after a look at the clock."""
+        progress = self._run.progress
+        if self._clock and not (self._finished() or self._has_time()):
+            progress.spent_budget = self._config.train.budget_seconds or 0.0
+        if self._clock and progress.is_at_end(self._config) and not self._run.saved_step:
+            self._run.torn = True  # If it is refused, the next try starts afresh.
+            self._clock.check_enough(progress.next_rows(self._config))
+            self._run.torn = False
+        return self._finished()
+
+    def _has_time(self, chore: str | None = None) -> bool:
+        """For any `chore`, and a step after it. What follows the last step is off the clock."""
+        clock = self._clock
+        return not clock or self._finished() or clock.allows(self._run.progress.next_rows(self._config), chore)
+
+    def _timing(self, chore: str) -> contextlib.AbstractContextManager[None]:
+        return self._clock.timing(chore) if self._clock else contextlib.nullcontext()
+
+    def _next_batch(self, rows: int) -> Batch:
+        if rows != self._fed_rows:
+            if self._feed:
+                self._feed.close()
+            own_rows = self._trainer.layout.own_rows(rows)
+            self._feed, self._fed_rows = self._trainer.data.batches(self._run.progress.rows, rows, own_rows), rows
+        return next(self._feed)
 
     @contextlib.contextmanager
     def _session(self) -> Iterator[None]:
@@ -110,21 +147,29 @@ class Loop:
                 self._call("on_exception", error)
                 raise
 
-    def _take_step(self, batches: Iterator[Batch]) -> Metrics:
+    def _take_step(self) -> Metrics:
         trainer, run, progress, data = self._trainer, self._run, self._run.progress, self._config.data
         started = time.perf_counter()
-        batch = next(batches)
+        rows, used = progress.next_rows(self._config), progress.used(self._config) if self._clock else None
+        batch = self._next_batch(rows)
         for hooks in self._hooks:
             batch = hooks.on_step_start(trainer, batch) or batch
-        rate, placed = trainer.setup.schedule(progress.step + 1), trainer.layout.shard_batch(batch, data.batch_size)
+        # A smaller batch is noisier, by the square root.
+        rate = trainer.setup.schedule(progress.step + 1, used) * math.sqrt(rows / data.batch_size)
+        placed = trainer.layout.shard_batch(batch, rows)
         run.torn = True
-        run.arrays, outputs = trainer.train_step(run.arrays, placed, learning_rate=np.float32(rate))
+        run.arrays, outputs = trainer.step_for(rows)(run.arrays, placed, learning_rate=np.float32(rate))
         values = {name: value.item() for name, value in jax.device_get(outputs).items()}
-        seconds, tokens = time.perf_counter() - started, data.batch_size * data.seq_len
-        progress.count(data.batch_size, tokens, seconds, values["loss"], values.pop("skipped"), steady=self._warm)
+        seconds, tokens = time.perf_counter() - started, rows * data.seq_len
+        progress.count(
+            rows, tokens, seconds, values["loss"], values.pop("skipped"), steady=self._warm, clocked=bool(self._clock)
+        )
         if not self._warm:
             # The first step leaves small things in its temporaries' place, so the second takes another.
             host.release_freed_memory()
+        if self._clock:
+            self._clock.end_step(rows)
+            values |= {"budget_used": used, "train_seconds": progress.train_seconds}
         run.torn, self._warm = False, True
 
         self._unlogged = metrics = {
@@ -139,7 +184,7 @@ class Loop:
             log.warning(f"Skipped step {progress.step}: its loss or gradients were not finite.")
         self._call("on_step_end", metrics)
         per_epoch = trainer.data.rows_per_epoch
-        for epoch in range((progress.rows - data.batch_size) // per_epoch, progress.rows // per_epoch):
+        for epoch in range((progress.rows - rows) // per_epoch, progress.rows // per_epoch):
             self._call("on_epoch_end", epoch + 1)
         return metrics
 
@@ -156,20 +201,24 @@ class Loop:
         # Not a test of this very step, so that a skipped one only delays its checkpoint.
         overdue = keeping.every and progress.step // keeping.every > self._run.saved_step // keeping.every
         # A checkpoint that this step already has takes the score too.
-        if overdue or (is_best and keeping.keep_best) or self._run.saved_step == progress.step:
+        if self._run.saved_step == progress.step:
             self.save()
+        elif (overdue or (is_best and keeping.keep_best)) and self._has_time("save"):
+            with self._timing("save"):
+                self.save()
 
     def _validation_wanting(self) -> bool:
         return bool(self._trainer.corpus.valid) and self._run.progress.validation.get("step") != self._trainer.step
 
     def _validate(self) -> bool:
-        """Whether the score is the best so far. A signal abandons it, since a save is more urgent."""
+        """Whether the score is the best so far. A signal abandons it, and so does the end of a budget."""
         progress = self._run.progress
-        if self._interrupted():
+        if self._interrupted() or not self._has_time("validation"):
             return False
         self._call("on_eval_start")
-        row = self._trainer.evaluate(until=self._interrupted)
-        if self.signal:
+        with self._timing("validation"):
+            row = self._trainer.evaluate(until=lambda: self._interrupted() or not self._has_time())
+        if self.signal or not self._has_time():
             return False
         progress.validation, loss, best = dict(row), row["val_loss"], progress.best_val_loss
         if is_best := loss is not None and loss < (math.inf if best is None else best):
@@ -184,7 +233,7 @@ class Loop:
         trainer, run, progress = self._trainer, self._run, self._run.progress
         if progress.skipped_in_a_row:
             # Skipped steps changed nothing, so weights that still give a finite loss are worth keeping.
-            weights, rows = (run.arrays.params, run.arrays.frozen), self._config.data.batch_size
+            weights, rows = (run.arrays.params, run.arrays.frozen), progress.next_rows(self._config)
             loss = trainer.setup.evaluate(*weights, [trainer.next_batch()], rows)["loss"]
             if not math.isfinite(loss or 0):
                 raise run.diverged("The last steps were not finite")

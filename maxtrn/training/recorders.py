@@ -1,5 +1,6 @@
 """The built-in callbacks that write TensorBoard's curves and the profile."""
 
+import math
 import numbers
 import time
 from typing import TYPE_CHECKING, Any
@@ -48,7 +49,8 @@ class Profile(Callback):
         self._tracing = False
 
     def on_fit_start(self, trainer: "Trainer") -> None:
-        if not any(trainer.step < step <= trainer.config.steps for step in self._window(trainer)):
+        last = math.inf if trainer.config.train.budget_seconds else trainer.config.steps
+        if not any(trainer.step < step <= last for step in self._window(trainer)):
             log.warning("The steps still to run are outside the profiler's window. Change train.profile_start.")
 
     def on_step_start(self, trainer: "Trainer", batch: dict[str, Any]) -> None:

@@ -15,6 +15,7 @@ from maxtrn.config.schema import FIELDS, Config, ModelConfig
 from maxtrn.data.tokenizer import Tokenizer
 from maxtrn.errors import InputError, listing
 from maxtrn.registry import MODELS, OBJECTIVES, OPTIMIZERS, SCHEDULES
+from maxtrn.training.progress import LENGTHS, Progress, length_key
 
 _ELSEWHERE = "set another run.dir to start a new run"
 
@@ -104,9 +105,11 @@ def check_resumable(
     if refused := of_kind(Resume.FIXED) + (of_kind(Resume.BY_CONTENT) + data if data else []):
         raise refuse("was trained with another model, data or settings", refused, "Undo the change to resume it")
     redefined = _redefined(checkpoint.metadata.get("code", {}), code)
-    stopped = checkpoint.metadata["progress"].get("stopped") and "train.steps" not in changes
-    if (learning := of_kind(Resume.LEARNING) + redefined) and (stopped or config.steps <= checkpoint.step):
+    progress = Progress(**checkpoint.metadata["progress"])
+    stopped = progress.stopped and not changes.keys() & LENGTHS
+    if (learning := of_kind(Resume.LEARNING) + redefined) and (stopped or progress.is_at_end(config)):
         why = f"has already trained {checkpoint.step:,} steps, so no step is left for these changes"
-        fix = "train.epochs" if config.train.epochs else f"train.steps above {max(checkpoint.step, config.steps):,}"
+        fix = length_key(config)
+        fix += f" above {max(checkpoint.step, config.steps):,}" if fix == "train.steps" else ""
         raise refuse(why, learning, f"Raise {fix} to extend it")
     return [*changes.values(), *redefined]

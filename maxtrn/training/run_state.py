@@ -19,7 +19,7 @@ from maxtrn.interop import starting
 from maxtrn.models.definition import Arrays
 from maxtrn.models.tuned import REFERENCE
 from maxtrn.training.callbacks import Callback
-from maxtrn.training.progress import Progress
+from maxtrn.training.progress import LENGTHS, Progress
 from maxtrn.training.reference import gather_scores, make_scorer, spread_scores
 from maxtrn.training.resuming import check_resumable, code_digests, contents
 from maxtrn.training.run_directory import RunDirectory
@@ -82,7 +82,7 @@ class RunState:
         if found:
             self._restore(found)
             self.progress = Progress(**found.metadata["progress"])
-            self.progress.stopped &= not any(line.startswith("train.steps:") for line in self.changes)
+            self.progress.stopped &= not any(line.partition(":")[0] in LENGTHS for line in self.changes)
             for name, callback in self._callbacks.items():
                 if state := found.metadata["callbacks"].get(name):
                     callback.load_state_dict(state)
@@ -109,16 +109,19 @@ class RunState:
         saved = found.restore(self._as_saved(like))
         if self._scored:
             spread_scores(self._scored, np.asarray(saved.frozen.pop(_SCORES)))
-        self.arrays = dataclasses.replace(saved, frozen=saved.frozen | borrowed)
+        self.arrays = dataclasses.replace(saved, frozen=saved.frozen | borrowed).averaged()
 
     def _as_saved(self, state: TrainState) -> TrainState:
-        """Without the frozen arrays that another model holds, and with a precomputed reference's scores."""
+        """Without the frozen arrays that another model holds, and with a precomputed reference's scores.
+
+        Any mean of the weights takes their place, so that whatever opens the checkpoint gets what was validated.
+        """
         elsewhere = set(self._origins.get("base", {}).get("arrays", ()))
         frozen = {name: array for name, array in state.frozen.items() if name not in elsewhere}
         if self._scored:
             scores, everywhere = gather_scores(self._scored), self._setup.layout.replicated
             frozen[_SCORES] = jax.make_array_from_callback(scores.shape, everywhere, scores.__getitem__)
-        return dataclasses.replace(state, frozen=frozen)
+        return dataclasses.replace(state, frozen=frozen).averaged()
 
     def save(self) -> bool:
         """Start a checkpoint, and say so, unless this step has one or the last step was skipped."""

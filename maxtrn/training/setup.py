@@ -39,7 +39,12 @@ def wishes_of(config: Config) -> Wishes:
 def make_layout(config: Config) -> Layout:
     """Start JAX, and lay `config` out on its devices."""
     data, mesh = config.data, config.mesh
-    shares = data.batch_size // (data.micro_batch_size or 1) // ((mesh.stage > 1 and mesh.microbatches) or 1)
+    shares = (
+        data.batch_size
+        // data.ramp_stages
+        // (data.micro_batch_size or 1)
+        // ((mesh.stage > 1 and mesh.microbatches) or 1)
+    )
     devices = find_devices(mesh, lambda replicas: shares % replicas == 0 and shares > 0, wishes_of(config))
     # Hosts may keep the same files in different places; the data is compared by content.
     shared = (key for key, field in FIELDS.items() if field.metadata["rules"].resume is not Resume.BY_CONTENT)
@@ -85,21 +90,27 @@ class Setup:
         # Neuron and CPUs run unrolled layers faster.
         scan_layers = device.platform == "gpu" if train.scan_layers is None else train.scan_layers
         self.compute = Compute(precision, train.remat, scan_layers, config.kernels, train.remat_layers)
-        self.evaluate = make_evaluator(model, self.objective, layout, self.compute)
+        # A budget's score is its result, and so is computed as `maxtrn eval` computes it.
+        self.eval_compute = (
+            dataclasses.replace(self.compute, precision="fp32") if train.budget_seconds else self.compute
+        )
+        self.evaluate = make_evaluator(model, self.objective, layout, self.eval_compute)
 
         self.split = split_batch(config, layout.mesh.shape)
         self.accumulation = self.split.accumulation
         self._flops = model.flops_per_token(Shape(**vars(config.model)), data.seq_len)
         self._peak_tflops = config.run.peak_tflops or runtime.peak_tflops(device)
 
-    def make_step(self, gradient_hooks: Sequence[Callable[[Arrays], Arrays]]) -> Any:
+    def make_step(self, gradient_hooks: Sequence[Callable[[Arrays], Arrays]], rows: int | None = None) -> Any:
+        """The step for the whole batch, or for a stage of its ramp that has `rows`."""
+        whole = self.config.data.batch_size
         return make_train_step(
             self.model,
             self.objective,
             self.optimizer,
             self.layout,
             compute=self.compute,
-            accumulation=self.accumulation,
+            accumulation=self.accumulation * (rows or whole) // whole,
             clip_norm=self.config.optimizer.clip_norm,
             on_gradients=lambda grads: functools.reduce(lambda so_far, hook: hook(so_far), gradient_hooks, grads),
         )

@@ -11,6 +11,7 @@ import optax
 
 from maxtrn.hardware import runtime
 from maxtrn.models.definition import Arrays, ModelDef
+from maxtrn.optim.averaging import exchanged
 from maxtrn.optim.placement import optimizer_shapes, place_optimizer
 from maxtrn.parallel.layout import Layout
 
@@ -23,6 +24,11 @@ class TrainState:
     frozen: Arrays
     opt_state: Any
     seed: jax.Array
+
+    def averaged(self) -> "TrainState":
+        """With `optimizer.average`, the mean and the live weights change places. A second call undoes it."""
+        params, opt_state = exchanged(self.params, self.opt_state)
+        return dataclasses.replace(self, params=params, opt_state=opt_state)
 
 
 def abstract_state(

@@ -47,7 +47,8 @@ def make_train_step(
             grads = optax.tree.scale(clip_norm / jnp.maximum(norm, clip_norm), grads)
         old = jax.lax.with_sharding_constraint(state.params, shares), state.opt_state
         params, opt_state = widened(old)
-        updates, opt_state = update(grads, opt_state, params, **extras)
+        with running(layout, compute or Compute()):
+            updates, opt_state = update(grads, opt_state, params, **extras)
         new = rounded_like((optax.apply_updates(params, updates), opt_state), old, key)
         finite = jnp.isfinite(loss.total) & jnp.isfinite(norm)
         # A select, because Neuron's compiler has no conditional.

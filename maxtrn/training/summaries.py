@@ -12,6 +12,7 @@ from maxtrn.data.corpus import Part
 from maxtrn.data.tuning import accounts
 from maxtrn.hardware import host, runtime
 from maxtrn.models.definition import count
+from maxtrn.training.progress import length_key
 from maxtrn.version import __version__
 
 if TYPE_CHECKING:
@@ -50,6 +51,22 @@ def _dialogues(trainer: "Trainer") -> dict[str, str]:
     }
 
 
+def _length(trainer: "Trainer") -> dict[str, str]:
+    config, split = trainer.config, trainer.setup.split
+    data, train, passes = config.data, config.train, split.accumulation * split.microbatches
+    size = f"{data.batch_size} x {data.seq_len} tokens" + f" in {passes} micro-batches" * (passes > 1)
+    smallest = data.batch_size // data.ramp_stages
+    size += f", growing from {smallest} rows" * (data.ramp_stages > 1)
+    if not train.budget_seconds:
+        # The stages before the last have half of the whole batch on average.
+        rows = config.steps * data.batch_size * (1 - data.ramp_fraction / 2 * (data.ramp_stages > 1))
+        return {"steps": f"{config.steps:,} of {size}, {rows / trainer.data.rows_per_epoch:.2f} epochs"}
+    free = f"start-up through step {train.free_steps} is free, up to {train.free_seconds:g} s"
+    spent = f", of which {trainer.progress.train_seconds:.1f} are spent" * bool(trainer.step)
+    budget = f"{train.budget_seconds:g} s{spent}; {free if train.free_seconds else 'start-up is charged'}"
+    return {"budget": budget, "picked": trainer.picks, "steps": f"each of {size}"}
+
+
 def _changed(changes: Sequence[str]) -> str:
     return " Changed settings:" * bool(changes) + "".join(f"\n  {line}" for line in changes)
 
@@ -57,16 +74,12 @@ def _changed(changes: Sequence[str]) -> str:
 def already_finished(trainer: "Trainer", changes: Sequence[str]) -> str:
     how = "was stopped early, after" if trainer.progress.stopped else "has finished its"
     done = f"{trainer.directory.path} {how} {trainer.step:,} steps, so nothing was trained now."
-    length = "train.epochs" if trainer.config.train.epochs else "train.steps"
-    return f"{done} Raise {length} to extend it, or set another run.dir.{_changed(changes)}"
+    return f"{done} Raise {length_key(trainer.config)} to extend it, or set another run.dir.{_changed(changes)}"
 
 
 def opening(trainer: "Trainer", changes: Sequence[str]) -> str:
     config, layout, setup, corpus = trainer.config, trainer.layout, trainer.setup, trainer.corpus
     model, data, optimizer = config.model, config.data, config.optimizer
-    epochs = config.steps * data.batch_size / trainer.data.rows_per_epoch
-    passes = setup.split.accumulation * setup.split.microbatches
-    micro = f" in {passes} micro-batches" if passes > 1 else ""
     spread = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     held_out = "held out of " if corpus.valid and corpus.valid[0].files is corpus.train[0].files else ""
     thinned = "attention=xla (for its dropout)" if model.attention_dropout else ""
@@ -84,7 +97,7 @@ def opening(trainer: "Trainer", changes: Sequence[str]) -> str:
         "train": f"{_tokens(corpus.train)}, tokenizer {data.tokenizer}",
         "valid": held_out + _tokens(corpus.valid) or "none",
         **_dialogues(trainer),
-        "steps": f"{config.steps:,} of {data.batch_size} x {data.seq_len} tokens{micro}, {epochs:.2f} epochs",
+        **_length(trainer),
         "optimizer": f"{optimizer.name}, peak rate {optimizer.lr:g}, {optimizer.schedule} schedule",
     }
     resuming = [f"Resuming from step {trainer.step:,}.{_changed(changes)}"] if trainer.step else []
@@ -103,7 +116,7 @@ def closing(trainer: "Trainer") -> dict[str, Any]:
             for name in ("val_accuracy", "val_f1", "val_margin")
             if name in progress.validation
         },
-        "startup_seconds": trainer.startup_seconds,
+        "startup_seconds": progress.free_seconds if trainer.config.train.budget_seconds else trainer.startup_seconds,
         "tokens": progress.rows * trainer.config.data.seq_len,
         "parameters": trainer.setup.model.parameter_count,
         "best_val_loss": progress.best_val_loss,

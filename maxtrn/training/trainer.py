@@ -22,7 +22,7 @@ from maxtrn.interop import starting
 from maxtrn.kernels.dispatch import recording_choices
 from maxtrn.logs import log
 from maxtrn.models.definition import Arrays
-from maxtrn.training import inspection
+from maxtrn.training import inspection, sizing
 from maxtrn.training.callbacks import Callback, check_callback
 from maxtrn.training.inference import Model
 from maxtrn.training.interrupts import Interrupts
@@ -51,7 +51,7 @@ class Trainer:
         given = {key: _IN_PYTHON for key, rows in (("train", data), ("valid", valid)) if rows is not None}
         callbacks = callbacks if isinstance(callbacks, Iterable) else [callbacks]
         self.callbacks = [check_callback(callback) for callback in callbacks]
-        self.layout = make_layout(config)
+        self.layout = make_layout(sizing.for_any_mesh(config))
         self.directory = directory = RunDirectory(config.run.dir, processes.is_first())
         with contextlib.ExitStack() as stack:
             with processes.together():
@@ -60,19 +60,28 @@ class Trainer:
                 self.corpus = prepare(config, data, valid, tokenizer)
             self.tokenizer = self.corpus.tokenizer
             config = config.replace("model", vocab_size=self.corpus.vocab_size, labels=self.corpus.labels)
+            self.picks = ""  # What `train.pick` came to, in words.
+            if config.train.pick:
+                config, self.picks = sizing.pick(config, self.corpus, self.layout, directory.checkpoints)
+                self.layout = make_layout(config)
             own_rows = self.layout.own_rows(config.data.batch_size)
             self.data = TrainingData(self.corpus, config.data, config.run.seed, own_rows)
-            if config.train.epochs or not config.train.steps:
+            if (config.train.epochs or not config.train.steps) and not config.train.budget_seconds:
                 config = config.replace("train", steps=self.data.steps_for(config.train.epochs or 1))
             self.config = config = config.replace("data", **given)
             self.setup = Setup(config, self.layout)
             check_host_memory(self.setup)
             with explaining_memory(self.setup):
                 self._run = RunState(config, self.corpus, self.setup, directory, self.callbacks)
-        self.train_step = self.setup.make_step([callback.on_gradients for callback in self.callbacks])
+        hooks, whole = [callback.on_gradients for callback in self.callbacks], config.data.batch_size
+        self.train_step, stage = self.setup.make_step(hooks), whole // config.data.ramp_stages
+        self._ramp = {rows: self.setup.make_step(hooks, rows) for rows in range(stage, whole, stage)}
         # Tracing is where a model's faults show, so it comes before any file is touched.
         with recording_choices() as self.kernels:
-            self._traced = self.train_step.trace(self.state, self._placed(None), learning_rate=np.float32(0))
+            self._traced = [
+                self.step_for(rows).trace(self.state, self._placed(None, rows), learning_rate=np.float32(0))
+                for rows in range(self.progress.next_rows(config), whole + 1, stage)
+            ]
         self._edited_at: int | None = None
         self._interrupts = Interrupts()
         self._loop: Loop | None = None
@@ -102,7 +111,7 @@ class Trainer:
         return self._run.store
 
     def fit(self) -> Result:
-        """Train to `train.steps`. Ctrl-C saves and returns early, and another call goes on from there."""
+        """Train to the run's end. Ctrl-C saves and returns early, and another call goes on from there."""
         steps = self.steps()
         with self._interrupts.deferred():
             for _ in steps:
@@ -113,7 +122,9 @@ class Trainer:
         """Train a step at a time, giving each one's metrics. Leaving the loop early saves."""
         self.close()
         self._interrupts.received = None
-        self._loop = Loop(self, self._run, self._interrupts)
+        # Only the first loop to begin has the making of the Trainer on its clock.
+        startup = self._loop.startup if self._loop else self.startup_seconds
+        self._loop = Loop(self, self._run, self._interrupts, startup)
         iterator = self._loop.steps()
         # Held weakly, so that a `break` drops the last reference and ends the loop at once.
         self._iterator = weakref.ref(iterator)
@@ -150,10 +161,18 @@ class Trainer:
         if self._traced:
             started = time.monotonic()
             log.info("Compiling the step")
-            self._traced.lower().compile()
-            self._traced = None
+            for traced in self._traced:
+                traced.lower().compile()
+            self._traced = []
+            if self.config.train.budget_seconds and self.config.train.eval_every and self.corpus.valid:
+                batches = itertools.count()
+                self.evaluate(until=lambda: next(batches) > 0)  # No clock could foresee how long this compiles.
             host.release_freed_memory()  # What reading the weights and compiling took.
             self.startup_seconds += time.monotonic() - started
+
+    def step_for(self, rows: int) -> Any:
+        """`train_step`, or its like for a batch of the ramp."""
+        return self._ramp.get(rows, self.train_step)
 
     def result(self) -> Result:
         """Where the run stands."""
@@ -168,7 +187,7 @@ class Trainer:
         """`val_loss`, `val_bpb` and the objective's own metrics, over all the validation data or `until()`."""
         if not self.corpus.valid:
             raise InputError("There is nothing to validate on. Set data.valid or data.holdout.")
-        data, state = self.config.data, self.state
+        data, state = self.config.data, self.state.averaged()
         rows = data.batch_size // self.setup.accumulation
         batches = validation_batches(self.corpus.valid, self.tokenizer, data, rows, self.layout.own_rows(rows))
         scores = self.setup.evaluate(
@@ -178,13 +197,13 @@ class Trainer:
 
     def generate(self, *arguments: Any, **options: Any) -> Any:
         """`Model.generate`, from the present weights."""
-        setup, weights = self.setup, (self.state.params, self.state.frozen)
+        setup, weights = self.setup, (self.state.averaged().params, self.state.frozen)
         model = Model(self.config.to_dict(), self.tokenizer, setup.model, *weights, self.layout, setup.compute)
         return model.generate(*arguments, **options)
 
     def next_batch(self) -> Batch:
         """The batch that the next step will take; with several processes, this one's rows of it."""
-        return self.data.batch(self.progress.rows)
+        return self.data.batch(self.progress.rows, self.layout.own_rows(self.progress.next_rows(self.config)))
 
     def parameters(self) -> Arrays:
         """Copies of the weights, by name, with their shardings."""
@@ -198,9 +217,10 @@ class Trainer:
         """Each layer's outputs `[batch, length, width]` by name, on `batch` or else the next one."""
         return inspection.activations(self.setup, self.state, self._placed(batch))
 
-    def _placed(self, batch: Batch | None) -> Any:
+    def _placed(self, batch: Batch | None, rows: int | None = None) -> Any:
         if batch is None:
-            return self.layout.shard_batch(self.next_batch(), self.config.data.batch_size)
+            rows = rows or self.progress.next_rows(self.config)
+            return self.layout.shard_batch(self.data.batch(self.progress.rows, self.layout.own_rows(rows)), rows)
         if not isinstance(batch, dict):
             raise InputError(f"A batch is a dictionary of arrays, as next_batch() gives, not {type(batch).__name__}.")
         return self.layout.shard_batch(batch)

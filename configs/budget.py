@@ -1,0 +1,45 @@
+"""The best model that this machine can train in a fixed time.
+
+    python -m maxtrn.train configs/budget.py data.train=FILE_OR_FOLDER train.budget_seconds=300
+
+The size, the batch and the rate are picked for the speed measured at start-up. Give any of them to have your own.
+"""
+
+from ml_collections import ConfigDict
+
+import maxtrn
+from maxtrn.config.schema import PICKABLE
+
+
+def get_config() -> ConfigDict:
+    config = maxtrn.default_config()
+    config.run.dir = "runs/budget"
+    config.train.budget_seconds = 60.0
+    config.train.pick = PICKABLE
+    config.data.batch_size = config.optimizer.lr = None
+
+    config.model.activation = "relu2"
+    config.model.qk_norm = True
+    config.model.zero_init = True
+    config.model.embedding_norm = True
+    config.model.init_std = 0.05
+    config.model.ngrams = 3
+
+    config.data.sampling = "random"
+    config.data.attend_across_documents = True
+
+    config.optimizer.name = "muon"
+    config.optimizer.schedule = "wsd"
+    config.optimizer.decay_fraction = 0.7
+    config.optimizer.min_lr_ratio = 0.0
+    config.optimizer.warmup_steps = 5
+    config.optimizer.weight_decay = 0.0
+    config.optimizer.clip_norm = 0.0
+    config.optimizer.momentum = 0.9
+    config.optimizer.beta1 = 0.8
+    config.optimizer.embedding_lr_scale = 2.0
+
+    config.train.log_every = 50
+    config.train.tensorboard = False
+    config.checkpoint.every = 5000
+    return config

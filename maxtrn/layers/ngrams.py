@@ -1,0 +1,33 @@
+"""Embeddings of the last few tokens together."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from maxtrn.layers.linear import Embedding
+
+# A prime, and small enough for up to 2 ** 15 rows to stay exact where integers pass through fp32.
+_MULTIPLIER = 389
+
+
+class NGrams(nnx.Module):
+    """A table of `rows` for each length from 2 to `longest`, looked up by a hash. They start at zero.
+
+    A lookup costs no arithmetic, and spares the blocks from learning what usually follows what.
+    """
+
+    def __init__(self, longest: int, rows: int, width: int, *, rngs: nnx.Rngs) -> None:
+        self.rows = rows
+        self.tables = nnx.List([Embedding(rows, width, rngs=rngs, std=0.0) for _ in range(1, longest)])
+
+    def hashes(self, tokens: jax.Array, positions: jax.Array) -> list[jax.Array]:
+        """For each table, the row of each of `tokens` `[batch, length]`. None looks back past position 0."""
+        found, earlier = [tokens % self.rows], tokens + 1
+        for back in range(1, len(self.tables) + 1):
+            earlier = jnp.pad(earlier, ((0, 0), (1, 0)))[:, :-1]
+            found.append((found[-1] * _MULTIPLIER + jnp.where(positions >= back, earlier, 0)) % self.rows)
+        return found[1:]
+
+    def __call__(self, hashes: list[jax.Array]) -> jax.Array:
+        first, *others = (table(rows) for table, rows in zip(self.tables, hashes, strict=True))
+        return sum(others, first)
