@@ -6,9 +6,11 @@ import itertools
 import json
 import operator
 import re
+import shlex
 from typing import Any
 
 from maxtrn.cli.arguments import add_config, at_least, read_config
+from maxtrn.config.checking import bpe_size
 from maxtrn.errors import InputError
 from maxtrn.logs import log
 
@@ -24,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument("--show", metavar="N", type=at_least(0), help="print the first N examples as JSON lines")
     parser.add_argument("--shard", metavar="I/N", type=_shard, help="do only the I-th of N shares of the files, from 0")
+    parser.add_argument("--output", metavar="PREFIX", help="also write Megatron's PREFIX.bin and PREFIX.idx")
 
 
 def _shown(tokenizer: Any, ids: Any, marks: Any) -> dict[str, Any]:
@@ -33,10 +36,11 @@ def _shown(tokenizer: Any, ids: Any, marks: Any) -> dict[str, Any]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.shard and arguments.show is not None:
-        raise InputError("--show needs every file. Use it without --shard.")
+    if arguments.shard and (arguments.show is not None or arguments.output):
+        raise InputError(f"{'--output' if arguments.output else '--show'} needs every file. Use it without --shard.")
     config = read_config(arguments)
     from maxtrn.data.corpus import prepare, prepare_shard
+    from maxtrn.data.megatron_writer import write_corpus
     from maxtrn.data.sources import cache_folder
     from maxtrn.data.token_stream import FileStream, documents
     from maxtrn.data.tuning import accounts
@@ -54,6 +58,9 @@ def run(arguments: argparse.Namespace) -> None:
         splits = (("train", corpus.train), ("valid", corpus.valid))
         lines = [f"{split}: {part.name}, {part.size}" for split, parts in splits for part in parts if part.files]
         lines += [f"rows: {accounts(corpus.files, config.data.seq_len)}"] if corpus.train[0].has_replies else []
+        if arguments.output:
+            is_new = tokenizer is None and bpe_size(config.data.tokenizer) is not None
+            lines.append(f"Written: {shlex.join(write_corpus(corpus, arguments.output, with_tokenizer=is_new))}")
     report = "\n".join([*lines, f"Token cache: {cache_folder(config.data)}"])
     if arguments.show is None:
         print(report)

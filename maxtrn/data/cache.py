@@ -86,8 +86,8 @@ def _documents(source: Source, notes: Footer) -> Iterator[Piece]:
 
 
 def _tokenise(source: Source, tokenizer: Tokenizer, notes: Footer) -> Iterator[Run]:
-    """Text gets BOS and EOS around it; ids are stored as given."""
-    bos, eos = np.array([tokenizer.bos]), np.array([tokenizer.eos])
+    """Text is framed as the tokenizer frames it; ids are stored as given."""
+    bos, eos = np.array([tokenizer.bos]), np.array([tokenizer.eos] * tokenizer.ends_documents, int)
     first = True
     for batch in filter(None, _batches(_documents(source, notes))):
         firsts = [first, *(piece.last for piece in batch[:-1])]

@@ -10,19 +10,20 @@ from maxtrn.config.fields import DataSpec
 from maxtrn.config.schema import PAIRED, SYNTHETIC, TUNING, Config, DataConfig
 from maxtrn.data.bpe import corpus_bpe
 from maxtrn.data.cache import cached_tokens
+from maxtrn.data.discovery import blend
 from maxtrn.data.examples import Examples
+from maxtrn.data.in_place import PlacedFile, beyond_vocabulary, in_place
 from maxtrn.data.labelled import cached_examples, class_numbers, classes_in
 from maxtrn.data.replies import Chat
 from maxtrn.data.sources import Source, cache_folder, find_sources, memory_source
+from maxtrn.data.splitting import divide
 from maxtrn.data.token_file import TokenFile
-from maxtrn.data.token_stream import FileStream, Stream, SyntheticStream, hold_out
+from maxtrn.data.token_stream import FileStream, Stream, SyntheticStream
 from maxtrn.data.tokenizer import ByteTokenizer, Tokenizer
 from maxtrn.data.tokenizer_files import read_tokenizer
 from maxtrn.data.tuning import as_text, cached_dialogues
 from maxtrn.errors import InputError, listing
 from maxtrn.logs import log
-
-_SYNTHETIC_VALID_ROWS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +86,7 @@ class Corpus:
 
 def find_inputs(spec: DataSpec, setting: str, config: DataConfig) -> list[Input]:
     """A mix has a part for each weight; anything else is one part."""
+    spec = blend(spec, setting)
     items: Sequence[Any] = (spec,) if isinstance(spec, str) else spec
     groups = [((name,), weight) for name, weight in items] if isinstance(items[0], tuple) else [(items, 1.0)]
     inputs = []
@@ -136,10 +138,17 @@ def _named_tokenizer(whole: Config, train: Sequence[Input], valid: Sequence[Inpu
         )
     if whole.train.objective in TUNING:
         sources = [as_text(source, config, whole.train.objective) for source in sources]
+    elif ids := [source.name for source in sources if source.stored() is not None]:
+        raise InputError(
+            f"data.tokenizer={config.tokenizer} makes new ids, but {ids[0]} already holds another tokenizer's. "
+            "Set data.tokenizer to the one that made them."
+        )
     return corpus_bpe(sources, size, cache_folder(config))
 
 
-def _tokenise(sources: Sequence[Source], tokenizer: Tokenizer, config: DataConfig, objective: str) -> list[TokenFile]:
+def _tokenise(
+    sources: Sequence[Source], tokenizer: Tokenizer, vocab_size: int, config: DataConfig, objective: str
+) -> list[TokenFile]:
     files, announced = [], 0.0
     for number, source in enumerate(sources, 1):
         # A line for each large file, but not for each of thousands of small ones.
@@ -150,6 +159,8 @@ def _tokenise(sources: Sequence[Source], tokenizer: Tokenizer, config: DataConfi
             files.append(cached_dialogues(source, tokenizer, config, objective, line if due else None))
         elif objective == "classify":
             files.append(cached_examples(source, tokenizer, config, line if due else None))
+        elif (stored := source.stored()) is not None:
+            files.append(in_place(stored, source, tokenizer, vocab_size))
         else:
             files.append(cached_tokens(source, tokenizer, cache_folder(config), line if due else None))
     if objective not in TUNING and (count := sum(file.footer.truncated for file in files)):
@@ -170,7 +181,7 @@ def read_parts(
     labels: Sequence[str] = (),
 ) -> list[Part]:
     """The tokens of `inputs`, from the cache or put there now. With no `labels`, the classes are those found."""
-    parts, tokenised = [], [_tokenise(part.sources, tokenizer, config, objective) for part in inputs]
+    parts, tokenised = [], [_tokenise(part.sources, tokenizer, vocab_size, config, objective) for part in inputs]
     if objective in TUNING and not all(tokenised):
         raise InputError(f"{SYNTHETIC} data has no replies. Give a file of prompts and their replies.")
     if objective == "classify" and inputs:
@@ -178,18 +189,15 @@ def read_parts(
             raise InputError(f"{SYNTHETIC} data has no classes. Give a table of texts and their labels.")
         labels = labels or classes_in([file for files in tokenised for file in files])
     for part, files in zip(inputs, tokenised, strict=True):
-        if (files or objective == "mlm") and vocab_size < tokenizer.size:
+        cached = [file for file in files if not isinstance(file, PlacedFile)]  # The others check each read.
+        if (cached or objective == "mlm") and vocab_size < tokenizer.size:
             raise InputError(
                 f"The tokenizer gives token ids up to {tokenizer.size - 1}, beyond model.vocab_size={vocab_size}. "
                 f"Set model.vocab_size to {tokenizer.size} or more, or choose the model's own data.tokenizer."
             )
-        for file in files:
+        for file in cached:
             if file.footer.largest_id >= vocab_size:
-                raise InputError(
-                    f"{file.name}{file.footer.largest_id_at}: the token id {file.footer.largest_id} is beyond the "
-                    f"vocabulary of {vocab_size}. Set data.tokenizer to the one that made the ids, "
-                    "or raise model.vocab_size."
-                )
+                raise beyond_vocabulary(file.name + file.footer.largest_id_at, file.footer.largest_id, vocab_size)
         if objective == "classify" or objective in TUNING:
             classes = [class_numbers(file, labels) for file in files]
             examples = Examples.of(files, classes, tuple(labels), objective in PAIRED)
@@ -215,28 +223,14 @@ def prepare(
     train = read_parts(inputs[0], tokenizer, vocab_size, data, objective, labels)
     labels = train[0].stream.labels if objective == "classify" else ()
     valid = read_parts(inputs[1], tokenizer, vocab_size, data, objective, labels)
-    if not valid and data.holdout:
-        for index, part in enumerate(train):
-            head, tail = _hold_out(part, data)
-            train[index] = dataclasses.replace(part, stream=head)
-            valid.append(dataclasses.replace(part, stream=tail))
+    has_own = bool(valid)
+    for index, part in enumerate(train):
+        head, tail = divide(part.name, part.stream, part.files, data, validates=not has_own)
+        train[index] = dataclasses.replace(part, stream=head)
+        valid += [] if tail is None else [dataclasses.replace(part, stream=tail)]
     if any(file.footer.templated for part in train for file in part.files):
         tokenizer = Chat(tokenizer, data.chat_template).tokenizer()
     return Corpus(tokenizer, vocab_size, train, valid, labels)
-
-
-def _hold_out(part: Part, data: DataConfig) -> tuple[Any, Any]:
-    size = len(part.stream)
-    if isinstance(part.stream, Examples):
-        tokens = sum(file.footer.tokens for file in part.files)
-        if size > (most := max(1, min(int(size * data.holdout), size * data.holdout_max_tokens // tokens))):
-            return part.stream.hold_out(most)
-    else:
-        most = min(int(size * data.holdout), data.holdout_max_tokens)
-        most = max(2, most if part.files else min(most, _SYNTHETIC_VALID_ROWS * data.seq_len + 1))
-        if size - most >= 2:
-            return hold_out(part.stream, most)
-    raise InputError(f"{part.name} is too short to hold out a slice. Add text, or set data.holdout=0.")
 
 
 def prepare_shard(config: Config, index: int, count: int, *, tokenizer: Tokenizer | None = None) -> list[TokenFile]:
@@ -244,4 +238,5 @@ def prepare_shard(config: Config, index: int, count: int, *, tokenizer: Tokenize
     train, valid = _splits(config.data, None, None)
     sources = [source for part in (*train, *valid) for source in part.sources]
     tokenizer = _tokenizer(config, train, valid, tokenizer)
-    return _tokenise(sources[index::count], tokenizer, config.data, config.train.objective)
+    vocab_size = config.model.vocab_size or tokenizer.size
+    return _tokenise(sources[index::count], tokenizer, vocab_size, config.data, config.train.objective)

@@ -1,12 +1,18 @@
 """The files that a path, folder or glob stands for."""
 
 import glob
+import math
 import os
 import re
+import shlex
 from pathlib import Path
+from typing import Any
 
+from maxtrn.config.fields import DataSpec
 from maxtrn.config.schema import SYNTHETIC, DataConfig
-from maxtrn.data.readers import FORMATS, named_format
+from maxtrn.data.arrow import saved_files
+from maxtrn.data.megatron import data_file
+from maxtrn.data.readers import FORMATS, ID_FORMATS, named_format
 from maxtrn.data.streams import reading
 from maxtrn.errors import InputError, listing, nearest
 from maxtrn.logs import log
@@ -14,6 +20,42 @@ from maxtrn.registry import SOURCES
 
 # Hidden files, editors' and Spark's leftovers, and the papers that come with a dataset.
 _NOT_DATA = re.compile(r"\.|~\$|_SUCCESS$|__MACOSX$|__pycache__$|(README|LICEN[CS]E|dataset_infos?)(\.\w+)?$", re.I)
+_ENDINGS = {"megatron": (".bin", ".idx"), "tokens": (".bin",), "arrow": (".arrow",)}
+
+
+def blend(spec: DataSpec, setting: str) -> DataSpec:
+    """Megatron's `"0.3 a 0.7 b"` as a mix and its `"a b"` as a list. Anything else stays as it is."""
+    try:
+        words: Any = spec if not isinstance(spec, str) else [spec] if _matches(spec) else shlex.split(spec)
+    except ValueError:  # A name with an apostrophe.
+        return spec
+    weights: list[Any] = [_weight(word) for word in words[::2]]
+    if len(words) < 2 or weights[0] is None:
+        return tuple(words) if isinstance(spec, str) and len(words) > 1 and any(map(_matches, words)) else spec
+    if all(map(_matches, words)):  # Folders may have numbers for names.
+        return tuple(words)
+    if len(words) % 2 or not all(weight and 0 < weight < math.inf for weight in weights):
+        raise InputError(
+            f"{setting}={' '.join(words):.300} names no file, and is not a blend. "
+            "A blend gives each path a weight above 0, as in '0.3 books 0.7 web'."
+        )
+    return tuple(zip(words[1::2], weights, strict=True))
+
+
+def _weight(word: Any) -> float | None:
+    try:
+        return float(word)
+    except (TypeError, ValueError):
+        return None
+
+
+def _matches(name: str) -> list[Path]:
+    path = Path(os.path.expanduser(name))
+    # Megatron keeps its own cache in a folder that has the prefix's name, so the prefix comes first.
+    if not os.path.isfile(path) and (ends := [end for end in (".bin", ".idx") if os.path.isfile(f"{path}{end}")]):
+        return [Path(f"{path}{ends[0]}")]
+    # A name such as "notes [2024].txt" is itself before it is a pattern.
+    return [path] if os.path.exists(path) else sorted(map(Path, glob.glob(str(path), recursive=True)))
 
 
 def find_files(name: str, setting: str, config: DataConfig) -> list[Path]:
@@ -22,19 +64,22 @@ def find_files(name: str, setting: str, config: DataConfig) -> list[Path]:
         raise InputError(f"{setting}={name} is a URL. Download the data, and give its path.")
     path = Path(name).expanduser()
     with reading(path):
-        # A name such as "notes [2024].txt" is itself before it is a pattern.
-        found = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
-        if not found:
+        if not (found := _matches(name)):
             raise _missing(name, setting)
-        files = [file for match in found for file in (_walk(match, config) if match.is_dir() else [match])]
+        files = [file for match in found for file in (_walk(match, setting, config) if match.is_dir() else [match])]
+        files = [data_file(file) if _is_indexed(file, config) else file for file in files]
     if not files:
         raise InputError(
-            f"{setting}={name} holds no data files ({', '.join(FORMATS)}). To read other files as text, "
+            f"{setting}={name} holds no data files ({', '.join(FORMATS)}, .bin). To read other files as text, "
             f"give a glob such as '{path / '**' / '*.py'}', or set data.format=text."
         )
     if odd := next((file for file in files if not file.is_file()), None):
         raise InputError(f"{odd} is a pipe, a device or a broken link. Save the data as a file, and give its path.")
     return list(dict.fromkeys(files))
+
+
+def _is_indexed(path: Path, config: DataConfig) -> bool:
+    return config.format == "megatron" or (config.format == "auto" and named_format(path) == "megatron")
 
 
 def _missing(name: str, setting: str) -> InputError:
@@ -49,7 +94,26 @@ def _missing(name: str, setting: str) -> InputError:
     return InputError(f"{setting}={name} does not exist. {advice}")
 
 
-def _walk(folder: Path, config: DataConfig) -> list[Path]:
+def _is_data(path: Path, config: DataConfig) -> bool:
+    if config.format in _ENDINGS:
+        return path.suffix.lower() in _ENDINGS[config.format]
+    return not _NOT_DATA.match(path.name) and (config.format != "auto" or bool(named_format(path)))
+
+
+def _check_alike(folder: Path, files: list[Path], passed_over: list[Path]) -> None:
+    """Token files often lie beside the text that they were made from, and one that is damaged looks like no data."""
+    formats = {path: named_format(path) for path in files}
+    if not (kind := next((name for name in formats.values() if name in ID_FORMATS), None)):
+        return
+    others = [path for path in files if formats[path] != kind] + [path for path in passed_over if path.suffix == ".bin"]
+    if others:
+        raise InputError(
+            f"{folder} holds token files, and also {listing((path.name for path in others), 3)}, of another kind or "
+            f"not whole. Set data.format={kind} for the token files, or choose with a glob."
+        )
+
+
+def _walk(folder: Path, setting: str, config: DataConfig) -> list[Path]:
     def fail(error: OSError) -> None:
         raise error
 
@@ -58,17 +122,22 @@ def _walk(folder: Path, config: DataConfig) -> list[Path]:
     seen = set()
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
         seen.add(os.path.realpath(parent))
-        # A run kept inside the data folder is not data, and a link may lead back up.
-        if {"checkpoints", "config.json"} <= {*folders, *names}:
+        # A run or Megatron's cache inside the data folder is not data, and a link may lead back up.
+        if {"checkpoints", "config.json"} <= {*folders, *names} or os.path.isfile(f"{parent}.idx"):
             passed_over.append(Path(parent))
+            folders.clear()
+            continue
+        if config.format in ("auto", "arrow") and (saved := saved_files(Path(parent), setting)):
+            files += saved
             folders.clear()
             continue
         folders[:] = sorted(
             name for name in folders if not _NOT_DATA.match(name) and os.path.realpath(Path(parent, name)) not in seen
         )
         for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
-            is_data = not _NOT_DATA.match(path.name) and (config.format != "auto" or named_format(path))
-            (files if is_data else passed_over).append(path)
+            (files if _is_data(path, config) else passed_over).append(path)
+    if config.format == "auto":
+        _check_alike(folder, files, passed_over)
     if files and passed_over:
         log.info(f"Not read as data in {folder}: {listing((path.name for path in passed_over), 5)}")
     return files

@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from maxtrn.config.schema import DataConfig
+from maxtrn.data.arrow import arrow_batches
 from maxtrn.data.csv_rows import csv_cells, csv_rows
 from maxtrn.data.json_rows import json_rows
+from maxtrn.data.megatron import has_index
 from maxtrn.data.records import PIECE_CHARS, Piece, Row, Wanted, cut, from_row, from_value, pick_column
 from maxtrn.data.streams import COMPRESSED_SUFFIXES, open_bytes, open_text
+from maxtrn.data.token_shards import has_header
 from maxtrn.errors import InputError
 
 FORMATS = {
@@ -23,18 +26,33 @@ FORMATS = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".tsv", ".tab"), "tsv"),
     ".csv": "csv",
+    ".arrow": "arrow",
 }
+ID_FORMATS = ("megatron", "tokens")  # They hold ids alone, and have no rows.
 
 
 def named_format(path: Path) -> str | None:
-    """The format that a file's name gives."""
+    """The format that a file's name gives. Many kinds of file end in .bin, so those are looked at."""
+    if path.suffix in (".bin", ".idx") and has_index(path):
+        return "megatron"
+    if path.suffix.lower() == ".bin" and has_header(path):
+        return "tokens"
     if path.suffix.lower() in COMPRESSED_SUFFIXES:
         path = Path(path.stem)
     return FORMATS.get(path.suffix.lower())
 
 
 def format_of(path: Path, config: DataConfig) -> str:
-    return config.format if config.format != "auto" else named_format(path) or "text"
+    if config.format != "auto":
+        return config.format
+    if not (found := named_format(path)) and path.suffix.lower() == ".bin":
+        with open_bytes(path) as stream:
+            if b"\0" in stream.read(2**20):
+                raise InputError(
+                    f"{path} is not a text file, has no {path.stem}.idx beside it, and has no llm.c header. Copy the "
+                    "index there, or set data.format=tokens if the file is bare uint16 ids, as nanoGPT's are."
+                )
+    return found or "text"
 
 
 def read_file(path: Path, config: DataConfig) -> Iterator[Piece]:
@@ -50,6 +68,10 @@ def read_file(path: Path, config: DataConfig) -> Iterator[Piece]:
                     yield from from_row(row, config.text_field, where)
         case "parquet":
             yield from _read_parquet(path, config.text_field)
+        case "arrow":
+            with arrow_batches(path) as (names, batches):
+                column = pick_column(names, config.text_field, str(path))
+                yield from _column(batches, column, path)
         case _:
             for cell in csv_cells(open_file, str(path), config.text_field):
                 yield from from_value(*cell)
@@ -66,10 +88,24 @@ def file_rows(path: Path, config: DataConfig, wanted: Wanted) -> Iterator[Row]:
                 yield from itertools.starmap(_as_row, json_rows(file, str(path)))
         case "parquet":
             with _open_parquet(path) as table:
-                rows = (row for batch in table.iter_batches(256, use_threads=False) for row in batch.to_pylist())
-                yield from (_as_row(row, f"{path}, row {number}") for number, row in enumerate(rows, 1))
+                yield from _batch_rows(table.iter_batches(256, use_threads=False), path)
+        case "arrow":
+            with arrow_batches(path) as (_, batches):
+                yield from _batch_rows(batches, path)
+        case "megatron" | "tokens":
+            raise InputError(f"{path} holds token ids alone, with no columns. Use it with train.objective=lm or mlm.")
         case _:
             yield from csv_rows(open_file, str(path), wanted)
+
+
+def _batch_rows(batches: Iterator[Any], path: Path) -> Iterator[Row]:
+    rows = (row for batch in batches for row in batch.to_pylist())
+    return (_as_row(row, f"{path}, row {number}") for number, row in enumerate(rows, 1))
+
+
+def _column(batches: Iterator[Any], column: str, path: Path) -> Iterator[Piece]:
+    for number, value in enumerate((value for batch in batches for value in batch[column].to_pylist()), 1):
+        yield from from_value(value, column, f"{path}, row {number}")
 
 
 def memory_rows(rows: Any, name: str) -> Iterator[Row]:
@@ -106,9 +142,7 @@ def _open_parquet(path: Path) -> Iterator[Any]:
 def _read_parquet(path: Path, wanted: str | None) -> Iterator[Piece]:
     with _open_parquet(path) as file:
         column = pick_column(file.schema_arrow.names, wanted, str(path))
-        batches = file.iter_batches(256, columns=[column], use_threads=False)
-        for number, value in enumerate((value for batch in batches for value in batch[0].to_pylist()), 1):
-            yield from from_value(value, column, f"{path}, row {number}")
+        yield from _column(file.iter_batches(256, columns=[column], use_threads=False), column, path)
 
 
 def _column_names(rows: Any, name: str) -> Any:

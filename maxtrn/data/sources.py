@@ -1,4 +1,4 @@
-"""Inputs, each of which becomes one entry of the token cache."""
+"""Inputs, each of which is read in place or becomes one entry of the token cache."""
 
 import contextlib
 import dataclasses
@@ -9,10 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from maxtrn.config.schema import DataConfig
+from maxtrn.data.arrow import open_ids
 from maxtrn.data.discovery import find_files
+from maxtrn.data.megatron import IndexedTokens
 from maxtrn.data.readers import file_rows, format_of, memory_rows, read_file, read_rows
 from maxtrn.data.records import Piece, Row, Wanted
 from maxtrn.data.streams import reading
+from maxtrn.data.token_shards import open_shard
+from maxtrn.data.token_stream import Stream
 from maxtrn.errors import InputError
 from maxtrn.files import cache_home, fingerprint, write_text
 from maxtrn.registry import SOURCES
@@ -30,6 +34,7 @@ class Source:
     identify: Callable[[], str]  # A digest that changes whenever the documents may have.
     path: Path | None = None
     may_be_empty: bool = False
+    stored: Callable[[], Stream | None] = lambda: None  # Its token ids, if they can be read where they lie.
 
 
 def cache_folder(config: DataConfig) -> Path:
@@ -51,9 +56,21 @@ def find_sources(name: str, setting: str, config: DataConfig) -> list[Source]:
             path.resolve(),
             # Folders of notes or code have blank files, but a blank shard is a failed download.
             may_be_empty=len(files) > 1 and format_of(path, config) == "text",
+            stored=functools.cache(functools.partial(_stored, path, config)),
         )
         for path in files
     ]
+
+
+def _stored(path: Path, config: DataConfig) -> Stream | None:
+    match format_of(path, config):
+        case "megatron":
+            return IndexedTokens(path)
+        case "tokens":
+            return open_shard(path)
+        case "arrow":
+            return open_ids(path, config.text_field)
+    return None
 
 
 def memory_source(rows: Any, name: str, config: DataConfig) -> Source:

@@ -95,6 +95,9 @@ class TokenFile:
     footer: Footer
     name: str
 
+    def __len__(self) -> int:
+        return self.footer.tokens
+
     def read(self, start: int, stop: int) -> Run:
         tokens, starts = _mapped(self)
         first, last = starts.searchsorted((start, stop))

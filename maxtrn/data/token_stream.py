@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from maxtrn.data.token_file import Run, TokenFile
+from maxtrn.data.token_file import Run
 
 
 class Stream(Protocol):
@@ -18,11 +18,11 @@ class Stream(Protocol):
 
 
 class FileStream:
-    """Entries of the token cache, one after another."""
+    """Token files, or slices of them, one after another."""
 
-    def __init__(self, files: Sequence[TokenFile]) -> None:
-        self.files = [file for file in files if file.footer.tokens]
-        self._offsets = [0, *itertools.accumulate(file.footer.tokens for file in self.files)]
+    def __init__(self, files: Sequence[Stream]) -> None:
+        self.files = [file for file in files if len(file)]
+        self._offsets = [0, *itertools.accumulate(map(len, self.files))]
 
     def __len__(self) -> int:
         return self._offsets[-1]
@@ -32,7 +32,7 @@ class FileStream:
         for index in range(bisect.bisect(self._offsets, start) - 1, bisect.bisect_left(self._offsets, stop)):
             offset = self._offsets[index]
             begin = max(start, offset)
-            run = self.files[index].read(begin - offset, stop - offset)
+            run = self.files[index].read(begin - offset, min(stop, self._offsets[index + 1]) - offset)
             tokens.append(run.tokens)
             starts.append(run.starts + (begin - start))
         return Run(np.concatenate(tokens), np.concatenate(starts))
@@ -66,10 +66,17 @@ class Slice:
 
 def hold_out(stream: Stream, most: int) -> tuple[Stream, Stream]:
     """`stream` split before its last `most` tokens, or at a document's start in the first half of them."""
-    at = len(stream) - most
-    starts = stream.read(at, at + max(1, most // 2)).starts
-    at += int(starts[0]) if len(starts) else 0
+    at = next_start(stream, len(stream) - most, max(1, most // 2))
     return Slice(stream, 0, at), Slice(stream, at, len(stream))
+
+
+def next_start(stream: Stream, at: int, within: int, window: int = 2**20) -> int:
+    """The first start of a document in the `within` tokens from `at`; with none, `at`."""
+    stop = min(at + within, len(stream))
+    for start in range(at, stop, window):
+        if len(starts := stream.read(start, min(start + window, stop)).starts):
+            return start + int(starts[0])
+    return at
 
 
 def documents(stream: Stream, window: int = 2**16) -> Iterator[np.ndarray]:

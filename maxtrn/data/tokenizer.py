@@ -16,6 +16,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 from maxtrn.files import fingerprint
 
 BOS, EOS, MASK = "<|bos|>", "<|eos|>", "<|mask|>"  # The special tokens of tokenizers that maxtrn makes.
+ENDS_DOCUMENTS = "eos_ends_documents"  # Our own key of tokenizer_config.json, so that an export keeps it.
 _USUAL_NAMES = {
     "bos_token": (BOS, "<|begin_of_text|>", "<s>", "<bos>", "[CLS]"),
     "eos_token": (EOS, "<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>", "[SEP]"),
@@ -97,6 +98,11 @@ class Tokenizer(abc.ABC):
             )
         return inner
 
+    @property
+    def ends_documents(self) -> bool:
+        """If not, a document is `bos` and its text alone."""
+        return self.conventions.config.get(ENDS_DOCUMENTS) is not False
+
     def special(self, key: str) -> int | None:
         """The id of `mask_token` or `pad_token`, if it has one."""
         return special_id(self.framing, self.conventions.config, key)
@@ -122,7 +128,7 @@ class Tokenizer(abc.ABC):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.definition, self.bos, self.eos)
+        return fingerprint(self.definition, self.bos, self.eos, *([] if self.ends_documents else [False]))
 
     @staticmethod
     def restore(definition: dict[str, Any] | None, bos: int, eos: int, conventions: Conventions) -> "Tokenizer":

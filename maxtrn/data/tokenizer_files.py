@@ -8,16 +8,19 @@ import tokenizers
 
 from maxtrn.data import hub
 from maxtrn.data.streams import open_text
+from maxtrn.data.tiktoken_pickle import from_pickle, is_pickle
 from maxtrn.data.tiktoken_ranks import from_ranks
 from maxtrn.data.tokenizer import EOS, Conventions, SubwordTokenizer, special_id
 from maxtrn.errors import InputError
 
-_FORMS = "Use bytes, bpe:SIZE, a tokenizer.json or its folder, a tiktoken rank file, or a hub name."
-_FILE_SUFFIXES = (".json", ".tiktoken", ".model", ".txt")
+_FORMS = "Use bytes, bpe:SIZE, a tokenizer.json or tokenizer.pkl or its folder, a tiktoken rank file, or a hub name."
+_FILE_SUFFIXES = (".json", ".tiktoken", ".model", ".txt", ".pkl")
 
 
 def read_tokenizer(name: str, pattern: str | None = None) -> SubwordTokenizer:
     path = _locate(name)
+    if is_pickle(path):
+        return from_pickle(path)
     text = _text(path)
     if not text.lstrip().startswith("{"):
         return with_markers(from_ranks(text, path, pattern), {})
@@ -66,7 +69,8 @@ def _settings(folder: Path) -> dict[str, Any]:
 def _locate(name: str) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
-        path /= "tokenizer.json"
+        usual = [path / "tokenizer.json", path / "tokenizer.pkl"]
+        path = next(filter(Path.exists, usual), usual[0])
     elif path.suffix not in _FILE_SUFFIXES and hub.is_name(name):
         path = hub.description(name) / "tokenizer.json"
         if not path.is_file():
