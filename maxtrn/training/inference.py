@@ -200,17 +200,19 @@ def load(
     *,
     precision: str = "fp32",
     base: Name | None = None,
+    model_config: Name | None = None,
     kernels: Mapping[str, Any] | None = None,
     **mesh: Any,
 ) -> Model:
     """A run directory's newest checkpoint, one checkpoint, a Hugging Face or PEFT folder, or a hub name.
 
     An adapter is added to its base, which is at `base` if that is given. `kernels` takes `kernels.*` settings.
+    A checkpoint of NxD, NNM or Megatron-LM opens too; if it holds no shape, `model_config` names a file that does.
 
     `mesh` takes `mesh.*` settings, as in `fsdp=8` for a model too large for one device. A registered
     model's file must have been imported: opening a model never runs its code.
     """
-    source = open_model(model, base)
+    source = open_model(model, base, model_config)
     shape, tokenizer = source.shape, source.tokenizer()
     layout = dataclasses.replace(Layout.create(batch_size=1, **mesh), tied_table=shape.tie_embeddings)
     definition, params, frozen = _placed(source, layout)

@@ -25,7 +25,7 @@ from maxtrn.kernels.matmul import product
 from maxtrn.parallel.layout import Layout
 
 # `docs/budget.md` says where these come from.
-_EFFICIENCY = 0.5  # Of a whole step, against the probe.
+_EFFICIENCY = 0.4  # Of a whole step, against the probe.
 _TOKENS_A_WEIGHT = 8.0
 _WIDTHS = (32, 48, 64, 96, 128, 192, *range(256, 1024, 128), *range(1024, 8193, 256))
 _WIDTH_A_LAYER = 64
