@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import struct
 import time
 import tracemalloc
@@ -114,6 +115,9 @@ def test_bad_pairs(capsys, tmp_path):
     assert "not a blend" in message(f"0.3 {prefix} 0.7")
     assert "not a blend" in message(f"0 {prefix} 1 {prefix}")
     assert f"{prefix}x does not exist" in message(f"1 {prefix} 2 {prefix}x")
+    assert "b_text_document?" in message(write_pair(tmp_path / "x/b_text_document").with_name("b"))
+    assert "is a folder" in message(prefix, "--output", f"{tmp_path}/new/")
+    shutil.rmtree(tmp_path / "x")
     write_jsonl(tmp_path / "a.jsonl", TEXTS)
     assert "data.format=megatron" in message(tmp_path)
     assert documents_of(corpus_of(tmp_path, "data.format=megatron").train) == DOCUMENTS
@@ -131,6 +135,7 @@ def test_blends(tmp_path):
     for mix in (f"0.3 {a}\n0.7 {quoted}", json.dumps({str(a): 0.3, str(b): 0.7}), ["0.3", str(a), "0.7", str(b)]):
         parts = corpus_of(mix).train
         assert ([part.weight for part in parts], documents_of(parts)) == ([0.3, 0.7], DOCUMENTS)
+    (tmp_path / "meta.json").write_text("{}")
     for both in (f"{a} {quoted}", tmp_path):
         parts = corpus_of(both).train
         assert (len(parts), documents_of(parts)) == (1, DOCUMENTS)

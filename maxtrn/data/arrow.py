@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,10 @@ import numpy as np
 
 from maxtrn.data.disk import File, Numbers, damaged
 from maxtrn.data.records import pick_column
-from maxtrn.data.streams import open_text, reading
+from maxtrn.data.streams import reading
 from maxtrn.data.token_file import Run
 from maxtrn.data.token_stream import FileStream, Stream
+from maxtrn.data.tokenizer_files import read_object
 from maxtrn.errors import InputError, listing
 from maxtrn.logs import log
 
@@ -41,11 +41,10 @@ def saved_files(folder: Path, setting: str) -> list[Path]:
 def _names(path: Path, key: str) -> list[str]:
     """The files or folders beside `path` that it lists."""
     try:
-        with open_text(path, "utf-8") as file:
-            names = [item["filename"] if isinstance(item, dict) else item for item in json.load(file)[key]]
+        names = [item["filename"] if isinstance(item, dict) else item for item in read_object(path)[key]]
         if not all(name == Path(name).name and name.strip(".") and "\0" not in name for name in names):
             raise ValueError
-    except (ValueError, TypeError, KeyError, RecursionError):
+    except (ValueError, TypeError, KeyError):
         raise damaged(path, f"its {key} is not a list of plain names") from None
     if not names:
         raise InputError(f"{path.parent} is an empty dataset. Replace it, or leave it out.")

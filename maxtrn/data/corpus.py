@@ -16,7 +16,7 @@ from maxtrn.data.in_place import PlacedFile, beyond_vocabulary, in_place
 from maxtrn.data.labelled import cached_examples, class_numbers, classes_in
 from maxtrn.data.replies import Chat
 from maxtrn.data.sources import Source, cache_folder, find_sources, memory_source
-from maxtrn.data.splitting import divide
+from maxtrn.data.splitting import divide, split_ends
 from maxtrn.data.token_file import TokenFile
 from maxtrn.data.token_stream import FileStream, Stream, SyntheticStream
 from maxtrn.data.tokenizer import ByteTokenizer, Tokenizer
@@ -217,6 +217,7 @@ def prepare(
     data, objective, labels = config.data, config.train.objective, config.model.labels or ()
     if objective in TUNING and data.train == "stdlib" and train_rows is None:
         raise InputError(f"train.objective={objective} needs your own prompts and replies. Set data.train=FILE.")
+    ends = split_ends(data.split) if data.split else None
     inputs = _splits(data, train_rows, valid_rows)
     tokenizer = _tokenizer(config, *inputs, tokenizer)
     vocab_size = config.model.vocab_size or tokenizer.size
@@ -225,7 +226,7 @@ def prepare(
     valid = read_parts(inputs[1], tokenizer, vocab_size, data, objective, labels)
     has_own = bool(valid)
     for index, part in enumerate(train):
-        head, tail = divide(part.name, part.stream, part.files, data, validates=not has_own)
+        head, tail = divide(part.name, part.stream, part.files, data, ends, validates=not has_own)
         train[index] = dataclasses.replace(part, stream=head)
         valid += [] if tail is None else [dataclasses.replace(part, stream=tail)]
     if any(file.footer.templated for part in train for file in part.files):

@@ -52,8 +52,10 @@ def _weight(word: Any) -> float | None:
 def _matches(name: str) -> list[Path]:
     path = Path(os.path.expanduser(name))
     # Megatron keeps its own cache in a folder that has the prefix's name, so the prefix comes first.
-    if not os.path.isfile(path) and (ends := [end for end in (".bin", ".idx") if os.path.isfile(f"{path}{end}")]):
-        return [Path(f"{path}{ends[0]}")]
+    if not os.path.isfile(path) and os.path.isfile(f"{path}.idx"):
+        return [Path(f"{path}.idx")]
+    if not os.path.exists(path) and os.path.isfile(f"{path}.bin"):
+        return [Path(f"{path}.bin")]
     # A name such as "notes [2024].txt" is itself before it is a pattern.
     return [path] if os.path.exists(path) else sorted(map(Path, glob.glob(str(path), recursive=True)))
 
@@ -89,7 +91,10 @@ def _missing(name: str, setting: str) -> InputError:
             f"{setting}={name} matches no file. Check the pattern; the working directory is {Path.cwd()}."
         )
     beside = [str(file) for file in path.parent.iterdir()] if path.parent.is_dir() else []
-    close = nearest(str(path), [*beside, *SOURCES, SYNTHETIC], cutoff=0.85)
+    prefixes = sorted(file.removesuffix(".idx") for file in beside if file.endswith(".idx"))
+    # Megatron's tool adds "_text_document" to the prefix that it is given.
+    close = next((prefix for prefix in prefixes if prefix.startswith(f"{path}_")), None)
+    close = close or nearest(str(path), [*beside, *prefixes, *SOURCES, SYNTHETIC], cutoff=0.85)
     advice = f"Did you mean {close}?" if close else f"Check the path; the working directory is {Path.cwd()}."
     return InputError(f"{setting}={name} does not exist. {advice}")
 
@@ -100,17 +105,20 @@ def _is_data(path: Path, config: DataConfig) -> bool:
     return not _NOT_DATA.match(path.name) and (config.format != "auto" or bool(named_format(path)))
 
 
-def _check_alike(folder: Path, files: list[Path], passed_over: list[Path]) -> None:
-    """Token files often lie beside the text that they were made from, and one that is damaged looks like no data."""
+def _of_one_kind(folder: Path, files: list[Path], passed_over: list[Path]) -> list[Path]:
+    """Token files, if any, without the JSON that describes them. Other data there may be their text, or a bad one."""
     formats = {path: named_format(path) for path in files}
     if not (kind := next((name for name in formats.values() if name in ID_FORMATS), None)):
-        return
-    others = [path for path in files if formats[path] != kind] + [path for path in passed_over if path.suffix == ".bin"]
+        return files
+    others = [path for path in files if formats[path] != kind and path.suffix != ".json"]
+    others += [path for path in passed_over if path.suffix == ".bin"]
     if others:
         raise InputError(
             f"{folder} holds token files, and also {listing((path.name for path in others), 3)}, of another kind or "
             f"not whole. Set data.format={kind} for the token files, or choose with a glob."
         )
+    passed_over += [path for path in files if formats[path] != kind]
+    return [path for path in files if formats[path] == kind]
 
 
 def _walk(folder: Path, setting: str, config: DataConfig) -> list[Path]:
@@ -137,7 +145,7 @@ def _walk(folder: Path, setting: str, config: DataConfig) -> list[Path]:
         for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
             (files if _is_data(path, config) else passed_over).append(path)
     if config.format == "auto":
-        _check_alike(folder, files, passed_over)
+        files = _of_one_kind(folder, files, passed_over)
     if files and passed_over:
         log.info(f"Not read as data in {folder}: {listing((path.name for path in passed_over), 5)}")
     return files

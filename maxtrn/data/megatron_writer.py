@@ -22,8 +22,9 @@ _LONGEST = 2**30  # A sequence's length is an int32, so a longer document become
 
 def write_corpus(corpus: Corpus, prefix: str, *, with_tokenizer: bool) -> list[str]:
     """Write every document of `corpus`, a pair of files for each part. Returns the settings that name them."""
+    is_folder = prefix.endswith("/")
     prefix = str(Path(prefix).expanduser()).removesuffix(".bin").removesuffix(".idx")
-    if Path(prefix).is_dir():
+    if is_folder or Path(prefix).is_dir():
         raise InputError(f"--output {prefix} is a folder. Give the start of the files' names, as in {prefix}/corpus.")
     # A held-out slice stays in its part, for `data.split` or `data.holdout` to cut again.
     valid = [part for part in corpus.valid if all(part.files is not other.files for other in corpus.train)]

@@ -17,10 +17,16 @@ from maxtrn.logs import log
 _SYNTHETIC_VALID_ROWS = 8
 
 
-def divide(name: str, data: Any, files: Sequence[TokenFile], config: DataConfig, validates: bool) -> tuple[Any, Any]:
+def divide(
+    name: str,
+    data: Any,
+    files: Sequence[TokenFile],
+    config: DataConfig,
+    ends: tuple[float, float] | None,
+    validates: bool,
+) -> tuple[Any, Any]:
     """What to train on and what to validate on, or None, of the `Stream` or `Examples` that `files` hold."""
-    if config.split:
-        ends = split_ends(config.split)
+    if ends:
         validates = validates and ends[0] < ends[1]
         if files:
             return _split(name, data, files, config, ends, validates)
