@@ -1,0 +1,66 @@
+"""`maxtrn sweep`."""
+
+import argparse
+import dataclasses
+
+from maxtrn.cli.arguments import add_config, at_least, printable
+from maxtrn.cli.job import process_count
+from maxtrn.errors import EXIT_STOPPED, InputError, MaxtrnError
+from maxtrn.files import to_json
+from maxtrn.logs import log
+from maxtrn.sweeps.ledger import as_table
+from maxtrn.sweeps.sweep import DEFAULT_TRIALS, Request, Sweep
+
+_GUIDE = r"""overrides:
+  KEY=VALUE          the same in every trial
+  KEY=A,B,C          each of these; a comma in brackets, or written \, does not separate
+  KEY=LOW:HIGH       a range to search; LOW:HIGH:log on a log scale, LOW:HIGH:STEP in steps
+  run.dir=FOLDER     the sweep's folder; default: the recipe's run.dir with -sweep added
+  run.seed=4,5,6     the seeds, in place of --seeds
+
+examples:
+  a grid, of every combination:
+    maxtrn sweep configs/base.py optimizer.lr=3e-3,1e-2 model.layers=2,4 train.steps=100 --seeds 3
+  a search, by Optuna:
+    maxtrn sweep configs/base.py optimizer.lr=1e-4:1e-1:log optimizer.name=adamw,muon --trials 20
+
+Each trial is `maxtrn train`, once for each seed, one run at a time. The same command goes on
+after a stop, and more values, seeds or trials extend a sweep. The ledger is printed, and kept
+in the folder as ledger.csv."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.formatter_class, parser.epilog = argparse.RawDescriptionHelpFormatter, _GUIDE
+    add_config(parser)
+    parser.add_argument(
+        "--seeds", metavar="N", type=at_least(1), help="runs of each trial; 3 show the noise. Default: 1"
+    )
+    parser.add_argument(
+        "--trials",
+        metavar="N",
+        type=at_least(1),
+        help=f"search, for N trials in all. Default: {DEFAULT_TRIALS} with a range, else the whole grid",
+    )
+    parser.add_argument("--score", metavar="NAME", help="a figure of summary.json. Default: val_bpb, else val_loss")
+    for flag, value, help in (
+        ("--maximize", True, "higher scores are better; the default for accuracy, F1, margin and speed"),
+        ("--minimize", False, "lower scores are better"),
+    ):
+        parser.add_argument(flag, dest="maximize", action="store_const", const=value, help=help)
+    parser.add_argument("--timeout", metavar="SECONDS", type=at_least(1, float), help="give up a run that takes longer")
+    parser.add_argument("--retry", action="store_true", help="run again what failed before")
+    parser.add_argument("--json", action="store_true", help="print the ledger as one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if process_count() > 1:
+        raise InputError("A sweep's runs are single processes, and JAX_NUM_PROCESSES asks for more. Start it alone.")
+    sweep = Sweep(Request(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Request)}))
+    ledger = sweep.run()
+    print(to_json(ledger, indent=2) if arguments.json else printable(as_table(ledger)))
+    if sweep.stopped:
+        log.info("Stopped. The same command goes on from here.")
+        return EXIT_STOPPED
+    if ledger["best"] is None:
+        raise MaxtrnError("No trial has a score. Mend the cause above, and run the command again with --retry.")
+    return 0
