@@ -123,6 +123,8 @@ def _read_index(path: Path, _: object) -> tuple[Tensors, dict[Path, int], _Place
         is_inside = all(a + b <= c for chunk in chunks.items() for a, b, c in zip(*chunk, shape, strict=True))
         if not is_inside or not 0 < sum(map(math.prod, chunks.values())) == math.prod(shape):
             raise damaged(path, f"its chunks do not make up {name}")
+        if any(math.prod(sizes) > stored[name, corner]["length"] for corner, sizes in chunks.items()):
+            raise damaged(path, f"a chunk of {name} is larger than its data")
         pieces = [_chunk(*place(name, corner), sizes) for corner, sizes in chunks.items()]
         whole = {name: views.mosaic(shape, list(chunks), pieces)}
         for stacked in (r"\blayers\.(?!\d)", r"\.experts\.experts\.(?!\d)"):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from maxtrn.config.checking import check_section
-from maxtrn.config.presets import Shape
+from maxtrn.config.presets import Shape, lookup
 from maxtrn.config.schema import LoraConfig
 from maxtrn.data.tokenizer import Tokenizer
 from maxtrn.errors import InputError, listing
@@ -104,9 +104,9 @@ class ForeignModel(ModelSource):
         found = self._found
         if shape.layers * max(1, shape.experts) > 4 * (count := len(found.tensors)) + 1000:
             raise InputError(f"{self.name} has {count:,} tensors, too few for the layers of {self._says}.")
-        if found.tool == "NxD" and 0 < shape.rotary_fraction < 1:
+        if found.tool != "Megatron-LM" and 0 < shape.rotary_fraction < 1:
             raise InputError(
-                f"{self.name}: NxD rotates part of a head in its own way, which maxtrn does not implement."
+                f"{self.name}: {found.tool} rotates part of a head in its own way, which maxtrn lacks."
             )
         name = next((name for name in found.tensors if name.endswith(("o_proj.weight", ".dense.weight"))), None)
         if name and (shards := found.tensors[name])[0].shape[0] == shape.width:
@@ -125,7 +125,8 @@ class ForeignModel(ModelSource):
             raise InputError(
                 f"{self.name} lacks its embedding. Check that no shard is missing, and that it is a GPT's."
             )
-        rows, given = tensors[EMBEDDING].shape[0], described.settings.get("vocab_size") if described else None
+        rows, told = tensors[EMBEDDING].shape[0], described.settings if described else {}
+        given = told and (told.get("vocab_size") or lookup(told["name"])[1].get("vocab_size"))
         ranks = whole_number(args.get("tensor_model_parallel_size")) or self._joined.ranks
         if (own := whole_number(args.get("vocab_size"))) and args.get("tokenizer_type") == "NullTokenizer":
             own += 1  # In most releases it adds a token to end documents with.

@@ -101,15 +101,17 @@ class _Storage(NamedTuple):
 
 
 def _tensor(storage: _Storage, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any) -> Any:
-    """A `View`, or for a type that no weight has, its name."""
+    """A `View`, or for what cannot be a weight, its kind."""
     if (dtype := _STORAGES.get(storage.kind)) is None:
         return storage.kind
     record, size = storage.record, dtype.itemsize
     if len(shape) != len(strides) or not all(type(n) is int and n >= 0 for n in (offset, *shape, *strides)):
         raise pickle.UnpicklingError("a tensor has no shape")
     end = offset + 1 + sum((length - 1) * step for length, step in zip(shape, strides, strict=True))
-    if all(shape) and max(end, math.prod(shape) * (len(shape) > 1)) * size > record.size:
+    if all(shape) and end * size > record.size:
         raise pickle.UnpicklingError("a tensor is larger than its data")
+    if math.prod(shape) * size > record.size:
+        return "tensor that repeats its values"
 
     def read(index: Index) -> np.ndarray:
         with reading(record.path):
@@ -121,7 +123,15 @@ def _tensor(storage: _Storage, offset: int, shape: tuple[int, ...], strides: tup
     return View(tuple(shape), read)
 
 
+def _member(kind: Any, name: Any) -> Any:
+    """Some releases of Python pickle a member of an enum as a call of `getattr`."""
+    if not (isinstance(kind, type) and issubclass(kind, StandIn)):
+        raise pickle.UnpicklingError("it calls builtins.getattr, which is not on the allow-list")
+    return kind(name)
+
+
 _MADE: dict[str, Callable[..., Any]] = {
+    "builtins.getattr": _member,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
