@@ -2,9 +2,11 @@
 
 import argparse
 import functools
+import io
 import os
 import random
 import shutil
+import signal
 import warnings
 
 import foreign
@@ -18,7 +20,7 @@ from hypothesis import strategies as st
 from oracles import TOKENS, add_tokenizer, oracle
 
 import maxtrn
-from helpers import assert_close, assert_same, cli, python, refused, sample_path, snapshot
+from helpers import assert_close, assert_same, cli, learning, python, refused, sample_path, snapshot
 from maxtrn.errors import InputError
 from maxtrn.interop.opening import open_model
 
@@ -131,6 +133,32 @@ def test_nnm_with_gate_and_up_fused_or_apart(made, tmp_path, options):
     write_nnm(model, tmp_path, name=name, **options)
     for path in (tmp_path, tmp_path / name, next(tmp_path.glob(f"*/{name}"))):
         assert assert_is(path, folder, model_config=folder).job == (7, 56)
+
+
+def test_nnm_with_virtual_stages(made, tmp_path):
+    model, folder = made("deep")
+    for stage in range(2):
+        content = {"state_dict": {}}
+        for turn in range(2):
+            content[f"model{turn}"] = nested = {"language_model": {"embedding": {}, "encoder": {}}}
+            for name, x in foreign.stage_state(model, foreign.NNM, 1, 0, 2 * turn + stage, 4, local=True).items():
+                if name == "model.word_embeddings.weight":
+                    nested["word_embeddings_for_head"] = {"weight": x}
+                else:
+                    _, _, part, rest = name.split(".", 3)
+                    nested["language_model"][part][rest] = x
+        foreign.save(content, tmp_path / f"tp_rank_00_pp_rank_00{stage}/model_optim_rng.ckpt")
+    assert_is(tmp_path, folder, model_config=folder)
+
+
+def test_what_megatron_keeps_beside_its_weights_is_passed_over(made, tmp_path):
+    model, folder = made("gqa")
+    marked = torch.nn.Parameter(torch.ones(2))
+    marked.tensor_model_parallel = True
+    beside = {"rng": (random.getstate(), np.random.RandomState(0).get_state(), torch.get_rng_state()), "x": marked}
+    beside |= {"signal": signal.SIGTERM, "path": tmp_path, "activation": torch.nn.functional.silu, "set": {1}}
+    beside |= {"state": io.BytesIO(b"x"), "number": np.float32(1), "gelu": torch.nn.functional.gelu}
+    assert_is(write_legacy(model, tmp_path, args=beside), folder)
 
 
 @pytest.mark.parametrize(
@@ -329,7 +357,7 @@ def test_missing_unfinished_and_odd_checkpoints_are_refused(made, tmp_path, caps
     for name, cause in (("__1_0.distcp", "is missing"), ("metadata.json", "unfinished"), (".metadata", "unfinished")):
         (copy_of("torch_dist", tmp_path / name) / "iter_0000001" / name).unlink()
         assert cause in message(tmp_path / name)
-    assert "squared_relu" in message(write_legacy(model, tmp_path / "relu", args={"squared_relu": True}))
+    assert "qk_l2_norm" in message(write_legacy(model, tmp_path / "l2", args={"qk_l2_norm": True}))
     assert not (tmp_path / "out").exists()
 
 
@@ -372,6 +400,44 @@ def test_damage_is_refused_or_changes_no_weight(whole, kind, random, cut):
 
 
 _SHAPE = ("model.width=32", "model.mlp_width=48", "model.vocab_size=263", "model.norm_eps=1e-6")
+
+
+@pytest.mark.slow
+def test_a_job_continues_at_its_step_rate_and_samples(made, config, tmp_path):
+    model, folder = made("gqa")
+    tag = write_nxd(model, tmp_path / "nxd", pp=2)
+    start = (
+        *_SHAPE,
+        f"model.init_from={tag}",
+        "train.continue_job=true",
+        "optimizer.schedule=cosine",
+        "optimizer.min_lr_ratio=0.1",
+    )
+    trainer = maxtrn.Trainer(config(*start))
+    assert_same(trainer.parameters(), arrays(open_model(folder)))
+    assert_same(trainer.next_batch(), trainer.data.batch(160))
+    for metrics in trainer.steps():
+        if metrics["step"] == 8:
+            break
+    shutil.rmtree(tag)
+    maxtrn.Trainer(config(*start)).fit()
+    rows = [row for row in learning(tmp_path / "run") if "loss" in row]
+    assert [(row["step"], row["tokens"]) for row in rows] == [(n, 16 * (160 + 8 * (n - 5))) for n in range(6, 13)]
+    rates = [0.01 * (0.1 + 0.45 * (1 + np.cos(np.pi * (n - 2) / 10))) for n in range(6, 13)]
+    assert [row["learning_rate"] for row in rows] == pytest.approx(rates)
+    assert "Not carried over: the optimizer's moments" in (tmp_path / "run/train.log").read_text()
+
+
+def test_a_job_that_cannot_continue_is_refused(made, config, tmp_path):
+    model, folder = made("gqa")
+    for start, cause in (
+        ([f"model.init_from={folder}"], "no job's step"),
+        ([f"model.init_from={write_legacy(model, tmp_path / 'megatron')}", "train.steps=9"], "at step 9"),
+        ([], "model.init_from"),
+        ([f"model.init_from={tmp_path / 'megatron'}", "train.budget_seconds=60"], "by steps"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            maxtrn.Trainer(config(*start, "train.continue_job=true"))
 
 
 @pytest.mark.slow

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from maxtrn.checkpoint.saved import Checkpoint
-from maxtrn.config.schema import TUNING, Config, ModelConfig
+from maxtrn.config.schema import TUNING, Config, LoraConfig, ModelConfig
 from maxtrn.data.tokenizer import Tokenizer
 from maxtrn.errors import InputError, listing
 from maxtrn.interop.adapted import AdaptedModel, Unmerged
 from maxtrn.interop.foreign.described import of_recipe
 from maxtrn.interop.opening import of_checkpoint, open_model, reopen
-from maxtrn.interop.source import Job, ModelSource
+from maxtrn.interop.source import ModelSource
 from maxtrn.logs import log
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.models.lora import is_factor
@@ -60,7 +60,8 @@ def with_shape(config: Config) -> Config:
     if moved := [f"model.{key}" for key in differing if key in ("rope_theta", "rope_scaling", "sliding_window")]:
         _warn_once(f"The recipe changes {', '.join(moved)} from what {config.model.init_from} was trained with.")
     if isinstance(source, AdaptedModel):
-        if config.lora.rank not in (0, source.config.rank):
+        own, unset_lora = vars(source.settled(config.lora)), vars(LoraConfig())
+        if any(value not in (unset_lora[key], own[key]) for key, value in vars(config.lora).items()):
             _warn_once(
                 f"The adapter of {config.model.init_from} is trained further, so its lora.* replace the recipe's."
             )
@@ -100,6 +101,11 @@ def weights(config: Config, model: ModelDef, layout: Layout, dtype: Any = None) 
     unused = source.arrays.keys() - found.keys()
     if odd := sorted(name for name in new | unused if not model.is_head(name)):
         raise source.mismatch(odd)
+    if not config.model.labels and (stuck := sorted(new & model.frozen.keys())):
+        raise InputError(
+            f"{source.name} lacks {listing(stuck)}, which adapters would leave random. "
+            "Start from a model with an output head, or set lora.rank=0."
+        )
     log.info(f"Reading the weights of {source.name}")
     for names, what in ((unused, "Not used, as it is for another task"), (new, "New, and still to be trained")):
         if names:
@@ -113,8 +119,12 @@ def weights(config: Config, model: ModelDef, layout: Layout, dtype: Any = None) 
     return source.place(found), origins
 
 
-def job(config: Config) -> tuple[Job, str]:
-    """Where `train.continue_job` starts, and a line that says what is taken over and what is not."""
+def position(config: Config) -> tuple[int, int, list[str]]:
+    """The step and the count of rows that a new run starts from, and any line to say what it takes over."""
+    if not config.train.continue_job:
+        return 0, 0, []
+    if config.train.budget_seconds:
+        raise InputError("train.continue_job needs a schedule by steps. Set train.steps, and no train.budget_seconds.")
     if not config.model.init_from:
         raise InputError("train.continue_job needs the job's checkpoint. Set model.init_from, or leave it out.")
     source, batch = _source(config), config.data.batch_size
@@ -129,10 +139,11 @@ def job(config: Config) -> tuple[Job, str]:
     counted = f" (it holds no count, so {batch:,} a step)" * (samples is None)
     samples = step * batch if samples is None else samples
     order = "" if source.run else "; the order of the samples, so some come again and some later"
-    return Job(step, samples), (
+    line = (
         f"train.continue_job: {source.name} gives the weights, step {step:,} of the schedule and {samples:,} samples"
         f"{counted}. Not carried over: the optimizer's moments, which start from zero; the random state{order}."
     )
+    return step, samples, [line] if step else []
 
 
 def borrowed(checkpoint: Checkpoint, config: Config, like: Mapping[str, Any]) -> tuple[Arrays, dict[str, Any]]:

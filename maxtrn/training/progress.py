@@ -21,6 +21,7 @@ class Progress:
 
     step: int = 0
     rows: int = 0  # Consumed: the whole state of the data loader.
+    rows_before: int = 0  # Those of them that a job which this run continues had consumed.
     loss: float | None = None
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
@@ -65,7 +66,8 @@ class Progress:
         return data.batch_size // data.ramp_stages * min(stage, data.ramp_stages)
 
     def result(self, run_dir: Path, seq_len: int, interrupted: bool) -> "Result":
-        tokens, seconds = self.steady_tokens or self.rows * seq_len, self.steady_seconds or self.train_seconds
+        tokens = self.steady_tokens or (self.rows - self.rows_before) * seq_len
+        seconds = self.steady_seconds or self.train_seconds
         bpb = None if self.val_loss is None else self.validation["val_bpb"]
         speed = tokens / seconds if seconds else None
         return Result(run_dir, self.step, self.loss, self.val_loss, bpb, speed, self.train_seconds, interrupted)

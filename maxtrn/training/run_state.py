@@ -88,14 +88,18 @@ class RunState:
                     callback.load_state_dict(state)
         else:
             self._start()
-            self.changes, self.progress = [], Progress()
         self._on_disk, self.torn = found.metadata["progress"] if found else None, False
 
     def _start(self) -> None:
         setup, config, dtype = self._setup, self._config, self._setup.compute.state_dtype
         with processes.together():
+            step, rows, self.changes = starting.position(config)
             given, self._origins = starting.weights(config, setup.model, setup.layout, dtype)
+        self.progress = Progress(step=step, rows=rows, rows_before=rows)
         self.arrays = init_state(setup.model, setup.optimizer, setup.layout, config.run.seed, dtype, given)
+        if step:
+            first = jax.make_array_from_callback((), setup.layout.replicated, lambda _: np.array(step, np.int32))
+            self.arrays = dataclasses.replace(self.arrays, step=first)
         jax.block_until_ready(self.arrays)  # So that a lack of memory shows here.
         if self._scored:
             fill = make_scorer(setup.model, (self.arrays.params, self.arrays.frozen), setup.layout, setup.compute)

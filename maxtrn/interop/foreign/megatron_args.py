@@ -24,7 +24,7 @@ _SAME: dict[str, tuple[str, Any]] = {
 }
 # Each changes what the model computes. Those that add weights are refused by the weights' names too.
 _ONLY: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("squared_relu", "quick_geglu", "multi_latent_attention", "qk_l2_norm", "use_mup"), (False,)),
+    **dict.fromkeys(("quick_geglu", "multi_latent_attention", "qk_l2_norm", "use_mup"), (False,)),
     **dict.fromkeys(("apply_residual_connection_post_layernorm", "attention_output_gate"), (False,)),
     **dict.fromkeys(("softmax_scale", "no_rope_freq", "window_attn_skip_freq", "activation_func_clamp_value"), ()),
     **dict.fromkeys(("moe_shared_expert_intermediate_size", "moe_router_group_topk", "mtp_num_layers"), (0,)),
@@ -66,11 +66,12 @@ def read_args(args: Mapping[str, Any]) -> dict[str, Any]:
     is_rotary = get("position_embedding_type") == "rope" or get("use_rotary_position_embeddings")
     # Its fused kernel is the approximate GELU.
     is_tanh = get("openai_gelu") or (has_bias and get("bias_gelu_fusion"))
+    ungated = "relu2" if get("squared_relu") else "gelu_tanh" if is_tanh else "gelu"
     settings |= {
         "kv_heads": setting("num_query_groups", "kv_heads") if get("group_query_attention", True) else None,
         "tie_embeddings": not get("untie_embeddings_and_output_weights"),
         "norm": "rms" if get("normalization") == "RMSNorm" else "layer",
-        "activation": "swiglu" if get("swiglu") else "gelu_tanh" if is_tanh else "gelu",
+        "activation": "swiglu" if get("swiglu") else ungated,
         "rotary_fraction": setting("rotary_percent", "rotary_fraction", 1.0) if is_rotary else 0.0,
         "attention_bias": has_bias,
         "mlp_bias": has_bias,
@@ -90,11 +91,14 @@ def read_args(args: Mapping[str, Any]) -> dict[str, Any]:
     if settings["experts"]:
         settings["mlp_width"] = setting("moe_ffn_hidden_size", "mlp_width", settings["mlp_width"])
         settings["experts_per_token"] = setting("moe_router_topk", "experts_per_token", 2)
-    return {**settings, "name": _family(settings, get)}
+    family = _family(settings, get)
+    return {**settings, "name": family, "qk_norm": bool(get("qk_layernorm")) and family != "qwen3"}
 
 
 def _family(settings: Mapping[str, Any], get: Any) -> str:
-    qwen = "qwen3" if get("qk_layernorm") else "qwen2" if get("add_qkv_bias") and not settings["mlp_bias"] else None
+    qwen = "qwen2" if get("add_qkv_bias") and not settings["mlp_bias"] else "qwen3" if get("qk_layernorm") else None
+    if get("qk_layernorm") and settings["norm"] != "rms":
+        raise InputError("qk_layernorm with LayerNorm is not what maxtrn implements: its heads' norms are RMSNorm.")
     if settings["experts"]:
         # Only Mixtral scales a lone gate to 1, and every family scales several to a sum of 1.
         is_lone, is_scaled = settings["experts_per_token"] == 1, not get("moe_router_pre_softmax")
@@ -118,6 +122,7 @@ def write_args(shape: Shape, family: Any) -> dict[str, Any]:
         "untie_embeddings_and_output_weights": not shape.tie_embeddings,
         "normalization": "RMSNorm" if shape.norm == "rms" else "LayerNorm",
         "swiglu": shape.activation == "swiglu",
+        "squared_relu": shape.activation == "relu2",
         "bias_gelu_fusion": shape.activation == "gelu_tanh",
         "position_embedding_type": "rope" if shape.rotary_fraction else "learned_absolute",
         "add_position_embedding": True,
@@ -128,7 +133,7 @@ def write_args(shape: Shape, family: Any) -> dict[str, Any]:
         "rotary_seq_len_interpolation_factor": scaling["factor"] if scaling.get("rope_type") == "linear" else None,
         "add_bias_linear": shape.mlp_bias,
         "add_qkv_bias": shape.attention_bias or family.qkv_bias,
-        "qk_layernorm": family.head_norm,
+        "qk_layernorm": family.head_norm or shape.qk_norm,
         "window_size": (shape.sliding_window - 1, 0) if shape.sliding_window else None,
         "num_experts": shape.experts or None,
         "moe_ffn_hidden_size": shape.mlp_width if shape.experts else None,
@@ -136,7 +141,9 @@ def write_args(shape: Shape, family: Any) -> dict[str, Any]:
         "moe_router_pre_softmax": bool(shape.experts) and is_lone and not family.scales_lone_gate,
     }
     read = Shape.of({**read_args(args), "vocab_size": shape.vocab_size})
-    idle = {"name", "init_from", *(() if shape.experts else ["experts_per_token"])}
+    idle = {"name", "init_from", "zero_init", "qk_norm", "ngram_rows"}
+    idle |= set() if shape.experts else {"experts_per_token"}
+    idle |= set() if shape.sliding_window else {"window_pattern"}
     idle |= set() if scaling.get("factor") else {"rope_scaling"}
     fixed = [key for key in vars(shape) if FIELDS[f"model.{key}"].metadata["rules"].resume is Resume.FIXED]
     if lost := [key for key in fixed if key not in idle and getattr(shape, key) != getattr(read, key)]:

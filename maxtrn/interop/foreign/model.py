@@ -105,9 +105,7 @@ class ForeignModel(ModelSource):
         if shape.layers * max(1, shape.experts) > 4 * (count := len(found.tensors)) + 1000:
             raise InputError(f"{self.name} has {count:,} tensors, too few for the layers of {self._says}.")
         if found.tool != "Megatron-LM" and 0 < shape.rotary_fraction < 1:
-            raise InputError(
-                f"{self.name}: {found.tool} rotates part of a head in its own way, which maxtrn lacks."
-            )
+            raise InputError(f"{self.name}: {found.tool} rotates part of a head in its own way, which maxtrn lacks.")
         name = next((name for name in found.tensors if name.endswith(("o_proj.weight", ".dense.weight"))), None)
         if name and (shards := found.tensors[name])[0].shape[0] == shape.width:
             # No name shows that the last ranks are missing, but each one's share of the heads does.
