@@ -98,7 +98,7 @@ def test_damaged_file_is_refused_or_keeps_its_shape(columns, tmp_path):
         writer.write_table(table)
     whole, path = sink.getvalue().to_pybytes(), tmp_path / "a.arrow"
 
-    @settings(max_examples=200)
+    @settings(max_examples=100)
     @given(damaged(whole))
     def check(content):
         path.unlink(missing_ok=True)

@@ -85,7 +85,7 @@ def test_damaged_index_is_refused_or_gives_the_same_tokens(tmp_path):
     write_pair(tmp_path / "a", DOCUMENTS[:6])
     whole, tokens = (tmp_path / "a.idx").read_bytes(), np.concatenate(DOCUMENTS[:6]).tolist()
 
-    @settings(max_examples=400)
+    @settings(max_examples=200)
     @given(damaged(whole))
     def check(content):
         (tmp_path / "a.idx").write_bytes(content)

@@ -1,5 +1,6 @@
 """An organiser's tokenizer and shards, as nanochat, autoresearch and modded-nanogpt make them."""
 
+import dataclasses
 import json
 import math
 import os
@@ -16,7 +17,7 @@ from tiktoken._educational import bpe_train
 from token_data import corpus_of, damaged, documents_of
 
 import maxtrn
-from helpers import TEXTS, cli, refused, snapshot
+from helpers import TEXTS, cli, refused, snapshot, tiny
 from maxtrn.data.packing import PackedRows
 from maxtrn.data.tokenizer_files import read_tokenizer
 from maxtrn.errors import InputError
@@ -86,6 +87,7 @@ def test_documents_are_bos_and_text(organiser, ranks, tmp_path):
     expected = [[oracle.encode_single_token(SPECIAL[organiser][0]), *oracle.encode_ordinary(text)] for text in texts]
     assert (documents_of(corpus.train), documents_of(corpus.valid)) == (expected[:30], expected[30:])
     assert corpus.vocab_size == oracle.n_vocab
+    assert PackedRows(corpus.train[0], corpus.tokenizer, 200)[0]["weights"].all()  # With each BOS, as an end.
 
 
 class Trap:
@@ -170,12 +172,25 @@ def test_run_is_scored_as_the_organiser_scores_it(config, ranks, capsys, tmp_pat
     text = [(place, token) for place, token in enumerate(ids[1:]) if token != bos]
     nats = -sum(logs[place, token] for place, token in text)
     expected = nats / math.log(2) / sum(len(oracle.decode_single_token_bytes(token)) for _, token in text)
+    loss = -logs[range(len(logs)), ids[1:]].mean()  # Unlike bits per byte, it counts each BOS.
     for file in files:
         status, out, err = cli(capsys, "eval", settings.run.dir, "--data", file, "--seq-len", len(ids), "--json")
         assert status == 0, err
-        assert json.loads(out)["bpb"] == pytest.approx(expected, rel=1e-5)
+        scores = json.loads(out)
+        assert (scores["bpb"], scores["loss"]) == pytest.approx((expected, loss), rel=1e-5)
     assert snapshot(tmp_path / "data") == before
 
     assert cli(capsys, "convert", settings.run.dir, tmp_path / "export")[0] == 0
     exported = corpus_of(files[0], f"data.tokenizer={tmp_path}/export")
     assert np.concatenate(documents_of(exported.train)).tolist() == ids
+
+
+@pytest.mark.slow
+def test_ids_train_and_score_with_no_tokenizer(capsys, tmp_path):
+    data = shard(tmp_path / "a.bin", np.arange(600) % 50)
+    overrides = *tiny(data, tmp_path / "run"), "model.vocab_size=50", "train.steps=2", "train.sample_tokens=4"
+    status, out, err = cli(capsys, "train", "base", *overrides)
+    assert (status, "Sample" in out, "Bits per byte" in out) == (0, False, False), err
+    model = dataclasses.replace(maxtrn.load(tmp_path / "run"), tokenizer=None)
+    scores = model.evaluate(data)
+    assert (scores["tokens"], scores["bpb"], scores["loss"] < math.log(50) + 0.1) == (599, None, True)

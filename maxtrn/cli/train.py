@@ -24,9 +24,10 @@ def run(arguments: argparse.Namespace) -> int:
     if result.interrupted:
         return EXIT_STOPPED
     train, sample = config.train, None
-    # A model of random ids has no text to show.
+    # A model of random ids, or of an unknown tokenizer's, has no text to show.
     writes_text = trainer.setup.model.module_type.causal and not trainer.corpus.labels
-    if train.sample_tokens and writes_text and any(part.files for part in trainer.corpus.train):
+    largest = [file.footer.largest_id for part in trainer.corpus.train for file in part.files]
+    if train.sample_tokens and writes_text and any(token < trainer.corpus.tokenizer.size for token in largest):
         is_chat = any(file.footer.templated for file in trainer.corpus.files)
         prompt = [{"role": "user", "content": train.sample_prompt}] if is_chat else train.sample_prompt
         sample = "\n" * is_chat + trainer.generate(prompt, train.sample_tokens, seed=config.run.seed)

@@ -69,13 +69,15 @@ class PackedRows:
         is_start = np.zeros(length + 1, bool)
         is_start[starts] = True
         places = np.arange(length, dtype=np.int32)
+        # Where one token both ends a document and opens the next, it is learnt as the end.
+        ends = (ids[1:] == self.tokenizer.eos) & (ids[:-1] != self.tokenizer.eos)
         restarts = np.zeros(length, bool) if self.attend_across_documents else is_start[:-1]
         return {
             "tokens": ids[:-1],
             "targets": ids[1:],
             "segments": np.where(places < len(read) - 1, restarts.cumsum(dtype=np.int32), -1),
             "positions": places - np.maximum.accumulate(places * restarts),
-            "weights": ((places < len(read) - 1) & ~is_start[1:]) * np.float32(self.weight),
+            "weights": ((places < len(read) - 1) & (~is_start[1:] | ends)) * np.float32(self.weight),
             "target_bytes": self._token_bytes.take(ids[1:], mode="clip"),
         }
 

@@ -16,7 +16,7 @@ from maxtrn.config.presets import Shape, check_length
 from maxtrn.config.schema import SECTIONS, Config, DataConfig
 from maxtrn.data.corpus import Input, find_inputs, read_parts
 from maxtrn.data.sources import memory_source
-from maxtrn.data.tokenizer import Tokenizer
+from maxtrn.data.tokenizer import ByteTokenizer, Tokenizer
 from maxtrn.errors import InputError
 from maxtrn.hardware import runtime
 from maxtrn.interop.opening import Name, open_model, reopen
@@ -134,7 +134,10 @@ class Model:
         else:
             inputs = [Input("data", 1.0, [memory_source(data, "data", config)])]
         check_length(self.shape, config.seq_len, "The length of a row")
-        tokenizer = self._text_tokenizer().with_mask() if name == "mlm" else self._text_tokenizer()
+        # Token files need no tokenizer, and a checkpoint from Megatron has none.
+        is_ids = name == "lm" and all(source.stored() is not None for part in inputs for source in part.sources)
+        tokenizer = self.tokenizer or (ByteTokenizer() if is_ids else self._text_tokenizer())
+        tokenizer = tokenizer.with_mask() if name == "mlm" else tokenizer
         parts = read_parts(inputs, tokenizer, self.shape.vocab_size, config, name, self.shape.labels)
         tokens = _EVAL_TOKENS
         if name == "lm" and OBJECTIVES.is_built_in(name):
