@@ -114,6 +114,11 @@ def test_a_long_pair_loses_the_end_of_its_longer_text(capsys):
     assert "Cut 1 example short" in capsys.readouterr().err
 
 
+def test_columns_that_are_not_read_are_named(capsys):
+    examples(rows=[{"question": "Why?", "sentence": "So.", "label": label} for label in "ab"])
+    assert "'sentence', 'label' were read, and not 'question'" in capsys.readouterr().err
+
+
 def test_the_held_out_examples_are_of_every_class_and_not_trained_on():
     table = sample_path("finetune/banking77.csv")
     corpus = prepare(resolve(maxtrn.load_config("base", [*CLASSIFY, f"data.train={table}", "data.holdout=0.2"])))

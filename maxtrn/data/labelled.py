@@ -19,6 +19,7 @@ from maxtrn.data.token_file import Footer, Run, TokenFile
 from maxtrn.data.tokenizer import Tokenizer
 from maxtrn.errors import InputError, listing
 from maxtrn.files import fingerprint
+from maxtrn.logs import log
 
 MAX_CLASSES = 2**16
 _USUAL_COLUMNS = {
@@ -70,6 +71,15 @@ def _labelled(source: Source, config: DataConfig, notes: Footer) -> Iterator[tup
             notes.blank_rows += 1
 
 
+def _say_columns(source: Source, config: DataConfig) -> None:
+    """A pair's other text may have a name that is not a usual one, as QNLI's `question` has."""
+    for row in itertools.islice(source.rows(config.text_field or _USUAL_COLUMNS["text_field"]), 1):
+        places = [row.place(getattr(config, key) or usual, f"data.{key}") for key, usual in _USUAL_COLUMNS.items()]
+        read = [row.names[place] for place in places if place is not None]
+        if unread := [name for name in row.names if name not in read and str(name).strip()]:
+            log.info(f"Of {source.name}, {listing(read)} were read, and not {listing(unread, 8)}")
+
+
 def _tokenise(source: Source, tokenizer: Tokenizer, config: DataConfig, notes: Footer) -> Iterator[Run]:
     inner, most = tokenizer.library(), config.seq_len * _CHARS_A_TOKEN
     inner.post_processor, inner.encode_special_tokens = tokenizer.framing.post_processor, True
@@ -88,6 +98,7 @@ def _tokenise(source: Source, tokenizer: Tokenizer, config: DataConfig, notes: F
             raise InputError(f"{source.name} has over {MAX_CLASSES:,} classes. Set data.label_field to another column.")
         yield Run.of(stored)
     notes.labels = list(numbers)
+    _say_columns(source, config)
 
 
 def cached_examples(source: Source, tokenizer: Tokenizer, config: DataConfig, announce: str | None) -> TokenFile:
