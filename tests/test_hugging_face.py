@@ -21,7 +21,9 @@ from helpers import ROOT, assert_same, cli, python, refused, snapshot, tiny
 from maxtrn.checkpoint import store
 from maxtrn.config.presets import Shape
 from maxtrn.interop import shards
+from maxtrn.interop.configs import write_config
 from maxtrn.interop.opening import open_model
+from maxtrn.models.llama import LLAMA
 
 slow = pytest.mark.slow
 QUERY = "model.layers.1.self_attn.q_proj.weight"
@@ -246,6 +248,13 @@ def test_an_export_that_fails_leaves_nothing_and_overwrites_nothing(folder, tmp_
 def test_a_model_that_transformers_cannot_hold_is_not_written(settings, words, tmp_path, capsys):
     save_run(tmp_path / "run", Shape.of({"layers": 1, "width": 8, "vocab_size": 258, **settings}))
     assert words in refused(capsys, "convert", tmp_path / "run", tmp_path / "out")
+
+
+def test_settings_that_leave_the_model_as_it_is_do_not_stop_an_export():
+    sizes, idle = {"vocab_size": 258}, {"zero_init": True, "ngram_rows": 7, "window_pattern": "L"}
+    assert write_config(Shape.of(sizes | idle), LLAMA) == write_config(Shape.of(sizes), LLAMA)
+    with pytest.raises(maxtrn.InputError, match=r"model\.ngrams=2, model\.ngram_rows=7"):
+        write_config(Shape.of(sizes | idle | {"ngrams": 2}), LLAMA)
 
 
 def test_a_checkpoint_is_cut_by_layer_into_few_chunks_and_read_across_them(tmp_path, monkeypatch):

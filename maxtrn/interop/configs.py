@@ -177,7 +177,9 @@ def write_config(shape: Shape, form: Architecture) -> dict[str, Any]:
 
 
 def _check_same(shape: Shape, read: Shape, form: Architecture) -> None:
-    idle = {"name", "init_from", "init_std", "options", "max_positions"}
+    idle = {"name", "init_from", "init_std", "zero_init", "options", "max_positions"}
+    idle |= set() if shape.ngrams > 1 else {"ngram_rows"}
+    idle |= set() if shape.sliding_window else {"window_pattern"}
     idle |= set() if shape.experts else {"experts_per_token"}
     idle |= set() if shape.rotary_fraction else {"rope_theta"}
     idle |= set() if shape.rope_scaling.get("factor") else {"rope_scaling"}

@@ -29,7 +29,7 @@ class HuggingFaceModel(ModelSource):
     def __init__(self, folder: Path, hub_name: str | None = None) -> None:
         self._folder, self._hub_name, self.name = folder, hub_name, hub_name or str(folder)
         if not (folder / "config.json").exists():
-            raise InputError(f"{self.name} has no config.json. Give a whole model.")
+            raise InputError(f"{self.name} has no config.json. Give a whole model, or a PEFT adapter with no {SINGLE}.")
         self.location = hub_name or str(folder.absolute())
         self._config = config = read_object(folder / "config.json")
         try:
