@@ -254,6 +254,7 @@ def test_an_edit_to_the_recipe_cannot_change_later_trials(trained, capsys, fault
     assert (status, len(trained)) == (2, 2) and "changed during the sweep" in err
 
 
+@pytest.mark.slow
 def test_a_search_closes_in_and_resumes_as_if_unbroken(trained, capsys):
     search = "optimizer.lr=1e-6:100:log"
     swept(capsys, search, "--trials=14", "run.dir=whole")
@@ -328,6 +329,25 @@ def test_a_run_that_ends_with_ruined_weights_has_diverged(tmp_path, loss, tokens
     (tmp_path / "summary.json").write_text(json.dumps({"val_loss": loss, "val_bpb": loss}))
     (tmp_path / "metrics.jsonl").write_text(json.dumps({"step": 1, "val_tokens": tokens}))
     assert runs._finished(tmp_path)[0] == status
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "cause"),
+    [
+        ("error: The weights are no longer finite, so the run stopped at step 9. Lower it.", "diverged", "step 9."),
+        ("error: Out of memory.\n  Use less.\n", "crashed", "Out of memory. Use less."),
+        ('Traceback (most recent call last):\n  File "a.py"\nKeyError: 3\nA note.\n', "crashed", "KeyError: 3"),
+    ],
+)
+def test_a_failure_is_named_by_the_end_of_its_output(ending, status, cause):
+    got = runs._failed(1, f"warning: Skipped step 8: its loss or gradients were not finite.\n{ending}")
+    assert got[0] == status and got[1].endswith(cause)
+
+
+def test_a_budget_recipe_keeps_picking_what_is_not_varied(trained, capsys):
+    ledger = swept(capsys, "optimizer.lr=0.1,0.01", "train.budget_seconds=5,10", recipe="budget")
+    assert column(ledger, "status") == ["done"] * 4
+    assert {*trained[0]} == {"train.sample_tokens", "optimizer.lr", "train.budget_seconds", "run.seed"}
 
 
 def test_the_commit_is_that_of_the_recipes_repository(faulty):

@@ -74,7 +74,7 @@ def _failed(status: int, output: str) -> Outcome:
         hint = ", which is how the system ends a process when memory runs out" * (status == -signal.SIGKILL)
         return CRASHED, f"Ended by signal {-status} ({signal.strsignal(-status)}){hint}.", {}
     _, found, message = f"\n{output}".rpartition("\nerror: ")
-    if found and "not finite" in message:
+    if found and "finite, so the run stopped" in message:
         return DIVERGED, message.partition(". ")[0] + ".", {}
     if found:
         return REFUSED if status == InputError.exit_status else CRASHED, " ".join(message.split())[:500], {}
