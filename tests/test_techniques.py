@@ -57,10 +57,11 @@ def in_pytorch(weights, ids):
         turn = torch.polar(torch.ones(1), torch.arange(10.0)[:, None, None] * 1e4 ** -(torch.arange(5) / 5))
         return torch.cat(torch.view_as_real(torch.complex(x[..., :5], x[..., 5:]) * turn).unbind(-1), -1)
 
-    x, hashed = weights["embedding.table"][ids], ids % 22
+    hashed, found = ids % 22, []
     for back in (1, 2):
         hashed = (hashed * 389 + functional.pad(ids + 1, (back, 0))[:, :-back]) % 22
-        x = x + weights[f"ngrams.tables.{back - 1}.table"][hashed]
+        found.append(weights[f"ngrams.tables.{back - 1}.table"][hashed])
+    x = weights["embedding.table"][ids] + torch.cat(found, -1) @ weights["ngrams.up.kernel"]
     x = first = norm(x, weights["embedding_norm.scale"])
     behind = torch.arange(10)[:, None] - torch.arange(10)
     for layer, (window, table) in enumerate([(10, 1), (3, 0), (10, 1)]):

@@ -4,10 +4,15 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from maxtrn.layers.linear import Embedding
+from maxtrn.layers.linear import Embedding, Linear
 
-# A prime, and small enough for up to 2 ** 15 rows to stay exact where integers pass through fp32.
+# A prime, and small: the hashes of a table of up to 2 ** 15 rows stay below 2 ** 24, and any stay within 32 bits.
 _MULTIPLIER = 389
+
+
+def row_width(width: int) -> int:
+    """For the same cost, many narrow rows do better than few wide ones."""
+    return max(16, width // 8)
 
 
 class NGrams(nnx.Module):
@@ -18,7 +23,9 @@ class NGrams(nnx.Module):
 
     def __init__(self, longest: int, rows: int, width: int, *, rngs: nnx.Rngs) -> None:
         self.rows = rows
-        self.tables = nnx.List([Embedding(rows, width, rngs=rngs, std=0.0) for _ in range(1, longest)])
+        narrow = row_width(width)
+        self.tables = nnx.List([Embedding(rows, narrow, rngs=rngs, std=0.0) for _ in range(1, longest)])
+        self.up = Linear(narrow * (longest - 1), width, (None, "embed"), rngs=rngs, std=narrow**-0.5)
 
     def hashes(self, tokens: jax.Array, positions: jax.Array) -> list[jax.Array]:
         """For each table, the row of each of `tokens` `[batch, length]`. None looks back past position 0."""
@@ -29,5 +36,5 @@ class NGrams(nnx.Module):
         return found[1:]
 
     def __call__(self, hashes: list[jax.Array]) -> jax.Array:
-        first, *others = (table(rows) for table, rows in zip(self.tables, hashes, strict=True))
-        return sum(others, first)
+        """What to add to the embeddings, `[batch, length, width]`."""
+        return self.up(jnp.concatenate([table(rows) for table, rows in zip(self.tables, hashes, strict=True)], -1))

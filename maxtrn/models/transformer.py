@@ -27,6 +27,7 @@ from maxtrn.layers import (
     probe,
     report,
 )
+from maxtrn.layers.ngrams import row_width
 from maxtrn.models.base import LanguageModel, whole_rows, written
 from maxtrn.parallel.ordering import balance, in_balanced_order, unbalance
 
@@ -247,8 +248,8 @@ class Transformer(LanguageModel):
         # Looking up an embedding is no product. Attention counts in full, masked half too, as is usual.
         rows = shape.token_types + (0 if shape.rotary_fraction else shape.max_positions)
         rows += 0 if shape.tie_embeddings and not shape.labels else shape.vocab_size
-        rows += (shape.ngrams - 1) * shape.ngram_rows
         idle = shape.value_embeddings * shape.vocab_size * shape.kv_heads * shape.head_dim
+        idle += (shape.ngrams - 1) * shape.ngram_rows * row_width(shape.width)
         idle += shape.layers * max(0, shape.experts - shape.experts_per_token) * 3 * shape.width * shape.mlp_width
         windows = {"S": min(seq_len, shape.sliding_window or seq_len), "L": seq_len}
         seen = sum(windows[letter] for letter in (shape.window_pattern * shape.layers)[-shape.layers :])

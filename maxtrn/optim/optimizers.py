@@ -9,7 +9,7 @@ import optax
 from maxtrn.config.schema import OptimizerConfig
 from maxtrn.models.definition import ParameterInfo
 from maxtrn.optim.averaging import averaging
-from maxtrn.optim.orthogonal import NEWTON_SCHULZ, POLAR_EXPRESS, orthogonalised
+from maxtrn.optim.orthogonal import orthogonalised
 from maxtrn.registry import OPTIMIZERS
 
 Parameters = Mapping[str, ParameterInfo]
@@ -60,28 +60,14 @@ def sgd(config: OptimizerConfig, learning_rate: Any, params: Parameters) -> opta
     return _descend(optax.trace(config.momentum), config, learning_rate, params)
 
 
-def muon(
-    config: OptimizerConfig,
-    learning_rate: Any,
-    params: Parameters,
-    *,
-    polar: bool = False,
-    rows: bool = False,
-    turns: int = 5,
-) -> optax.GradientTransformation:
+def muon(config: OptimizerConfig, learning_rate: Any, params: Parameters) -> optax.GradientTransformation:
     """Muon for the hidden matrices, each layer's by itself, and AdamW for tables and vectors.
 
     The orthogonalised update is scaled to AdamW's usual size, so that one rate suits both.
     """
 
     def orthogonalise(updates: Any, _: Any) -> Any:
-        own = {name: update for name, update in updates.items() if rules[name] == "muon"}
-        own = orthogonalised(own, params, POLAR_EXPRESS[-turns:] if polar else NEWTON_SCHULZ[:turns])
-        if rows:
-            own = {
-                name: x * jax.lax.rsqrt(1e-12 + (x * x).mean(-2, keepdims=True) * max(x.shape[-2:]))
-                for name, x in own.items()
-            }
+        own = orthogonalised({name: update for name, update in updates.items() if rules[name] == "muon"}, params)
         return updates | {name: update * 0.2 * max(update.shape[-2:]) ** 0.5 for name, update in own.items()}
 
     # With no turns of its own, optax gives the momentum divided by each matrix's norm.

@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -13,31 +13,22 @@ from maxtrn.kernels.matmul import product
 from maxtrn.models.definition import Arrays, ParameterInfo
 from maxtrn.parallel.layout import Layout, active_layout
 
-# For each turn, (p, q, r) of X <- pX + (qA + rA^2)X, where A = X X^T.
-Turns = Sequence[tuple[float, float, float]]
-NEWTON_SCHULZ: Turns = [(3.4445, -4.7750, 2.0315)] * 5
-# From Amsel, Persson, Musco and Gower, "The Polar Express" (2025), with their margin for bf16.
-POLAR_EXPRESS: Turns = [
-    (8.156555, -22.483293, 15.878770),
-    (4.042930, -2.808917, 0.500018),
-    (3.891668, -2.772484, 0.506065),
-    (3.285754, -2.368129, 0.464490),
-    (2.346541, -1.709783, 0.423236),
-]
+# Five turns of X <- pX + (qA + rA^2)X, where A = X X^T, with Keller Jordan's (p, q, r).
+_TURNS, _P, _Q, _R = 5, 3.4445, -4.7750, 2.0315
 
 
-def _iterate(x: jax.Array, turns: Turns, place: Callable[[jax.Array], jax.Array] = lambda x: x) -> jax.Array:
+def _iterate(x: jax.Array, place: Callable[[jax.Array], jax.Array] = lambda x: x) -> jax.Array:
     """`x` is `[..., short, long]`."""
 
-    def turn(x: jax.Array, weights: jax.Array) -> tuple[jax.Array, None]:
+    def turn(x: jax.Array, _: None) -> tuple[jax.Array, None]:
         gram = product("...ik,...jk->...ij", x, x)
-        factor = weights[1] * gram + weights[2] * product("...ik,...kj->...ij", gram, gram)
-        return place(weights[0] * x + product("...ik,...kj->...ij", factor, x)), None
+        factor = _Q * gram + _R * product("...ik,...kj->...ij", gram, gram)
+        return place(_P * x + product("...ik,...kj->...ij", factor, x)), None
 
-    return jax.lax.scan(turn, place(x), np.array(turns, np.float32))[0]
+    return jax.lax.scan(turn, place(x), length=_TURNS)[0]
 
 
-def orthogonalised(matrices: Arrays, params: Mapping[str, ParameterInfo], turns: Turns) -> Arrays:
+def orthogonalised(matrices: Arrays, params: Mapping[str, ParameterInfo]) -> Arrays:
     """Each of `matrices` `[..., inputs, outputs]`, of norm 1 at most, with its singular values moved to about 1.
 
     Replicas would all do the same work. So matrices that have one shape and are cut alike are stacked, and each
@@ -50,7 +41,7 @@ def orthogonalised(matrices: Arrays, params: Mapping[str, ParameterInfo], turns:
     for name, x in wide.items():
         placed = layout.place_parameter(name, params[name].shape, params[name].axes) if layout else []
         if not layout or layout.mesh.shape["data"] == 1 or any(placed[:-2]):
-            done[name] = _iterate(x, turns)
+            done[name] = _iterate(x)
         else:
             alike[x.shape[-2:], tuple(placed[:-3:-1] if is_tall[name] else placed[-2:])].append(name)
     for (shape, cuts), names in alike.items():
@@ -58,7 +49,7 @@ def orthogonalised(matrices: Arrays, params: Mapping[str, ParameterInfo], turns:
         stack = jnp.concatenate([wide[name].reshape(-1, *shape) for name in names])
         stack = jnp.pad(stack, ((0, -len(stack) % layout.mesh.shape["data"]), (0, 0), (0, 0)))
         place = functools.partial(jax.lax.with_sharding_constraint, shardings=layout.sharding([("data",), *cuts]))
-        stack = jax.lax.with_sharding_constraint(_iterate(stack, turns, place), layout.sharding([(), *cuts]))
+        stack = jax.lax.with_sharding_constraint(_iterate(stack, place), layout.sharding([(), *cuts]))
         ends = np.cumsum([math.prod(wide[name].shape[:-2]) for name in names])
         done |= {
             name: part.reshape(wide[name].shape) for name, part in zip(names, jnp.split(stack, ends), strict=False)
