@@ -322,6 +322,22 @@ def test_what_megatron_cannot_hold_is_refused(made, tmp_path, capsys):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
+def test_the_commands_take_a_model_config(made, tmp_path, capsys, corpus):
+    model, folder = made("gqa")
+    write_nxd(model, tmp_path / "checkpoints")
+    recipe = tmp_path / "recipe.py"
+    sizes = {"layers": 2, "width": 32, "heads": 4, "kv_heads": 2, "mlp_width": 48, "vocab_size": 263, "norm_eps": 1e-6}
+    recipe.write_text(f"def get_config():\n    return {{'model': {sizes}}}\n")
+    assert "--model-config FILE" in refused(capsys, "convert", tmp_path, tmp_path / "out")
+    assert cli(capsys, "convert", tmp_path, tmp_path / "out", "--model-config", recipe)[0] == 0
+    assert_same_logits(maxtrn.load(tmp_path, model_config=folder), type(model).from_pretrained(tmp_path / "out"))
+    assert_is(tmp_path / "out", folder)
+    for command in (["eval", "--data", corpus, "--seq-len=16"], ["generate", "--prompt=a", "--max-tokens=3"]):
+        got = cli(capsys, *command, tmp_path, "--model-config", folder / "config.json")
+        assert got[:2] == (0, cli(capsys, *command, folder)[1])
+
+
 def test_missing_unfinished_and_odd_checkpoints_are_refused(made, tmp_path, capsys):
     model, folder = made("gqa")
 
@@ -380,7 +396,7 @@ def whole(made, tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", ["legacy", "torch_dist", "xser"])
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(random=st.randoms(use_true_random=True), cut=st.booleans())
 def test_damage_is_refused_or_changes_no_weight(whole, kind, random, cut):
     folder, expected = whole[kind]

@@ -44,7 +44,10 @@ def read_config(arguments: argparse.Namespace) -> Config:
 
 def add_model(parser: argparse.ArgumentParser, name: str = "MODEL", more: tuple[str, ...] = ("auto",)) -> None:
     parser.add_argument(
-        "model", metavar=name, help="a run directory, a checkpoint, a Hugging Face folder or a hub name"
+        "model", metavar=name, help="a run, a Hugging Face folder, a hub name, or an NxD or Megatron checkpoint"
+    )
+    parser.add_argument(
+        "--model-config", metavar="FILE", help="for a checkpoint that holds no shape: its config.json, YAML or recipe"
     )
     parser.add_argument("--precision", default="fp32", choices=("fp32", "bf16", *more), help="default: fp32")
     parser.add_argument("--base", metavar="MODEL", help="where an adapter's base is now, if not where it says")
@@ -72,9 +75,8 @@ def read_model(arguments: argparse.Namespace, data_keys: tuple[str, ...] = ()) -
     import_parts(arguments.imports)
     from maxtrn.training.inference import load
 
-    return load(
-        arguments.model, precision=arguments.precision, base=arguments.base, kernels=given["kernels"], **given["mesh"]
-    ), given["data"]
+    options = {name: getattr(arguments, name) for name in ("precision", "base", "model_config")}
+    return load(arguments.model, **options, kernels=given["kernels"], **given["mesh"]), given["data"]
 
 
 def at_least(least: int, kind: type = int) -> Callable[[str], Any]:

@@ -14,7 +14,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--shard-gb", metavar="GB", type=at_least(0, float), default=5.0, help="the size of each file; default: 5"
     )
     add = parser.add_argument
-    add("--model-config", metavar="FILE", help="for a checkpoint that holds no shape: its config.json, YAML or recipe")
     add("--format", default="hf", choices=("hf", "megatron"), help="Hugging Face's (default), or Megatron-LM's legacy")
     add("--tensor", metavar="N", type=at_least(1), default=1, help="for megatron: tensor-parallel ranks; default: 1")
     add("--stage", metavar="N", type=at_least(1), default=1, help="for megatron: pipeline stages; default: 1")

@@ -7,17 +7,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from maxtrn.data.streams import open_text
 from maxtrn.data.tokenizer_files import read_object
 from maxtrn.errors import InputError, listing
 from maxtrn.interop.foreign import ranks, views
 from maxtrn.interop.foreign.nxd import virtual_stages
 from maxtrn.interop.foreign.ranks import Found, Rank, Tensors, whole_number
-from maxtrn.interop.foreign.torch_files import INERT, attributes, damaged, read_torch, reading, stamp
-from maxtrn.interop.foreign.views import View
-from maxtrn.interop.source import Index, Job
+from maxtrn.interop.foreign.torch_files import (
+    INERT,
+    attributes,
+    damaged,
+    deferred,
+    read_size,
+    read_torch,
+    reading,
+    stamp,
+)
+from maxtrn.interop.source import Job
 from maxtrn.pickles import read_pickle
 
 TRACKER, LEGACY_FILE = "latest_checkpointed_iteration.txt", "model_optim_rng.pt"
@@ -105,12 +111,12 @@ def _read_index(path: Path, _: object) -> tuple[Tensors, dict[Path, int], _Place
     stored = {}
     for key, value in metadata["storage_data"].items():
         name, corner = attributes(key)["fqn"], attributes(key).get("offset")
-        stored[name, None if corner is None else _size(corner)] = attributes(value)
+        stored[name, None if corner is None else read_size(corner)] = attributes(value)
     ends: dict[Path, int] = {}
 
     def place(name: str, corner: tuple[int, ...] | None) -> _Place:
         info = stored[name, corner]
-        file, (start, length) = path.with_name(info["relative_path"]), _size((info["offset"], info["length"]))
+        file, (start, length) = path.with_name(info["relative_path"]), read_size((info["offset"], info["length"]))
         ends[file] = max(start + length, ends.get(file, 0))
         return file, (start, start + length)
 
@@ -118,14 +124,16 @@ def _read_index(path: Path, _: object) -> tuple[Tensors, dict[Path, int], _Place
     for name, entry in metadata["state_dict_metadata"].items():
         if re.search(rf"{ranks.NOT_WEIGHTS}|^(chained_\d+\.)?optimizer\.", name) or "chunks" not in attributes(entry):
             continue
-        shape = _size(attributes(entry)["size"])
-        chunks = {_size(one["offsets"]): _size(one["sizes"]) for one in map(attributes, attributes(entry)["chunks"])}
+        shape = read_size(attributes(entry)["size"])
+        chunks = {
+            read_size(one["offsets"]): read_size(one["sizes"]) for one in map(attributes, attributes(entry)["chunks"])
+        }
         is_inside = all(a + b <= c for chunk in chunks.items() for a, b, c in zip(*chunk, shape, strict=True))
         if not is_inside or not 0 < sum(map(math.prod, chunks.values())) == math.prod(shape):
             raise damaged(path, f"its chunks do not make up {name}")
         if any(math.prod(sizes) > stored[name, corner]["length"] for corner, sizes in chunks.items()):
             raise damaged(path, f"a chunk of {name} is larger than its data")
-        pieces = [_chunk(*place(name, corner), sizes) for corner, sizes in chunks.items()]
+        pieces = [deferred(sizes, *place(name, corner)) for corner, sizes in chunks.items()]
         whole = {name: views.mosaic(shape, list(chunks), pieces)}
         for stacked in (r"\blayers\.(?!\d)", r"\.experts\.experts\.(?!\d)"):
             if re.search(stacked, name):
@@ -138,24 +146,3 @@ def _read_index(path: Path, _: object) -> tuple[Tensors, dict[Path, int], _Place
                 }
         tensors |= {key.replace(".experts.experts.", ".experts."): [view] for key, view in whole.items()}
     return tensors, ends, place(_COMMON, None) if (_COMMON, None) in stored else None
-
-
-def _size(size: Any) -> tuple[int, ...]:
-    """A `torch.Size`."""
-    numbers = tuple(size if isinstance(size, tuple | list) else size.arguments[0])
-    if not all(type(number) is int and 0 <= number < 2**48 for number in numbers):
-        raise ValueError("a size is no count")
-    return numbers
-
-
-def _chunk(file: Path, span: tuple[int, int], shape: tuple[int, ...]) -> View:
-    def read(index: Index) -> np.ndarray:
-        view = read_torch(file, span)
-        if not isinstance(view, View):
-            raise InputError(f"{file} holds a weight that is not floating-point. Use a model not quantised.")
-        # It may have been saved without the axes of the layer and the expert.
-        if (1,) * (added := len(shape) - len(view.shape)) + view.shape != shape:
-            raise damaged(file, "a chunk has not the shape that .metadata gives it")
-        return view.read(index[added:])[(None,) * added]
-
-    return View(shape, read)

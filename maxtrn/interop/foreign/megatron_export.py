@@ -12,7 +12,7 @@ from maxtrn.errors import InputError
 from maxtrn.files import write_text
 from maxtrn.interop.foreign.megatron import LEGACY_FILE, TRACKER
 from maxtrn.interop.foreign.megatron_args import write_args
-from maxtrn.interop.foreign.torch_files import Named, Pending, write_torch
+from maxtrn.interop.foreign.torch_writing import Named, Pending, write_torch
 from maxtrn.interop.shards import DTYPES
 from maxtrn.interop.source import ModelSource
 from maxtrn.models.transformer import Transformer

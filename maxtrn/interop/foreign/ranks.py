@@ -2,14 +2,15 @@
 
 import dataclasses
 import itertools
+import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from maxtrn.errors import InputError, listing
 from maxtrn.interop.foreign import views
-from maxtrn.interop.foreign.torch_files import attributes, damaged, read_torch
+from maxtrn.interop.foreign.torch_files import attributes, damaged, deferred, read_size, read_torch, reading
 from maxtrn.interop.foreign.views import View
 from maxtrn.interop.source import Job
 from maxtrn.pickles import StandIn
@@ -68,12 +69,12 @@ def lightning_job(content: Any, name: str) -> Job | None:
 
 def read_state(path: Path, state: Any, only: str = "") -> dict[str, View]:
     """The weights in `state`, from the file `path`, whose names match `only`. xser keeps each in a file of its own."""
-    found = {}
+    found, referenced = {}, _referenced(path)
     for name, value in _leaves(path, state, "", set()):
         if re.search(NOT_WEIGHTS, name) or not re.search(only, name) or value is None:
             continue
-        if (file := tensor_file(path, value)) is not None:
-            value = read_torch(file)
+        if isinstance(value, StandIn) and value.name.endswith(".TensorReference"):
+            value = referenced(value)
         if not isinstance(value, View) or not 0 < len(value.shape) < 4 or not all(value.shape):
             kind = f" but a {value:.40}" if isinstance(value, str) else ""
             raise InputError(f"{path}: {listing([name])} is no floating-point weight{kind}. Use a model not quantised.")
@@ -81,12 +82,20 @@ def read_state(path: Path, state: Any, only: str = "") -> dict[str, View]:
     return found
 
 
-def tensor_file(path: Path, value: Any) -> Path | None:
-    if not (isinstance(value, StandIn) and value.name.endswith(".TensorReference")):
-        return None
-    if (number := whole_number(attributes(value).get("tid"))) is None:
-        raise damaged(path, "a tensor has no number")
-    return Path(f"{path}.tensors", f"tensor_{number}.pt")
+def _referenced(path: Path) -> Callable[[StandIn], Any]:
+    """A function that gives the tensor of each of xser's references in the file `path`."""
+    folder, listed = Path(f"{path}.tensors"), Path(f"{path}.info.pt")
+    present = set(os.listdir(folder)) if folder.is_dir() else set()
+    info = attributes(read_torch(listed)) if present and listed.exists() else {}
+
+    def tensor(reference: StandIn) -> Any:
+        with reading(path):
+            (number,) = read_size([attributes(reference)["tid"]])
+            shape = attributes(info.get(number, reference)).get("shape")
+            file = folder / f"tensor_{number}.pt"
+            return deferred(read_size(shape), file) if shape is not None and file.name in present else read_torch(file)
+
+    return tensor
 
 
 def _leaves(path: Path, state: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""What `torch.save` writes, without torch: a zip of one pickle, and of each tensor's bytes as they are."""
+"""Reading what `torch.save` writes, without torch: a zip of one pickle, and of each tensor's bytes as they are."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ from maxtrn.interop.foreign.views import View
 from maxtrn.interop.source import Index
 from maxtrn.pickles import StandIn, read_pickle
 
-_STORAGES = {
+STORAGES = {
     "torch.FloatStorage": np.dtype("<f4"),
     "torch.DoubleStorage": np.dtype("<f8"),
     "torch.HalfStorage": np.dtype("<f2"),
@@ -79,7 +79,8 @@ class _Record:
 
     def mapped(self) -> np.ndarray:
         # Anew for each read, so that the pages do not pile up in this process.
-        return np.memmap(self.path, np.uint8, "r", self.start, (self.size,))
+        with self.path.open("rb") as file:
+            return np.memmap(file, np.uint8, "r", self.start, (self.size,))
 
     def count(self, size: int) -> None:
         """The checksum covers all of it, so only a process that has read half of it anyway checks that."""
@@ -102,7 +103,7 @@ class _Storage(NamedTuple):
 
 def _tensor(storage: _Storage, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any) -> Any:
     """A `View`, or for what cannot be a weight, its kind."""
-    if (dtype := _STORAGES.get(storage.kind)) is None:
+    if (dtype := STORAGES.get(storage.kind)) is None:
         return storage.kind
     record, size = storage.record, dtype.itemsize
     if len(shape) != len(strides) or not all(type(n) is int and n >= 0 for n in (offset, *shape, *strides)):
@@ -186,8 +187,10 @@ def _read(path: Path, span: tuple[int, int] | None, _: object) -> Any:
             return _Record(path, start, info.file_size, info.CRC)
 
         def content(name: str) -> bytes:
-            record(name).count(record(name).size)
-            return record(name).mapped().tobytes()
+            entry = record(name)
+            entry.count(entry.size)
+            file.seek(entry.start - file.start)
+            return file.read(entry.size)
 
         if "byteorder" in entries and content("byteorder") != b"little":
             raise InputError(f"{path} was written by a big-endian machine. Load it with PyTorch and save it again.")
@@ -207,52 +210,24 @@ def attributes(value: Any) -> Mapping[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-class Pending(NamedTuple):
-    """A tensor to write, which is made when its turn comes."""
-
-    shape: tuple[int, ...]
-    make: Callable[[], np.ndarray]
-
-
-class Named(NamedTuple):
-    """A Python object by its name or, with `state`, an instance of it that has those attributes."""
-
-    name: str
-    state: dict[str, Any] | None = None
+def read_size(size: Any) -> tuple[int, ...]:
+    """A `torch.Size`."""
+    numbers = tuple(size if isinstance(size, tuple | list) else size.arguments[0])
+    if not all(type(number) is int and 0 <= number < 2**48 for number in numbers):
+        raise ValueError("a size is no count")
+    return numbers
 
 
-def write_torch(path: Path, content: Any, dtype: np.dtype) -> None:
-    """Write plain values, dictionaries, `Named`s and `Pending`s for `torch.load`, holding one tensor at a time."""
-    storage, tensors = next(Named(name) for name, kind in _STORAGES.items() if kind == dtype), []
+def deferred(shape: tuple[int, ...], path: Path, span: tuple[int, int] | None = None) -> View:
+    """The one tensor in a file, whose shape an index gives. A large model has thousands, so it is opened when read."""
 
-    def group(*values: Any) -> bytes:
-        return pickle.MARK + b"".join(map(emit, values))
+    def read(index: Index) -> np.ndarray:
+        view = read_torch(path, span)
+        if not isinstance(view, View):
+            raise InputError(f"{path} holds a weight that is not floating-point. Use a model not quantised.")
+        # It may have been saved without the axes of the layer and the expert.
+        if (1,) * (added := len(shape) - len(view.shape)) + view.shape != shape:
+            raise damaged(path, "a tensor has not the shape that the checkpoint's index gives it")
+        return view.read(index[added:])[(None,) * added]
 
-    def emit(value: Any) -> bytes:
-        if isinstance(value, Pending):
-            tensors.append(value)
-            key = group("storage", storage, str(len(tensors) - 1), "cpu", math.prod(value.shape))
-            strides = tuple(math.prod(value.shape[axis + 1 :]) for axis in range(len(value.shape)))
-            hooks = emit(Named("collections.OrderedDict")) + pickle.EMPTY_TUPLE + pickle.REDUCE
-            arguments = key + pickle.TUPLE + pickle.BINPERSID + b"".join(map(emit, (0, value.shape, strides, False)))
-            call = emit(Named("torch._utils._rebuild_tensor_v2"))
-            return call + pickle.MARK + arguments + hooks + pickle.TUPLE + pickle.REDUCE
-        if isinstance(value, Named):
-            named = pickle.GLOBAL + "{0}\n{2}\n".format(*value.name.rpartition(".")).encode()
-            if value.state is None:
-                return named
-            return named + pickle.EMPTY_TUPLE + pickle.NEWOBJ + emit(value.state) + pickle.BUILD
-        if isinstance(value, dict):
-            return pickle.EMPTY_DICT + group(*(part for item in value.items() for part in item)) + pickle.SETITEMS
-        return pickle.dumps(value, 2)[2:-1]
-
-    with path.open("wb") as file:
-        with zipfile.ZipFile(file, "w") as archive:
-            archive.writestr("archive/data.pkl", pickle.PROTO + b"\x02" + emit(content) + pickle.STOP)
-            archive.writestr("archive/byteorder", "little")
-            for number, tensor in enumerate(tensors):
-                values = np.ascontiguousarray(tensor.make(), dtype)
-                archive.writestr(f"archive/data/{number}", values.reshape(-1).view(np.uint8).data)
-            archive.writestr("archive/version", "3\n")
-        file.flush()
-        os.fsync(file.fileno())
+    return View(shape, read)
