@@ -247,6 +247,7 @@ def write_adapter(model, folder, with_base, tp=4, copies=2, gathered=False):
     return write_nxd(model, folder, tp=tp, copies=copies, edit=edit), changes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"with_base": True}, {}, {"tp": 2, "copies": 1, "gathered": True}], ids=str)
 def test_nxd_adapters(made, tmp_path, options):
     from safetensors.numpy import load_file
@@ -269,6 +270,7 @@ def test_an_adapter_that_lacks_something_is_refused(made, tmp_path, capsys):
     assert "merge_sharded_lora" in refused(capsys, "convert", tag, tmp_path / "out", "--base", folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -310,6 +312,7 @@ def test_export_to_megatron_is_what_megatron_wrote(tmp_path, capsys):
     assert {key: getattr(ours[0]["args"], key) for key in same} == same
 
 
+@pytest.mark.slow
 def test_what_megatron_cannot_hold_is_refused(made, tmp_path, capsys):
     for name, flag, cause in (
         ("llama3.1", "--tensor=1", "rope_scaling"),
