@@ -38,7 +38,9 @@ class Sweep:
     """Making one checks the request, and writes nothing."""
 
     def __init__(self, request: Request) -> None:
-        self._request, self._recipe = request, find_recipe(request.config)
+        # Whether a file is of a kind that `maxtrn train` reads is for the vetting to say.
+        path = Path(request.config).expanduser()
+        self._request, self._recipe = request, path if path.is_file() else find_recipe(request.config)
         self._recipe_seen = self._recipe.read_bytes()
         space = Space.parse(request.overrides)
         listed = space.axes.get("run.seed", [])
