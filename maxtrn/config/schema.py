@@ -19,7 +19,8 @@ PAIRED = ("dpo", "orpo")  # The objectives that read preference pairs.
 TUNING = ("sft", *PAIRED)  # Those that read prompts and replies.
 PICKABLE = (  # What `train.pick` may name.
     *(f"model.{size}" for size in ("layers", "width", "heads", "kv_heads", "head_dim", "mlp_width", "ngram_rows")),
-    *("data.batch_size", "optimizer.lr"),
+    *("model.ngrams", "model.dropout", "model.embedding_dropout"),
+    *("data.batch_size", "optimizer.lr", "optimizer.weight_decay"),
 )
 ROW_FIELDS = ("messages", "system", "prompt", "context", "completion", "chosen", "rejected", "tools")
 
@@ -91,7 +92,12 @@ class ModelConfig:
         0, "Tables by token that are added to attention's values. The layers take them in turn.", FIXED, least=0
     )
     ngrams: int = setting(
-        1, "Also embed a hash of the last 2 tokens, of the last 3, and so on up to this many.", FIXED, least=1, below=9
+        1,
+        "Also embed a hash of the last 2 tokens, of the last 3, and so on up to this many.",
+        FIXED,
+        least=1,
+        below=9,
+        awaits_pick=True,
     )
     ngram_rows: int | None = setting(None, "Rows of each of those tables. Unset: 4096.", FIXED, least=2, below=2**22)
     logit_cap: float = setting(0.0, "Logits become `cap * tanh(logit / cap)`. 0: no cap.", FIXED, least=0)
@@ -267,7 +273,9 @@ class OptimizerConfig:
     embedding_lr_scale: float = setting(1.0, "Multiplies the rate of the tables that are looked up.", LEARNING, least=0)
     head_lr_scale: float = setting(1.0, "Multiplies the rate of an untied output head.", LEARNING, least=0)
     vector_lr_scale: float = setting(1.0, "Multiplies the rate of norms, biases and scalars.", LEARNING, least=0)
-    weight_decay: float = setting(0.1, "Decoupled decay of matrices; norms and biases have none.", LEARNING, least=0)
+    weight_decay: float = setting(
+        0.1, "Decoupled decay of matrices; norms and biases have none.", LEARNING, least=0, awaits_pick=True
+    )
     beta1: float = setting(0.9, "Decay of Adam's mean.", LEARNING, least=0, below=1)
     beta2: float = setting(0.95, "Decay of Adam's variance.", LEARNING, least=0, below=1)
     eps: float = setting(1e-8, "Added to Adam's denominator.", LEARNING, above=0)
