@@ -258,6 +258,7 @@ GOOD = {"instruction": "Hi", "input": "x", "output": "Yo"}
         ({"input": "x", "output": "Yo"}, "no 'instruction' field"),
         ({"instruction": "Hi", "output": None}, "'output' is empty"),
         ({"instruction": "Hi", "output": " "}, "the reply in 'output' is empty"),
+        ({"instruction": "Hi", "output": "", "answer": "4"}, "the reply in 'output' is empty"),
         ({"instruction": "", "output": "Yo"}, "'instruction' is empty"),
         ({"text": "Hi"}, "no 'instruction' field"),
         ({"other": "Hi"}, "no 'instruction' field"),

@@ -8,10 +8,10 @@ from maxtrn.data.turns import BadRow, Message, holds_turns, parsed, plain, read_
 from maxtrn.errors import InputError, listing
 
 Layout = dict[str, tuple[str, ...]]  # For some of `ROW_FIELDS`, their usual names in order of preference.
-_MESSAGES = {"messages": ("messages", "conversations", "conversation")}
-_PROMPT = {"prompt": ("prompt", "instruction", "question", "query")}
-_COMPLETION = {"completion": ("completion", "response", "output", "answer")}
-_PAIR = {"chosen": ("chosen",), "rejected": ("rejected",)}
+_MESSAGES: Layout = {"messages": ("messages", "conversations", "conversation")}
+_PROMPT: Layout = {"prompt": ("prompt", "instruction", "question", "query")}
+_COMPLETION: Layout = {"completion": ("completion", "response", "output", "answer")}
+_PAIR: Layout = {"chosen": ("chosen",), "rejected": ("rejected",)}
 _OPTIONAL = {"system": ("system", "system_prompt"), "context": ("context", "input"), "tools": ("tools", "functions")}
 # A row has the first layout whose fields it fills.
 _PLAIN: list[Layout] = [_PROMPT | _PAIR, _MESSAGES | _PAIR, _MESSAGES, _PROMPT | _COMPLETION]
@@ -105,7 +105,7 @@ class Reader:
         # Joined data sets have nulls in each other's columns, which a CSV file has as blanks.
         cells = [(name, cell) for name, cell in zip(row.names, map(plain, row.values), strict=True) if cell is not None]
         filled, written = tuple(name for name, _ in cells), tuple(name for name, cell in cells if cell != "")
-        begins = {key: (name,) for key, name in self._first.items() if key not in _OPTIONAL}
+        begins: Layout = {key: (name,) for key, name in self._first.items() if key not in _OPTIONAL}
         if begins:
             lesser = [*(one for one in self._lesser if one.keys() > begins.keys()), begins]
         elif _found(_PROMPT, row.names, row.where):
@@ -114,7 +114,8 @@ class Reader:
             lesser = [one for one in self._lesser if len(_found(one, row.names, row.where)) == len(one)][:1]
         tries = [*((one, written) for one in self._plain), *((one, filled) for one in self._plain + lesser)]
         for layout, names in tries:
-            if len(found := _found(layout, names, row.where)) == len(layout):
+            if len(_found(layout, names, row.where)) == len(layout):
+                found = _found(layout, filled, row.where)  # No other column stands in for a blank one.
                 others = tuple(name for name in filled if name not in found.values())
                 optional = _found(self._optional, others, row.where)
                 return found | {key: name for key, name in optional.items() if key != "context" or "prompt" in found}
