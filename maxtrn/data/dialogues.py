@@ -12,7 +12,11 @@ _MESSAGES: Layout = {"messages": ("messages", "conversations", "conversation")}
 _PROMPT: Layout = {"prompt": ("prompt", "instruction", "question", "query")}
 _COMPLETION: Layout = {"completion": ("completion", "response", "output", "answer")}
 _PAIR: Layout = {"chosen": ("chosen",), "rejected": ("rejected",)}
-_OPTIONAL = {"system": ("system", "system_prompt"), "context": ("context", "input"), "tools": ("tools", "functions")}
+_OPTIONAL: Layout = {
+    "system": ("system", "system_prompt"),
+    "context": ("context", "input"),
+    "tools": ("tools", "functions"),
+}
 # A row has the first layout whose fields it fills.
 _PLAIN: list[Layout] = [_PROMPT | _PAIR, _MESSAGES | _PAIR, _MESSAGES, _PROMPT | _COMPLETION]
 # A row of those that had lost a field would pass for one of these, so they are taken only where a file begins so.
@@ -41,7 +45,7 @@ class Reader:
 
     def __init__(self, fields: Mapping[str, str], pairs: bool) -> None:
         self._pairs, named = pairs, {key: (column,) for key, column in fields.items()}
-        self._optional = {key: named.get(key, names) for key, names in _OPTIONAL.items()}
+        self._optional: Layout = {key: named.get(key, names) for key, names in _OPTIONAL.items()}
 
         def suited(layouts: list[Layout]) -> list[Layout]:
             wanted = named.keys() - _OPTIONAL.keys() | ({"chosen"} if pairs else set())
