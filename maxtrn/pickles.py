@@ -91,7 +91,7 @@ class _Unpickler(pickle._Unpickler):
     dispatch[pickle.BUILD[0]], dispatch[pickle.BYTEARRAY8[0]] = _build, _bytearray
 
 
-def _bounded(make_tuple: Callable[[Any], None]) -> Callable[[Any], None]:
+def _bounded(make_tuple: Callable[[Any], None]) -> Any:
     def load(unpickler: _Unpickler) -> None:
         make_tuple(unpickler)
         found = unpickler.stack[-1:]

@@ -4,6 +4,7 @@ import argparse
 import functools
 import io
 import os
+import pickle
 import random
 import shutil
 import signal
@@ -416,6 +417,20 @@ def test_damage_is_refused_or_changes_no_weight(whole, kind, random, cut):
         assert str(folder) in str(error)
     finally:
         path.write_bytes(content)
+
+
+def test_chunks_that_overlap_or_share_a_place_are_refused(tmp_path):
+    index = copy_of("torch_dist", tmp_path / "copy") / "iter_0000001/.metadata"
+    overlapping, sharing = (dcp.FileSystemReader(index.parent).read_metadata() for _ in range(2))
+    first, second = overlapping.state_dict_metadata["embedding.word_embeddings.weight"].chunks
+    second.offsets = torch.Size([first.sizes[0] - 1, 0])
+    first, second = list(sharing.storage_data)[:2]
+    sharing.storage_data[first] = sharing.storage_data[second]
+    for metadata, cause in ((overlapping, "do not make up embedding"), (sharing, "one place")):
+        index.unlink()
+        index.write_bytes(pickle.dumps(metadata))
+        with pytest.raises(InputError, match=cause):
+            open_model(index.parent)
 
 
 _SHAPE = ("model.width=32", "model.mlp_width=48", "model.vocab_size=263", "model.norm_eps=1e-6")

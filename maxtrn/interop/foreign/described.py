@@ -39,7 +39,8 @@ def of_file(name: str | os.PathLike[str]) -> Described:
     is_ours = path.suffix.lower() in ("", ".py")
     config = resolve(load_config(name, [] if is_ours else ["--config.model.init_from=None"]))
     config = config.replace("model", max_positions=max(config.model.max_positions or 0, config.data.seq_len))
-    data, tokenizer = config.data, None
+    data = config.data
+    tokenizer: Tokenizer | None = None
     if Path(data.tokenizer).expanduser().exists():
         tokenizer = read_tokenizer(data.tokenizer, data.tokenizer_pattern)
     elif data.tokenizer == "bytes" and is_ours:

@@ -112,6 +112,8 @@ def _read_index(path: Path, _: object) -> tuple[Tensors, dict[Path, int], _Place
     for key, value in metadata["storage_data"].items():
         name, corner = attributes(key)["fqn"], attributes(key).get("offset")
         stored[name, None if corner is None else read_size(corner)] = attributes(value)
+    if len({(info["relative_path"], info["offset"]) for info in stored.values()}) < len(stored):
+        raise damaged(path, "two chunks are in one place")
     ends: dict[Path, int] = {}
 
     def place(name: str, corner: tuple[int, ...] | None) -> _Place:
@@ -128,8 +130,7 @@ def _read_index(path: Path, _: object) -> tuple[Tensors, dict[Path, int], _Place
         chunks = {
             read_size(one["offsets"]): read_size(one["sizes"]) for one in map(attributes, attributes(entry)["chunks"])
         }
-        is_inside = all(a + b <= c for chunk in chunks.items() for a, b, c in zip(*chunk, shape, strict=True))
-        if not is_inside or not 0 < sum(map(math.prod, chunks.values())) == math.prod(shape):
+        if len(shape) > 5 or not all(shape) or not views.is_tiled(shape, chunks):
             raise damaged(path, f"its chunks do not make up {name}")
         if any(math.prod(sizes) > stored[name, corner]["length"] for corner, sizes in chunks.items()):
             raise damaged(path, f"a chunk of {name} is larger than its data")

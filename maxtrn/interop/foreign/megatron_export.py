@@ -108,7 +108,9 @@ class _Shard:
         if shape.experts:
             yield "mlp.router.weight", _transposed(self._part(f"{block}.mlp.router", at))
         fused = [f"{block}.mlp.{name}" for name in ("gate", "up")[shape.activation != "swiglu" :]]
-        experts = {f"mlp.experts.local_experts.{expert}": (layer, expert) for expert in range(shape.experts)}
+        experts: dict[str, tuple[int, ...]] = {
+            f"mlp.experts.local_experts.{expert}": (layer, expert) for expert in range(shape.experts)
+        }
         for theirs, place in (experts or {"mlp": at}).items():
             yield from self._linear(f"{theirs}.linear_fc1", fused, place, -1)
             yield from self._linear(f"{theirs}.linear_fc2", [f"{block}.mlp.down"], place, -2)

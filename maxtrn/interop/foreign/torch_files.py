@@ -203,7 +203,7 @@ def _read(path: Path, span: tuple[int, int] | None, _: object) -> Any:
         )
 
 
-def attributes(value: Any) -> Mapping[str, Any]:
+def attributes(value: Any) -> Mapping[Any, Any]:
     """Those of an object that was pickled, or the items of a dictionary. Anything else has none."""
     if isinstance(value, StandIn) and isinstance(value.state, dict) and not len(value):
         return value.state

@@ -1,6 +1,8 @@
 """Tensors that are joined, cut and reordered without being read. Reading a part reads no more than holds it."""
 
-from collections.abc import Callable, Sequence
+import collections
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +26,7 @@ def mosaic(shape: Sequence[int], corners: Sequence[Sequence[int]], pieces: Seque
     def read(index: Index) -> np.ndarray:
         first, last = np.array([(cut.start, cut.stop) for cut in index]).T
         lows, highs = np.maximum(starts, first), np.minimum(stops, last)
-        touched, result = np.flatnonzero((lows < highs).all(1)), None
+        touched, result = np.flatnonzero((lows < highs).all(1)).tolist(), None
         for at in touched:
             part = pieces[at].read(tuple(map(slice, lows[at] - starts[at], highs[at] - starts[at])))
             if len(touched) == 1:
@@ -38,6 +40,15 @@ def mosaic(shape: Sequence[int], corners: Sequence[Sequence[int]], pieces: Seque
         return result
 
     return View(tuple(shape), read)
+
+
+def is_tiled(shape: Sequence[int], sizes: Mapping[tuple[int, ...], Sequence[int]]) -> bool:
+    """Whether boxes of those `sizes`, by corner, cover `shape` once. Their signed corners then cancel its own."""
+    total: collections.Counter[tuple[int, ...]] = collections.Counter()
+    for sign, corner, size in [(-1, (0,) * len(shape), shape), *((1, *box) for box in sizes.items())]:
+        for far in itertools.product((0, 1), repeat=len(shape)):
+            total[tuple(a + b * c for a, b, c in zip(corner, size, far, strict=True))] += sign * (-1) ** sum(far)
+    return not any(total.values())
 
 
 def joined(pieces: Sequence[View], axis: int) -> View:
