@@ -85,6 +85,14 @@ def test_megatrons_own_checkpoints_give_its_logits(sample):
     assert snapshot(folder) == before
 
 
+def test_megatrons_arguments_may_come_as_json(tmp_path):
+    folder = copy_of("legacy", tmp_path / "copy")
+    for path in folder.rglob("*.pt"):
+        torch.save({"model": torch.load(path, weights_only=False)["model"]}, path)
+    source = assert_is(folder, sample_path("megatron/torch_dist"), model_config=folder / "model.json")
+    assert source.shape == open_model(sample_path("megatron/torch_dist")).shape
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [

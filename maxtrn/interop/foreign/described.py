@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from maxtrn.config.checking import resolve
+from maxtrn.config.fields import check_value
 from maxtrn.config.loading import load_config
-from maxtrn.config.schema import Config, LoraConfig
+from maxtrn.config.schema import FIELDS, Config, LoraConfig
 from maxtrn.data.tokenizer import ByteTokenizer, Tokenizer
 from maxtrn.data.tokenizer_files import read_object, read_tokenizer
 from maxtrn.errors import InputError
 from maxtrn.interop import configs
+from maxtrn.interop.foreign import megatron_args
 from maxtrn.logs import log
 
 
@@ -30,7 +32,7 @@ def of_recipe(config: Config) -> Described:
 
 
 def of_file(name: str | os.PathLike[str]) -> Described:
-    """A Hugging Face `config.json` or its folder, or any CONFIG."""
+    """A Hugging Face `config.json` or its folder, Megatron-LM's arguments as JSON, or any CONFIG."""
     path = Path(name).expanduser()
     path = path / "config.json" if path.is_dir() else path
     if path.suffix.lower() == ".json":
@@ -55,7 +57,11 @@ def _of_json(path: Path) -> Described:
         raise InputError(f"The model's config, {path}, does not exist. Give a config.json, a YAML or a recipe.")
     config = read_object(path)
     try:
-        settings = configs.read_config(config)
+        if "model_type" not in config and megatron_args.has_shape(config):
+            size = check_value("vocab_size", FIELDS["model.vocab_size"], config.get("vocab_size"))
+            settings = {**megatron_args.read_args(config), "vocab_size": size}
+        else:
+            settings = configs.read_config(config)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     ids = {key: config[key] for key in configs.TOKEN_KEYS if config.get(key) is not None}
