@@ -8,7 +8,7 @@ from maxtrn.files import to_json
 _DATA_KEYS = (
     *("text_field", "pair_field", "label_field", "format", "encoding"),
     *("cache_dir", "micro_batch_size", "attend_across_documents", "mask_rate"),
-    *("fields", "chat_template", "skip_bad_rows"),
+    *("fields", "chat_template", "prompt_template", "skip_bad_rows"),
 )
 
 

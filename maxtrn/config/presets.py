@@ -146,6 +146,8 @@ def fill_sizes(model: ModelConfig) -> ModelConfig:
         )
     if sizes["experts"] and (sizes["activation"] != "swiglu" or sizes["mlp_bias"]):
         raise InputError("Experts are SwiGLU with no biases. Set model.activation=swiglu and model.mlp_bias=false.")
+    if sizes["experts"] and model.mlp_dropout:
+        raise InputError("Experts have no dropout. Set model.mlp_dropout=0.")
     if len(set(sizes["labels"])) != len(sizes["labels"]) or len(sizes["labels"]) == 1:
         raise InputError(f"model.labels must name two classes or more, each once, not {listing(sizes['labels'])}.")
     if not model.window_pattern or set(model.window_pattern) - set("SL"):

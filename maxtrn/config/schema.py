@@ -108,6 +108,7 @@ class ModelConfig:
     attention_dropout: float | None = setting(
         None, "Dropout of attention's weights. Above 0, training uses no attention kernel.", LEARNING, least=0, below=1
     )
+    mlp_dropout: float = setting(0.0, "Dropout of a dense MLP's hidden units.", LEARNING, least=0, below=1)
     embedding_dropout: float | None = setting(
         None, "Dropout before the first block. Unset: `dropout`.", LEARNING, least=0, below=1
     )
@@ -165,6 +166,12 @@ class DataConfig:
     chat_template: PathName = setting(
         "auto", "`auto`: the tokenizer's, else a default. `none`: plain strings take none. Or a Jinja file.", BY_CONTENT
     )
+    prompt_template: str | None = setting(
+        None, "Jinja text that makes a plain prompt from `prompt`, `context`, `system` and `row`.", BY_CONTENT
+    )
+    max_examples: int | None = setting(
+        None, "Take only the first N dialogues, pairs or labelled texts of each input.", BY_CONTENT, least=1
+    )
     skip_bad_rows: bool = setting(
         False, "Count and leave out dialogues that have a fault, and do not stop.", BY_CONTENT
     )
@@ -205,6 +212,7 @@ class DataConfig:
         None, "The count of rows consumed at which it gets there.", FIXED, least=1, below=2**53
     )
     attend_across_documents: bool = setting(False, "Let documents packed in one row attend to each other.", FIXED)
+    learn_document_starts: bool = setting(False, "Also predict a document's first token, from the one before.", FIXED)
     workers: int = setting(1, "Threads that build batches.", least=1)
     prefetch: int = setting(4, "Batches kept ready.", least=1)
     options: Options = setting({}, "Keyword arguments for a registered source.", BY_CONTENT)

@@ -73,6 +73,20 @@ def render_chat(
         raise InputError(f"The chat template failed on these messages: {str(error)[:300]}") from None
 
 
+def render_prompt(template: str, **values: Any) -> str:
+    """`data.prompt_template`, filled in. Unlike a chat's, it keeps its white space, and may name only what there is."""
+    try:
+        return _compiled_prompt(template).render(**values)
+    except Exception as error:
+        raise InputError(f"data.prompt_template failed: {str(error)[:300]}") from None
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled_prompt(template: str) -> jinja2.Template:
+    options: dict[str, Any] = {"keep_trailing_newline": True, "undefined": jinja2.StrictUndefined}
+    return jinja2.sandbox.ImmutableSandboxedEnvironment(**options).from_string(template)
+
+
 def chat_ids(tokenizer: Tokenizer, messages: Messages, **options: Any) -> list[int]:
     """The ids of `render_chat`. The template has put in whatever BOS there is to be."""
     text = check_text(Piece(render_chat(tokenizer, messages, **options), "The chat"))

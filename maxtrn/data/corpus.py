@@ -224,6 +224,8 @@ def prepare(
     train = read_parts(inputs[0], tokenizer, vocab_size, data, objective, labels)
     labels = train[0].stream.labels if objective == "classify" else ()
     valid = read_parts(inputs[1], tokenizer, vocab_size, data, objective, labels)
+    if data.max_examples:
+        train, valid = ([_first(part, data.max_examples) for part in parts] for parts in (train, valid))
     has_own = bool(valid)
     for index, part in enumerate(train):
         head, tail = divide(part.name, part.stream, part.files, data, ends, validates=not has_own)
@@ -232,6 +234,12 @@ def prepare(
     if any(file.footer.templated for part in train for file in part.files):
         tokenizer = Chat(tokenizer, data.chat_template).tokenizer()
     return Corpus(tokenizer, vocab_size, train, valid, labels)
+
+
+def _first(part: Part, count: int) -> Part:
+    if not isinstance(part.stream, Examples):
+        raise InputError("data.max_examples is for dialogues, pairs and labelled texts, not running text. Unset it.")
+    return dataclasses.replace(part, stream=dataclasses.replace(part.stream, chosen=part.stream.chosen[:count]))
 
 
 def prepare_shard(config: Config, index: int, count: int, *, tokenizer: Tokenizer | None = None) -> list[TokenFile]:

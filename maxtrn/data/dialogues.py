@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from maxtrn.data.chat import render_prompt
 from maxtrn.data.records import Row
 from maxtrn.data.turns import BadRow, Message, holds_turns, parsed, plain, read_tools, read_turns, text_of
 from maxtrn.errors import InputError, listing
@@ -43,7 +44,8 @@ class Dialogue(NamedTuple):
 class Reader:
     """Reads the rows of one input. `fields` maps some of `ROW_FIELDS` to its columns."""
 
-    def __init__(self, fields: Mapping[str, str], pairs: bool) -> None:
+    def __init__(self, fields: Mapping[str, str], pairs: bool, template: str | None = None) -> None:
+        self._template = template
         self._pairs, named = pairs, {key: (column,) for key, column in fields.items()}
         self._optional: Layout = {key: named.get(key, names) for key, names in _OPTIONAL.items()}
 
@@ -141,6 +143,21 @@ class Reader:
         texts = [text_of(cells.get(part), repr(columns.get(part)), row.where) for part in ("prompt", "context")]
         if not (request := "\n\n".join(text for text in texts if text.strip())):
             raise BadRow(row.where, "an empty field", f"{columns[key]!r} is empty")
+        if self._template:
+            parts = {
+                "prompt": texts[0],
+                "context": texts[1],
+                "system": text_of(cells.get("system"), "'system'", row.where),
+            }
+            try:
+                request = render_prompt(
+                    self._template, **parts, row=dict(zip(row.names, map(plain, row.values), strict=True))
+                )
+            except InputError as error:
+                raise BadRow(
+                    row.where, "fields that the template lacks", str(error), "Correct the row or the template"
+                ) from None
+            return [{"role": "user", "content": request}], "raw"
         history = _history(_cell(row, "history"), row.where)
         is_instruction = history or str(columns[key]).strip().lower() == "instruction"
         return [*history, {"role": "user", "content": request}], "chat" if is_instruction else "strings"

@@ -24,7 +24,9 @@ def rows_of(part: Part, tokenizer: Tokenizer, config: DataConfig, weight: float 
         return ReplyRows(part.stream, tokenizer, config.seq_len, config.pack, weight)
     if isinstance(part.stream, Examples):
         return ExampleRows(part.stream, config.seq_len, weight)
-    return PackedRows(part, tokenizer, config.seq_len, config.attend_across_documents, weight)
+    return PackedRows(
+        part, tokenizer, config.seq_len, config.attend_across_documents, weight, config.learn_document_starts
+    )
 
 
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples fall evenly between 0 and 1, however few there are.

@@ -31,6 +31,7 @@ class PackedRows:
     seq_len: int
     attend_across_documents: bool = False
     weight: float = 1.0
+    learns_starts: bool = False  # A document's first token has a weight too.
 
     @functools.cached_property
     def _token_bytes(self) -> np.ndarray:
@@ -77,7 +78,8 @@ class PackedRows:
             "targets": ids[1:],
             "segments": np.where(places < len(read) - 1, restarts.cumsum(dtype=np.int32), -1),
             "positions": places - np.maximum.accumulate(places * restarts),
-            "weights": ((places < len(read) - 1) & (~is_start[1:] | ends)) * np.float32(self.weight),
+            "weights": ((places < len(read) - 1) & (~is_start[1:] | ends | self.learns_starts))
+            * np.float32(self.weight),
             "target_bytes": self._token_bytes.take(ids[1:], mode="clip"),
         }
 

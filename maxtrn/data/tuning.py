@@ -52,7 +52,7 @@ def _fitted(sides: list[Marked], room: int) -> list[Marked]:
 
 
 def _tokenise(source: Source, chat: Chat, config: DataConfig, pairs: bool, notes: Footer) -> Iterator[Run]:
-    reader, stored, untemplated = Reader(config.fields, pairs), [], 0
+    reader, stored, untemplated = Reader(config.fields, pairs, config.prompt_template), [], 0
     for row, dialogue in _dialogues(source, reader, config, notes):
         try:
             whole, is_templated = chat.encode(dialogue, config.seq_len)
@@ -93,7 +93,8 @@ def as_text(source: Source, config: DataConfig, objective: str) -> Source:
     """`source`, whose documents are its turns, for a BPE to be trained on."""
 
     def read() -> Iterator[Piece]:
-        for _, dialogue in _dialogues(source, Reader(config.fields, objective in PAIRED), config, Footer()):
+        reader = Reader(config.fields, objective in PAIRED, config.prompt_template)
+        for _, dialogue in _dialogues(source, reader, config, Footer()):
             turns = (turn for part in (dialogue.prompt, *dialogue.endings) for turn in part)
             yield from (Piece(turn["content"], dialogue.where) for turn in turns)
 
@@ -102,6 +103,7 @@ def as_text(source: Source, config: DataConfig, objective: str) -> Source:
 
 def _identify(source: Source, config: DataConfig) -> str:
     digest = hashlib.sha256(f"{source.identify() if source.path else ''}{sorted(config.fields.items())}".encode())
+    digest.update((config.prompt_template or "").encode(errors="surrogatepass"))
     for row in () if source.path else source.rows(None):
         digest.update(ascii((row.names, plain(list(row.values)))).encode())
     return digest.hexdigest()

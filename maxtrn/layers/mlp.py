@@ -10,6 +10,7 @@ from maxtrn.errors import InputError
 from maxtrn.kernels import compute
 from maxtrn.kernels.mlp import swiglu
 from maxtrn.kernels.remat import kept
+from maxtrn.layers.dropout import Dropout
 from maxtrn.layers.linear import Linear, project
 from maxtrn.parallel.layout import constrain
 
@@ -26,19 +27,31 @@ class MLP(nnx.Module):
     """`down(activation(up(x)))` over `[batch, length, width]`; for `swiglu`, as `SwiGLU` but with any biases."""
 
     def __init__(
-        self, width: int, hidden: int, activation: str, *, rngs: nnx.Rngs, std: float, out_std: float, bias: bool
+        self,
+        width: int,
+        hidden: int,
+        activation: str,
+        *,
+        rngs: nnx.Rngs,
+        std: float,
+        out_std: float,
+        bias: bool,
+        dropout: float = 0.0,
     ) -> None:
         widen = functools.partial(Linear, width, hidden, ("embed", "mlp"), rngs=rngs, std=std, bias=bias)
         self.activation = activation
         self.gate = widen() if activation == "swiglu" else None
         self.up = widen()
         self.down = Linear(hidden, width, ("mlp", "embed"), rngs=rngs, std=out_std, bias=bias)
+        self.dropout = Dropout(dropout, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return _feed_forward(x, self.activation, self.gate, self.up, self.down)
+        return _feed_forward(x, self.activation, self.gate, self.up, lambda hidden: self.down(self.dropout(hidden)))
 
 
-def _feed_forward(x: jax.Array, activation: str, gate: Linear | None, up: Linear, down: Linear) -> jax.Array:
+def _feed_forward(
+    x: jax.Array, activation: str, gate: Linear | None, up: Linear, down: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
     x, activate = constrain(x, "batch", "seq", "embed"), ACTIVATIONS[activation]
     if gate is None:
         hidden = activate(kept(up(x), "mlp"))

@@ -75,10 +75,17 @@ class Block(nnx.Module):
             self.mlp = MixtureOfExperts(
                 shape.width, shape.mlp_width, *routing, scales_lone_gate=family.scales_lone_gate, **initial
             )
-        elif shape.activation == "swiglu" and not shape.mlp_bias:
+        elif shape.activation == "swiglu" and not (shape.mlp_bias or shape.mlp_dropout):
             self.mlp = SwiGLU(shape.width, shape.mlp_width, **initial)
         else:
-            self.mlp = MLP(shape.width, shape.mlp_width, shape.activation, bias=shape.mlp_bias, **initial)
+            self.mlp = MLP(
+                shape.width,
+                shape.mlp_width,
+                shape.activation,
+                bias=shape.mlp_bias,
+                dropout=shape.mlp_dropout,
+                **initial,
+            )
         self.dropout = Dropout(shape.dropout, rngs=rngs)
         self.mix = parameter(jnp.array([1.0, 0.1]), (None,)) if shape.residual_scalars else None
 
