@@ -114,7 +114,14 @@ OBJECTIVES = Registry(
 )
 OPTIMIZERS = Registry("optimizer", "optim.optimizers", adamw=":adamw", muon=":muon", sgd=":sgd")
 SCHEDULES = Registry(
-    "schedule", "optim.schedules", cosine=":cosine", linear=":linear", constant=":constant", wsd=":wsd"
+    "schedule",
+    "optim.schedules",
+    cosine=":cosine",
+    linear=":linear",
+    constant=":constant",
+    wsd=":wsd",
+    polynomial=":polynomial",
+    inverse_sqrt=":inverse_sqrt",
 )
 # For each operation, its back ends from the least preferred to the most.
 KERNELS = {

@@ -5,7 +5,7 @@ import math
 import os
 from pathlib import Path
 
-from maxtrn.cli.arguments import add_overrides, at_least, printable, read_config
+from maxtrn.cli.arguments import add_overrides, at_least, printable, read_config, read_nodes
 from maxtrn.config.layouts import check_layout
 from maxtrn.errors import InputError
 from maxtrn.files import to_json
@@ -16,10 +16,14 @@ _MOST_DEVICES = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", nargs="?", help="a recipe; default: a tiny model on all devices")
+    parser.add_argument(
+        "config", metavar="CONFIG", nargs="?", help="a recipe or YAML; default: a tiny model on all devices"
+    )
     add_overrides(parser, "as in mesh.tensor=8")
     parser.add_argument("--hardware", metavar="NAME", help=f"default: the devices here. {', '.join(MACHINES)}")
-    parser.add_argument("--nodes", metavar="N", type=at_least(1), help="with --hardware; default: 1")
+    parser.add_argument(
+        "--nodes", metavar="N", type=at_least(1), help="with --hardware; default: a YAML's own count, else 1"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -28,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("--nodes needs --hardware. To check a real cluster, run this in each of its processes.")
     machine, nodes = (
         arguments.hardware and as_configured(find_machine(arguments.hardware), os.environ),
-        arguments.nodes or 1,
+        read_nodes(arguments),
     )
     if machine and machine.devices * nodes > _MOST_DEVICES:
         raise InputError(

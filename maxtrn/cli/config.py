@@ -4,10 +4,10 @@ import argparse
 import json
 from pathlib import Path
 
-from maxtrn.cli.arguments import add_overrides, read_config
+from maxtrn.cli.arguments import add_overrides, read_config, write_new
 from maxtrn.config.loading import packaged_recipes, recipe_summary
 from maxtrn.errors import InputError, suggest
-from maxtrn.files import make_folder, to_json
+from maxtrn.files import to_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,10 +41,5 @@ def _copy(name: str, output: Path) -> None:
     recipes, stem = packaged_recipes(), name.removeprefix("configs/").removesuffix(".py")
     if stem not in recipes:
         raise InputError(f"There is no recipe {name!r}. {suggest(stem, recipes)}")
-    make_folder(output.parent, "--output")
-    try:
-        with output.open("xb") as file:
-            file.write(recipes[stem].read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot write {output}: {error.strerror}. Choose another --output.") from None
+    write_new(output, recipes[stem].read_bytes())
     print(output)

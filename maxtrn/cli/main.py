@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from maxtrn.cli import job
-from maxtrn.cli.arguments import rewrite
+from maxtrn.cli.arguments import parse
 from maxtrn.errors import EXIT_STOPPED, InputError, MaxtrnError, is_out_of_memory, suggest
 from maxtrn.version import __version__
 
@@ -55,7 +55,7 @@ def _dispatch(argv: list[str]) -> int:
     verb = importlib.import_module(f"maxtrn.cli.{module}")
     parser = _Parser(prog=f"maxtrn {argv[0]}", description=purpose, allow_abbrev=False)
     verb.add_arguments(parser)
-    return verb.run(parser.parse_intermixed_args(rewrite(argv[1:]))) or 0
+    return verb.run(parse(parser, argv[1:])) or 0
 
 
 def _failure(error: Exception) -> str:

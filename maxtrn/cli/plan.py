@@ -2,7 +2,7 @@
 
 import argparse
 
-from maxtrn.cli.arguments import add_config, at_least, read_config
+from maxtrn.cli.arguments import add_config, at_least, read_config, read_nodes
 from maxtrn.config.layouts import check_layout
 from maxtrn.errors import InputError
 from maxtrn.files import to_json
@@ -11,12 +11,13 @@ from maxtrn.logs import log
 
 _MOST_DEVICES, _MOST_COMPILED = 2**20, 4096
 _RANKED = 10
+_NO_FIT = "No remat or micro-batch fits on this mesh. --search tries the other meshes."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument("--hardware", metavar="NAME", required=True, help=", ".join(MACHINES))
-    parser.add_argument("--nodes", metavar="N", type=at_least(1), default=1, help="default: 1")
+    parser.add_argument("--nodes", metavar="N", type=at_least(1), help="default: a YAML's own count, else 1")
     parser.add_argument("--search", action="store_true", help="rank the mesh, remat and micro-batch choices that fit")
     parser.add_argument("--compile", action="store_true", help="also compile the step for that many virtual devices")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config, machine = read_config(arguments), find_machine(arguments.hardware)
+    arguments.nodes = read_nodes(arguments)
     devices, most = machine.devices * arguments.nodes, _MOST_COMPILED if arguments.compile else _MOST_DEVICES
     if devices > most:
         raise InputError(f"That is {devices:,} devices, and the limit is {most:,}. Lower --nodes.")
@@ -36,6 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     runtime.stay_on_cpu(devices if arguments.compile else 1)
     from maxtrn.planning import tables
+    from maxtrn.planning.fitting import overrides_to_fit
     from maxtrn.planning.plan import Plan, search
 
     plans = (
@@ -43,6 +46,9 @@ def run(arguments: argparse.Namespace) -> None:
     )
     best = plans[0]
     facts, text = best.to_dict(), [tables.plan_text(best)]
+    if not (best.fits or arguments.search):
+        facts["overrides_to_fit"] = changes = overrides_to_fit(best)
+        text.append(f"To fit on this mesh, add: {' '.join(changes)}" if changes else _NO_FIT)
     if arguments.compile:
         from maxtrn.training.rehearsal import Rehearsal
 

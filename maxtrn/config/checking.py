@@ -1,6 +1,8 @@
 """From editable settings to a checked `Config`."""
 
 import difflib
+import functools
+import os
 import pkgutil
 import re
 from collections.abc import Mapping
@@ -14,9 +16,11 @@ from maxtrn.config.layouts import given_sizes, replicas
 from maxtrn.config.presets import check_length, fill_sizes
 from maxtrn.config.schema import FIELDS, PICKABLE, ROW_FIELDS, SECTIONS, TUNING, Config
 from maxtrn.errors import InputError, suggest
+from maxtrn.logs import log
 from maxtrn.registry import KERNELS
 
 MIN_BPE_SIZE = 259  # The 256 bytes, two special tokens and one merge.
+_warn_once = functools.cache(log.warning)  # A config is checked several times on its way to a run.
 
 
 def unknown_key(key: str) -> InputError:
@@ -73,10 +77,24 @@ def resolve(settings: Config | ConfigDict | Mapping[str, Any]) -> Config:
         rows = data.batch_size * replicas(given_sizes(config.mesh)) * (data.micro_batch_size or 1) * data.ramp_stages
         config = config.replace("data", batch_size=rows * (config.mesh.microbatches or 1))
     if config.model.init_from:
-        # By name, since a model's files are read in a later tier.
-        config = pkgutil.resolve_name("maxtrn.interop.starting:with_shape")(config)
+        config = _with_shape(config)
     config = config.replace("model", **vars(fill_sizes(config.model)))
     _check_together(config)
+    return config
+
+
+def _with_shape(config: Config) -> Config:
+    """With the shape of `model.init_from`, unless that is absent and may wait."""
+    name = str(config.model.init_from)
+    may_wait = config.run.defer_init and not os.path.exists(os.path.expanduser(name))
+    if not may_wait or re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):  # The Hub may have it.
+        try:
+            # By name, since a model's files are read in a later tier.
+            return pkgutil.resolve_name("maxtrn.interop.starting:with_shape")(config)
+        except InputError:
+            if not may_wait:
+                raise
+    _warn_once(f"model.init_from={name} is not on this machine. Training will need it; the shape is the config's.")
     return config
 
 

@@ -134,4 +134,6 @@ def _data_spec(value: Any) -> DataSpec:
         raise ValueError
     if all(isinstance(item, list | tuple) for item in value):
         return tuple((_convert(PathName, path), _convert(float, weight)) for path, weight in value)
+    if len(value) % 2 == 0 and all(isinstance(item, numbers.Real) for item in value[::2]):  # As Megatron lists a mix.
+        return _data_spec(list(zip(value[1::2], value[::2], strict=True)))
     return _convert(Names, value)

@@ -2,21 +2,28 @@
 
 import ast
 import dataclasses
+import functools
 import os
 import re
 import traceback
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ml_collections import ConfigDict, FieldReference
 
 import maxtrn
 from maxtrn.config.checking import flatten, resolve, unknown_key
+from maxtrn.config.dialects import is_foreign
 from maxtrn.config.fields import Options, kind_of
 from maxtrn.config.imports import located, run_file
 from maxtrn.config.overrides import apply_overrides, assign
 from maxtrn.config.schema import FIELDS, SECTIONS
 from maxtrn.errors import InputError, suggest
+from maxtrn.logs import log
+
+if TYPE_CHECKING:
+    from maxtrn.config.dialects.translation import Translation
 
 
 def default_config() -> ConfigDict:
@@ -37,12 +44,40 @@ def default_config() -> ConfigDict:
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> ConfigDict:
     """Run the recipe at `path` and apply `overrides`, such as `["train.steps=200"]`.
 
+    `path` may also be a YAML of NxD Training, NeMo or Primus, and `overrides` then that tool's own too.
     The result is checked, and can still be edited before a `Trainer` takes it.
     """
-    config = _run_recipe(find_recipe(os.fspath(path)))
-    apply_overrides(config, [overrides] if isinstance(overrides, str) else overrides)
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    if is_foreign(path):
+        translation, config = load_foreign(path, overrides)
+        _tell_once(translation.tool, str(path), *translation.notes)
+    else:
+        config = _run_recipe(find_recipe(os.fspath(path)))
+        apply_overrides(config, overrides)
     resolve(config)
     return config
+
+
+def load_foreign(path: str | os.PathLike[str], overrides: Iterable[str]) -> tuple["Translation", ConfigDict]:
+    """Another tool's YAML: what became of its keys, and the settings, which are yet to be checked together."""
+    from maxtrn.config.dialects.translation import translate
+
+    translation, config = translate(Path(path).expanduser(), overrides), default_config()
+    for key, value in translation.settings.items():
+        try:
+            assign(config, key, value)
+        except InputError as error:
+            theirs = [entry.key for entry in translation.entries if f"{key}=" in entry.detail]
+            raise InputError(f"{path}: {error} It comes from {' and '.join(theirs) or 'the file'}.") from None
+    apply_overrides(config, translation.ours)
+    return translation, config
+
+
+@functools.cache
+def _tell_once(tool: str, path: str, *notes: str) -> None:
+    log.info(f"Reading {path} as a config of {tool}. `maxtrn migrate` says what becomes of each key.")
+    for note in notes:
+        log.warning(note)
 
 
 def packaged_recipes() -> dict[str, Path]:
@@ -62,7 +97,9 @@ def find_recipe(name: str) -> Path:
     path = Path(name).expanduser()
     if path.is_file():
         if path.suffix.lower() != ".py":
-            raise InputError(f"{path} is not a Python file. A config is a .py file that defines get_config().")
+            raise InputError(
+                f"{path} is not a Python file. A config is a .py file with get_config(), or another tool's .yaml."
+            )
         return path
     recipes = packaged_recipes()
     if path.parent not in (Path(), Path("configs")):

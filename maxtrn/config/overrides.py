@@ -2,7 +2,8 @@
 
 import ast
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -30,6 +31,30 @@ def shorten(arguments: Iterable[str]) -> list[str]:
                 argument = argument if value is None else f"{argument}={value}"
         short.append(argument)
     return short
+
+
+def gather_flags(arguments: Sequence[str]) -> list[str]:
+    """`arguments` with each `--flag`, ours or Megatron's, joined to its values as `--flag=VALUE`.
+
+    A flag with no value is true, and several values have spaces between them.
+    """
+    gathered, rest = [], list(arguments)
+    while rest:
+        argument = rest.pop(0)
+        if argument.startswith(("--config.", "--noconfig.")):
+            is_whole = "=" in shorten([argument])[0]
+            argument = "--config." + shorten([argument, *([] if is_whole or not rest else [rest.pop(0)])])[0]
+        elif argument.startswith("--") and "=" not in argument:
+            count = next((at for at, word in enumerate(rest) if re.match(r"--|[+~]*[\w.]+=", word)), len(rest))
+            argument, rest = f"{argument}={' '.join(rest[:count]) if count else 'true'}", rest[count:]
+        gathered.append(argument)
+    return gathered
+
+
+def is_setting(key: str) -> bool:
+    """Whether `key` is ours to override: a setting, or one entry of a mapping."""
+    parent = key.rpartition(".")[0]
+    return key in FIELDS or (parent in FIELDS and FIELDS[parent].type == Options)
 
 
 def apply_overrides(config: ConfigDict, overrides: Iterable[str]) -> None:

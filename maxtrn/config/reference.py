@@ -16,7 +16,8 @@ _INTRO = """\
 A config is a Python file whose `get_config()` edits and returns `maxtrn.default_config()`.
 `maxtrn config list` names the packaged recipes, `config copy NAME --output FILE` copies one, and
 `config show CONFIG [overrides] [--json]` prints what a run would use. A path such as `configs/base.py` that is not in
-the working directory means the packaged recipe of that name.
+the working directory means the packaged recipe of that name. A YAML of NxD Training, NeMo or Primus is
+[a config too](migrating.md).
 
 `--config.optimizer.lr=3e-4` and `optimizer.lr=3e-4` are the same override. `None` unsets a key. Lists and mappings are
 JSON or Python literals; `model.options.depth=2` sets one entry of a mapping.

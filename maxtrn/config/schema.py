@@ -32,6 +32,9 @@ class RunConfig:
     dir: PathName = setting("runs/default", "Folder for checkpoints, metrics and the log.")
     seed: int = setting(0, "Seed of the initial weights and the data order.", FIXED, least=0, below=2**32)
     imports: Names = setting((), "Python files or modules to import first, for the parts they register.")
+    defer_init: bool = setting(
+        False, "Until training starts, `model.init_from` may be absent, and the recipe's shape stands in for it."
+    )
     compile_cache: bool = setting(True, "Keep compiled programs on disk, so that the next start is quicker.")
     peak_tflops: float | None = setting(
         None, "Peak TFLOP/s of one device, for MFU. Unset: from the chip table, which has no CPUs.", above=0
@@ -139,7 +142,7 @@ class DataConfig:
 
     train: DataSpec = setting(
         "stdlib",
-        "A file, folder, glob, registered source or `synthetic`; a list of them; or a `{path: weight}` mix.",
+        "A file, folder, glob, registered source or `synthetic`; a list; a `{path: weight}` mix; or Megatron's blend.",
         BY_CONTENT,
     )
     valid: DataSpec | None = setting(None, "Validation data, in the same forms. Unset: see `holdout`.", BY_CONTENT)
@@ -149,7 +152,12 @@ class DataConfig:
     split: str | None = setting(
         None, "Megatron's shares of `train` to train, validate and test on, as in `969,30,1`.", FIXED
     )
-    holdout_max_tokens: int = setting(262_144, "The most tokens held out of each part of a mix.", FIXED, least=2)
+    holdout_max_tokens: int = setting(
+        262_144,
+        "The most tokens held out of each part of a mix. With `split`, the most that are scored.",
+        FIXED,
+        least=2,
+    )
     format: str = setting(
         "auto",
         "How to read files. `auto` goes by their names.",
@@ -179,7 +187,7 @@ class DataConfig:
     mask_rate: float = setting(0.15, "For `mlm`: the share of the tokens to predict.", LEARNING, above=0, below=1)
     tokenizer: PathName = setting(
         "bytes",
-        "`bytes`, `bpe:SIZE`, a `tokenizer.json` or its folder, a tiktoken rank file, or a hub name.",
+        "`bytes`, `bpe:SIZE`, a `tokenizer.json` or its folder, tiktoken ranks, a `tokenizer.pkl`, or a hub name.",
         BY_CONTENT,
     )
     tokenizer_pattern: str | None = setting(
@@ -260,6 +268,11 @@ class TrainConfig:
     )
     scan_layers: bool | None = setting(None, "Compile one block and loop over it. Unset: on GPUs only.")
     log_every: int = setting(10, "Steps between rows of `metrics.jsonl`. The last step is always logged.", least=1)
+    log_format: str = setting(
+        "maxtrn",
+        "Print each logged step as [that tool](migrating.md#logs) does, for its parsers.",
+        choices=("maxtrn", "megatron", "torchtitan", "maxtext"),
+    )
     eval_every: int = setting(0, "Steps between validations. 0: at the end only.", least=0)
     max_nonfinite_steps: int = setting(5, "This many skipped steps in a row stop the run.", least=1)
     profile_start: int = setting(0, "First step of the JAX profiler's window. 0: no profile.", least=0)
@@ -300,6 +313,15 @@ class OptimizerConfig:
         "cosine", "The rate after warm-up. `wsd` holds it, then decays.", LEARNING, choices=SCHEDULES
     )
     warmup_steps: int = setting(20, "Steps over which the rate climbs to `lr`.", LEARNING, least=0)
+    decay_steps: int | None = setting(
+        None, "The step at which the decay ends, and the rate stays low. Unset: the last.", LEARNING, least=0
+    )
+    schedule_style: str = setting(
+        "maxtrn",
+        "Whose way to [count a schedule's steps](migrating.md#schedules), for the very same rates.",
+        LEARNING,
+        choices=("maxtrn", "megatron", "nemo"),
+    )
     decay_fraction: float = setting(
         0.2, "For `wsd`: the share of the steps after warm-up that decay.", LEARNING, above=0
     )

@@ -1,0 +1,46 @@
+"""`maxtrn migrate`."""
+
+import argparse
+from pathlib import Path
+
+from maxtrn.cli.arguments import add_overrides, printable, write_new
+from maxtrn.config.checking import flatten, resolve
+from maxtrn.config.dialects import report
+from maxtrn.config.loading import default_config, load_foreign
+from maxtrn.errors import InputError
+from maxtrn.files import to_json
+
+_MORE = """more options:
+  --accept KEYS    go on without these unsupported keys, which have commas between them; or all
+  --primus FOLDER  the checkout that has a Primus file's presets; default: $PRIMUS_PATH, the one
+                   that the file lies in, or else maxtrn's own table
+
+train, plan, check and config show take the same file, overrides and two options."""
+_ALWAYS_WRITTEN = ("model.name", "data.seq_len", "data.batch_size", "optimizer.lr", "optimizer.schedule")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.formatter_class, parser.epilog = argparse.RawDescriptionHelpFormatter, _MORE
+    parser.add_argument("config", metavar="FILE", help="a YAML of NxD Training, NeMo or Primus")
+    add_overrides(parser, "the tool's own, as in trainer.max_steps=100 or --train_iters 100; or --config.KEY=VALUE")
+    parser.add_argument("--output", metavar="RECIPE.py", help="the new file; without it, only the account is printed")
+    parser.add_argument("--json", action="store_true", help="print the account as one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.config.endswith(".py"):
+        raise InputError(f"{arguments.config} is Python. Give a YAML of NxD Training, NeMo or Primus.")
+    if arguments.output and not arguments.output.endswith(".py"):
+        raise InputError(f"A recipe is a Python file, so end --output {arguments.output} with .py.")
+    translation, config = load_foreign(arguments.config, arguments.overrides)
+    settings, defaults = flatten(config.to_dict()), flatten(default_config().to_dict())
+    changed = {key: value for key, value in settings.items() if value != defaults[key] or key in _ALWAYS_WRITTEN}
+    # The recipe may be for another machine, so the weights that it starts from are not opened.
+    config.model.init_from = None
+    resolve(config)
+    if arguments.output:
+        write_new(Path(arguments.output).expanduser(), report.recipe(translation, changed).encode())
+    if arguments.json:
+        print(to_json({**report.as_json(translation), "settings": changed, "recipe": arguments.output}, indent=2))
+    else:
+        print(printable(report.account(translation) + (f"\n\nWrote {arguments.output}" if arguments.output else "")))

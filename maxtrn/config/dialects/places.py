@@ -1,0 +1,75 @@
+"""Where a job's data, starting weights and run directory are."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from maxtrn.config.dialects.job import Job, Unresolved
+from maxtrn.errors import InputError
+
+_OWN_FOLDER = "maxtrn"
+
+
+def _weight(word: str) -> float | None:
+    try:
+        return float(word) if math.isfinite(float(word)) else None
+    except ValueError:
+        return None
+
+
+def blend(job: Job, key: str) -> Any:
+    """Megatron's `W1 PREFIX1 W2 PREFIX2` as a mix, and bare prefixes as a list. It may be text or a list."""
+    if isinstance(blank := job.values.get(key), Unresolved) and blank.is_blank:
+        job.values[key] = wanted = f"<give {key}>"
+        if "data.train" not in job.later:
+            job.note(f"{key} is ???. Give it before training.")
+        return job.get(key, str, wanted)
+    value = job.get(key)
+    if isinstance(value, str):
+        value = [value] if Path(value).expanduser().exists() or Path(f"{value}.idx").exists() else value.split()
+    words = [os.path.expandvars(str(word).strip()) for word in (value if isinstance(value, list) else [value])]
+    if not value:
+        return None
+    if len(words) == 1 or _weight(words[0]) is None:
+        return words[0] if len(words) == 1 else words
+    weights = [_weight(word) for word in words[::2]]
+    if len(words) % 2 or any(weight is None or weight < 0 for weight in weights) or not any(weights):
+        raise InputError(f"{key} must be prefixes, or a weight before each prefix, not {' '.join(words):.200}.")
+    mix: dict[str, float] = {}
+    for weight, prefix in zip(weights, words[1::2], strict=True):
+        if weight:
+            mix[prefix] = mix.get(prefix, 0) + weight
+    return mix if len(mix) > 1 else next(iter(mix))
+
+
+def put_validation(job: Job, every: int, tokens: int | None) -> None:
+    """Validation on `tokens` of what is held out: none at 0, and all at None."""
+    if tokens == 0 or job.settings.get("data.train") != "synthetic":
+        job.put("data", holdout=0.0)
+    if tokens == 0:
+        job.settings.pop("data.valid", None)
+        job.put("train", eval_every=0)
+        return
+    job.put("train", eval_every=every)
+    if "data.split" in job.settings:
+        job.put("data", holdout_max_tokens=tokens or 2**62)
+
+
+def put_start(job: Job, source: str | None, *, continues: bool) -> None:
+    if not source:
+        return
+    job.put("model", init_from=source)
+    job.put("train", continue_job=continues if "model.init_from" not in job.later else None)
+    if not Path(source).expanduser().exists() and "model.init_from" not in job.later:
+        job.put("run", defer_init=True)
+
+
+def put_run_dir(job: Job, folder: Path) -> Path | None:
+    """Returns the tool's own folder of checkpoints, if it has any there. The run then keeps to a folder beside them."""
+    theirs = folder.expanduser() / "checkpoints"
+    signs = ("*.ckpt", "*/*.ckpt", "latest_checkpointed_iteration.txt", "iter_*")
+    has_theirs = any(next(theirs.glob(sign), None) for sign in signs)
+    is_apart = has_theirs or (folder.expanduser() / _OWN_FOLDER / "config.json").exists()
+    job.put("run", dir=str(folder / _OWN_FOLDER if is_apart else folder))
+    return theirs if has_theirs else None
