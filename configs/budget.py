@@ -2,7 +2,7 @@
 
     python -m maxtrn.train configs/budget.py data.train=FILE_OR_FOLDER train.budget_seconds=300
 
-The size, the batch and the rate are picked for the speed measured at start-up. Give any of them to have your own.
+The size, the batch and the rates are picked for the speed measured at start-up. Give any of them to have your own.
 """
 
 from ml_collections import ConfigDict
@@ -16,14 +16,12 @@ def get_config() -> ConfigDict:
     config.run.dir = "runs/budget"
     config.train.budget_seconds = 60.0
     config.train.pick = PICKABLE
-    config.data.batch_size = config.optimizer.lr = None
+    config.model.ngrams = config.data.batch_size = config.optimizer.lr = config.optimizer.weight_decay = None
 
     config.model.activation = "relu2"
     config.model.qk_norm = True
     config.model.zero_init = True
-    config.model.embedding_norm = True
-    config.model.init_std = 0.05
-    config.model.ngrams = 3
+    config.model.init_std = 0.06
 
     config.data.sampling = "random"
     config.data.attend_across_documents = True
@@ -33,11 +31,11 @@ def get_config() -> ConfigDict:
     config.optimizer.decay_fraction = 0.7
     config.optimizer.min_lr_ratio = 0.0
     config.optimizer.warmup_steps = 5
-    config.optimizer.weight_decay = 0.0
     config.optimizer.clip_norm = 0.0
     config.optimizer.momentum = 0.9
     config.optimizer.beta1 = 0.8
-    config.optimizer.embedding_lr_scale = 2.0
+    config.optimizer.beta2 = 0.99
+    config.optimizer.embedding_lr_scale = 5.0
 
     config.train.log_every = 50
     config.train.tensorboard = False

@@ -135,8 +135,10 @@ def test_a_ramp_takes_the_rows_in_order_and_each_stage_is_a_plain_step(config, m
 
 
 def picks(seconds, *overrides, **mesh):
-    config = resolve(maxtrn.load_config("budget", ["model.vocab_size=258", *overrides]))
-    return sizing.sized_for(config, seconds * 7e10, dict.fromkeys(AXES, 1) | mesh)[0]
+    config = resolve(
+        maxtrn.load_config("budget", ["model.vocab_size=258", f"train.budget_seconds={seconds}", *overrides])
+    )
+    return sizing.sized_for(config, seconds * 7e10, 10**12, dict.fromkeys(AXES, 1) | mesh)[0]
 
 
 def test_picks_grow_with_the_budget_and_keep_to_what_is_given():

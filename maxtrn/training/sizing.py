@@ -1,34 +1,31 @@
-"""`train.pick`: a model, a batch and a rate for a time budget and this machine's speed."""
+"""`train.pick`: a model, a batch and rates for a time budget. `docs/budget.md` gives the rules and their grounds."""
 
 import dataclasses
-import functools
 import math
 import operator
-import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from maxtrn.checkpoint.saved import Checkpoint
-from maxtrn.config.layouts import clashes, replicas
+from maxtrn.config.layouts import Sizes, clashes, divisors, replicas
 from maxtrn.config.presets import Shape, fill_sizes
 from maxtrn.config.schema import Config
 from maxtrn.data.corpus import Corpus
 from maxtrn.errors import InputError
 from maxtrn.hardware import processes
-from maxtrn.kernels.compute import Compute, running
-from maxtrn.kernels.matmul import product
+from maxtrn.layers.ngrams import row_width
 from maxtrn.parallel.layout import Layout
+from maxtrn.training.speed import measure_speed
 
-# `docs/budget.md` says where these come from.
-_EFFICIENCY = 0.4  # Of a whole step, against the probe.
-_TOKENS_A_WEIGHT = 8.0
-_WIDTHS = (32, 48, 64, 96, 128, 192, *range(256, 1024, 128), *range(1024, 8193, 256))
-_WIDTH_A_LAYER = 64
+_EFFICIENCY = 0.7  # Of a wide model's whole step, against `measure_speed`.
+_HALF_SPEED_WIDTH = 80  # Here a CPU spends as long on what lies between the products as on them.
+_WIDTHS = (32, 48, 64, 80, 96, 128, 160, 192, *range(256, 1024, 128), *range(1024, 8193, 256))
+_WIDTH_A_LAYER = 56
+_EPOCHS = 2.5  # Past these, a larger model does more good than more passes.
+_SHORTEST_STEP = 0.015  # Seconds. The host's share of a shorter one is too large.
 
 
 def for_any_mesh(config: Config) -> Config:
@@ -37,48 +34,21 @@ def for_any_mesh(config: Config) -> Config:
     return config.replace("data", batch_size=config.data.batch_size * more)
 
 
-def measure_speed(layout: Layout, precision: str) -> float:
-    """FLOP/s of all the devices together on a small MLP, at the best of a few tries."""
-    rows, width = (1024, 128) if layout.device.platform == "cpu" else (8192, 2048)
-    depth, by_device = 8, layout.sharding([tuple(layout.mesh.axis_names)])
-
-    @functools.partial(jax.jit, out_shardings=by_device)
-    def run(x: jax.Array, weights: jax.Array) -> jax.Array:
-        with running(layout, Compute(precision)):
-            for _ in range(depth):
-                x = x + product("tm,wm->tw", jax.nn.relu(product("tw,wm->tm", x, weights)) ** 2, weights)
-        return x
-
-    random = np.random.default_rng(0)
-    own, matrix = random.standard_normal((rows, width), np.float32), random.normal(0, 0.1 / width, (width, 4 * width))
-    x = jax.make_array_from_callback((rows * layout.mesh.size, width), by_device, lambda _: own)
-    weights = jax.make_array_from_callback(matrix.shape, layout.replicated, lambda _: matrix.astype(jnp.float32))
-    seconds = []
-    for _ in range(12):
-        started = time.perf_counter()
-        run(x, weights).block_until_ready()
-        seconds.append(time.perf_counter() - started)
-    microseconds = processes.gather(math.ceil(min(seconds) * 1e6)).max()
-    return float(depth * 16 * width**2 * len(x) / microseconds * 1e6)
-
-
 def _with(config: Config, values: Mapping[str, Any]) -> Config:
     """`config` with those of `values` that are for it to pick."""
-    for key in config.train.pick:
-        if key in values:
-            config = config.replace(key.partition(".")[0], **{key.partition(".")[2]: values[key]})
+    for key in values.keys() & config.train.pick:
+        section, name = key.split(".")
+        config = config.replace(section, **{name: values[key]})
     return config
 
 
-def _shapes(config: Config, sizes: Mapping[str, int]) -> Iterator[Config]:
+def _shapes(config: Config, sizes: Sizes) -> Iterator[Config]:
     """Each model that keeps the sizes given, and that the mesh can run."""
     model, pick = config.model, config.train.pick
     unset = dict.fromkeys(f"model.{name}" for name in ("kv_heads", "head_dim", "mlp_width"))
     for width in _WIDTHS if "model.width" in pick else [model.width or 0]:
-        head = 32 if width <= 192 else 64 if width <= 512 else 128
-        heads = next(
-            count for count in range(max(1, round(width / head)), 0, -1) if width % (2 * count) == 0 or count == 1
-        )
+        head = 40 if width <= 192 else 64 if width <= 512 else 128
+        heads = min(divisors(max(1, width // 2)), key=lambda count: abs(math.log(count * head / width)))
         for layers in range(1, 2 * width // _WIDTH_A_LAYER + 3) if "model.layers" in pick else [model.layers]:
             sized = _with(config, {**unset, "model.layers": layers, "model.width": width, "model.heads": heads})
             try:
@@ -89,50 +59,83 @@ def _shapes(config: Config, sizes: Mapping[str, int]) -> Iterator[Config]:
                 yield sized
 
 
-def _weights_a_token(config: Config) -> float:
-    """The weights that a token is multiplied by; attention's own products count as more."""
+def _weights(config: Config) -> tuple[int, float]:
+    """The weights that a token meets in the blocks; and its whole cost, with attention and the head, in weights."""
     shape = Shape(**vars(config.model))
-    mlp = (
-        (3 if shape.activation == "swiglu" else 2) * shape.mlp_width * min(shape.experts or 1, shape.experts_per_token)
+    matrices = (3 if shape.activation == "swiglu" else 2) * min(shape.experts or 1, shape.experts_per_token)
+    blocks = (
+        shape.layers * shape.width * (matrices * shape.mlp_width + 2 * (shape.heads + shape.kv_heads) * shape.head_dim)
     )
-    attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
-    block = shape.width * (mlp + attention) + 2 * shape.heads * shape.head_dim * config.data.seq_len
-    return shape.layers * block + shape.width * shape.vocab_size
+    attention = 2 * shape.layers * shape.heads * shape.head_dim * config.data.seq_len
+    return blocks, (blocks + attention + shape.width * shape.vocab_size) * (1 + _HALF_SPEED_WIDTH / shape.width)
 
 
-def sized_for(config: Config, flops: float, sizes: Mapping[str, int]) -> tuple[Config, float]:
-    """`config` with its picks for a run of `flops` in all on a mesh of `sizes`, and the tokens that it should see."""
-    wanted = math.sqrt(flops / 6 / _TOKENS_A_WEIGHT)
+def _best_shape(config: Config, flops: float, text: int, sizes: Sizes) -> Config:
+    # Small models gain more from tokens than from weights, since their n-gram tables remember for them.
+    plenty = float(np.clip(28 * (flops / 1e12) ** -0.12, 8, 28))
 
     def misfit(one: Config) -> float:
-        shape = Shape(**vars(one.model))
-        return (
-            math.log(_weights_a_token(one) / wanted) ** 2
-            + 0.3 * math.log(shape.width / shape.layers / _WIDTH_A_LAYER) ** 2
-        )
+        (blocks, cost), shape = _weights(one), Shape(**vars(one.model))
+        wanted = np.clip(_EPOCHS * text, 5 * blocks, plenty * blocks)
+        return math.log(flops / 6 / cost / wanted) ** 2 + math.log(shape.width / shape.layers / _WIDTH_A_LAYER) ** 2
 
     if not (best := min(_shapes(config, sizes), key=misfit, default=None)):
         raise InputError("No model suits both the sizes given and the mesh. Set model.width and model.heads too.")
-    tokens, data, width = flops / 6 / _weights_a_token(best), config.data, best.model.width or 0
-    unit = math.lcm(replicas(sizes) * data.ramp_stages * (config.mesh.microbatches or 1), data.micro_batch_size or 1)
-    batch = 1024 * (tokens / 6e5) ** 0.5
-    rows = unit * max(1, round(batch / data.seq_len / unit))
-    picks = {"data.batch_size": rows, "optimizer.lr": float(f"{0.1 / math.sqrt(width):.2g}"), "model.ngram_rows": 4096}
-    return _with(best, picks), tokens
+    return best
+
+
+def _prime_below(limit: float) -> int:
+    return next(number for number in range(int(limit), 1, -1) if len(divisors(number)) == 2)
+
+
+def sized_for(config: Config, flops: float, text: int, sizes: Sizes) -> tuple[Config, float]:
+    """`config` with its picks, and the tokens that it should get through.
+
+    The run has `flops` in all, `text` tokens to train on, and a mesh of `sizes`.
+    """
+    config = _best_shape(config, flops, text, sizes)
+    shape, data, cost = Shape(**vars(config.model)), config.data, _weights(config)[1]
+    tokens = flops / 6 / cost
+    batch = max(2.0 * math.sqrt(tokens), tokens * _SHORTEST_STEP / (config.train.budget_seconds or 1))
+    unit = replicas(sizes) * data.ramp_stages * (config.mesh.microbatches or 1) * (data.micro_batch_size or 1)
+    # Long n-grams learn repeated text by heart. A subword token is worth several bytes.
+    epochs, is_subword = tokens / text, shape.vocab_size > 1024
+    ngrams = (6, 3)[is_subword] if epochs <= 1.3 else (4, 2)[is_subword] if epochs <= 4 else (2, 1)[is_subword]
+    dropout = 0.0 if epochs <= 4 else 0.1 if epochs <= 12 else 0.2
+    config = _with(
+        config,
+        {
+            "data.batch_size": unit * max(1, round(batch / data.seq_len / unit)),
+            "optimizer.lr": float(f"{0.11 / math.sqrt(shape.width):.2g}"),
+            **{"model.ngrams": ngrams, "model.dropout": dropout, "model.embedding_dropout": dropout},
+        },
+    )
+    batch, tables = config.data.batch_size * data.seq_len, max(1, config.model.ngrams - 1)
+    # Every step updates all of a table on every replica, which may add about an eighth to its time.
+    affordable = batch * cost / replicas(sizes) / 200 / tables / row_width(shape.width)
+    rows = np.clip(min(affordable, text / (32 if epochs <= 1.3 else 256)), 256, 2**20)
+    # Decay takes away this many times a weight over the run, at the peak rate.
+    decays = 0.3 if epochs <= 1.3 else epochs
+    decay = min(1.0, decays * batch / tokens / (config.optimizer.lr or 1))
+    return _with(
+        config, {"model.ngram_rows": _prime_below(rows), "optimizer.weight_decay": float(f"{decay:.2g}")}
+    ), tokens
 
 
 def pick(config: Config, corpus: Corpus, layout: Layout, checkpoints: Path) -> tuple[Config, str]:
     """`config` with the keys of `train.pick` filled in, and a line that says how. A run keeps what it first picked."""
+    if config.train.objective != "lm":
+        raise InputError(f"train.pick sizes a run of the objective lm. Give values to {', '.join(config.train.pick)}.")
     with processes.together():
         found = Checkpoint.newest(checkpoints)
     if found and (saved := found.metadata.get("config")):
-        pairs = (key.split(".") for key in config.train.pick)
         config = _with(
-            config, {f"{section}.{name}": saved[section][name] for section, name in pairs if name in saved[section]}
+            config, {f"{section}.{name}": value for section in saved for name, value in saved[section].items()}
         )
         why = "as when the run began"
     else:
-        speed = measure_speed(layout, config.train.precision)
-        config, tokens = sized_for(config, speed * _EFFICIENCY * (config.train.budget_seconds or 0), layout.mesh.shape)
-        why = f"for the {speed / 1e9:,.0f} GFLOP/s measured, and so about {tokens:.1e} tokens"
+        speed, text = measure_speed(layout, config.train.precision), sum(len(part.stream) for part in corpus.train)
+        flops = speed * _EFFICIENCY * (config.train.budget_seconds or 0)
+        config, tokens = sized_for(config, flops, text, layout.mesh.shape)
+        why = f"for the {speed / 1e9:,.1f} GFLOP/s measured: about {tokens:,.0f} tokens, or {tokens / text:.2g} epochs"
     return config, " ".join(f"{key}={operator.attrgetter(key)(config)}" for key in config.train.pick) + f", {why}"
