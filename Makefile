@@ -36,6 +36,7 @@ lint: $(VENV)/.dev
 
 docs: $(VENV)/.run
 	"$(BIN)/python" -m maxtrn.config.reference > docs/config.md
+	"$(BIN)/python" -m maxtrn.config.dialects.report docs/migrating.md
 
 $(VENV)/.run: pyproject.toml
 	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"

@@ -1,6 +1,7 @@
 """Whole examples, packed into rows of one length."""
 
 import bisect
+import collections
 import dataclasses
 import functools
 
@@ -15,26 +16,50 @@ def pairs_in_a_row(seq_len: int) -> int:
     return max(4, seq_len // 32)
 
 
+def _fullest(sizes: list[int], stock: dict[int, int], room: int) -> list[int]:
+    """The lengths in `stock` that come nearest to filling `room`, long ones first. `sizes` are its keys in order."""
+    # Bit n of `sums` says whether some of the lengths tried so far add up to n.
+    sums, tried, within = 1, [], (2 << room) - 1
+    for at in reversed(range(bisect.bisect(sizes, room))):
+        for _ in range(min(stock[sizes[at]], room // sizes[at])):
+            tried.append((sizes[at], sums))
+            sums |= sums << sizes[at] & within
+        if sums >> room:
+            break
+    total, chosen = sums.bit_length() - 1, []
+    for length, before in reversed(tried):
+        if not before >> total & 1:
+            chosen.append(length)
+            total -= length
+    return chosen[::-1]
+
+
 def best_fit(lengths: np.ndarray, room: int, most: int) -> np.ndarray:
-    """The row of each of `lengths`: longest first, each into the fullest row that has room and under `most` of them."""
-    rows, counts = np.empty(len(lengths), np.int64), list[int]()
-    spaces: list[int] = []  # In order, the amounts of room that some row has left.
-    waiting: dict[int, list[int]] = {}
-    order = np.argsort(-lengths, kind="stable")
-    for index, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
-        if (at := bisect.bisect_left(spaces, length)) == len(spaces):
-            row, space = len(counts), room
-            counts.append(0)
-        else:
-            row = waiting[space := spaces[at]].pop()
-            if not waiting[space]:
-                del waiting[spaces.pop(at)]
-        rows[index] = row
-        counts[row] += 1
-        if space > length and counts[row] < most:
-            if space - length not in waiting:
-                bisect.insort(spaces, space - length)
-            waiting.setdefault(space - length, []).append(row)
+    """The row of each of `lengths`. A row takes the longest left, and then what best fits its room, up to `most`.
+
+    Fitting one at a time would waste up to a tenth of rows that hold three or four.
+    """
+    order, rows, count = np.argsort(lengths, kind="stable"), np.empty(len(lengths), np.int64), 0
+    sizes, firsts, counts = (
+        found.tolist() for found in np.unique(lengths[order], return_index=True, return_counts=True)
+    )
+    stock, ends = (
+        dict(zip(sizes, counts, strict=True)),
+        {size: first + n for size, first, n in zip(sizes, firsts, counts, strict=True)},
+    )
+    while sizes:
+        stock[longest := sizes[-1]] -= 1
+        uses = collections.Counter([longest, *_fullest(sizes, stock, room - longest)][:most])
+        stock[longest] += 1
+        # Rows of the same lengths follow for as long as there are any.
+        times = min(stock[length] // used for length, used in uses.items())
+        for length, used in uses.items():
+            start = ends[length] - stock[length]
+            rows[order[start : start + times * used]] = count + np.arange(times * used) // used
+            stock[length] -= times * used
+            if not stock[length]:
+                del sizes[bisect.bisect_left(sizes, length)]
+        count += times
     return rows
 
 

@@ -81,8 +81,9 @@ def _data_changes(saved: dict[str, Any], identity: dict[str, Any]) -> Iterator[s
             "removed": [name for name in before if name not in now and before[name] not in now.values()],
         }
         files = "; ".join(f"{verb} {listing(names, 5)}" for verb, names in found.items() if names)
+        unit = "examples" if "classes" in next(iter(parts or saved[split])) else "tokens"
         yield (
-            f"data.{split}: " + "{:,} -> {:,} tokens".format(*counts) + f" ({files or 'another order, mix or split'})"
+            f"data.{split}: " + "{:,} -> {:,} {}".format(*counts, unit) + f" ({files or 'another order, mix or split'})"
         )
 
 
