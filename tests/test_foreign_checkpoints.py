@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import yaml
 from foreign import CORE, NXDT, write_legacy, write_nnm, write_nxd
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -22,7 +23,9 @@ from oracles import TOKENS, add_tokenizer, oracle
 
 import maxtrn
 from helpers import assert_close, assert_same, cli, learning, python, refused, sample_path, snapshot
+from maxtrn.config.checking import resolve
 from maxtrn.errors import InputError
+from maxtrn.interop import starting
 from maxtrn.interop.opening import open_model
 
 _MODELS = {
@@ -348,6 +351,17 @@ def test_the_commands_take_a_model_config(made, tmp_path, capsys, corpus):
     for command in (["eval", "--data", corpus, "--seq-len=16"], ["generate", "--prompt=a", "--max-tokens=3"]):
         got = cli(capsys, *command, tmp_path, "--model-config", folder / "config.json")
         assert got[:2] == (0, cli(capsys, *command, folder)[1])
+
+
+def test_the_jobs_own_yaml_describes_and_continues_its_checkpoint(made, tmp_path):
+    model, folder = made("gqa")
+    tag, job = write_nxd(model, tmp_path), yaml.safe_load(sample_path("nxdt/hf_llama3_8B_config.yaml").read_text())
+    job["model"] |= {"model_config": str(folder / "config.json"), "num_layers": 2, "hidden_size": 32}
+    job["exp_manager"]["resume_from_checkpoint"] = "/on/another/machine"
+    (path := tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
+    assert_is(tag, folder, model_config=path)
+    config = resolve(maxtrn.load_config(path, [f"exp_manager.resume_from_checkpoint='{tag}'"]))
+    assert starting.position(config)[:2] == (5, 160)
 
 
 def test_missing_unfinished_and_odd_checkpoints_are_refused(made, tmp_path, capsys):
