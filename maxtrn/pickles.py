@@ -56,7 +56,7 @@ _CONTAINERS = (
 
 # The one in C sets aside whatever memory a damaged file asks for, and lets it change any object that it can name.
 class _Unpickler(pickle._Unpickler):
-    dispatch: dict[int, Any] = dict(pickle._Unpickler.dispatch)  # noqa: RUF012
+    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
     proto: int
     read: Callable[[int], bytes]
