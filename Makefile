@@ -14,10 +14,10 @@ train: $(VENV)/.run
 	"$(BIN)/python" -m maxtrn.train $(CONFIG) $(ARGS)
 
 test: $(VENV)/.dev
-	"$(BIN)/python" -m pytest -m "not slow" $(ARGS)
+	"$(BIN)/python" -m pytest -m "not slow" -n auto --dist loadfile $(ARGS)
 
 test-full: $(VENV)/.dev
-	"$(BIN)/python" -m pytest -m slow $(ARGS)
+	"$(BIN)/python" -m pytest -m slow -n auto --dist loadfile $(ARGS)
 
 test-core: $(VENV)/.run
 	"$(BIN)/python" -m pip install --quiet hypothesis pytest pytest-timeout

@@ -30,6 +30,12 @@ settings.register_profile("quick", max_examples=40, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """An accelerator takes one process at a time."""
+    return 0 if host.installed_accelerator() or host.cores() == 1 else min(4, host.cores())
+
+
 def pytest_unconfigure():
     shutil.rmtree(CACHE, ignore_errors=True)
 
