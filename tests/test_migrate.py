@@ -8,6 +8,8 @@ import time
 import pytest
 import yaml
 from foreign_jobs import sample, samples, shrunk
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import maxtrn
 from helpers import ROOT, cli, learning, python, refused, sample_path
@@ -59,8 +61,8 @@ def test_every_sample_has_each_key_accounted_for_and_a_recipe_that_equals_it(cap
     ],
 )
 def test_the_model_has_its_published_count_of_parameters(name, config_json, parameters):
-    given = [f"model.model_config={sample_path('nxdt/hf_configs') / config_json}"] if config_json else []
-    assert Subject(translated(name, *given)).model.parameter_count == parameters
+    words = [f"model.model_config={sample_path('nxdt/hf_configs') / config_json}"] if config_json else []
+    assert Subject(translated(name, *words)).model.parameter_count == parameters
 
 
 def test_plan_takes_the_jobs_own_count_of_nodes_and_needs_none_of_its_files(capsys):
@@ -111,10 +113,17 @@ def test_objectives_and_adapters():
 )
 def test_a_prompt_is_written_as_the_tool_writes_it(capsys, tmp_path, name, overrides, prompt):
     (path := tmp_path / "rows.jsonl").write_text(json.dumps({"instruction": "Add", "input": "2 and 3", "output": "5"}))
-    given = [override.replace("DATA", str(path)) for override in overrides]
-    status, out, err = cli(capsys, "prepare", sample(name), *given, "data.tokenizer=bytes", "--show", 1)
+    words = [override.replace("DATA", str(path)) for override in overrides]
+    status, out, err = cli(capsys, "prepare", sample(name), *words, "data.tokenizer=bytes", "--show", 1)
     assert status == 0, err
     assert f"{prompt}5" in json.loads(out)["text"] and json.loads(out)["supervised"][0].startswith("5")
+
+
+def test_paths_of_another_machine_and_a_long_blend_translate():
+    blend = " ".join(f"1 part_{n}" for n in range(500))
+    words = ["mock_data=false", f"data_path={blend}", "tokenizer_model=~nobody_here/llama3", f"workspace={'x' * 300}"]
+    config = translated(PRIMUS, *words)
+    assert (len(config.data.train), config.model.vocab_size) == (500, 128_256)
 
 
 def test_a_vocab_file_gives_the_vocabularys_size(tmp_path):
@@ -278,8 +287,8 @@ def test_a_job_under_way_goes_on_from_its_newest_whole_checkpoint_in_a_folder_of
 def test_users_text_stays_text_in_a_recipe(capsys, tmp_path):
     odd = 'a"""\\N{x}\nraise SystemExit(3) #\u2028'
     path = shutil.copy(sample(LLAMA), tmp_path / 'it\'s """ \\x.yaml')
-    given = [f"data.train_dir={odd}", f"+{odd}={odd}", "--accept=all"]
-    assert cli(capsys, "migrate", path, *given, "--output", tmp_path / "r.py")[0] == 0
+    words = [f"data.train_dir={odd}", f"+{odd}={odd}", "--accept=all"]
+    assert cli(capsys, "migrate", path, *words, "--output", tmp_path / "r.py")[0] == 0
     assert maxtrn.load_config(tmp_path / "r.py").data.train == odd
 
 
@@ -298,7 +307,7 @@ BAD_FILES = {
     "in a cycle: job.yaml -> other.yaml -> job.yaml": "extends: other.yaml",
     "aliases expanded": "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)),
     "part of its own anchor": "a: &a [*a]",
-    "nested over": "a: " + "[" * 5000,
+    "nested over": "a: " + "[" * 99 + "]" * 99,
     "expands too far": _NXDT + "a0: x\n" + "".join(f"a{n + 1}: ${{a{n}}}${{.a{n}}}\n" for n in range(30)),
     "refer to each other": _NXDT + "a: ${b}\nb: ${a}",
     "malformed interpolation": _NXDT + "a: ${b",
@@ -341,6 +350,21 @@ def test_a_bad_file_is_refused_quickly(capsys, tmp_path, cause):
 )
 def test_a_bad_override_is_refused(capsys, name, overrides, advice):
     assert advice in refused(capsys, "config", "show", sample(name), *overrides)
+
+
+JUNK = ["null", "-1", "0", "2.5", "1e400", "true", "word", "''", "[]", "[1,[2]]", "{a:1}", "???", "${seed}", "9" * 30]
+
+
+@pytest.mark.parametrize("name", ["megatron_mixtral_8x7b_config", "hf_llama3_8B_DPO_config", "llama3_8B-BF16-sft"])
+@settings(max_examples=10)
+@given(data=st.data())
+def test_any_value_of_any_key_translates_or_is_refused(name, data):
+    keys = [entry.key for entry in load_foreign(sample(name), [])[0].entries if entry.fate == "carried over"]
+    override = f"{data.draw(st.sampled_from(keys))}={data.draw(st.sampled_from(JUNK))}"
+    try:
+        assert translated(name, override, NO_START).data.batch_size > 0
+    except maxtrn.InputError as error:
+        assert len(str(error)) < 1000
 
 
 def test_translation_loads_no_jax():

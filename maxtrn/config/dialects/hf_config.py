@@ -1,12 +1,13 @@
 """The `config.json` that gives the shape of NxD Training's `hf` models, which are Llama or Mixtral."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from maxtrn.config.dialects import shapes
-from maxtrn.config.dialects.job import Job
+from maxtrn.config.dialects.job import Job, local
 from maxtrn.config.dialects.yaml_files import read_bytes
 from maxtrn.config.fields import check_value
 from maxtrn.config.schema import FIELDS
@@ -45,12 +46,9 @@ _PUBLISHED = {
 def put_model(job: Job, written: Mapping[str, Any], *, is_mixtral: bool, scales_gates: bool) -> None:
     """`written` are the YAML's values before any override."""
     name = job.location(KEY) or ""
-    path = Path(name).expanduser()
-    path = path / "config.json" if path.is_dir() else path
-    if name and not path.exists() and (job.path.parent / path).is_file():
-        path = job.path.parent / path
-    is_here, is_named = bool(name) and path.is_file(), job.is_given_later("model.name")
-    if is_here:
+    places = [start / local(name) / end for start in (Path(), job.path.parent) for end in ("", "config.json")]
+    path, is_named = next(filter(os.path.isfile, places if name else ()), None), job.is_given_later("model.name")
+    if path:
         job.put("model", **_read(path, is_mixtral), norm="rms", activation="swiglu", rotary_fraction=1.0)
     elif name == _PLACEHOLDER and not is_named and (preset := "mixtral_8x7b" if is_mixtral else _published(written)):
         job.put("model", name=preset)
@@ -63,7 +61,7 @@ def put_model(job: Job, written: Mapping[str, Any], *, is_mixtral: bool, scales_
             f"Give {KEY}=FILE, or name a preset, as in --config.model.name=llama3_8b."
         )
     _put_overrides(job, is_mixtral)
-    if is_here:
+    if path:
         shapes.put_family(job, scales_gates=scales_gates)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import MissingMandatoryValue, OmegaConf, __version__
 from omegaconf.errors import OmegaConfBaseException
 
-from maxtrn.config.dialects.job import Unresolved
+from maxtrn.config.dialects.job import Unresolved, is_here
 from maxtrn.config.dialects.yaml_files import MOST_DEPTH, MOST_VALUES, Tree, leaves, merged, nested, parse
 from maxtrn.errors import InputError
 
@@ -40,7 +40,7 @@ def defaults(path: Path, tree: Tree) -> list[tuple[Path, str] | Tree]:
             file = path.parent / folder / f"{str(name).removesuffix('.yaml')}.yaml"
             if name == "_self_":
                 layers.append(own)
-            elif name and not folder.startswith("hydra/") and (file.exists() or not group.startswith("optional ")):
+            elif name and not folder.startswith("hydra/") and (is_here(file) or not group.startswith("optional ")):
                 layers.append((file, key if at else folder.strip("./").replace("/", ".")))
     return layers
 

@@ -15,6 +15,15 @@ from maxtrn.errors import InputError, nearest
 CARRIED, IDLE, UNSUPPORTED = "carried over", "not needed", "unsupported"
 
 
+def is_here(*parts: str | Path) -> bool:
+    """Whether the path exists. One from another machine may be closed to this user, or name a home that is not here."""
+    return os.path.exists(os.path.expanduser(os.path.join(*parts)))
+
+
+def local(name: str | Path) -> Path:
+    return Path(os.path.expanduser(name))
+
+
 class Unresolved(NamedTuple):
     """In place of a value that cannot be had. As in Hydra, that is an error only if it is needed."""
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from maxtrn.config.dialects import rules, shapes
-from maxtrn.config.dialects.job import Job
-from maxtrn.config.dialects.places import blend
+from maxtrn.config.dialects.job import Job, is_here
+from maxtrn.config.dialects.places import blend, put_documents
 from maxtrn.config.dialects.rules import Rule, idle, minor, only, read, under
 from maxtrn.errors import InputError
 
@@ -137,7 +137,7 @@ def _put_tokenizer(job: Job, prefix: str) -> None:
         shapes.put_gpt2_tokenizer(job, job.location(f"{prefix}.vocab_file"), size)
     elif file := job.location(f"{prefix}.model"):
         beside = Path(file).parent / "tokenizer.json"
-        shapes.put_tokenizer(job, str(beside) if beside.exists() else file, size)
+        shapes.put_tokenizer(job, str(beside) if is_here(beside) else file, size)
     elif not job.is_given_later("data.tokenizer", "model.vocab_size", "model.init_from"):
         raise InputError(f"{prefix}.type is {kind}. Set it to a folder that has a tokenizer.json, or to a hub name.")
 
@@ -166,12 +166,3 @@ def put_indexed(job: Job, data: str) -> None:
         raise InputError(f"{prefix} is missing. Give it, as in {prefix}=[1.0,PREFIX].")
     learned = job.values.get("model.position_embedding_type") != "rope"
     put_documents(job, f"{data}.", has_learned_positions=learned)
-
-
-def put_documents(job: Job, prefix: str, *, has_learned_positions: bool) -> None:
-    """What happens where one document ends and the next begins. Rotary positions are relative, so need no reset."""
-    apart = job.get(f"{prefix}reset_attention_mask", bool, False)
-    if job.get(f"{prefix}reset_position_ids", bool, False) != apart and has_learned_positions:
-        job.refuse(f"{prefix}reset_position_ids", "positions start again exactly where attention does")
-    starts = not job.get(f"{prefix}eod_mask_loss", bool, False)
-    job.put("data", attend_across_documents=not apart, learn_document_starts=starts)

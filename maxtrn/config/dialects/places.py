@@ -1,11 +1,11 @@
-"""Where a job's data, starting weights and run directory are."""
+"""A job's data, starting weights and run directory, which all the tools describe much alike."""
 
 import math
 import os
 from pathlib import Path
 from typing import Any
 
-from maxtrn.config.dialects.job import Job, Unresolved
+from maxtrn.config.dialects.job import Job, Unresolved, is_here, local
 from maxtrn.errors import InputError
 
 _OWN_FOLDER = "maxtrn"
@@ -27,7 +27,7 @@ def blend(job: Job, key: str) -> Any:
         return job.get(key, str, wanted)
     value = job.get(key)
     if isinstance(value, str):
-        value = [value] if Path(value).expanduser().exists() or Path(f"{value}.idx").exists() else value.split()
+        value = [value] if is_here(value) or is_here(f"{value}.idx") else value.split()
     words = [os.path.expandvars(str(word).strip()) for word in (value if isinstance(value, list) else [value])]
     if not value:
         return None
@@ -41,6 +41,15 @@ def blend(job: Job, key: str) -> Any:
         if weight:
             mix[prefix] = mix.get(prefix, 0) + weight
     return mix if len(mix) > 1 else next(iter(mix))
+
+
+def put_documents(job: Job, prefix: str, *, has_learned_positions: bool) -> None:
+    """What happens where one document ends and the next begins. Rotary positions are relative, so need no reset."""
+    apart = job.get(f"{prefix}reset_attention_mask", bool, False)
+    if job.get(f"{prefix}reset_position_ids", bool, False) != apart and has_learned_positions:
+        job.refuse(f"{prefix}reset_position_ids", "positions start again exactly where attention does")
+    starts = not job.get(f"{prefix}eod_mask_loss", bool, False)
+    job.put("data", attend_across_documents=not apart, learn_document_starts=starts)
 
 
 def put_validation(job: Job, every: int, tokens: int | None) -> None:
@@ -61,15 +70,15 @@ def put_start(job: Job, source: str | None, *, continues: bool) -> None:
         return
     job.put("model", init_from=source)
     job.put("train", continue_job=continues if "model.init_from" not in job.later else None)
-    if not Path(source).expanduser().exists() and "model.init_from" not in job.later:
+    if not is_here(source) and "model.init_from" not in job.later:
         job.put("run", defer_init=True)
 
 
 def put_run_dir(job: Job, folder: Path) -> Path | None:
     """Returns the tool's own folder of checkpoints, if it has any there. The run then keeps to a folder beside them."""
-    theirs = folder.expanduser() / "checkpoints"
+    theirs = local(folder) / "checkpoints"
     signs = ("*.ckpt", "*/*.ckpt", "latest_checkpointed_iteration.txt", "iter_*")
-    has_theirs = any(next(theirs.glob(sign), None) for sign in signs)
-    is_apart = has_theirs or (folder.expanduser() / _OWN_FOLDER / "config.json").exists()
+    has_theirs = is_here(theirs) and any(next(theirs.glob(sign), None) for sign in signs)
+    is_apart = has_theirs or is_here(folder, _OWN_FOLDER, "config.json")
     job.put("run", dir=str(folder / _OWN_FOLDER if is_apart else folder))
     return theirs if has_theirs else None

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from maxtrn.config.dialects import primus_files, primus_model, rules
-from maxtrn.config.dialects.job import Job
+from maxtrn.config.dialects.job import Job, is_here
 from maxtrn.config.dialects.lightning import floor_ratio
-from maxtrn.config.dialects.nemo_model import put_documents
-from maxtrn.config.dialects.places import blend, put_run_dir, put_start, put_validation
+from maxtrn.config.dialects.places import blend, put_documents, put_run_dir, put_start, put_validation
 from maxtrn.config.dialects.primus_keys import RULES
 from maxtrn.config.dialects.rules import Kind
 from maxtrn.errors import InputError, listing
@@ -101,7 +100,7 @@ def _put_pretraining(job: Job, is_mock: bool) -> None:
 
 def _put_tuning(job: Job) -> None:
     name = job.location("sft_dataset_name")
-    if name and not Path(name).expanduser().exists() and "data.train" not in job.later:
+    if name and not is_here(name) and "data.train" not in job.later:
         job.note(f"The data set {name} is not on this machine. Download it, and give --sft_dataset_name PATH.")
     template, packs = (
         job.choose("sft_conversation_format", _PROMPTS, "alpaca"),

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from maxtrn.config.dialects.job import is_here, local
 from maxtrn.config.dialects.primus_presets import MODELS, MODULES
 from maxtrn.config.dialects.yaml_files import Tree, compose, leaves
 from maxtrn.errors import InputError, listing, suggest
@@ -57,11 +58,9 @@ def extends(path: Path, tree: Tree) -> list[tuple[Path, str] | Tree]:
 def find_presets(path: Path, checkout: str | None) -> Path | None:
     """`primus/configs` in the checkout that was named, or else in one that the experiment lies in."""
     given = checkout or os.environ.get(CHECKOUT_VARIABLE)
-    roots = [Path(given).expanduser()] if given else path.absolute().parents
+    roots = [local(given)] if given else path.absolute().parents
     inside = ("primus/configs", "configs", "") if given else ("primus/configs",)
-    found = next(
-        (root / rest for root in roots for rest in inside if (root / rest / "modules/megatron").is_dir()), None
-    )
+    found = next((root / rest for root in roots for rest in inside if is_here(root, rest, "modules/megatron")), None)
     if given and not found:
         raise InputError(f"{given} is not a Primus checkout: it has no primus/configs/modules/megatron.")
     return found
@@ -72,11 +71,11 @@ def _preset(kind: str, given: Any, presets: Path | None, beside: Path) -> dict[s
         return {}
     name, table = re.sub(r"\.ya?ml$", "", str(given)), {"models": MODELS, "modules": MODULES}[kind]
     file = str(given) if name != given else f"{name}.yaml"
-    if presets and (presets / kind / "megatron" / file).is_file():
+    if presets and is_here(presets, kind, "megatron", file):
         return dict(leaves(compose(presets / kind / "megatron" / file, extends)))
     if name in table:
         return table[name]
-    if (beside / file).is_file():
+    if is_here(beside, file):
         return dict(leaves(compose(beside / file, extends)))
     where = f"neither {presets} nor maxtrn's table has" if presets else "maxtrn's table lacks"
     raise InputError(

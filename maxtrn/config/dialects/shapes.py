@@ -1,10 +1,10 @@
 """What the tools' descriptions of a model have in common: the family, the experts and the vocabulary."""
 
 import json
+import os
 import re
-from pathlib import Path
 
-from maxtrn.config.dialects.job import Job
+from maxtrn.config.dialects.job import Job, is_here, local
 from maxtrn.config.presets import lookup
 from maxtrn.errors import InputError
 
@@ -49,10 +49,10 @@ def check_gates(job: Job, key: str, are_scaled: bool) -> None:
 
 def put_gpt2_tokenizer(job: Job, vocab_file: str | None, size: int | None) -> None:
     """Megatron's GPT2BPETokenizer is a `vocab.json` and its merges, or with neither the published one."""
-    path = Path(vocab_file or "").expanduser()
-    if not path.is_file():
+    path = local(vocab_file or "")
+    if not os.path.isfile(path):
         put_tokenizer(job, "openai-community/gpt2", size)
-    elif (beside := path.with_name("tokenizer.json")).exists():
+    elif is_here(beside := path.with_name("tokenizer.json")):
         put_tokenizer(job, str(beside), size)
     elif not job.is_given_later("data.tokenizer"):
         if job.settings.get("train.objective") == "sft":
@@ -68,7 +68,7 @@ def put_tokenizer(job: Job, name: str | None, size: int | None = None) -> None:
     """Where neither a size nor the tokenizer is at hand, a well-known name gives the size, so that `plan` works."""
     job.put("data", tokenizer=name)
     job.put("model", vocab_size=size)
-    if not name or size or job.is_given_later("data.tokenizer", "model.vocab_size") or Path(name).expanduser().exists():
+    if not name or size or job.is_given_later("data.tokenizer", "model.vocab_size") or is_here(name):
         return
     # Llama 3 is the one with this base, whatever its tokenizer's folder is called.
     clue = name + " llama3" * (job.settings.get("model.rope_theta") == 500_000 and "llama" in name.lower())

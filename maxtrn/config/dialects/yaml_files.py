@@ -1,5 +1,6 @@
 """Reading YAML within limits, and files that build on other files."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -15,7 +16,7 @@ Tree = dict[str, Any]
 Layers = Callable[[Path, Tree], list[tuple[Path, str] | Tree]]
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     """As OmegaConf reads: `3e-4` is a number, and a date is text."""
 
 
@@ -118,7 +119,7 @@ def compose(path: Path, layers: Layers) -> Tree:
     done: dict[Path, Tree] = {}
 
     def visit(chain: list[Path]) -> Tree:
-        path, real = chain[-1], [step.resolve() for step in chain]
+        path, real = chain[-1], [Path(os.path.realpath(str(step).replace("\0", ""))) for step in chain]
         if real[-1] in real[:-1]:
             circle = " -> ".join(step.name for step in chain[real.index(real[-1]) :])
             raise InputError(f"The configs extend each other in a cycle: {circle}. Remove one of those links.")
