@@ -153,8 +153,8 @@ def techniques(folder: Path, arguments: argparse.Namespace) -> None:
     recipe = [ours("budget", seconds, seed, *data)["val_bpb"] for seed in range(arguments.seeds)]
     print(f"The recipe in {seconds:g} s: {spread(recipe)} bits per byte", flush=True)
     for name, change in TECHNIQUES.items():
-        score = ours("budget", seconds, 0, *data, *change.split())["val_bpb"]
-        print(f"  {name}: {score / statistics.mean(recipe) - 1:+.1%}", flush=True)
+        found = ours("budget", seconds, 0, *data, *change.split())
+        print(f"  {name}: {found['val_bpb'] / statistics.mean(recipe) - 1:+.1%} in {found['steps']} steps", flush=True)
 
 
 def main() -> None:
