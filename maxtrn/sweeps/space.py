@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from maxtrn.config.checking import flatten
 from maxtrn.config.fields import kind_of
 from maxtrn.config.loading import default_config
-from maxtrn.config.overrides import apply_overrides
+from maxtrn.config.overrides import apply_overrides, shorten
 from maxtrn.config.schema import FIELDS
 from maxtrn.errors import InputError
 
@@ -163,7 +163,7 @@ class Space:
         """As in `maxtrn train`, a later override of a key replaces an earlier one."""
         fixed: list[str] = []
         axes: dict[str, Axis] = {}
-        for override in overrides:
+        for override in shorten(overrides):
             key, equals, text = override.partition("=")
             axes.pop(key, None)
             parts = [text] if key in _WITH_COMMAS and "\\," not in text else _split(text)
