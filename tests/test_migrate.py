@@ -20,7 +20,7 @@ from maxtrn.optim.schedules import make_schedule
 from maxtrn.planning.workload import Subject
 
 LLAMA, GPT, PRIMUS = "hf_llama3_8B_config", "nxdt/megatron_gpt_config", "llama3.1_8B-BF16-pretrain"
-NO_START = "--config.model.init_from=None"
+NEMO, NO_START = "nemo/megatron_llama_config", "--config.model.init_from=None"
 
 
 def translated(name, *overrides):
@@ -109,6 +109,15 @@ def test_objectives_and_adapters():
             ],
             "{{%Add: 2 and 3\n",
         ),
+        (
+            "nemo/megatron_llama_config",
+            [
+                *("model.data.fine_tuning=True", "model.data.train_ds.file_names=[DATA]"),
+                *("model.data.train_ds.prompt_template=null", "+model.data.train_ds.context_key=instruction"),
+                "+model.data.train_ds.separate_prompt_and_response_with_newline=True",
+            ],
+            "Add\n",
+        ),
     ],
 )
 def test_a_prompt_is_written_as_the_tool_writes_it(capsys, tmp_path, name, overrides, prompt):
@@ -152,6 +161,45 @@ def test_hydras_overrides_come_before_interpolation_and_ours_after_translation(c
     assert data["train"] == [["/a/books", 0.3], ["/a/megatron_gpt", 0.7]] and data["attend_across_documents"]
     assert (model["layers"], model["kv_heads"], model["max_positions"], model["mlp_dropout"]) == (6, 8, 64, 0)
     assert (shown["optimizer"]["lr"], shown["mesh"]["zero1"], shown["train"]["tensorboard"]) == (3e-5, False, False)
+
+
+def test_hydras_escapes_are_read_as_in_the_tools_own_scripts():
+    words = [r"model.resume_from_checkpoint=/efs/gpt--step\=5\ b.ckpt", r"model.data.data_prefix=[1.0,/lang\=en/a]"]
+    config = load_foreign(sample(NEMO), words)[1]
+    assert (config.model.init_from, config.data.train) == ("/efs/gpt--step=5 b.ckpt", "/lang=en/a")
+
+
+def test_a_file_of_nemos_launcher_refers_to_itself_by_its_stage():
+    words = ["+run.results_dir=${base_results_dir}/a", "exp_manager.explicit_log_dir=${training.run.results_dir}/b"]
+    words += ["+base_results_dir=/r", "model.optim.name=mcore_distributed_optim", "model.wrap_with_zero=False"]
+    config = translated(NEMO, *words, "+model.scale_positional_embedding=true", "trainer.max_epochs=9999")
+    assert (config.run.dir, config.mesh.zero1, config.train.epochs) == ("/r/a/b", True, None)
+    assert (config.model.rope_scaling["rope_type"], config.model.rope_scaling["factor"]) == ("llama3", 8)
+    assert translated(NEMO, "+model.fsdp=true", "+model.fsdp_sharding_strategy=full").mesh.fsdp == -1
+
+
+def test_a_file_that_leaves_its_shape_to_an_archive_takes_it_from_another_model(capsys):
+    words = [sample(NEMO), "~model.hidden_size", "+model.restore_from_path=???", "model.hidden_dropout=0.25"]
+    assert "--config.model.init_from=FOLDER" in refused(capsys, "migrate", *words)
+    model = load_foreign(words[0], [*words[1:], "--config.model.init_from=/hf"])[1].model
+    assert (model.init_from, model.dropout, model.layers) == ("/hf", 0.25, None)
+
+
+def test_a_dropout_of_0_is_kept_beside_a_checkpoint_that_may_have_another():
+    model = load_foreign(sample(PRIMUS), ["load=/ckpt"])[1].model
+    assert (model.dropout, model.attention_dropout) == (0, 0)
+
+
+def test_ids_need_no_tokenizer(capsys, tmp_path):
+    ids = sample_path("megatron/indexed") / "uint16_text_document"
+    (folder := tmp_path / "llama3").mkdir()
+    (folder / "tokenizer.model").touch()
+    words = ["prepare", sample(PRIMUS), "mock_data=false", f"train_data_path={ids}", "seq_length=8"]
+    advice = ["--config.data.tokenizer=bytes", "model.vocab_size=128256"]
+    assert " ".join(advice) in cli(capsys, "migrate", *words[1:])[1]
+    for more in ([f"tokenizer_model={folder}"], [f"tokenizer_model={folder / 'gone'}"], advice):
+        status, out, err = cli(capsys, *words, *more)
+        assert status == 0 and "3,253 tokens" in out + err, err
 
 
 def test_megatrons_flags_and_the_environment(capsys, monkeypatch):

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,9 @@ _RESOLVERS = {
     "sum": lambda *terms: sum(map(_number, terms)),
     "int_div": lambda top, bottom: _number(top) // _number(bottom),
 }
+_ESCAPE = re.compile(r"\\([\\()\[\]{}:=, \t])")
+# NeMo's launcher mounts a file under the name of its stage, so the file's references to itself start with that.
+_STAGE = re.compile(r"(?<=\$\{)(training|fine_tuning|peft)\.")
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.-]*)(?=\s*[},\[]|\$)")
 
 
@@ -48,6 +51,7 @@ def defaults(path: Path, tree: Tree) -> list[tuple[Path, str] | Tree]:
 def _value(text: str) -> Any:
     """As Hydra reads it. Unlike in YAML, `yes` and `010` are no special words, and `${...}` may stand in a list."""
     if text[:1] in ("[", "{", "'", '"'):
+        text = text if text[0] in "'\"" else text.replace("\\=", "=")
         spaced = re.sub(r"(?<=\w):(?=[\[/{\w.])(?!//)", ": ", text) if text[0] == "{" else text
         quoted = re.sub(r"(?<=[\[,])\s*([^\[\],'\"]*\$\{[^\[\],]*)", r"'\1'", spaced) if text[0] == "[" else spaced
         return parse(quoted, f"The override's value {text:.60}")
@@ -56,7 +60,7 @@ def _value(text: str) -> Any:
             return kind(text)
         except ValueError:
             continue
-    return {"true": True, "false": False, "null": None}.get(text.lower(), text)
+    return {"true": True, "false": False, "null": None}.get(text.lower(), _ESCAPE.sub(r"\1", text))
 
 
 def _without(tree: Tree, key: str) -> Tree:
@@ -105,8 +109,17 @@ def _check_expansion(values: dict[str, Any]) -> None:
         raise InputError("The config's interpolations expand too far. No config needs so many references.")
 
 
+def _unmounted(value: Any, top: Collection[str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _unmounted(item, top) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_unmounted(item, top) for item in value]
+    return _STAGE.sub(lambda found: found[0] * (found[1] in top), value) if isinstance(value, str) else value
+
+
 def resolved(tree: Tree) -> dict[str, Any]:
     """Dotted keys, with every `${...}` filled in."""
+    tree = _unmounted(tree, tree.keys())
     values = dict(leaves(tree))
     _check_expansion(values)
     # OmegaConf 2.4 gave the newer function the older one's name.

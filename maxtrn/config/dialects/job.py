@@ -48,6 +48,7 @@ class Job:
         self.tool, self.path, self.values, self.rules, self.later = tool, path, dict(values), rules, later
         self.settings: dict[str, Any] = {"train.sample_tokens": 0}
         self.inherited: set[str] = set()  # The keys that only a preset gave.
+        self.implied: dict[str, Any] = {}  # The `model` settings that were left out, as the family's own.
         self.notes: list[str] = []
         self._read: set[str] = set()
         self._decided: dict[str, tuple[str, str, bool]] = {}

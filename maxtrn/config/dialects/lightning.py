@@ -11,7 +11,8 @@ from maxtrn.config.dialects.rules import Rule, idle, minor, only, read, same, un
 from maxtrn.errors import InputError
 
 _KEEPING, _SCHED = "exp_manager.checkpoint_callback_params", "model.optim.sched"
-_ADAMW = ("adamw", "adamw_fp32OptState", "fused_adam", "distributed_fused_adam")
+_SHARDED = ("distributed_fused_adam", "mcore_distributed_optim")
+_ADAMW = ("adamw", "adamw_fp32OptState", "fused_adam", *_SHARDED)
 # Their name -> our schedule, its options, and their default `min_lr`.
 _SCHEDULES: dict[str, tuple[str, dict[str, Any], float]] = {
     "CosineAnnealing": ("cosine", {}, 0.0),
@@ -52,6 +53,8 @@ RULES = [
         read("checkpoint_callback_params.save_top_k", "checkpoint.keep"),
         read("checkpoint_callback_params.monitor", "checkpoint.keep_best"),
         minor("checkpoint_callback_params.train_time_interval", "checkpoints go by steps, and on SIGTERM"),
+        only("create_early_stopping_callback", "a run goes on to its last step; checkpoint.keep_best keeps its best"),
+        idle("early_stopping_callback_params.*", "it tunes a feature that is refused when on"),
         minor("log_parameter_norm", "add it to the metrics in a callback's on_step_end"),
         minor("create_wandb_logger create_mlflow_logger create_dllogger_logger", rules.TRACKER),
         idle("resume_ignore_no_checkpoint resume_past_end", "a run with no checkpoint starts afresh"),
@@ -66,6 +69,7 @@ RULES = [
         same("eps", "optimizer.eps"),
         read("betas", "optimizer.beta1 optimizer.beta2"),
         idle("capturable foreach fused bucket_cap_mb overlap_* contiguous_* grad_sync_dtype", rules.COMPILER),
+        idle("dtype", "train.precision decides"),
         only("amsgrad", "there is no AMSGrad"),
         read("sched.name sched.power", "optimizer.schedule optimizer.schedule_style", ", ".join(_SCHEDULES)),
         read("sched.warmup_steps sched.warmup_ratio", "optimizer.warmup_steps"),
@@ -93,13 +97,18 @@ def parallel_rules(prefix: str) -> list[Rule]:
     )
 
 
-def put_length(job: Job) -> None:
-    """The run's length and validation, once its batch and data are known."""
+def put_length(job: Job, *, is_one_epoch: bool) -> None:
+    """The run's length and validation, once its batch and data are known.
+
+    With `is_one_epoch`, the tool repeats the data until one epoch lasts for `max_steps`.
+    """
     steps, epochs = job.get("trainer.max_steps", int, -1), job.get("trainer.max_epochs", int, -1)
     if steps <= 0 and epochs <= 0:
         raise InputError("The job has no end. Set trainer.max_steps or trainer.max_epochs above 0.")
     job.put("train", **{"steps": steps} if steps > 0 else {"epochs": epochs})
-    if steps > 0 and epochs > 0:
+    if steps > 0 and epochs > 0 and is_one_epoch:
+        job.skip("trainer.max_epochs", f"{job.tool} makes one epoch as long as trainer.max_steps")
+    elif steps > 0 and epochs > 0:
         job.refuse("trainer.max_epochs", "a run has one length, and trainer.max_steps gives it")
     every, limit = job.get("trainer.val_check_interval", float, 0), job.get("trainer.limit_val_batches", float, 1.0)
     if every % 1 or (every == 1 and isinstance(job.values["trainer.val_check_interval"], float)):
@@ -119,6 +128,8 @@ def put_optimizer(job: Job, *, own_length: bool) -> None:
     job.put("optimizer", beta1=betas[0], beta2=betas[1])
     if job.values.get("model.optim.name") == "adamw_fp32OptState":
         job.settings.setdefault("optimizer.eps", 1e-6)
+    if job.values.get("model.optim.name") in _SHARDED:
+        job.put("mesh", zero1=True)
     if not job.has(_SCHED):
         job.put("optimizer", schedule="constant", warmup_steps=0)
         return
@@ -187,7 +198,7 @@ def put_saving(job: Job, start: str | None, *, continues: bool) -> None:
         "checkpoint",
         every=job.count(f"{_KEEPING}.every_n_train_steps", job.settings.get("train.eval_every", 0), least=0) * saves,
         keep=max(keep, 1) if keep >= 0 else 1_000_000,
-        keep_best=job.get(f"{_KEEPING}.monitor", str, "val_loss") == "val_loss",
+        keep_best=job.get(f"{_KEEPING}.monitor", str, "val_loss") in ("val_loss", "validation_loss"),
     )
 
 

@@ -9,6 +9,7 @@ from maxtrn.errors import InputError
 
 TOOL = "NeMo"
 _TRAIN, _VALID, _LORA = "model.data.train_ds", "model.data.validation_ds", "model.peft.lora_tuning"
+_NEWLINE = "separate_prompt_and_response_with_newline"
 _PRECISIONS = {"32": "fp32", "32-true": "fp32", **dict.fromkeys(("bf16", "bf16-mixed", "16", "16-mixed"), "bf16")}
 _TARGETS = {
     "attention_qkv": ["query", "key", "value"],
@@ -27,22 +28,25 @@ RULES = [
     read("restore_from_path model.restore_from_path", "model.init_from", "the weights alone"),
     read("model.resume_from_checkpoint exp_manager.resume_from_checkpoint", "model.init_from train.continue_job"),
     idle("async_checkpointing enable_checkpoint_removal_protection model.*_xser model.save_bf16", rules.ORBAX),
+    idle("model.save_nemo_*", rules.ORBAX),
     idle("enable_recovery_time_instrumentation cluster_type", rules.LOGGING),
+    idle("run.* data_dir base_results_dir exp_manager.seconds_to_sleep", "only NeMo's launcher reads it"),
     *under(
         "model",
         same("seed", "run.seed", 1234),
         same("micro_batch_size", "data.micro_batch_size"),
         read("global_batch_size", "data.batch_size"),
         same("wrap_with_zero", "mesh.zero1"),
+        read("fsdp", "mesh.fsdp"),
         only("rampup_batch_size", "the batch has one size; data.ramp_stages is the nearest"),
         only("num_moe_experts", "NeMo's experts are not translated", 0, 1),
         minor("log_parameter_norm", "add it to the metrics in a callback's on_step_end"),
         minor("convert_to_hf", "use maxtrn convert afterwards"),
         minor("nsys_profile.enabled", "see train.profile_start"),
         idle("nsys_profile.* output_dir config_path log_gradient_norm apex_transformer_log_level", rules.LOGGING),
-        idle("transformer_engine fp8_* zero_use_fp32_grad_accum precision", "train.precision decides"),
+        idle("transformer_engine fp8_* reduce_amax zero_use_fp32_grad_accum precision", "train.precision decides"),
         idle("grad_* gradient_as_bucket_view sync_* onnx_safe mcore_gpt ub_tp_* *_p2p_comm", rules.COMPILER),
-        idle("get_attention_mask_from_fusion gc_interval", rules.COMPILER),
+        idle("get_attention_mask_from_fusion gc_interval fsdp_* *wgrad* tp_comm_* deterministic_mode", rules.COMPILER),
         read("data.fine_tuning data.chat", "train.objective"),
         only("answer_only_loss", "the loss is on the replies alone", True),
         read("peft.peft_scheme peft.lora_tuning.adapter_dim peft.lora_tuning.alpha", "lora.rank lora.alpha"),
@@ -59,9 +63,10 @@ RULES = [
         read("global_batch_size", "data.batch_size"),
         read("micro_batch_size", "data.micro_batch_size"),
         read("max_seq_length", "data.seq_len"),
-        read("prompt_template label_key", "data.prompt_template data.fields"),
+        read(f"prompt_template context_key label_key {_NEWLINE}", "data.prompt_template data.fields"),
         read("add_bos add_eos add_sep", "data.chat_template", "an example always lies between BOS and EOS"),
         read("packed_sequence", "data.pack"),
+        only("truncation_method", "an example that is too long keeps its start", "right"),
         idle("truncation_*", "an example that is too long keeps its start"),
         idle("*", rules.LOADER),
     ),
@@ -82,15 +87,35 @@ def translate(job: Job) -> None:
         _put_tuning(job)
     else:
         nemo_model.put_indexed(job, "model.data")
-    nemo_model.put_model(job, "model.tokenizer")
+    _put_model(job)
+    job.put("mesh", fsdp=-1 if job.get("model.fsdp", bool) else None)
     nemo_model.put_remat(job)
     _put_precision(job)
     _put_lora(job)
-    lightning.put_length(job)
+    lightning.put_length(job, is_one_epoch=True)
     lightning.put_optimizer(job, own_length=True)
     resumed = job.location("model.resume_from_checkpoint") or job.location("exp_manager.resume_from_checkpoint")
-    restored = job.location("model.restore_from_path") or job.location("restore_from_path")
+    restored = None
+    for key in ("model.restore_from_path", "restore_from_path"):
+        if job.is_given_later("model.init_from"):
+            job.skip(key, "an override names the model")
+        else:
+            restored = restored or job.location(key)
     lightning.put_saving(job, resumed or restored, continues=bool(resumed))
+
+
+def _put_model(job: Job) -> None:
+    """A file for fine-tuning may leave the shape to its `.nemo` archive."""
+    if "model.hidden_size" in job.values or "model.restore_from_path" not in job.values:
+        nemo_model.put_model(job, "model.tokenizer")
+    elif job.is_given_later("model.init_from", "model.name"):
+        names = {"dropout": "hidden_dropout", "attention_dropout": "attention_dropout", "mlp_dropout": "ffn_dropout"}
+        job.put("model", **{ours: job.get(f"model.{theirs}", float) for ours, theirs in names.items()})
+    else:
+        raise InputError(
+            "It takes the model's shape from a .nemo archive, which maxtrn does not read. "
+            "Give the same model as a Hugging Face folder, with --config.model.init_from=FOLDER."
+        )
 
 
 def _put_precision(job: Job) -> None:
@@ -135,7 +160,10 @@ def _put_tuning(job: Job) -> None:
         job.refuse("model.data.chat", "chats take the tokenizer's template, not NeMo's <extra_id> markers")
         return
     label = job.get(f"{_TRAIN}.label_key", str, "output")
-    template = job.get(f"{_TRAIN}.prompt_template", str, f"{{input}} {{{label}}}").replace("\\n", "\n")
+    if (template := job.get(f"{_TRAIN}.prompt_template", str)) is None:
+        between = "\n" if job.get(f"{_TRAIN}.{_NEWLINE}", bool) else " "
+        template = f"{{{job.get(f'{_TRAIN}.context_key', str, 'input')}}}{between}{{{label}}}"
+    template = template.replace("\\n", "\n")
     prompt, found, rest = template.partition(f"{{{label}}}")
     if not found or rest or not (columns := re.findall(r"\{(\w+)\}", prompt)):
         raise InputError(f"{_TRAIN}.prompt_template must have a column of the prompt, and end with {{{label}}}.")

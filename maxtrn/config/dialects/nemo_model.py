@@ -33,6 +33,7 @@ RULES = under(
     read(" ".join(_POSITIONS), "model.rotary_fraction"),
     read("position_freq_base rotary_base position_abf_factor", "model.rope_theta"),
     read("positition_interpolation_factor seq_len_interpolation_factor", "model.rope_scaling", "linear scaling"),
+    read("scale_positional_embedding", "model.rope_scaling", "Llama 3.1's scaling"),
     read("sliding_window_size", "model.sliding_window"),
     read("transformer_block_type", "model.parallel_residual", "pre_ln or gpt_j"),
     read("override_vocab_size", "model.vocab_size"),
@@ -121,6 +122,10 @@ def put_model(job: Job, tokenizer: str, *, scales_gates: bool = True) -> None:
         base = job.get(either("position_freq_base", "rotary_base"), float, 10_000.0)
         stretch = job.get(either("positition_interpolation_factor", "seq_len_interpolation_factor"), float, 1.0)
         scaling = {"rope_type": "linear", "factor": stretch} if stretch not in (0, 1) else None
+        if job.get("model.scale_positional_embedding", bool):
+            if scaling:
+                job.refuse("model.scale_positional_embedding", "it cannot be combined with linear scaling")
+            scaling = scaling or shapes.llama3_scaling(8.0)
         job.put("model", rope_theta=base * job.get("model.position_abf_factor", float, 1.0), rope_scaling=scaling)
     if job.get("model.do_layer_norm_weight_decay", bool):
         job.refuse("model.do_layer_norm_weight_decay", "norms and biases are never decayed")

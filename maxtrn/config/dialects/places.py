@@ -66,6 +66,9 @@ def put_validation(job: Job, every: int, tokens: int | None) -> None:
 
 
 def put_start(job: Job, source: str | None, *, continues: bool) -> None:
+    if source or job.is_given_later("model.init_from"):
+        # A checkpoint brings its own dropout, unless the settings give one.
+        job.put("model", **{name: job.implied.get(name) for name in ("dropout", "attention_dropout")})
     if not source:
         return
     job.put("model", init_from=source)

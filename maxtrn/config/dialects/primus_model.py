@@ -8,7 +8,6 @@ from maxtrn.config.dialects.job import Job
 from maxtrn.errors import InputError
 
 _MOCK_VOCABULARY = 131_072
-_LLAMA3_BANDS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 # A preset's name, the key that the published model has on, and what that is.
 _PUBLISHED_WITH = (
     (r"llama3\.[123]", "use_rope_scaling", "scaled rotary positions"),
@@ -60,7 +59,7 @@ def _positions(job: Job) -> dict[str, Any]:
         return {"rotary_fraction": 0.0}
     scaling = None
     if job.get("use_rope_scaling", bool):
-        scaling = {"rope_type": "llama3", "factor": job.get("rope_scaling_factor", float, 8.0), **_LLAMA3_BANDS}
+        scaling = shapes.llama3_scaling(job.get("rope_scaling_factor", float, 8.0))
     if (stretch := job.get("rotary_seq_len_interpolation_factor", float, 1.0)) != 1:
         if scaling:
             job.refuse("rotary_seq_len_interpolation_factor", "it cannot be combined with use_rope_scaling")

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from typing import Any
 
 from maxtrn.config.dialects.job import Job, is_here, local
 from maxtrn.config.presets import lookup
@@ -39,7 +40,12 @@ def put_family(job: Job, *, qkv_bias: bool = False, qk_norm: bool = False, scale
     job.put("model", name=family, qk_norm=(qk_norm and family != "qwen3") or None)
     for name, value in model.items():
         if value == implied.get(name) and (name not in _ALWAYS_SHOWN or not model["rotary_fraction"]):
-            del job.settings[f"model.{name}"]
+            job.implied[name] = job.settings.pop(f"model.{name}")
+
+
+def llama3_scaling(factor: float) -> dict[str, Any]:
+    bands = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+    return {"rope_type": "llama3", "factor": factor, **bands}
 
 
 def check_gates(job: Job, key: str, are_scaled: bool) -> None:
@@ -64,14 +70,38 @@ def put_gpt2_tokenizer(job: Job, vocab_file: str | None, size: int | None) -> No
         job.note(f"{path} gives the vocabulary's size only. To sample text, set data.tokenizer to a tokenizer.json.")
 
 
+def _is_readable(name: str) -> bool:
+    """A folder may have only SentencePiece's `tokenizer.model`."""
+    return os.path.isfile(local(name)) or any(is_here(name, f"tokenizer.{end}") for end in ("json", "pkl"))
+
+
 def put_tokenizer(job: Job, name: str | None, size: int | None = None) -> None:
     """Where neither a size nor the tokenizer is at hand, a well-known name gives the size, so that `plan` works."""
     job.put("data", tokenizer=name)
     job.put("model", vocab_size=size)
-    if not name or size or job.is_given_later("data.tokenizer", "model.vocab_size") or is_here(name):
+    if not name or size or job.is_given_later("data.tokenizer", "model.vocab_size") or _is_readable(name):
         return
     # Llama 3 is the one with this base, whatever its tokenizer's folder is called.
     clue = name + " llama3" * (job.settings.get("model.rope_theta") == 500_000 and "llama" in name.lower())
     if size := next((size for pattern, size in _VOCABULARIES.items() if re.search(pattern, clue, re.I)), None):
         job.put("model", vocab_size=size)
-        job.note(f"The tokenizer {name} is not on this machine. Going by its name, model.vocab_size is {size:,}.")
+        lacks = "has no tokenizer.json" if is_here(name) else "is not on this machine"
+        job.note(f"The tokenizer {name} {lacks}. Going by its name, model.vocab_size is {size:,}.")
+
+
+def spare_tokenizer(job: Job) -> None:
+    """Ids need no tokenizer. One whose path leads nowhere is left out, and for one on the Hub that is offered."""
+    name, train = job.settings.get("data.tokenizer"), job.settings.get("data.train") or []
+    prefixes = [train] if isinstance(train, str) else train
+    size = job.later.get("model.vocab_size") or job.settings.get("model.vocab_size")
+    if not (name and size and prefixes) or job.is_given_later("data.tokenizer", "data.train") or _is_readable(name):
+        return
+    if not all(is_here(f"{prefix}.idx") for prefix in prefixes):
+        return
+    if name.startswith(("/", "~", ".", "$")) or is_here(name):
+        del job.settings["data.tokenizer"]
+        job.note(f"The data is ids, so the run goes without {name}. To sample text, set data.tokenizer.")
+    else:
+        job.note(
+            f"The data is ids. If {name} cannot be had, add: --config.data.tokenizer=bytes model.vocab_size={size}"
+        )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from maxtrn.config.checking import unknown_key
-from maxtrn.config.dialects import hydra, nemo, nxdt, primus
+from maxtrn.config.dialects import hydra, nemo, nxdt, primus, shapes
 from maxtrn.config.dialects.job import Entry, Job
 from maxtrn.config.dialects.rules import Kind, Rule, rule_for, spelt_keys
 from maxtrn.config.dialects.yaml_files import Tree, compose, leaves, read_tree
@@ -43,6 +43,7 @@ def translate(path: Path, overrides: Iterable[str] = ()) -> Translation:
     tree = read_tree(path)
     try:
         job, ours = _run(path, tree, words, next(reversed(options["primus"]), None))
+        shapes.spare_tokenizer(job)
         entries = list(job.entries())
         _check_accepted(entries, options["accept"])
     except InputError as error:
