@@ -185,6 +185,16 @@ def test_a_file_that_leaves_its_shape_to_an_archive_takes_it_from_another_model(
     assert (model.init_from, model.dropout, model.layers) == ("/hf", 0.25, None)
 
 
+def test_a_repeated_key_is_refused_as_hydra_refuses_it(capsys, tmp_path):
+    (path := tmp_path / "job.yaml").write_text(f"trainer:\n  max_steps: 5\n{sample(NEMO).read_text()}")
+    assert "'trainer' twice, on lines 1 and" in refused(capsys, "migrate", path)
+
+
+def test_a_bucket_is_not_taken_for_a_local_folder():
+    assert load_foreign(sample(LLAMA), ["exp_manager.explicit_log_dir=s3://a/b"])[1].run.dir == "s3://a/b"
+    assert load_foreign(sample(PRIMUS), ["workspace=s3://a"])[1].run.dir.startswith("s3://a/")
+
+
 def test_a_dropout_of_0_is_kept_beside_a_checkpoint_that_may_have_another():
     model = load_foreign(sample(PRIMUS), ["load=/ckpt"])[1].model
     assert (model.dropout, model.attention_dropout) == (0, 0)
@@ -327,6 +337,10 @@ def test_a_job_under_way_goes_on_from_its_newest_whole_checkpoint_in_a_folder_of
     config = load_foreign(sample(LLAMA), [f"exp_manager.explicit_log_dir={tmp_path}"])[1]
     assert "step=10-" in config.model.init_from and config.train.continue_job
     assert config.run.dir == str(tmp_path / "maxtrn")
+    for mark in list(tmp_path.glob("checkpoints/*/done")):
+        mark.unlink()
+    translation, config = load_foreign(sample(LLAMA), [f"exp_manager.explicit_log_dir={tmp_path}"])
+    assert config.model.init_from is None and any("none is taken up" in note for note in translation.notes)
     for finetune in (False, True):
         config = load_foreign(sample(PRIMUS), ["--load", "/old", f"--finetune={finetune}"])[1]
         assert (config.model.init_from, config.train.continue_job) == ("/old", not finetune)

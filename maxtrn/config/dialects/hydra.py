@@ -10,7 +10,16 @@ from omegaconf import MissingMandatoryValue, OmegaConf, __version__
 from omegaconf.errors import OmegaConfBaseException
 
 from maxtrn.config.dialects.job import Unresolved, is_here
-from maxtrn.config.dialects.yaml_files import MOST_DEPTH, MOST_VALUES, Tree, leaves, merged, nested, parse
+from maxtrn.config.dialects.yaml_files import (
+    MOST_DEPTH,
+    MOST_VALUES,
+    Tree,
+    check_unrepeated,
+    leaves,
+    merged,
+    nested,
+    parse,
+)
 from maxtrn.errors import InputError
 
 _RESOLVERS = {
@@ -32,6 +41,7 @@ def _number(value: Any) -> float:
 
 def defaults(path: Path, tree: Tree) -> list[tuple[Path, str] | Tree]:
     """The layers of a file's `defaults` list: `- FILE`, `- GROUP: FILE` or `- GROUP@KEY: FILE`."""
+    check_unrepeated(path)  # As Hydra does. Primus takes the last.
     own = {key: value for key, value in tree.items() if key != "defaults"}
     items = tree.get("defaults") or []
     if not isinstance(items, list):

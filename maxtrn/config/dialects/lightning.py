@@ -181,14 +181,19 @@ def floor_ratio(job: Job, floor: float, key: str) -> float:
 def put_saving(job: Job, start: str | None, *, continues: bool) -> None:
     """`start` is the checkpoint that the file names, if it names one."""
     name = job.get("exp_manager.name", str) or job.get("name", str, "default")
-    folder = job.location("exp_manager.explicit_log_dir") or Path(
-        job.location("exp_manager.exp_dir") or "nemo_experiments", name, job.get("exp_manager.version", str, "")
-    )
+    if explicit := job.location("exp_manager.explicit_log_dir"):
+        parts = [explicit]
+    else:
+        root = job.location("exp_manager.exp_dir") or "nemo_experiments"
+        parts = [root, name, job.get("exp_manager.version", str, "")]
     if "name" in job.values:
         job.get("name")
-    theirs = put_run_dir(job, Path(folder))
-    if theirs and job.get("exp_manager.resume_if_exists", bool) and (newest := _newest(theirs)):
-        start, continues = str(newest), True
+    theirs = put_run_dir(job, *parts)
+    if theirs and job.get("exp_manager.resume_if_exists", bool):
+        if newest := _newest(theirs):
+            start, continues = str(newest), True
+        else:
+            job.note(f"No checkpoint in {theirs} is finished and has a step in its name, so none is taken up.")
     elif not theirs:
         job.skip("exp_manager.resume_if_exists", "a run always goes on from its newest checkpoint")
     put_start(job, start, continues=continues)

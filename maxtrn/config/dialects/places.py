@@ -77,8 +77,12 @@ def put_start(job: Job, source: str | None, *, continues: bool) -> None:
         job.put("run", defer_init=True)
 
 
-def put_run_dir(job: Job, folder: Path) -> Path | None:
+def put_run_dir(job: Job, *parts: str) -> Path | None:
     """Returns the tool's own folder of checkpoints, if it has any there. The run then keeps to a folder beside them."""
+    if "://" in parts[0]:  # As a `Path` it would lose a slash, and pass for a local folder.
+        job.put("run", dir=os.path.join(*parts))
+        return None
+    folder = Path(*parts)
     theirs = local(folder) / "checkpoints"
     signs = ("*.ckpt", "*/*.ckpt", "latest_checkpointed_iteration.txt", "iter_*")
     has_theirs = is_here(theirs) and any(next(theirs.glob(sign), None) for sign in signs)

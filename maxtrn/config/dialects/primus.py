@@ -196,7 +196,7 @@ def _put_remat(job: Job) -> None:
 
 def _put_saving(job: Job) -> None:
     names = [job.need(key, str) for key in ("workspace", "work_group", "user_name", "exp_name")]
-    theirs = put_run_dir(job, Path(*names))
+    theirs = put_run_dir(job, *names)
     if job.get("save"):
         job.put("checkpoint", every=job.count("save_interval", 0, least=0), keep=1_000_000)
         job.note(f"Primus put its own folder in place of save={job.values['save']}. So does maxtrn: see run.dir.")

@@ -93,6 +93,19 @@ def read_tree(path: Path, named_by: str = "") -> Tree:
     return tree
 
 
+def check_unrepeated(path: Path) -> None:
+    """Of a file that `read_tree` took. YAML keeps only the last of a repeated key, with all that is under it."""
+    nodes = [yaml.compose(read_bytes(path), _Loader)]
+    for node in nodes:
+        pairs, lines = node.value if isinstance(node, yaml.MappingNode) else [], dict[str, int]()
+        for key, value in pairs:
+            name, line = str(key.value), key.start_mark.line + 1
+            if name in lines and name != "<<":
+                raise InputError(f"{path} has the key {name!r:.60} twice, on lines {lines[name]} and {line}. Keep one.")
+            lines[name] = line
+            nodes.append(value)
+
+
 def merged(base: Tree, over: Tree) -> Tree:
     """Mappings merge at every depth; a list or a single value replaces."""
     both = {key: merged(base[key], over[key]) for key in over if type(base.get(key)) is type(over[key]) is dict}
