@@ -237,3 +237,19 @@ def test_hundred_billion_tokens_open_at_once_in_flat_memory(tmp_path):
     os.truncate(f"{prefix}.bin", 2**33)
     with pytest.raises(InputError, match="cut short"):
         stream.read(2**32 - 5, 2**32 + 5)
+
+
+def test_offsets_past_32_bits_are_exact_and_wrapped_ones_are_refused(tmp_path):
+    def opened(second):
+        head = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 4, 2, 3)
+        (tmp_path / "a.idx").write_bytes(head + struct.pack("<2i2q3q", 2**31 - 100, 123, 0, second, 0, 1, 2))
+        return IndexedTokens(tmp_path / "a.bin")
+
+    (tmp_path / "a.bin").touch()
+    put(tmp_path / "a.bin", 8_589_934_192, range(123), "<i4")
+    stream = opened(8_589_934_192)
+    run = stream.read(stream.start_of(1) - 1, len(stream))
+    assert (stream.start_of(1), run.tokens.tolist(), run.starts.tolist()) == (2**31 - 100, [0, *range(123)], [1])
+    for wrong in (-400, 8_589_934_192 % 2**32, 2**40):
+        with pytest.raises(InputError, match="damaged"):
+            opened(wrong)
