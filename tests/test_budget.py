@@ -14,6 +14,9 @@ import maxtrn
 from helpers import TEXTS, assert_close, cli, learning, refused, tiny, write_jsonl
 from maxtrn.config.checking import resolve
 from maxtrn.config.layouts import AXES
+from maxtrn.kernels import compute, norm
+from maxtrn.kernels.operation import Backend
+from maxtrn.registry import KERNELS
 from maxtrn.training import clock, loop, sizing
 
 
@@ -91,12 +94,21 @@ def test_what_is_charged_and_the_rate_by_the_time_used(overrides, steps, free, c
 
 def test_validations_and_saves_are_charged_and_left_out_when_they_would_overrun(config, monkeypatch):
     pace = Pace(monkeypatch, validation=5, save=6)
-    every = "train.eval_every=4", "checkpoint.every=6", "checkpoint.keep_best=false", "checkpoint.keep=9"
+    every = "train.eval_every=4", "checkpoint.every=9", "checkpoint.keep_best=false", "checkpoint.keep=9"
     trainer = paced(config, pace, "train.budget_seconds=30.1", *every)
+    monkeypatch.setattr(trainer, "time_validation", lambda: 5)
     result = trainer.fit()
     validated = [row["step"] for row in trainer.history() if "val_loss" in row]
-    assert (validated, trainer.store.steps(), result.steps) == ([4, 8, 12, 17], [6, 17], 17)
-    assert result.train_seconds == 12 + 2 * 5 + 6
+    assert (validated, trainer.store.steps(), result.steps) == ([4, 8, 12, 18], [9, 18], 18)
+    assert result.train_seconds == 13 + 2 * 5 + 6
+    assert "Leaving out the validation at step 16" in trainer.directory.log.read_text()
+
+
+def test_a_validation_longer_than_the_budget_is_never_begun(config, monkeypatch):
+    trainer = paced(config, Pace(monkeypatch, validation=40), "train.budget_seconds=20.1", "train.eval_every=10")
+    assert 0 < trainer.time_validation() < 10
+    monkeypatch.setattr(trainer, "time_validation", lambda: 40)
+    assert trainer.fit().steps == 24
 
 
 def test_a_resumed_run_keeps_the_time_spent_and_a_larger_budget_extends_it(config, monkeypatch):
@@ -117,7 +129,7 @@ def test_a_resumed_run_keeps_the_time_spent_and_a_larger_budget_extends_it(confi
 
 @pytest.mark.parametrize(("more", "cause"), [([], "a step takes 1 s"), (["train.free_seconds=0"], "7 s is charged")])
 def test_a_budget_too_short_for_a_few_steps_is_refused(more, cause, config, monkeypatch):
-    trainer = paced(config, Pace(monkeypatch), "train.budget_seconds=3", *more)
+    trainer = paced(config, Pace(monkeypatch), "train.budget_seconds=3", "checkpoint.every=2", *more)
     with pytest.raises(maxtrn.InputError, match=f"budget_seconds=3 is too short for 3 steps: {cause}"):
         trainer.fit()
     assert not trainer.store.steps() and not trainer.directory.summary.exists()
@@ -153,12 +165,30 @@ def test_picks_grow_with_the_budget_and_keep_to_what_is_given():
 
 
 @pytest.mark.parametrize(
+    "given", ["model.heads=6", "model.kv_heads=8", "model.width=90", "model.value_embeddings=4", "model.dropout=0.1"]
+)
+def test_the_picks_fit_round_any_one_size(given):
+    key, value = given.removeprefix("model.").split("=")
+    model = picks(60, given).model
+    assert str(getattr(model, key)) == value and model.embedding_dropout == model.dropout
+
+
+def test_the_picks_fit_the_mesh_and_a_model_to_start_from(straight):
+    model = picks(60, "mesh.tensor=8", "mesh.stage=4", "mesh.fsdp=3", tensor=8, stage=4, fsdp=3).model
+    assert model.heads % 8 == model.width % 3 == 0 and model.layers >= 4
+    started = picks(60, f"model.init_from={straight.directory.path}")
+    assert (started.model.width, started.model.ngrams) == (16, 1) and started.data.batch_size != 16
+
+
+@pytest.mark.parametrize(
     ("override", "message"),
     [
         ("train.budget_seconds=None", "Set train.budget_seconds, or else give values to model.layers"),
         ("train.pick=optimizer.beta1", "train.pick cannot have 'optimizer.beta1'"),
         ("model.window_pattern=SM", "takes the letters S and L"),
         ("model.window_pattern=SL", "needs model.sliding_window"),
+        ("optimizer.schedule=inverse_sqrt", "counts steps"),
+        ("optimizer.decay_steps=9", "counts steps"),
         ("data.mix_rows=9", "go together"),
     ],
 )
@@ -170,6 +200,10 @@ def test_the_recipe_keeps_its_picks_and_its_score_is_that_of_the_logits(corpus, 
     valid, run = write_jsonl(tmp_path / "valid.jsonl", [" ".join(TEXTS[:5]), "naïve café"]), tmp_path / "run"
     overrides = [f"data.train={corpus}", f"data.valid={valid}", f"run.dir={run}", "data.seq_len=16"]
     overrides += ["train.budget_seconds=20", "optimizer.average=0.2", "train.precision=bf16", "mesh.cpu_devices=1"]
+    # The score is in fp32, which a kernel that was asked for may lack.
+    narrow = Backend(norm.XLA.run, lambda *_, **__: None if compute.current().precision == "bf16" else "it needs bf16")
+    monkeypatch.setitem(KERNELS["norm"]._parts, "narrow", narrow)
+    overrides.append("kernels.norm=narrow")
     assert sizing.measure_speed(maxtrn.Layout.create(cpu_devices=1), "fp32") > 1e8
     pace, trainers = Pace(monkeypatch), []
     for speed, last in ((1e8, 9), (1e12, None)):

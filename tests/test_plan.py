@@ -27,6 +27,8 @@ PARAMETERS = {
     "mixtral_8x7b": 46_702_792_704,
     "gpt2_zero1": 124_439_808,
     "bert_base": 109_514_298,
+    # By hand: blocks with their norms, gates and scalars; four tables and two norms; the bigrams' rows and projection.
+    "frontier": 12 * (12 * 1024**2 + 2562) + (4 * 8192 + 2) * 1024 + (32_749 + 1024) * 128,
 }
 
 
@@ -36,7 +38,7 @@ def plan(capsys, *arguments):
     return json.loads(out)
 
 
-@pytest.mark.parametrize("name", sorted(packaged_recipes().keys() - {"base", "classify", "sft", "dpo"}))
+@pytest.mark.parametrize("name", sorted(packaged_recipes().keys() - {"base", "budget", "classify", "sft", "dpo"}))
 def test_recipe_has_its_published_size_and_fits_where_it_says(name, capsys):
     commands = re.findall(r"maxtrn plan (.*)", ast.get_docstring(ast.parse(packaged_recipes()[name].read_text())))
     assert commands

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import maxtrn
 from helpers import assert_close, assert_same, learning, write_jsonl
@@ -19,6 +20,7 @@ from maxtrn.data.corpus import prepare
 from maxtrn.data.loader import TrainingData
 from maxtrn.data.mixing import MovingMix
 from maxtrn.kernels.compute import running
+from maxtrn.layers import NGrams
 from maxtrn.models.base import whole_rows
 from maxtrn.models.definition import ParameterInfo
 from maxtrn.optim.optimizers import make_optimizer
@@ -121,6 +123,13 @@ def test_generating_from_a_cache_gives_the_logits_of_the_whole_row():
         return module.extend(cache, TOKENS[range(3), start][:, None], start, 0 * start)[0]
 
     assert_close(run(params), np.array(logits_of(TOKENS))[range(3), [3, 5, 6]])
+
+
+@pytest.mark.parametrize("rows", [388, 389, 778])
+def test_a_hash_tells_the_last_token_whatever_the_count_of_rows(rows):
+    pairs = np.stack([np.full(99, 7), np.arange(99)], 1)
+    (hashes,) = NGrams(2, rows, 16, rngs=nnx.Rngs(0)).hashes(pairs, np.arange(2))
+    assert len(set(hashes[:, 1].tolist())) == 99
 
 
 def test_zero_init_starts_with_blocks_that_add_nothing_and_even_odds():

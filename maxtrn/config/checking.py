@@ -12,9 +12,9 @@ from ml_collections import ConfigDict
 
 from maxtrn.config.fields import check_value
 from maxtrn.config.imports import import_parts
-from maxtrn.config.layouts import given_sizes, replicas
+from maxtrn.config.picking import check_budget, unset_picks, with_stand_ins
 from maxtrn.config.presets import check_length, fill_sizes
-from maxtrn.config.schema import FIELDS, PICKABLE, ROW_FIELDS, SECTIONS, TUNING, Config
+from maxtrn.config.schema import FIELDS, ROW_FIELDS, SECTIONS, TUNING, Config
 from maxtrn.errors import InputError, suggest
 from maxtrn.logs import log
 from maxtrn.registry import KERNELS
@@ -65,17 +65,12 @@ def resolve(settings: Config | ConfigDict | Mapping[str, Any]) -> Config:
         raise InputError(f"Expected a config, not {settings!r:.80}. Make one with maxtrn.load_config(PATH).")
     flat = flatten(settings)
     import_parts(check_value("run.imports", FIELDS["run.imports"], flat.get("run.imports", ())))
-    unset = _to_pick(flat)
+    unset = unset_picks(flat)
     given = {
         name: {key: value for key, value in settings.get(name, {}).items() if f"{name}.{key}" not in unset}
         for name in SECTIONS
     }
-    config = Config(**{name: check_section(name, given[name]) for name in SECTIONS}).replace("train", pick=unset)
-    if "data.batch_size" in unset:
-        # Until it is picked, one that suits the rest.
-        data = config.data
-        rows = data.batch_size * replicas(given_sizes(config.mesh)) * (data.micro_batch_size or 1) * data.ramp_stages
-        config = config.replace("data", batch_size=rows * (config.mesh.microbatches or 1))
+    config = with_stand_ins(Config(**{name: check_section(name, given[name]) for name in SECTIONS}), unset)
     if config.model.init_from:
         config = _with_shape(config)
     config = config.replace("model", **vars(fill_sizes(config.model)))
@@ -96,15 +91,6 @@ def _with_shape(config: Config) -> Config:
                 raise
     _warn_once(f"model.init_from={name} is not on this machine. Training will need it; the shape is the config's.")
     return config
-
-
-def _to_pick(flat: Mapping[str, Any]) -> tuple[str, ...]:
-    """The keys of `train.pick` that have no value. A model to start from has its shape already."""
-    keys = check_value("train.pick", FIELDS["train.pick"], flat.get("train.pick", ()))
-    if odd := [key for key in keys if key not in PICKABLE]:
-        raise InputError(f"train.pick cannot have {odd[0]!r}. {suggest(odd[0], PICKABLE)}")
-    has_shape = flat.get("model.init_from")
-    return tuple(key for key in keys if flat.get(key) is None and not (has_shape and key.startswith("model.")))
 
 
 def check_section(name: str, values: ConfigDict | Mapping[str, Any]) -> Any:
@@ -152,8 +138,7 @@ def _check_together(config: Config) -> None:
             f"data.batch_size={data.batch_size} must be a multiple of data.micro_batch_size={data.micro_batch_size}."
         )
     _check_sampling(config)
-    if config.train.pick and not config.train.budget_seconds:
-        raise InputError(f"Set train.budget_seconds, or else give values to {', '.join(config.train.pick)}.")
+    check_budget(config)
     for name in ("decay_fraction", "min_lr_ratio"):
         if getattr(optimizer, name) > 1:
             raise InputError(f"optimizer.{name} must be at most 1, not {getattr(optimizer, name)}.")

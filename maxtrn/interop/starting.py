@@ -23,7 +23,7 @@ from maxtrn.parallel.layout import Layout
 
 # No weight's shape depends on these, so a recipe that sets one has its way.
 _ADJUSTABLE = (
-    *("dropout", "attention_dropout", "mlp_dropout", "embedding_dropout", "classifier_dropout", "mlp_dropout"),
+    *("dropout", "attention_dropout", "mlp_dropout", "embedding_dropout", "classifier_dropout"),
     *("rope_theta", "rope_scaling", "sliding_window", "labels"),
 )
 _THE_RUNS_OWN = ("init_from", "capacity_factor", "balance_weight", "router_z_weight")

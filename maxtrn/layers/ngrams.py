@@ -22,7 +22,8 @@ class NGrams(nnx.Module):
     """
 
     def __init__(self, longest: int, rows: int, width: int, *, rngs: nnx.Rngs) -> None:
-        self.rows = rows
+        # One that shares a factor with `rows` would wipe out some of the hash so far.
+        self.rows, self.multiplier = rows, _MULTIPLIER if rows % _MULTIPLIER else 397
         narrow = row_width(width)
         self.tables = nnx.List([Embedding(rows, narrow, rngs=rngs, std=0.0) for _ in range(1, longest)])
         self.up = Linear(narrow * (longest - 1), width, (None, "embed"), rngs=rngs, std=narrow**-0.5)
@@ -32,7 +33,7 @@ class NGrams(nnx.Module):
         found, earlier = [tokens % self.rows], tokens + 1
         for back in range(1, len(self.tables) + 1):
             earlier = jnp.pad(earlier, ((0, 0), (1, 0)))[:, :-1]
-            found.append((found[-1] * _MULTIPLIER + jnp.where(positions >= back, earlier, 0)) % self.rows)
+            found.append((found[-1] * self.multiplier + jnp.where(positions >= back, earlier, 0)) % self.rows)
         return found[1:]
 
     def __call__(self, hashes: list[jax.Array]) -> jax.Array:

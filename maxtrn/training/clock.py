@@ -20,6 +20,12 @@ _STALL_SHARE, _LONGEST_STALL = 0.03, 0.5
 _FIRST_SAVE_SECONDS = 4.0  # What a save is taken to cost until one has been timed.
 
 
+def _greatest(seconds: float) -> float:
+    """Over the processes, and to the last bit."""
+    words = processes.gather(*np.array([seconds], np.float64).view(np.int32))
+    return float(np.ascontiguousarray(words).view(np.float64).max())
+
+
 class Clock:
     """Wall time for one start of a run, from its `launch`, a `time.monotonic()`, to the end of its last step.
 
@@ -27,13 +33,15 @@ class Clock:
     make the same calls.
     """
 
-    def __init__(self, train: TrainConfig, progress: Progress, launch: float) -> None:
+    def __init__(self, train: TrainConfig, progress: Progress, launch: float, validation: float = 0.0) -> None:
+        """`validation` is the seconds that one is expected to take."""
         self._train, self._progress, self._budget = train, progress, train.budget_seconds or 0.0
         self._launch, self._allowance = launch, train.free_seconds
         self._booked = self._read_at = 0.0  # Seconds since the launch.
         self._seconds_a_row: collections.deque[float] = collections.deque(maxlen=_RECENT)
         self._steps = 0
-        self._longest: dict[str, float] = {}  # By chore.
+        self._longest: dict[str, float] = {"validation": _greatest(validation)}  # By chore.
+        self._left_out: set[str] = set()
         self._book(is_free=True)
         if progress.seconds_a_row:
             self._seconds_a_row.append(2 * progress.seconds_a_row)  # A start's first step is slow.
@@ -57,8 +65,14 @@ class Clock:
         left = self._budget + free - progress.train_seconds - (self._read() - self._booked)
         needed = self._longest.get(chore or "", 0.0)
         if chore == "save":  # It cannot be abandoned, and slows the steps while it goes on in the background.
-            needed = max(needed or _FIRST_SAVE_SECONDS, self._budget / 30)
-        return left > self._reserve(rows) + _CAUTION * needed
+            needed = max(needed or _FIRST_SAVE_SECONDS, min(self._budget / 30, 60))
+            if progress.step < self._fewest:
+                return False  # The budget may yet be refused, which must leave nothing behind.
+        has_time = left > self._reserve(rows) + _CAUTION * needed
+        if chore and not has_time and chore not in self._left_out:
+            self._left_out.add(chore)
+            log.info(f"Leaving out the {chore} at step {progress.step:,}, as the budget may have no time for it.")
+        return has_time
 
     @contextlib.contextmanager
     def timing(self, chore: str) -> Iterator[None]:
@@ -97,6 +111,5 @@ class Clock:
         self._progress.train_seconds += passed - free
 
     def _read(self) -> float:
-        own = np.array([time.monotonic() - self._launch])
-        self._read_at = float(np.ascontiguousarray(processes.gather(*own.view(np.int32))).view(np.float64).max())
+        self._read_at = _greatest(time.monotonic() - self._launch)
         return self._read_at

@@ -62,7 +62,9 @@ class Loop:
             stack.enter_context(self._session())
             stack.callback(lambda: self._feed and self._feed.close())
             if self._config.train.budget_seconds and not self._finished():
-                self._clock, self.startup = Clock(self._config.train, run.progress, launch), 0.0
+                train = self._config.train
+                validation = trainer.time_validation() if train.eval_every and trainer.corpus.valid else 0.0
+                self._clock, self.startup = Clock(train, run.progress, launch, validation), 0.0
             try:
                 self._do_what_is_due()  # A stop during validation leaves it undone.
                 while not (self._interrupted() or self._is_over()):
@@ -196,6 +198,8 @@ class Loop:
             self._record(row)
         if progress.skipped_in_a_row >= train.max_nonfinite_steps:
             raise self._run.diverged(f"{progress.skipped_in_a_row} steps in a row were not finite")
+        if self._clock and self._finished():
+            self.save()  # Whatever becomes of the validation, a budget cannot be spent twice.
         on_time = progress.step and train.eval_every and progress.step % train.eval_every == 0
         is_best = (on_time or self._finished()) and self._validation_wanting() and self._validate()
         # Not a test of this very step, so that a skipped one only delays its checkpoint.
@@ -218,7 +222,7 @@ class Loop:
         self._call("on_eval_start")
         with self._timing("validation"):
             row = self._trainer.evaluate(until=lambda: self._interrupted() or not self._has_time())
-        if self.signal or not self._has_time():
+        if self.signal or not self._has_time("rest of the validation"):
             return False
         progress.validation, loss, best = dict(row), row["val_loss"], progress.best_val_loss
         if is_best := loss is not None and loss < (math.inf if best is None else best):

@@ -14,6 +14,7 @@ from maxtrn.config.presets import fill_sizes
 from maxtrn.config.schema import FIELDS, Config, ModelConfig
 from maxtrn.data.tokenizer import Tokenizer
 from maxtrn.errors import InputError, listing
+from maxtrn.hardware import processes
 from maxtrn.registry import MODELS, OBJECTIVES, OPTIMIZERS, SCHEDULES
 from maxtrn.training.progress import LENGTHS, Progress, length_key
 
@@ -29,6 +30,12 @@ def trained_bpe(checkpoints: Path, config: Config) -> Tokenizer | None:
         settings = {key: value for key, value in tokenizer.conventions.config.items() if key != "chat_template"}
         return tokenizer.under(dataclasses.replace(tokenizer.conventions, config=settings))
     return None
+
+
+def check_shared(found: Checkpoint | None) -> None:
+    """Every process must have found the same checkpoint, or none."""
+    if len(set(processes.gather(found.step if found else 0).flat)) > 1:
+        raise InputError("The processes see different checkpoints. Put run.dir on a file system that all share.")
 
 
 def code_digests(config: Config) -> dict[str, Any]:

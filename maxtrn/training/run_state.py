@@ -12,7 +12,7 @@ from maxtrn.checkpoint.saved import Checkpoint
 from maxtrn.checkpoint.store import CheckpointStore
 from maxtrn.config.schema import Config
 from maxtrn.data.corpus import Corpus
-from maxtrn.errors import InputError, TrainingError
+from maxtrn.errors import TrainingError
 from maxtrn.files import finite
 from maxtrn.hardware import processes
 from maxtrn.interop import starting
@@ -21,7 +21,7 @@ from maxtrn.models.tuned import REFERENCE
 from maxtrn.training.callbacks import Callback
 from maxtrn.training.progress import LENGTHS, Progress
 from maxtrn.training.reference import gather_scores, make_scorer, spread_scores
-from maxtrn.training.resuming import check_resumable, code_digests, contents
+from maxtrn.training.resuming import check_resumable, check_shared, code_digests, contents
 from maxtrn.training.run_directory import RunDirectory
 from maxtrn.training.setup import Setup
 from maxtrn.training.state import TrainState, abstract_state, init_state
@@ -77,8 +77,7 @@ class RunState:
                 self.changes = check_resumable(found, self._config, self._corpus.identity(), self._code)
             else:
                 self._directory.check_unused()
-        if len(set(processes.gather(found.step if found else 0).flat)) > 1:
-            raise InputError("The processes see different checkpoints. Put run.dir on a file system that all share.")
+        check_shared(found)
         if found:
             self._restore(found)
             self.progress = Progress(**found.metadata["progress"])

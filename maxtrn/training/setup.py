@@ -24,7 +24,7 @@ from maxtrn.optim.optimizers import make_optimizer
 from maxtrn.optim.schedules import make_schedule
 from maxtrn.parallel.layout import Layout
 from maxtrn.parallel.mesh import find_devices, make_mesh
-from maxtrn.registry import OBJECTIVES
+from maxtrn.registry import KERNELS, OBJECTIVES
 from maxtrn.training.evaluation import make_evaluator
 from maxtrn.training.state import TrainState, abstract_state
 from maxtrn.training.step import make_train_step
@@ -90,10 +90,12 @@ class Setup:
         # Neuron and CPUs run unrolled layers faster.
         scan_layers = device.platform == "gpu" if train.scan_layers is None else train.scan_layers
         self.compute = Compute(precision, train.remat, scan_layers, config.kernels, train.remat_layers)
-        # A budget's score is its result, and so is computed as `maxtrn eval` computes it.
-        self.eval_compute = (
-            dataclasses.replace(self.compute, precision="fp32") if train.budget_seconds else self.compute
-        )
+        self.eval_compute = self.compute
+        if train.budget_seconds and precision != "fp32":
+            # A budget's score is its result, and so is computed as `maxtrn eval` does it. Some kernels have no fp32.
+            others = {name: "auto" for name in KERNELS if getattr(config.kernels, name) != "xla"}
+            kernels = dataclasses.replace(config.kernels, **others)  # type: ignore[arg-type]
+            self.eval_compute = dataclasses.replace(self.compute, precision="fp32", kernels=kernels)
         self.evaluate = make_evaluator(model, self.objective, layout, self.eval_compute)
 
         self.split = split_batch(config, layout.mesh.shape)

@@ -3,21 +3,23 @@
 import dataclasses
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from maxtrn.checkpoint.saved import Checkpoint
 from maxtrn.config.layouts import Sizes, clashes, divisors, replicas
+from maxtrn.config.picking import with_picks
 from maxtrn.config.presets import Shape, fill_sizes
 from maxtrn.config.schema import Config
 from maxtrn.data.corpus import Corpus
 from maxtrn.errors import InputError
 from maxtrn.hardware import processes
 from maxtrn.layers.ngrams import row_width
+from maxtrn.logs import log
 from maxtrn.parallel.layout import Layout
+from maxtrn.training.resuming import check_shared
 from maxtrn.training.speed import measure_speed
 
 _EFFICIENCY = 0.7  # Of a wide model's whole step, against `measure_speed`.
@@ -25,6 +27,7 @@ _HALF_SPEED_WIDTH = 80  # Here a CPU spends as long on what lies between the pro
 _WIDTHS = (32, 48, 64, 80, 96, 128, 160, 192, *range(256, 1024, 128), *range(1024, 8193, 256))
 _WIDTH_A_LAYER = 56
 _EPOCHS = 2.5  # Past these, a larger model does more good than more passes.
+_BY_HEART = 15  # Epochs that dropout and decay cannot make up for.
 _SHORTEST_STEP = 0.015  # Seconds. The host's share of a shorter one is too large.
 
 
@@ -34,23 +37,21 @@ def for_any_mesh(config: Config) -> Config:
     return config.replace("data", batch_size=config.data.batch_size * more)
 
 
-def _with(config: Config, values: Mapping[str, Any]) -> Config:
-    """`config` with those of `values` that are for it to pick."""
-    for key in values.keys() & config.train.pick:
-        section, name = key.split(".")
-        config = config.replace(section, **{name: values[key]})
-    return config
-
-
 def _shapes(config: Config, sizes: Sizes) -> Iterator[Config]:
     """Each model that keeps the sizes given, and that the mesh can run."""
     model, pick = config.model, config.train.pick
     unset = dict.fromkeys(f"model.{name}" for name in ("kv_heads", "head_dim", "mlp_width"))
     for width in _WIDTHS if "model.width" in pick else [model.width or 0]:
         head = 40 if width <= 192 else 64 if width <= 512 else 128
-        heads = min(divisors(max(1, width // 2)), key=lambda count: abs(math.log(count * head / width)))
-        for layers in range(1, 2 * width // _WIDTH_A_LAYER + 3) if "model.layers" in pick else [model.layers]:
-            sized = _with(config, {**unset, "model.layers": layers, "model.width": width, "model.heads": heads})
+        unit = math.lcm(sizes["tensor"], 1 if "model.kv_heads" in pick else model.kv_heads or 1)
+        counts = [count for count in divisors(max(1, width // 2)) if count % unit == 0]
+        heads = min(counts, key=lambda count: abs(math.log(count * head / width)), default=unit)
+        for layers in (
+            range(1, 2 * width // _WIDTH_A_LAYER + 2 + (model.layers or 0))
+            if "model.layers" in pick
+            else [model.layers]
+        ):
+            sized = with_picks(config, {**unset, "model.layers": layers, "model.width": width, "model.heads": heads})
             try:
                 sized = dataclasses.replace(sized, model=fill_sizes(sized.model))
             except InputError:
@@ -102,7 +103,7 @@ def sized_for(config: Config, flops: float, text: int, sizes: Sizes) -> tuple[Co
     epochs, is_subword = tokens / text, shape.vocab_size > 1024
     ngrams = (6, 3)[is_subword] if epochs <= 1.3 else (4, 2)[is_subword] if epochs <= 4 else (2, 1)[is_subword]
     dropout = 0.0 if epochs <= 4 else 0.1 if epochs <= 12 else 0.2
-    config = _with(
+    config = with_picks(
         config,
         {
             "data.batch_size": unit * max(1, round(batch / data.seq_len / unit)),
@@ -117,7 +118,7 @@ def sized_for(config: Config, flops: float, text: int, sizes: Sizes) -> tuple[Co
     # Decay takes away this many times a weight over the run, at the peak rate.
     decays = 0.3 if epochs <= 1.3 else epochs
     decay = min(1.0, decays * batch / tokens / (config.optimizer.lr or 1))
-    return _with(
+    return with_picks(
         config, {"model.ngram_rows": _prime_below(rows), "optimizer.weight_decay": float(f"{decay:.2g}")}
     ), tokens
 
@@ -128,8 +129,9 @@ def pick(config: Config, corpus: Corpus, layout: Layout, checkpoints: Path) -> t
         raise InputError(f"train.pick sizes a run of the objective lm. Give values to {', '.join(config.train.pick)}.")
     with processes.together():
         found = Checkpoint.newest(checkpoints)
+    check_shared(found)
     if found and (saved := found.metadata.get("config")):
-        config = _with(
+        config = with_picks(
             config, {f"{section}.{name}": value for section in saved for name, value in saved[section].items()}
         )
         why = "as when the run began"
@@ -137,5 +139,10 @@ def pick(config: Config, corpus: Corpus, layout: Layout, checkpoints: Path) -> t
         speed, text = measure_speed(layout, config.train.precision), sum(len(part.stream) for part in corpus.train)
         flops = speed * _EFFICIENCY * (config.train.budget_seconds or 0)
         config, tokens = sized_for(config, flops, text, layout.mesh.shape)
+        if tokens > _BY_HEART * text:
+            log.warning(
+                f"The text will be seen about {tokens / text:,.0f} times, and may be learnt by heart. Add text, lower "
+                "train.budget_seconds, or set train.eval_every and use the best checkpoint."
+            )
         why = f"for the {speed / 1e9:,.1f} GFLOP/s measured: about {tokens:,.0f} tokens, or {tokens / text:.2g} epochs"
     return config, " ".join(f"{key}={operator.attrgetter(key)(config)}" for key in config.train.pick) + f", {why}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +15,7 @@ import numpy as np
 from maxtrn.checkpoint.store import CheckpointStore
 from maxtrn.config.checking import resolve
 from maxtrn.data.corpus import prepare
-from maxtrn.data.loader import TrainingData, validation_batches
+from maxtrn.data.loader import TrainingData, rows_of, validation_batches
 from maxtrn.data.packing import Batch
 from maxtrn.errors import InputError
 from maxtrn.hardware import host, processes
@@ -164,11 +165,17 @@ class Trainer:
             for traced in self._traced:
                 traced.lower().compile()
             self._traced = []
-            if self.config.train.budget_seconds and self.config.train.eval_every and self.corpus.valid:
-                batches = itertools.count()
-                self.evaluate(until=lambda: next(batches) > 0)  # No clock could foresee how long this compiles.
             host.release_freed_memory()  # What reading the weights and compiling took.
             self.startup_seconds += time.monotonic() - started
+
+    def time_validation(self) -> float:
+        """About how many seconds `evaluate()` takes, from one batch. It is compiled first."""
+        for _ in range(2):
+            started, answers = time.monotonic(), iter((False, True))
+            self.evaluate(until=answers.__next__)
+        data = self.config.data
+        rows = sum(len(rows_of(part, self.tokenizer, data)) for part in self.corpus.valid)
+        return (time.monotonic() - started) * math.ceil(rows * self.setup.accumulation / data.batch_size)
 
     def step_for(self, rows: int) -> Any:
         """`train_step`, or its like for a batch of the ramp."""
