@@ -82,7 +82,8 @@ def test_presets_have_their_published_sizes():
     shapes = {name: Shape.of({"name": name}) for name in PRESETS}
     assert {name: maxtrn.ModelDef.from_config(shapes[name]).parameter_count for name in published} == published
     factors = {name: shape.rope_scaling["factor"] for name, shape in shapes.items() if shape.rope_scaling}
-    assert factors == {"llama3_1_8b": 8, "llama3_1_70b": 8, "llama3_2_1b": 32, "llama3_2_3b": 32, "llama3_3_70b": 8}
+    by_eight = dict.fromkeys(("llama3_1_8b", "llama3_1_70b", "llama3_1_405b", "llama3_3_70b"), 8)
+    assert factors == by_eight | {"llama3_2_1b": 32, "llama3_2_3b": 32}
 
 
 NO_DROPOUT = "model.dropout=0 model.attention_dropout=0"

@@ -68,7 +68,8 @@ def _length(trainer: "Trainer") -> dict[str, str]:
 
 
 def _changed(changes: Sequence[str]) -> str:
-    return " Changed settings:" * bool(changes) + "".join(f"\n  {line}" for line in changes)
+    is_handover = any(line.startswith("train.continue_job: ") for line in changes)  # A note, and no change.
+    return " Changed settings:" * (len(changes) > is_handover) + "".join(f"\n  {line}" for line in changes)
 
 
 def already_finished(trainer: "Trainer", changes: Sequence[str]) -> str:
