@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import maxtrn
 from helpers import cli, refused, sample_path
 from maxtrn.config.checking import resolve
-from maxtrn.data.best_fit import best_fit
+from maxtrn.data.best_fit import best_fit, row_by_row
 from maxtrn.data.corpus import prepare
 from maxtrn.data.loader import TrainingData, rows_of
 from maxtrn.data.replies import Chat
@@ -340,11 +340,22 @@ def test_files_as_people_save_them_give_the_same_examples(show, tmp_path):
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=12), st.integers(1, 9))
 def test_each_row_is_the_fullest_that_has_the_longest_example_left(lengths, most):
-    rows = best_fit(np.array(lengths), 50, 99)
+    rows = row_by_row(np.array(lengths), 50, 99)
     for row, total in enumerate(np.bincount(rows, lengths)):
         longest, *others = sorted(np.array(lengths)[rows >= row], reverse=True)
         sums = (longest + sum(some) for count in range(12) for some in itertools.combinations(others, count))
         assert total == max(found for found in sums if found <= 50)
+    assert np.bincount(row_by_row(np.array(lengths), 50, most)).max() <= most
+
+
+@given(st.lists(st.integers(1, 50), min_size=1, max_size=80), st.integers(1, 9))
+def test_best_fit_is_the_textbooks(lengths, most):
+    rows = []
+    for length in sorted(lengths, reverse=True):
+        fitting = [row for row in rows if sum(row) + length <= 50]
+        max(fitting, key=sum).append(length) if fitting else rows.append([length])
+    sums = np.bincount(best_fit(np.array(lengths), 50, 99), lengths)
+    assert sorted(sums) == sorted(map(sum, rows))
     assert np.bincount(best_fit(np.array(lengths), 50, most)).max() <= most
 
 

@@ -16,6 +16,29 @@ def pairs_in_a_row(seq_len: int) -> int:
     return max(4, seq_len // 32)
 
 
+def best_fit(lengths: np.ndarray, room: int, most: int) -> np.ndarray:
+    """The row of each of `lengths`: longest first, each into the fullest row that has room and under `most` of them."""
+    rows, counts = np.empty(len(lengths), np.int64), list[int]()
+    spaces: list[int] = []  # In order, the amounts of room that some row has left.
+    waiting: dict[int, list[int]] = {}
+    order = np.argsort(-lengths, kind="stable")
+    for index, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
+        if (at := bisect.bisect_left(spaces, length)) == len(spaces):
+            row, space = len(counts), room
+            counts.append(0)
+        else:
+            row = waiting[space := spaces[at]].pop()
+            if not waiting[space]:
+                del waiting[spaces.pop(at)]
+        rows[index] = row
+        counts[row] += 1
+        if space > length and counts[row] < most:
+            if space - length not in waiting:
+                bisect.insort(spaces, space - length)
+            waiting.setdefault(space - length, []).append(row)
+    return rows
+
+
 def _fullest(sizes: list[int], stock: dict[int, int], room: int) -> list[int]:
     """The lengths in `stock` that come nearest to filling `room`, long ones first. `sizes` are its keys in order."""
     # Bit n of `sums` says whether some of the lengths tried so far add up to n.
@@ -34,11 +57,8 @@ def _fullest(sizes: list[int], stock: dict[int, int], room: int) -> list[int]:
     return chosen[::-1]
 
 
-def best_fit(lengths: np.ndarray, room: int, most: int) -> np.ndarray:
-    """The row of each of `lengths`. A row takes the longest left, and then what best fits its room, up to `most`.
-
-    Fitting one at a time would waste up to a tenth of rows that hold three or four.
-    """
+def row_by_row(lengths: np.ndarray, room: int, most: int) -> np.ndarray:
+    """As `best_fit`, but a row takes the longest left, and then the set that best fits its room."""
     order, rows, count = np.argsort(lengths, kind="stable"), np.empty(len(lengths), np.int64), 0
     sizes, firsts, counts = (
         found.tolist() for found in np.unique(lengths[order], return_index=True, return_counts=True)
@@ -70,6 +90,9 @@ def _packed(examples: Examples, seq_len: int, pack: bool) -> tuple[np.ndarray, n
     lengths = examples.lengths() - (2 if examples.paired else 1)
     most = pairs_in_a_row(seq_len) if examples.paired else seq_len
     rows = best_fit(lengths, seq_len, most) if pack else np.arange(len(lengths))
+    if pack and lengths.sum() < 0.98 * seq_len * (rows.max() + 1):
+        # Rows that hold three or four are often fuller this way, though not always.
+        rows = min(rows, row_by_row(lengths, seq_len, most), key=np.max)
     counts = np.bincount(rows)
     return (
         np.argsort(rows, kind="stable"),
