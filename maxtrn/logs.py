@@ -1,6 +1,7 @@
 """The package's logger: standard error always, and a file while a run is under way."""
 
 import contextlib
+import functools
 import logging
 import sys
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ class _StandardError(logging.Handler):
 
 
 log = logging.getLogger("maxtrn")
+warn_once = functools.cache(log.warning)  # A config is checked several times on its way to a run.
 log.setLevel(logging.INFO)
 log.addHandler(_StandardError())
 log.propagate = False

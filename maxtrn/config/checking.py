@@ -1,7 +1,6 @@
 """From editable settings to a checked `Config`."""
 
 import difflib
-import functools
 import os
 import pkgutil
 import re
@@ -16,11 +15,10 @@ from maxtrn.config.picking import check_budget, unset_picks, with_stand_ins
 from maxtrn.config.presets import check_length, fill_sizes
 from maxtrn.config.schema import FIELDS, ROW_FIELDS, SECTIONS, TUNING, Config
 from maxtrn.errors import InputError, suggest
-from maxtrn.logs import log
+from maxtrn.logs import warn_once
 from maxtrn.registry import KERNELS
 
 MIN_BPE_SIZE = 259  # The 256 bytes, two special tokens and one merge.
-_warn_once = functools.cache(log.warning)  # A config is checked several times on its way to a run.
 
 
 def unknown_key(key: str) -> InputError:
@@ -89,7 +87,7 @@ def _with_shape(config: Config) -> Config:
         except InputError:
             if not may_wait:
                 raise
-    _warn_once(f"model.init_from={name} is not on this machine. Training will need it; the shape is the config's.")
+    warn_once(f"model.init_from={name} is not on this machine. Training will need it; the shape is the config's.")
     return config
 
 

@@ -16,11 +16,10 @@ from maxtrn.interop import configs
 from maxtrn.interop.shards import SINGLE, Shards, listed_tensors
 from maxtrn.interop.source import Index, ModelSource
 from maxtrn.interop.tensors import read_part, their_tensors
-from maxtrn.logs import log
+from maxtrn.logs import log, warn_once
 from maxtrn.models.definition import ModelDef
 
 _OLDER_TOKENIZERS = ("tokenizer.model", "vocab.txt", "merges.txt")
-_warn_once = functools.cache(log.warning)
 
 
 class HuggingFaceModel(ModelSource):
@@ -39,7 +38,7 @@ class HuggingFaceModel(ModelSource):
         except InputError as error:
             raise InputError(f"{self.name}/config.json: {error}") from None
         if unknown := configs.unknown_keys(config, self._form):
-            _warn_once(f"{self.name}/config.json has {listing(unknown)}: no option of {self._form.stem}, so not used.")
+            warn_once(f"{self.name}/config.json has {listing(unknown)}: no option of {self._form.stem}, so not used.")
         self.has_tokenizer = any((folder / file).exists() for file in ("tokenizer.json", *_OLDER_TOKENIZERS))
 
     def tokenizer(self) -> Tokenizer | None:

@@ -1,7 +1,6 @@
 """`model.init_from`: the shape, the tokenizer and the weights that a run starts with."""
 
 import dataclasses
-import functools
 import operator
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +14,7 @@ from maxtrn.interop.adapted import AdaptedModel, Unmerged
 from maxtrn.interop.foreign.described import of_recipe
 from maxtrn.interop.opening import of_checkpoint, open_model, reopen
 from maxtrn.interop.source import ModelSource
-from maxtrn.logs import log
+from maxtrn.logs import log, warn_once
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.models.lora import is_factor
 from maxtrn.models.tuned import REFERENCE
@@ -27,7 +26,6 @@ _ADJUSTABLE = (
     *("rope_theta", "rope_scaling", "sliding_window", "labels"),
 )
 _THE_RUNS_OWN = ("init_from", "capacity_factor", "balance_weight", "router_z_weight")
-_warn_once = functools.cache(log.warning)  # A config is checked several times on its way to a run.
 
 
 def _source(config: Config) -> ModelSource:
@@ -38,7 +36,7 @@ def _source(config: Config) -> ModelSource:
         own = Checkpoint.newest(Path(config.run.dir, "checkpoints").expanduser())
         if not own or own.metadata.get("config", {}).get("model", {}).get("init_from") != config.model.init_from:
             raise InputError(f"model.init_from: {error}") from None
-        _warn_once(f"{config.model.init_from} cannot be read, so its shape and tokenizer are the checkpoint's.")
+        warn_once(f"{config.model.init_from} cannot be read, so its shape and tokenizer are the checkpoint's.")
         source = of_checkpoint(own, config.lora.base)
         source.settings = own.metadata["config"]["model"]
         return source
@@ -56,20 +54,20 @@ def with_shape(config: Config) -> Config:
     kept = {key: recipe[key] for key in (*_THE_RUNS_OWN, *(key for key in _ADJUSTABLE if key in given))}
     differing = [key for key in given if given[key] != getattr(source.shape, key)]
     if replaced := [f"model.{key}" for key in differing if key not in (*kept, "name")]:
-        _warn_once(f"The shape of {config.model.init_from} replaces {', '.join(replaced)}.")
+        warn_once(f"The shape of {config.model.init_from} replaces {', '.join(replaced)}.")
     if moved := [f"model.{key}" for key in differing if key in ("rope_theta", "rope_scaling", "sliding_window")]:
-        _warn_once(f"The recipe changes {', '.join(moved)} from what {config.model.init_from} was trained with.")
+        warn_once(f"The recipe changes {', '.join(moved)} from what {config.model.init_from} was trained with.")
     if isinstance(source, AdaptedModel):
         own, unset_lora = vars(source.settled(config.lora)), vars(LoraConfig())
         if any(value not in (unset_lora[key], own[key]) for key, value in vars(config.lora).items()):
-            _warn_once(
+            warn_once(
                 f"The adapter of {config.model.init_from} is trained further, so its lora.* replace the recipe's."
             )
         config = dataclasses.replace(config, lora=source.settled(config.lora))
     if source.has_tokenizer:
         config = config.replace("data", tokenizer=config.model.init_from, tokenizer_pattern=None)
     else:
-        _warn_once(f"{config.model.init_from} has no tokenizer, so data.tokenizer={config.data.tokenizer} is used.")
+        warn_once(f"{config.model.init_from} has no tokenizer, so data.tokenizer={config.data.tokenizer} is used.")
     return config.replace("model", **{**theirs, **kept})
 
 

@@ -21,13 +21,12 @@ from maxtrn.interop.foreign.nxd import find_nnm, find_nxd
 from maxtrn.interop.foreign.ranks import Found, Rank, check_complete, whole_number
 from maxtrn.interop.source import Index, ModelSource
 from maxtrn.interop.tensors import read_part, their_tensors
-from maxtrn.logs import log
+from maxtrn.logs import warn_once
 from maxtrn.models import lora
 from maxtrn.models.definition import ModelDef
 from maxtrn.models.mapping import Weight
 
 _MOST_PADDING = 1024  # Rows that each rank may have added to the vocabulary.
-_warn_once = functools.cache(log.warning)
 
 
 def find(path: Path) -> Found | None:
@@ -70,7 +69,7 @@ class ForeignModel(ModelSource):
         if (heads := joined.settle_replicas()) != shape.kv_heads:
             if base:
                 raise InputError(f"{self.name}: the copies of its key and value heads differ, so no base fits it.")
-            _warn_once(f"The copies of {self.name}'s key and value heads differ, so it has model.kv_heads={heads}.")
+            warn_once(f"The copies of {self.name}'s key and value heads differ, so it has model.kv_heads={heads}.")
             self.settings["kv_heads"] = heads
         if found.args.get("rotary_interleaved") is True:
             joined.split_rotary_pairs()
@@ -90,7 +89,7 @@ class ForeignModel(ModelSource):
             except InputError as error:
                 raise InputError(f"The args of {self.name}: {error}") from None
             if described and not described.is_recipe:
-                _warn_once(f"{self.name} has its own shape, so {described.name} gives only its vocabulary.")
+                warn_once(f"{self.name} has its own shape, so {described.name} gives only its vocabulary.")
             return settings, "its args"
         if not described:
             raise InputError(
