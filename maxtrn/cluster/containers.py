@@ -14,7 +14,7 @@ LIFETIMES = ("per_run", "persistent", "no_launch")
 # Collectives need the host's network and shared memory, and RDMA pins memory. A user's own flag replaces ours.
 _DEFAULTS = ("--network=host", "--ipc=host")
 _RDMA = "--ulimit=memlock=-1 --cap-add=IPC_LOCK"
-_ROCM = "--device=/dev/kfd --device=/dev/dri --group-add=video --security-opt=seccomp=unconfined"
+_ROCM = "--device=/dev/kfd --device=/dev/dri --security-opt=seccomp=unconfined"
 _NVIDIA = {"docker": "--gpus=all", "podman": "--device=nvidia.com/gpu=all"}
 
 
@@ -83,10 +83,20 @@ class Container:
             *self.making_folders(),
             '_devices=; for _d in /dev/neuron[0-9]*; do [ -e "$_d" ] && _devices="$_devices --device=$_d"; done',
             f'[ -e /dev/nvidiactl ] && _devices="$_devices {_NVIDIA[self.runtime]}"',
-            f'[ -e /dev/kfd ] && _devices="$_devices {_ROCM}"',
+            f'[ -e /dev/kfd ] && _devices="$_devices {_ROCM} {self._amd_group(given)}"',
             f'[ -e /dev/infiniband ] && _devices="$_devices --device=/dev/infiniband {_RDMA}"',
             f"exec $_run run {shlex.join(flags)} $_devices {shlex.join(rest)}",
         ]
+
+    def _amd_group(self, given_flags: set[str]) -> str:
+        """Shell for the flag that lets the container open an AMD GPU's device files."""
+        if self.runtime == "docker":
+            return "--group-add=video"
+        # Without root, Podman cannot add a group of the host's, only keep the user's own. It refuses that beside any
+        # other group, so the user's own flag replaces ours.
+        if "--group-add" in given_flags:
+            return ""
+        return '--group-add=$([ "$(id -u)" = 0 ] && echo video || echo keep-groups)'
 
     def is_by_pyxis(self, host: Host) -> bool:
         return host.via == "srun" and self.runtime == "enroot"
