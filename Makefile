@@ -7,11 +7,12 @@ CONFIG ?= configs/base.py
 UV ?=
 # The extra that gives JAX the GPU: cuda13, cuda12 or rocm.
 GPU ?= cuda13
+COMPILE_VENV ?= build/compile
 BIN := $(abspath $(VENV))/bin
 PIP := "$(BIN)/python" -m pip install --quiet
 INSTALL := $(if $(UV),"$(UV)" pip install --quiet --python "$(BIN)/python",$(PIP))
 
-.PHONY: train install test test-full test-core test-gpu lint docs interface
+.PHONY: train install test test-full test-core test-compile test-gpu install-gpu lint docs interface
 
 train: $(VENV)/.run
 	"$(BIN)/python" -m maxtrn.train $(CONFIG) $(ARGS)
@@ -30,13 +31,20 @@ test-core: $(VENV)/.run
 	"$(BIN)/python" -c "import jax; print('JAX', jax.__version__)"
 	"$(BIN)/python" -m pytest -m core -p no:cacheprovider $$(grep -l mark.core tests/test_*.py) $(ARGS)
 
-# `check` compares a step on the GPUs with one on the CPU.
-test-gpu: $(VENV)/.dev
-	$(INSTALL) --editable ".[$(GPU)]" $(PINS)
-	"$(BIN)/python" -c "import jax; print(jax.devices('gpu'))"
-	"$(BIN)/python" -m pytest -m accelerator $(ARGS)
-	for precision in fp32 bf16 fp8; do "$(BIN)/maxtrn" check train.precision=$$precision || exit; done
-	"$(BIN)/python" benchmarks/throughput.py --shape 1b
+# Needs no package index once `make install-gpu` has run. ARGS may name stages, or be --rehearse.
+test-gpu: $(VENV)/.$(GPU)
+	"$(BIN)/python" tests/gpu_stages.py $(ARGS)
+
+install-gpu: $(VENV)/.$(GPU)
+
+# Puts tiny models through XLA's GPU compiler, with no GPU. The extra pins JAX, so it gets an environment of its own.
+test-compile:
+	test -x "$(COMPILE_VENV)/bin/python" || $(PYTHON) -m venv "$(COMPILE_VENV)"
+	$(if $(UV),"$(UV)" pip install --python "$(COMPILE_VENV)/bin/python","$(COMPILE_VENV)/bin/python" -m pip install) \
+		--quiet --editable ".[compile]" hypothesis pytest pytest-timeout pytest-xdist
+	"$(COMPILE_VENV)/bin/python" -c "import jax; print('JAX', jax.__version__)"
+	MAXTRN_TEST_GPU_COMPILER=1 "$(COMPILE_VENV)/bin/python" -m pytest -n auto -p no:cacheprovider \
+		tests/test_gpu_compiler.py $(ARGS)
 
 # mypy and import-linter read the unpacked wheel, where kernels/ and configs/ lie inside the package.
 lint: $(VENV)/.dev
@@ -65,4 +73,8 @@ $(VENV)/.run: pyproject.toml
 $(VENV)/.dev: $(VENV)/.run
 	$(if $(UV),$(PIP) --no-compile --no-deps $$(grep -o 'torch==[0-9.]*' pyproject.toml))
 	$(INSTALL) --editable ".[dev]" $(PINS)
+	touch $@
+
+$(VENV)/.$(GPU): $(VENV)/.dev
+	$(INSTALL) --editable ".[$(GPU)]" $(PINS)
 	touch $@

@@ -4,7 +4,7 @@ A back end's `run` is `attention` on one device. Context parallelism needs the t
 
 - `forward(queries, keys, causal=, window=)` gives the output and the log-sum-exp of the scores
   `[batch, length, heads]`, in fp32. A query that sees no key has the output 0, and a hugely negative log-sum-exp.
-- `backward(queries, (log_sum, row_sums, d_out), keys, causal=, window=)` gives dq, dk and dv in fp32.
+- `backward(queries, known, keys, causal=, window=)` gives dq, dk and dv in fp32. `known` is a `context.Known`.
 
 `keys` is `(k, v, segments)` and `queries` is `(q, segments, first)`. With a window, `first` `[1, length]` is the first
 key that each query may see; if `causal`, that is never more than `window - 1` before the query itself.
@@ -34,6 +34,7 @@ KEEPS_WEIGHTS_UP_TO = 256
 QUERY_BLOCK = 128
 
 
+@jax.named_scope("attention")
 def attention(
     q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, *, causal: bool = True, window: int | None = None
 ) -> jax.Array:
@@ -61,9 +62,10 @@ def attention(
             return choose(ATTENTION, *arrays, causal=causal, window=window)(*arrays, causal=causal, window=window)
         own = choose(ATTENTION, *arrays, needs="mesh.context", causal=causal, window=window)
         visiting = [x[:, : x.shape[1] // 2] for x in arrays] if causal else arrays
-        others = choose(ATTENTION, *visiting, needs="mesh.context", causal=False, window=window)
+        others = own.earlier_passes if causal else None
+        others = others or choose(ATTENTION, *visiting, needs="mesh.context", causal=False, window=window).passes
         method = active_layout.value.options.context_method
-        return _by_passes(context.Plan(causal, window, own.passes, others.passes, method), *arrays)
+        return _by_passes(context.Plan(causal, window, own.passes, others, method), *arrays)
 
     run = per_device(local, (axes, axes, axes, ("batch", "seq")), axes)
     if is_balanced() or not causal:  # Without a causal mask, every order is as balanced as any other.
@@ -94,6 +96,7 @@ def cached_attention(
     return _ungroup(_attend(_group(q, k.shape[2]), k.swapaxes(1, 2), v.swapaxes(1, 2), visible))
 
 
+@jax.named_scope("attention")
 def thinned_attention(
     q: jax.Array,
     k: jax.Array,
@@ -190,7 +193,8 @@ def _by_passes_forward(plan: context.Plan, q: jax.Array, k: jax.Array, v: jax.Ar
 
 def _by_passes_backward(plan: context.Plan, saved: Any, d_out: jax.Array) -> Any:
     q, k, v, segments, out, log_sum = saved
-    dq, dk, dv = context.attend_backward(plan, q, k, v, segments, (log_sum, context.row_sums(out, d_out), d_out))
+    known = context.Known(log_sum, context.row_sums(out, d_out), out, d_out)
+    dq, dk, dv = context.attend_backward(plan, q, k, v, segments, known)
     return dq.astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), None
 
 
@@ -198,8 +202,13 @@ _by_passes.defvjp(_by_passes_forward, _by_passes_backward)
 
 
 def _example(random: np.random.Generator, q: Any, k: Any, v: Any, segments: Any) -> Any:
-    documents = (random.random(segments.shape) < 3 / segments.shape[1]).cumsum(1)
-    documents[-1, -segments.shape[1] // 8 :] = -1  # Padding.
+    length = segments.shape[1]
+    # A few long documents, and in the second eighth of a row many short ones.
+    chance_of_start = np.where(np.arange(length) * 8 // length == 1, 1 / 20, 3 / length)
+    documents = (random.random(segments.shape) < chance_of_start).cumsum(1)
+    documents[-1, -length // 8 :] = -1  # Padding.
+    if not compute.current().packed:
+        documents[:] = 0
     return *(random.standard_normal(like.shape, np.float32) for like in (q, k, v)), documents
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from maxtrn.kernels import compute
 from maxtrn.kernels.matmul import product
-from maxtrn.parallel.context import merge
+from maxtrn.parallel.context import Known, merge
 
 MASKED = -1e30  # Finite, so that no subtraction can give NaN.
 PAD_QUERY, PAD_KEY = -2, -3  # Segments that match nothing.
@@ -104,9 +104,9 @@ def forward(queries: Any, keys: Any, *, causal: bool, window: int | None) -> tup
     return tiles.join_heads(out), tiles.join_heads(log_sum)
 
 
-def backward(queries: Any, known: Any, keys: Any, *, causal: bool, window: int | None) -> tuple[jax.Array, ...]:
+def backward(queries: Any, known: Known, keys: Any, *, causal: bool, window: int | None) -> tuple[jax.Array, ...]:
     tiles, q, k, v, masks = _prepare(queries, keys, causal, window)
-    log_sum, row_sums, d_out = map(tiles.cut_heads, known)
+    log_sum, row_sums, d_out = map(tiles.cut_heads, (known.log_sum, known.row_sums, known.d_out))
     # Here a tile has a row for each key. With dq turned too, no product needs the scores transposed.
     turned_k, scale = k.swapaxes(-1, -2), q.shape[-1] ** -0.5
 

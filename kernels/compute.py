@@ -9,21 +9,27 @@ import jax
 import jax.numpy as jnp
 
 from maxtrn.config.checking import check_section
-from maxtrn.config.schema import KernelsConfig
+from maxtrn.config.presets import lookup
+from maxtrn.config.schema import Config, KernelsConfig
 from maxtrn.errors import InputError
 from maxtrn.hardware.runtime import Device, best_precision, chip_of, key_kind
 from maxtrn.parallel.layout import Layout, active_layout
+from maxtrn.registry import MODELS, OBJECTIVES
 
 
 @dataclasses.dataclass(frozen=True)
 class Compute:
-    """The settings of the same names in `train`, and the `kernels` section."""
+    """The settings of the same names in `train`, and the `kernels` section.
+
+    `packed=False` promises that each row is one document and then padding, so that causal attention needs no mask.
+    """
 
     precision: str = "fp32"
     remat: str = "none"
     scan_layers: bool = False
     kernels: KernelsConfig = dataclasses.field(default_factory=KernelsConfig)
     remat_layers: int | None = None
+    packed: bool = True
 
     def __post_init__(self) -> None:
         check_section("train", {"precision": self.precision, "remat": self.remat, "remat_layers": self.remat_layers})
@@ -32,6 +38,29 @@ class Compute:
     def state_dtype(self) -> Any:
         """The type of the weights and the optimizer's state, or None for the model's own."""
         return jnp.bfloat16 if self.precision == "bf16_sr" else None
+
+
+def scans_layers(config: Config, platform: str) -> bool:
+    """What `train.scan_layers` comes to.
+
+    A scan copies all that a layer keeps into a stack, so every device runs unrolled layers faster. Under full remat
+    that is little, and a GPU's compiler is much quicker with one block than with a large model's many. It also takes
+    minutes over the random numbers of every adapter's dropout.
+    """
+    train = config.train
+    if train.scan_layers is not None:
+        return train.scan_layers
+    is_all_recomputed = train.remat == "full" and train.remat_layers is None
+    return platform == "gpu" and (is_all_recomputed or bool(config.lora.rank and config.lora.dropout))
+
+
+def packs_documents(config: Config) -> bool:
+    """Whether a row may hold several documents that attention must keep apart."""
+    objective, data = config.train.objective, config.data
+    # A user's own model or objective may make segments of its own.
+    if not (OBJECTIVES.is_built_in(objective) and MODELS.is_built_in(lookup(config.model.name)[0])):
+        return True
+    return {"lm": not data.attend_across_documents, "sft": data.pack, "classify": False}.get(objective, True)
 
 
 _active = jax.make_user_context(Compute())

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from maxtrn.errors import InputError, suggest
+from maxtrn.hardware.runtime import StandIn
 from maxtrn.kernels import compute, trial
 from maxtrn.kernels.operation import Backend, Call, Operation
 from maxtrn.registry import KERNELS, Part
@@ -85,7 +86,8 @@ def _decide(call: Call, needs: str | None, trying_all: bool) -> Choice:
         if reason := backend.refusal(*call.shapes, **dict(call.options)) or lacks:
             refusals[name] = reason
             continue
-        if name != "xla" and (wanted == "auto" or trying_all):
+        can_try = not (backend.needs_its_device and isinstance(compute.device(), StandIn))
+        if name != "xla" and can_try and (wanted == "auto" or trying_all):
             verdicts[name] = trial.fresh(call, name) if trying_all else trial.remembered(call, name)
         if name == wanted or (wanted == "auto" and not (name in verdicts and verdicts[name].fault)):
             able.append(name)

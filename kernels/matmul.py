@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from maxtrn.kernels import compute
-from maxtrn.parallel.layout import Axes, constrain, gathered, shards, stored
+from maxtrn.parallel.layout import Axes, active_layout, constrain, gathered, shards, stored
 
 Operand = tuple[jax.Array, Any]  # Narrowed values, and what they are to be multiplied by.
 
@@ -40,7 +40,10 @@ def _multiply(first: Operand, second: Operand, summed: Any, paired: Any = ((), (
         a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)  # Exact, and a CPU has no FP8 product.
     # The hardware sums in fp32 whatever this is. It is the type in which partial sums cross devices.
     dtype = dtype or compute.activation_dtype()
-    result = jax.lax.dot_general(a, b, (summed, paired), _precision(a), preferred_element_type=dtype)
+    # By default cuBLAS sums FP8 products in a short accumulator, which suits the forward pass and not the gradients.
+    is_fp8_gradient = a_scale is not None and a.dtype != b.dtype
+    precision = jax.lax.Precision.HIGHEST if is_fp8_gradient else _precision(a)
+    result = jax.lax.dot_general(a, b, (summed, paired), precision, preferred_element_type=dtype)
     return result if a_scale is None else (result * (a_scale * b_scale)).astype(dtype)
 
 
@@ -57,11 +60,34 @@ def _over_tokens(first: Operand, second: Operand, dtype: Any) -> jax.Array:
     return _multiply((turned, first[1]), second, (tuple(axis + 1 for axis in leading), leading), dtype=dtype)
 
 
+def gathered_as(weight: jax.Array, axes: Axes, dtype: Any) -> jax.Array:
+    """`gathered(weight, axes)` for a use that rounds it to `dtype` anyway, so that FSDP can move it in that type.
+
+    The result and its gradient keep the weight's own type. XLA drops the conversions there and back.
+    """
+    layout = active_layout.value
+    if not layout or layout.size(["fsdp"]) == 1 or jnp.dtype(dtype).itemsize >= weight.dtype.itemsize:
+        return gathered(weight, axes)
+    return _gathered_narrow(weight, tuple(axes), dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _gathered_narrow(weight: jax.Array, axes: Axes, dtype: Any) -> jax.Array:
+    return gathered(weight.astype(dtype), axes).astype(weight.dtype)
+
+
+_gathered_narrow.defvjp(
+    lambda weight, axes, dtype: (_gathered_narrow(weight, axes, dtype), None),
+    lambda axes, dtype, _, gradient: (stored(gradient, axes),),
+)
+
+
 def summed_products(a: jax.Array, b: jax.Array) -> jax.Array:
     """`product("tm,tn->mn", a, b)`."""
     return _over_tokens(_narrow(a, None), _narrow(b, None), jnp.float32)
 
 
+@jax.named_scope("linear")
 def matmuls(
     x: jax.Array, weights: Sequence[jax.Array], axes: Axes | None = None, *, fp8: bool = True
 ) -> list[jax.Array]:

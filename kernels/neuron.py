@@ -12,7 +12,7 @@ from maxtrn.kernels import attention, compute, loss, sdk
 from maxtrn.kernels.blockwise import MASKED, PAD_KEY, PAD_QUERY
 from maxtrn.kernels.launch import launch, nki_refusal
 from maxtrn.kernels.operation import Backend, Passes
-from maxtrn.parallel.context import merge
+from maxtrn.parallel.context import Known, merge
 
 TILE = 128
 # Bytes that the keys of one call may have in one type. The backward pass then holds up to 144 KiB of each partition,
@@ -66,12 +66,12 @@ def _attention_forward(queries: Any, keys: Any, *, causal: bool, window: int | N
     return functools.reduce(merge, found)
 
 
-def _attention_backward(queries: Any, known: Any, keys: Any, *, causal: bool, window: int | None) -> Any:
-    (log_sum, row_sums, d_out), length = known, queries[0].shape[1]
-    known = [_padded(x) for x in (log_sum, row_sums, d_out.astype(compute.operand_dtype()))]
+def _attention_backward(queries: Any, known: Known, keys: Any, *, causal: bool, window: int | None) -> Any:
+    length = queries[0].shape[1]
+    by_query = [_padded(x) for x in (known.log_sum, known.row_sums, known.d_out.astype(compute.operand_dtype()))]
     dq, d_keys = [], []
     for rows, arrays in _sections(queries, keys, causal, window):
-        arrays += [x[:, rows] for x in known]
+        arrays += [x[:, rows] for x in by_query]
         found, *parts = launch(kernels("attention").backward, *arrays, causal=causal, window=window or 0)
         dq.append(_placed(found, rows, length))
         d_keys.append([part.sum(0, dtype=jnp.float32) for part in parts])
@@ -128,4 +128,4 @@ _FLASH = Passes(_attention_forward, _attention_backward)
 SOFTMAX = Passes(_loss_forward, _loss_backward)
 ATTENTION = Backend(functools.partial(attention.from_passes, _FLASH), attention_refusal, _FLASH)
 NORM = Backend(_rms_norm, _norm_refusal)
-LOSS = Backend(functools.partial(loss.in_chunks, SOFTMAX), _loss_refusal)
+LOSS = Backend(functools.partial(loss.in_chunks, SOFTMAX), _loss_refusal, SOFTMAX)

@@ -19,6 +19,8 @@ class Backend:
     run: Callable[..., Any]
     refusal: Callable[..., str | None] = lambda *shapes, **options: None  # Why it cannot run, or None if it can.
     passes: Passes | None = None
+    earlier_passes: Passes | None = None  # Of attention: quicker ones for keys that all come before the queries.
+    needs_its_device: bool = False  # No CPU can try it for a device that is not here, so there it is taken on trust.
 
     def __call__(self, *arrays: Any, **options: Any) -> Any:
         return self.run(*arrays, **options)

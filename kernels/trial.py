@@ -89,7 +89,8 @@ def _record(call: Call, name: str) -> Path:
     if not backends.is_built_in(name):
         sources += sorted({*_users_files(), *([Path(code.co_filename)] if code else [])})
     flags = {key: value for key, value in sorted(os.environ.items()) if key in _FLAGS}
-    where = (type(device).__name__, device.device_kind, settings.precision, settings.kernels.interpret)
+    how = (settings.precision, settings.kernels.interpret, settings.packed)
+    where = (type(device).__name__, device.device_kind, *how)
     texts = [_text(source, source.stat().st_mtime_ns) for source in sources if source.is_file()]
     digest = fingerprint(sdk.versions(), flags, where, texts, backends.code_digest(name), str(call))
     return cache_home() / "kernels" / f"{call.operation.name}-{fingerprint(name, digest)}.json"
@@ -148,7 +149,8 @@ def _trial(call: Call, name: str) -> Callable[[], Verdict]:
                 both_ways(name, local, stand_in, settings).trace(*shapes)  # Whether it fits the chip at full size.
                 shapes = tuple(map(_smaller, shapes, call.operation.axes))
                 used = dataclasses.replace(settings, kernels=dataclasses.replace(settings.kernels, interpret=True))
-            values = call.operation.example(np.random.default_rng(0), *shapes)
+            with compute.running(None, settings):
+                values = call.operation.example(np.random.default_rng(0), *shapes)
             arrays = [
                 None if like is None else value.astype(like.dtype) for value, like in zip(values, shapes, strict=True)
             ]

@@ -78,6 +78,15 @@ def attention_inputs(precision, batch, length, kv_heads, group, width):
     return *normal(precision, (batch, length, kv_heads * group, width), keys, keys), segments
 
 
+def by_definition(q, k, v, segments, causal, window):
+    k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in (k, v))
+    length = q.shape[1]
+    near = np.tri(length, dtype=bool) & ~np.tri(length, k=-(window or length), dtype=bool) if causal else True
+    visible = near & (segments[:, :, None] == segments[:, None, :])
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / np.sqrt(q.shape[-1])
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores, where=visible[:, None]), v)
+
+
 def check_attention(where, backend, precision, shape, mask):
     arrays, options = attention_inputs(precision, *shape), {"causal": mask[0], "window": mask[1]}
     got = run(where, both_ways(functools.partial(backend, **options), 3), *arrays)

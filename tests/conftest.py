@@ -27,6 +27,7 @@ pytest.register_assert_rewrite("helpers", "meshes")
 import maxtrn  # noqa: E402
 from helpers import TEXTS, tiny, write_jsonl  # noqa: E402
 from maxtrn.hardware import environment, host  # noqa: E402
+from maxtrn.hardware.chips import MACHINES  # noqa: E402
 
 # The CPU stays the default, and this process alone opens the accelerator, for the tests that ask for it.
 if found := host.installed_accelerator():
@@ -34,6 +35,10 @@ if found := host.installed_accelerator():
         found.vendor, environment.local_machine(os.environ), os.environ, environment.Wishes()
     )
     jax.config.update("jax_platforms", f"cpu,{found.vendor}")
+if os.environ.get("MAXTRN_TEST_GPU_COMPILER"):  # `make test-compile`. XLA reads its flags only once.
+    from maxtrn.checks.compiling import start_compiler
+
+    start_compiler(MACHINES["h100"])
 jax.config.update("jax_num_cpu_devices", 8)
 jax.devices()
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
@@ -42,7 +47,7 @@ settings.load_profile("quick")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "core: touches what differs between releases of JAX; run by `make test-core`")
-    config.addinivalue_line("markers", "accelerator: skipped without a GPU or a Trainium; run by `make test-gpu`")
+    config.addinivalue_line("markers", "accelerator: skipped without a Trainium")
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -57,7 +57,7 @@ def refused(capsys, *arguments):
 
 def python(*arguments, status=0, executable=sys.executable, **options):
     done = subprocess.run([executable, *map(str, arguments)], capture_output=True, text=True, **options)
-    assert done.returncode == status, done.stderr
+    assert status in (None, done.returncode), done.stderr
     return done
 
 

@@ -68,6 +68,7 @@ maxtrn check config: {takes: [none, one]}
 maxtrn check overrides: {takes: [none, one, many]}
 maxtrn check --hardware: {takes: [one]}
 maxtrn check --nodes: {takes: [one]}
+maxtrn check --compile: {takes: [none]}
 maxtrn check --json: {takes: [none]}
 maxtrn migrate: {is: command, order: [config, overrides], needs: [config]}
 maxtrn migrate config: {takes: [one]}
@@ -416,8 +417,9 @@ maxtrn.CheckpointStore.save: {is: function, order: [state], takes: [state, val_l
 maxtrn.CheckpointStore.steps: {is: function}
 maxtrn.CheckpointStore.wait: {is: function}
 maxtrn.Compute: {is: class}
-maxtrn.Compute.__init__: {is: function, order: [precision, remat, scan_layers, kernels, remat_layers], takes: [precision, remat, scan_layers, kernels, remat_layers]}
+maxtrn.Compute.__init__: {is: function, order: [precision, remat, scan_layers, kernels, remat_layers, packed], takes: [precision, remat, scan_layers, kernels, remat_layers, packed]}
 maxtrn.Compute.kernels: {is: value}
+maxtrn.Compute.packed: {is: value}
 maxtrn.Compute.precision: {is: value}
 maxtrn.Compute.remat: {is: value}
 maxtrn.Compute.remat_layers: {is: value}
@@ -452,6 +454,7 @@ maxtrn.LanguageModel.heads: {is: value}
 maxtrn.LanguageModel.hugging_face: {is: value}
 maxtrn.LanguageModel.losses: {is: function, order: [tokens, positions, segments, targets], takes: [tokens, positions, segments, targets], needs: [tokens, positions, segments, targets]}
 maxtrn.LanguageModel.new_cache: {is: function, order: [batch, capacity], takes: [batch, capacity], needs: [batch, capacity]}
+maxtrn.LanguageModel.summed_loss: {is: function, order: [tokens, positions, segments, targets, weights], takes: [tokens, positions, segments, targets, weights], needs: [tokens, positions, segments, targets, weights]}
 maxtrn.Layout: {is: class}
 maxtrn.Layout.__init__: {is: function, order: [mesh, options, in_replica, any_rows, stand_in, tied_table], takes: [mesh, options, in_replica, any_rows, stand_in, tied_table], needs: [mesh]}
 maxtrn.Layout.alone: {is: function, order: [device, stand_in], takes: [device, stand_in], needs: [device]}
@@ -463,6 +466,7 @@ maxtrn.Layout.device: {is: value}
 maxtrn.Layout.for_any_rows: {is: function}
 maxtrn.Layout.in_replica: {is: value}
 maxtrn.Layout.mesh: {is: value}
+maxtrn.Layout.mesh_axes: {is: function, order: [axis], takes: [axis], needs: [axis]}
 maxtrn.Layout.optimizer_sharding: {is: function, order: [name, shape, axes], takes: [name, shape, axes], needs: [name, shape, axes]}
 maxtrn.Layout.options: {is: value}
 maxtrn.Layout.own_rows: {is: function, order: [rows], takes: [rows], needs: [rows]}
@@ -600,6 +604,7 @@ maxtrn.layers.Embedding.__call__: {is: function, order: [tokens], takes: [tokens
 maxtrn.layers.Embedding.__init__: {is: function, order: [vocab_size, width], takes: [vocab_size, width, rngs, std, cap], needs: [vocab_size, width, rngs]}
 maxtrn.layers.Embedding.logits: {is: function, order: [hidden, bias], takes: [hidden, bias], needs: [hidden]}
 maxtrn.layers.Embedding.losses: {is: function, order: [hidden, targets, bias], takes: [hidden, targets, bias], needs: [hidden, targets]}
+maxtrn.layers.Embedding.summed_loss: {is: function, order: [hidden, targets, weights, bias], takes: [hidden, targets, weights, bias], needs: [hidden, targets, weights]}
 maxtrn.layers.KVCache: {is: class}
 maxtrn.layers.KVCache.__new__: {is: function, order: [keys, values, start], takes: [keys, values, start], needs: [keys, values, start]}
 maxtrn.layers.KVCache.keys: {is: value}
@@ -743,6 +748,7 @@ maxtrn.models.transformer.Transformer.output: {is: value}
 maxtrn.models.transformer.Transformer.post_norm: {is: value}
 maxtrn.models.transformer.Transformer.qkv_bias: {is: value}
 maxtrn.models.transformer.Transformer.scales_lone_gate: {is: value}
+maxtrn.models.transformer.Transformer.summed_loss: {is: function, order: [tokens, positions, segments, targets, weights], takes: [tokens, positions, segments, targets, weights], needs: [tokens, positions, segments, targets, weights]}
 maxtrn.training.inference.Model: {is: class}
 maxtrn.training.inference.Model.__init__: {is: function, order: [config, tokenizer, definition, params, frozen, layout, compute, source], takes: [config, tokenizer, definition, params, frozen, layout, compute, source], needs: [config, tokenizer, definition, params, frozen, layout, compute]}
 maxtrn.training.inference.Model.compute: {is: value}

@@ -1,5 +1,6 @@
 """A tiny model on any mesh: its loss and gradients, and its compiled step."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,6 +9,8 @@ import numpy as np
 import maxtrn
 from maxtrn.config.checking import resolve
 from maxtrn.config.layouts import check_layout
+from maxtrn.hardware.chips import CHIPS
+from maxtrn.hardware.runtime import StandIn
 from maxtrn.kernels.compute import running
 from maxtrn.training.gradients import loss_and_gradients
 from maxtrn.training.rehearsal import Rehearsal
@@ -45,15 +48,16 @@ def rehearse(overrides):
     return Rehearsal.of(config, check_layout(config))
 
 
-def make_setup(*overrides):
+def make_setup(*overrides, chip=None):
+    """With the name of a `chip`, the CPU gets that chip's program."""
     config = make_config(*overrides)
-    return Setup(config, make_layout(config))
+    return Setup(config, dataclasses.replace(make_layout(config), stand_in=chip and StandIn(CHIPS[chip])))
 
 
 @functools.cache
-def answerer(overrides):
+def answerer(overrides, chip=None):
     """A function from a batch to the metrics and every gradient."""
-    setup, random = make_setup(overrides), np.random.default_rng(1)
+    setup, random = make_setup(overrides, chip=chip), np.random.default_rng(1)
     # Much larger weights make the model so sensitive that one device disagrees with itself between compilations.
     values = tuple(
         {name: random.normal(not info.is_matrix, 0.15, info.shape).astype("f4") for name, info in group.items()}

@@ -1,7 +1,6 @@
 """Which back end an operation gets: trials, their memory, refusals, and users' own kernels."""
 
 import copy
-import functools
 import sys
 import types
 
@@ -15,10 +14,10 @@ from backends import TRAINIUMS, assert_near, attention_inputs, check_attention, 
 from helpers import ROOT, python, refused, tiny
 from maxtrn.config.imports import run_file
 from maxtrn.errors import InputError
-from maxtrn.kernels import attention, cudnn, loss, mlp, nkilib, norm, sdk, trial
+from maxtrn.kernels import attention, loss, mlp, nkilib, norm, sdk, trial
 from maxtrn.kernels.dispatch import recording_choices
 from maxtrn.registry import KERNELS
-from meshes import answerer, assert_agree, make_batch, make_setup
+from meshes import answerer, assert_agree, make_batch
 
 X, SCALE = np.random.default_rng(0).normal(size=(1, 4, 8)).astype("f4"), np.linspace(1, 2, 8, dtype="f4")
 
@@ -125,36 +124,6 @@ def test_a_loaded_run_keeps_its_ways_round_a_fault(config):
     )
     kernels = maxtrn.load(trainer.fit().run_dir, kernels={"loss": "xla"}).compute.kernels
     assert (kernels.norm, kernels.one_hot_embedding, kernels.loss, kernels.attention) == ("xla", True, "xla", "auto")
-
-
-@pytest.mark.parametrize(
-    "mesh",
-    [
-        "mesh.data=2 mesh.zero1=true",
-        pytest.param("mesh.stage=2 mesh.tensor=2 train.remat=selective", marks=pytest.mark.core),
-    ],
-)
-def test_cudnn_takes_the_lanes_of_replicas_and_stages(mesh, monkeypatch):
-    """JAX's real binding is lowered for CUDA. Only its questions to the driver are answered for it."""
-    from jax._src.cudnn import fused_attention_stablehlo as binding
-
-    monkeypatch.setattr(binding, "check_cudnn_version", lambda: 91_000)
-    monkeypatch.setattr(binding, "check_compute_capability", lambda least: True)
-    monkeypatch.setattr(binding, "is_cuda_compute_capability_equal", lambda name: name == "9.0", raising=False)
-    maxtrn.register_kernel("attention", "mine")(cudnn.attend)
-    setup = make_setup(mesh, "model.layers=2 kernels.attention=mine train.precision=bf16")
-    traced = setup.make_step([]).trace(*setup.abstract_inputs(), learning_rate=np.float32(0))
-    assert "SoftmaxBackward" in traced.lower(lowering_platforms=("cuda",)).as_text()
-
-
-@pytest.mark.slow
-def test_cudnns_wrapper_has_the_right_gradients_in_lanes():
-    maxtrn.register_kernel("attention", "mine")(functools.partial(cudnn.attend, implementation="xla"))
-    small, batch = "model.layers=2 data.batch_size=4", make_batch(rows=4)
-    assert_agree(
-        answerer(f"{small} mesh.data=2 mesh.stage=2 kernels.attention=mine")(batch),
-        answerer(f"{small} kernels.attention=xla")(batch),
-    )
 
 
 @pytest.mark.core

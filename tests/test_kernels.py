@@ -4,7 +4,6 @@ import ast
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
@@ -13,10 +12,10 @@ from hypothesis import strategies as st
 from backends import (
     DTYPES,
     TRAINIUMS,
-    accelerator,
     assert_near,
     attention_inputs,
     both_ways,
+    by_definition,
     check_attention,
     normal,
     on_cpu,
@@ -24,8 +23,8 @@ from backends import (
     run,
 )
 from helpers import ROOT
-from maxtrn.kernels import attention, cudnn, loss, neuron, norm
-from maxtrn.kernels.compute import Compute
+from maxtrn.kernels import attention, loss, neuron, norm
+from maxtrn.parallel.context import Known
 from maxtrn.parallel.layout import Layout
 from meshes import answerer, assert_agree, make_batch
 
@@ -33,15 +32,6 @@ TRN1, TRN2, TRN2_LNC1 = TRAINIUMS
 chips, precisions = st.sampled_from(TRAINIUMS), st.sampled_from(list(DTYPES))
 # (causal, window)
 masks = st.sampled_from([(True, None), (False, None)]) | st.tuples(st.just(True), st.integers(1, 300))
-
-
-def by_definition(q, k, v, segments, causal, window):
-    k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in (k, v))
-    length = q.shape[1]
-    near = np.tri(length, dtype=bool) & ~np.tri(length, k=-(window or length), dtype=bool) if causal else True
-    visible = near & (segments[:, :, None] == segments[:, None, :])
-    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / np.sqrt(q.shape[-1])
-    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores, where=visible[:, None]), v)
 
 
 @pytest.mark.parametrize("length", [150, 600])
@@ -91,7 +81,7 @@ def test_a_query_that_sees_no_key_gets_zeros(chip):
     def passes(backend, q, k, v):
         queries, keys = (q, ours, None), (k, v, theirs)
         out, log_sum = backend.passes.forward(queries, keys, causal=False, window=None)
-        known = (log_sum, (out * q).sum(-1), q)
+        known = Known(log_sum, (out * q).sum(-1), out, q)
         return log_sum, out, *backend.passes.backward(queries, known, keys, causal=False, window=None)
 
     log_sum, out, dq, dk, dv = run(on_trainium(chip), functools.partial(passes, neuron.ATTENTION), q, k, v)
@@ -181,22 +171,6 @@ def test_every_mask_holds_across_a_ring(mask, backend):
     ring = Layout.create(data=1, context=4), on_cpu(attention=backend, interpret=True)[1]
     got = run(ring, both_ways(functools.partial(attention.attention, **options), 3), *arrays)
     assert_near(got, run(on_cpu(), both_ways(functools.partial(by_definition, **options), 3), *arrays), "fp32")
-
-
-@pytest.mark.core
-@pytest.mark.parametrize("mask", [(True, None), (False, None), (True, 20)])
-def test_what_cudnn_is_asked_for_is_our_attention(mask):
-    """JAX's binding has an XLA form, which takes the same arguments."""
-    backend = functools.partial(cudnn.attend, implementation="xla")
-    check_attention(on_cpu(), backend, "fp32", (2, 48, 2, 2, 8), mask)
-
-
-@pytest.mark.skipif(not accelerator("cuda"), reason="needs an NVIDIA GPU")
-@pytest.mark.parametrize("mask", [(True, None), (False, None), (True, 200)])
-@pytest.mark.accelerator
-def test_cudnn_attention_matches_xla(mask):
-    where = Layout.alone(accelerator("cuda")), Compute("bf16")
-    check_attention(where, cudnn.ATTENTION, "bf16", (2, 1024, 2, 4, 128), mask)
 
 
 @pytest.mark.parametrize(

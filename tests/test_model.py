@@ -7,15 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from helpers import assert_close
 from maxtrn import Compute, Layout, ModelDef
-from maxtrn.config.presets import fill_sizes
+from maxtrn.config.presets import Shape, fill_sizes
 from maxtrn.config.schema import KernelsConfig, ModelConfig
 from maxtrn.kernels.attention import attention
 from maxtrn.kernels.compute import running
-from maxtrn.kernels.loss import cross_entropy
+from maxtrn.kernels.loss import cross_entropy, summed_cross_entropy
 from maxtrn.models.base import whole_rows
+from maxtrn.models.llama import Llama
 from maxtrn.training.sampling import Sampler, sample
 
 SHAPE = fill_sizes(ModelConfig(layers=2, width=32, heads=4, kv_heads=2, vocab_size=61, init_std=0.2))
@@ -91,7 +93,8 @@ def test_attention_in_blocks_and_in_tiles_matches_jax(length):
     assert_close(ours, jax.jit(lambda: both_ways(reference))())
 
 
-def test_chunked_loss_over_a_sharded_odd_vocabulary_is_exact_and_small():
+@pytest.mark.parametrize("knows_weights", [False, True])
+def test_chunked_loss_over_a_sharded_odd_vocabulary_is_exact_and_small(knows_weights):
     random = np.random.default_rng(3)
     hidden, table = random.normal(size=(2, 127, 8)).astype("f4"), random.normal(size=(1001, 8)).astype("f4")
     targets, weights = random.integers(1001, size=(2, 127)), random.random((2, 127))
@@ -104,11 +107,27 @@ def test_chunked_loss_over_a_sharded_odd_vocabulary_is_exact_and_small():
 
     def chunked(hidden, table):
         with running(Layout.create(tensor=2, cpu_devices=2), Compute(kernels=KernelsConfig(loss_chunk_mib=0.02))):
+            if knows_weights:
+                return summed_cross_entropy(hidden, table, targets, weights)[0]
             return (cross_entropy(hidden, table, targets) * weights).sum()
 
     ours, reference = (jax.jit(jax.value_and_grad(f, (0, 1))).lower(hidden, table).compile() for f in (chunked, plain))
     assert_close(jax.device_get(ours(hidden, table)), reference(hidden, table))
     assert ours.memory_analysis().temp_size_in_bytes < reference.memory_analysis().temp_size_in_bytes / 4
+
+
+def test_a_subclass_is_trained_on_its_own_losses():
+    class Doubled(Llama):
+        def losses(self, *inputs):
+            return 2 * super().losses(*inputs)
+
+    shape, inputs = Shape.of({"layers": 1, "width": 16, "vocab_size": 61}), (TOKENS, *whole_rows(TOKENS), TOKENS)
+
+    def total(family):
+        return family(shape, rngs=nnx.Rngs(0)).summed_loss(*inputs, np.ones(TOKENS.shape))[0]
+
+    doubled, plain = jax.jit(lambda: (total(Doubled), total(Llama)))()
+    assert doubled == pytest.approx(2 * plain)
 
 
 def test_cached_greedy_decoding_matches_whole_forward_passes():

@@ -1,4 +1,4 @@
-"""The defaults for Trainium and for GPUs."""
+"""The defaults for Trainium."""
 
 import dataclasses
 import os
@@ -124,17 +124,6 @@ def test_starting_on_a_trainium_sets_the_variables_and_does_not_settle_for_the_c
 def test_a_tensor_group_that_is_not_connected_is_refused(on_a_trn1):
     with pytest.raises(InputError, match="groups of 1, 2, 8, 32 only"):
         make_mesh([runtime.StandIn(CHIPS["Trainium"])] * 4, {"tensor": 4})
-
-
-@pytest.mark.core
-def test_gpus_get_flags_that_xla_knows_and_the_users_stay():
-    cuda, rocm = (environment.defaults(vendor, None, {}, Wishes()) for vendor in ("cuda", "rocm"))
-    assert rocm.keys() - cuda.keys() == {"HSA_NO_SCRATCH_RECLAIM", "GPU_MAX_HW_QUEUES"}
-    own = {"XLA_FLAGS": "--xla_gpu_enable_triton_gemm=true", "XLA_CLIENT_MEM_FRACTION": "0.5"}
-    (flags,) = environment.defaults("cuda", None, own, Wishes()).values()
-    assert flags.count("triton") == 1 and flags.endswith("gemm=true") and "latency_hiding" in flags
-    # XLA reads them all on any platform, and aborts on one that it does not know.
-    python("-c", "import jax; jax.numpy.ones(2) + 1", env=os.environ | cuda)
 
 
 def setups(*overrides):

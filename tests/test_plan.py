@@ -62,7 +62,8 @@ def test_figures_match_arithmetic_done_by_hand(capsys):
     weights = PARAMETERS["llama3_8b"]
     assert facts["flops_per_token"] == 6 * (weights - 128_256 * 4096) + 12 * 32 * 4096 * 8192
     assert (facts["mesh"]["fsdp"], facts["memory"]["parameters"]) == (32, weights * 4 / 32)
-    assert facts["traffic"]["fsdp"] == pytest.approx(weights * (2 + 2 + 4) * 31 / 32, 0.001)
+    # Two gathers in bf16 and a scatter in fp32. The two tables are gathered only once.
+    assert facts["traffic"]["fsdp"] == pytest.approx((weights * (2 + 2 + 4) - 2 * 128_256 * 4096 * 2) * 31 / 32, 0.001)
     assert facts["bytes_per_device"] == sum(facts["memory"].values())
     mixtral = plan(capsys, "mixtral_8x7b", "--hardware", "h200", "data.seq_len=1")
     assert mixtral["flops_per_token"] / 6 == pytest.approx(12.9e9, 0.02)  # Its published active parameters.

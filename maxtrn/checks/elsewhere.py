@@ -5,7 +5,7 @@ import os
 
 from maxtrn.checks.program import check_program
 from maxtrn.checks.report import Finding, Report
-from maxtrn.config.layouts import check_layout
+from maxtrn.config.layouts import Sizes, check_layout
 from maxtrn.config.schema import Config
 from maxtrn.errors import InputError
 from maxtrn.hardware import environment, runtime
@@ -14,7 +14,17 @@ from maxtrn.planning.plan import Plan, with_vocabulary
 from maxtrn.training.setup import Setup, layout_on, wishes_of
 
 
-def check_for(config: Config, machine: Machine, nodes: int) -> Report:
+def sizes_to_check(config: Config, machine: Machine, nodes: int) -> tuple[Sizes, Finding | None]:
+    """The mesh on all the devices. If the config does not suit them: its smallest mesh, and why."""
+    count = machine.devices * nodes
+    try:
+        return check_layout(config, count), None
+    except InputError as error:
+        # The program is much the same on fewer replicas.
+        return check_layout(config), Finding(f"The config does not suit {count:,} devices.", str(error))
+
+
+def check_for(config: Config, machine: Machine, nodes: int, *, estimates_memory: bool = True) -> Report:
     report, chip, count = Report(), machine.chip, machine.devices * nodes
     runtime.stay_on_cpu(count)
     config = with_vocabulary(config)
@@ -25,12 +35,10 @@ def check_for(config: Config, machine: Machine, nodes: int) -> Report:
     report.say(
         "Environment", *environment.as_shell(environment.defaults(chip.vendor, machine, own | job, wishes_of(config)))
     )
-    try:
-        sizes = check_layout(config, count)
-    except InputError as error:
-        sizes = check_layout(config)  # The program is much the same on fewer replicas.
-        report.note(Finding(f"The config does not suit {count:,} devices.", str(error)))
-    else:
+    sizes, unsuited = sizes_to_check(config, machine, nodes)
+    if unsuited:
+        report.note(unsuited)
+    elif estimates_memory:
         _check_memory(Plan.of(config, machine, nodes), report)
     if problem := machine.tensor_problem(sizes["tensor"]):
         report.note(Finding("Groups of cores that are not connected may crash.", problem))

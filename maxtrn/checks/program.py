@@ -10,6 +10,7 @@ from maxtrn.errors import InputError
 from maxtrn.hardware import runtime
 from maxtrn.kernels.dispatch import Choice, recording_choices
 from maxtrn.logs import log
+from maxtrn.registry import KERNELS
 from maxtrn.training.evaluation import make_eval_step
 from maxtrn.training.sampling import trace_sampling
 from maxtrn.training.setup import Setup, own_objective
@@ -36,6 +37,7 @@ def check_program(setup: Setup, report: Report) -> None:
                 raise
             steps = {}
             report.note(Finding("The step cannot be built.", " ".join(str(error).split())[:600]))
+    report.has_train_step = bool(steps)
     if steps and setup.config.train.sample_tokens and own_objective(setup.model, setup.config.model.labels) == "lm":
         # Its kernels are tried at their own shapes when it runs.
         plain = dataclasses.replace(compute, kernels=compute.kernels.as_xla())
@@ -50,7 +52,8 @@ def check_program(setup: Setup, report: Report) -> None:
         if not chip:
             traced.lower()
         failed = sum(not finding.is_caution for finding in found)
-        report.say("Program", f"{name} step: " + (f"{failed} that Neuron cannot compile" if failed else "lowered"))
+        faults = f"{failed} that Neuron cannot compile" if chip and chip.target else "cannot be lowered"
+        report.say("Program", f"{name} step: {faults if failed else 'lowered'}")
         report.note(*found)
     for choice in sorted(choices.made.values(), key=lambda choice: choice.call.operation.name):
         _describe(choice, setup, report)
@@ -61,6 +64,8 @@ def _describe(choice: Choice, setup: Setup, report: Report) -> None:
     is_asked = getattr(setup.compute.kernels, operation) != "auto"
     why = f"kernels.{operation} asks for it" if is_asked else "the best that can run"
     report.say("Kernels", f"{operation}: {choice.name}, {why}; for {choice.call}")
+    if setup.layout.stand_in and KERNELS[operation].get(choice.name).needs_its_device:
+        report.say("Kernels", f"  {choice.name} needs its device, and so is compared with xla only there")
     for name, verdict in choice.verdicts.items():
         how = "on this CPU, " * bool(setup.layout.stand_in) + (
             f"for {verdict.smaller}" if verdict.smaller else "at this size"

@@ -18,6 +18,8 @@ class Finding(NamedTuple):
 class Report:
     sections: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     noted: dict[Finding, None] = dataclasses.field(default_factory=dict)  # In order, each once.
+    figures: dict[str, Any] = dataclasses.field(default_factory=dict)  # In JSON, these replace a section's lines.
+    has_train_step: bool = False  # Whether it could be traced.
 
     def say(self, section: str, *lines: str) -> None:
         self.sections.setdefault(section, []).extend(lines)
@@ -34,6 +36,7 @@ class Report:
         return {
             "passed": not self.findings,
             **{name.lower(): lines for name, lines in self.sections.items()},
+            **self.figures,
             "findings": noted,
         }
 

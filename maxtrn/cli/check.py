@@ -24,12 +24,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--nodes", metavar="N", type=at_least(1), help="with --hardware; default: a YAML's own count, else 1"
     )
+    parser.add_argument(
+        "--compile", action="store_true", help="for an NVIDIA machine: also put the step through XLA's GPU compiler"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.nodes and not arguments.hardware:
         raise InputError("--nodes needs --hardware. To check a real cluster, run this in each of its processes.")
+    if arguments.compile and not arguments.hardware:
+        raise InputError("--compile needs --hardware, as in --hardware h100. On a GPU, check compiles a step anyway.")
     machine, nodes = (
         arguments.hardware and as_configured(find_machine(arguments.hardware), os.environ),
         read_nodes(arguments),
@@ -47,12 +52,23 @@ def run(arguments: argparse.Namespace) -> int:
         check_layout(config)
     from maxtrn.checks.elsewhere import check_for
     from maxtrn.checks.here import check_here
+    from maxtrn.cli import check_compile
+    from maxtrn.hardware.absent_gpus import check_can_compile
     from maxtrn.parallel.mesh import find_devices
     from maxtrn.training.setup import wishes_of
 
+    if arguments.compile:
+        check_can_compile(machine)
     if fits_rows:
         count = machine.devices * nodes if machine else len(find_devices(config.mesh, wishes=wishes_of(config)))
-        config = config.replace("data", batch_size=math.lcm(config.data.batch_size, count))
-    report = check_for(config, machine, nodes) if machine else check_here(config)
+        arguments.overrides = [*arguments.overrides, f"data.batch_size={math.lcm(config.data.batch_size, count)}"]
+        config = read_config(arguments)
+    # The compiler's figure for memory replaces the planner's.
+    report = (
+        check_for(config, machine, nodes, estimates_memory=not arguments.compile) if machine else check_here(config)
+    )
+    if arguments.compile and report.has_train_step:
+        request = check_compile.Request(arguments.config, arguments.overrides, machine.name, nodes)
+        check_compile.add_to_report(request, report)
     print(to_json(report.to_dict(), indent=2) if arguments.json else printable(str(report)))
     return 1 if report.findings else 0

@@ -271,7 +271,9 @@ class TrainConfig:
     remat_layers: int | None = setting(
         None, "Recompute only the first N layers; in a pipeline, of each stage's turn. Unset: all.", least=0
     )
-    scan_layers: bool | None = setting(None, "Compile one block and loop over it. Unset: on GPUs only.")
+    scan_layers: bool | None = setting(
+        None, "Compile one block and loop over it. Unset: only on GPUs, under `full` remat or `lora.dropout`."
+    )
     log_every: int = setting(10, "Steps between rows of `metrics.jsonl`. The last step is always logged.", least=1)
     log_format: str = setting(
         "maxtrn",

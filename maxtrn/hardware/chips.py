@@ -1,10 +1,24 @@
 """The makers' published figures for each accelerator, and the machines that hold them."""
 
 import dataclasses
+import re
 
 from maxtrn.errors import InputError, suggest
 
 GIB = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class CudaCores:
+    """What XLA's compiler asks about an NVIDIA GPU, and so what it must be told when there is none."""
+
+    compute_capability: tuple[int, int]
+    multiprocessors: int
+    clock_ghz: float
+    l2_cache_mib: float
+    shared_memory_kib: int = 228  # Of one multiprocessor, as are the next two.
+    threads: int = 2048
+    fp32_units: int = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +34,13 @@ class Chip:
     fp8_types: tuple[str, str] | None = ("float8_e4m3fn", "float8_e5m2")  # Forward, and gradients.
     target: str | None = None  # Of a Trainium: its name to AWS's compiler.
     cores: int = 1  # Of a Trainium: the physical cores in one device, which AWS calls LNC.
+    memory_gbytes: float | None = None  # Of a GPU: gigabytes a second to and from its memory.
+    cuda: CudaCores | None = None
+
+    @property
+    def platform(self) -> str:
+        """As its devices' `platform` is."""
+        return "neuron" if self.target else "gpu"
 
     @property
     def vendor(self) -> str:
@@ -28,6 +49,8 @@ class Chip:
 
 
 _IEEE, _FNUZ = ("float8_e4m3", "float8_e5m2"), ("float8_e4m3fnuz", "float8_e5m2fnuz")
+_HOPPER = CudaCores((9, 0), 132, 1.98, 50)
+_AMPERE = CudaCores((8, 0), 108, 1.41, 40, shared_memory_kib=164, fp32_units=64)
 # The first match wins, so a kind comes before any that it contains.
 _CHIPS = (
     Chip("Trainium", "NC_v2", 16, 95, 95, 23.75, _IEEE, "trn1"),
@@ -35,22 +58,44 @@ _CHIPS = (
     Chip("Trainium2, one physical core", "NC_v3", 12, 83.375, 162.375, 22.625, _IEEE, "trn2"),
     # Its higher FP8 peak is for block-scaled MXFP8, which per-tensor scaling does not reach.
     Chip("Trainium3", None, 36, 167.75, 167.75, 45.75, target="trn3", cores=2),
-    Chip("H100 PCIe", "H100 PCIe", 79.6, 756, 1513, 51),
-    Chip("H100 NVL", "H100 NVL", 93.6, 835, 1670, 60),
-    Chip("H100", "H100", 79.6, 989, 1979, 67),
-    Chip("H200 NVL", "H200 NVL", 140.4, 835, 1670, 60),
-    Chip("H200", "H200", 140.4, 989, 1979, 67),
-    Chip("A100", "A100-", 40, 312, 312, 19.5, None),
-    Chip("A100 PCIe", "A100 ", 80, 312, 312, 19.5, None),
-    Chip("MI300X", "MI300X", 192, 1307, 2615, 163, _FNUZ),
-    Chip("MI325X", "MI325X", 256, 1307, 2615, 163, _FNUZ),
-    Chip("MI355X", "MI355X", 288, 2517, 5033, 157),
+    Chip("H100 PCIe", "H100 PCIe", 79.6, 756, 1513, 51, memory_gbytes=2039, cuda=CudaCores((9, 0), 114, 1.755, 50)),
+    Chip("H100 NVL", "H100 NVL", 93.6, 835, 1670, 60, memory_gbytes=3938, cuda=_HOPPER),
+    Chip("H100", "H100", 79.6, 989, 1979, 67, memory_gbytes=3352, cuda=_HOPPER),
+    Chip("GH200", "GH200", 95.0, 989, 1979, 67, memory_gbytes=4000, cuda=_HOPPER),
+    Chip("H200 NVL", "H200 NVL", 140.4, 835, 1670, 60, memory_gbytes=4800, cuda=_HOPPER),
+    Chip("H200", "H200", 140.4, 989, 1979, 67, memory_gbytes=4800, cuda=_HOPPER),
+    Chip("GB200", "GB200", 184.3, 2500, 5000, 80, memory_gbytes=7928, cuda=CudaCores((10, 0), 152, 2.062, 129)),
+    Chip("B200", "B200", 178.3, 2250, 4500, 75, memory_gbytes=7672, cuda=CudaCores((10, 0), 148, 1.965, 126)),
+    Chip("L40S", "L40S", 44.4, 362, 733, 91.6, memory_gbytes=864, cuda=CudaCores((8, 9), 142, 2.52, 96, 100, 1536)),
+    Chip("A100 80GB", "A100-SXM4-80GB", 80, 312, 312, 19.5, None, memory_gbytes=2039, cuda=_AMPERE),
+    Chip("A100", "A100-", 40, 312, 312, 19.5, None, memory_gbytes=1555, cuda=_AMPERE),
+    Chip("A100 PCIe", "A100 ", 80, 312, 312, 19.5, None, memory_gbytes=1935, cuda=_AMPERE),
+    Chip("MI300X", "MI300X", 192, 1307, 2615, 163, _FNUZ, memory_gbytes=5300),
+    Chip("MI325X", "MI325X", 256, 1307, 2615, 163, _FNUZ, memory_gbytes=6000),
+    Chip("MI350X", "MI350X", 288, 2307, 4614, 144, memory_gbytes=8000),
+    Chip("MI355X", "MI355X", 288, 2517, 5033, 157, memory_gbytes=8000),
 )
 CHIPS = {chip.name: chip for chip in _CHIPS}
+# As in "NVIDIA H100 80GB HBM3 MIG 3g.40gb": three of the GPU's seven slices. "1c.3g.40gb" computes on one of those.
+_MIG_PROFILE = re.compile(r"MIG (?:(?P<computing>\d)c\.)?(?P<slices>\d)g\.(?P<gigabytes>\d+)gb")
+_MIG_SLICES = 7
 
 
 def find_chip(device_kind: str) -> Chip | None:
-    return next((chip for chip in _CHIPS if chip.kind and chip.kind in device_kind), None)
+    """The chip that JAX calls `device_kind`. A MIG slice has its own memory, and its share of the GPU's peaks."""
+    chip = next((chip for chip in _CHIPS if chip.kind and chip.kind in device_kind), None)
+    profile = _MIG_PROFILE.search(device_kind)
+    if chip is None or profile is None:
+        return chip
+    share = int(profile["computing"] or profile["slices"]) / _MIG_SLICES
+    return dataclasses.replace(
+        chip,
+        name=f"{chip.name} {profile[0]}",
+        memory_gib=float(profile["gigabytes"]),
+        bf16_tflops=chip.bf16_tflops * share,
+        fp8_tflops=chip.fp8_tflops * share,
+        fp32_tflops=chip.fp32_tflops * share,
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +114,11 @@ class Machine:
     @property
     def network_gbytes(self) -> float:
         return self.network_gbits / 8 / self.devices
+
+    @property
+    def usable_bytes(self) -> int:
+        """Of one device's memory."""
+        return round(self.chip.memory_gib * GIB * self.usable_memory)
 
     def tensor_problem(self, size: int) -> str | None:
         """Why `mesh.tensor=size` cannot run here, if it cannot."""
@@ -89,15 +139,22 @@ _MACHINES = (
     Machine("trn2u.48xlarge", CHIPS["Trainium2"], 64, 1280 / 8, 3200, caveat="UltraServer links are left out."),
     Machine("trn3", CHIPS["Trainium3"], 64, 2560 / 8, 3200, caveat="A node is taken to be 16 chips and 3,200 Gb/s."),
     Machine("h100", CHIPS["H100"], 8, 450, 3200, caveat=_EIGHT_GPUS),
+    Machine("p5.4xlarge", CHIPS["H100"], 1, 450, 100),
     Machine("h200", CHIPS["H200"], 8, 450, 3200, caveat=_EIGHT_GPUS),
+    Machine("b200", CHIPS["B200"], 8, 900, 3200, caveat=_EIGHT_GPUS),
+    Machine("gb200", CHIPS["GB200"], 4, 900, 1600, caveat="A node is a tray of 4 GPUs. A rack's NVLink is left out."),
+    Machine("a100", CHIPS["A100 80GB"], 8, 300, 400, caveat="A node is taken to be 8 GPUs of 80 GB, and 400 Gb/s."),
+    Machine("l40s", CHIPS["L40S"], 8, 32, 400, caveat="A node is taken to be 8 GPUs on PCIe 4, and 400 Gb/s."),
     Machine("mi300x", CHIPS["MI300X"], 8, 448, 3200, caveat=_EIGHT_GPUS),
     Machine("mi325x", CHIPS["MI325X"], 8, 448, 3200, caveat=_EIGHT_GPUS),
+    Machine("mi350x", CHIPS["MI350X"], 8, 538, 3200, caveat=_EIGHT_GPUS),
     Machine("mi355x", CHIPS["MI355X"], 8, 538, 3200, caveat=_EIGHT_GPUS),
 )
 MACHINES = {machine.name: machine for machine in _MACHINES}
 _OTHER_NAMES = {
     **{"trn1": "trn1.32xlarge", "trn1n": "trn1n.32xlarge", "trn2": "trn2.48xlarge"},
     **{"p5.48xlarge": "h100", "p5e.48xlarge": "h200", "p5en.48xlarge": "h200"},
+    **{"p4de.24xlarge": "a100", "p6-b200.48xlarge": "b200", "g6e.48xlarge": "l40s"},
 }
 
 

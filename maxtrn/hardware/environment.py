@@ -18,11 +18,12 @@ _LEAST_EFA_GBITS = 800  # The one-chip instances have no EFA.
 
 
 class Wishes(NamedTuple):
-    """The settings that reach the runtime: `train.precision`, `run.seed` and `run.compile_cache`."""
+    """The settings that reach the runtime: `train.precision`, `run.seed`, `run.compile_cache` and `mesh.stage`."""
 
     precision: str = "auto"
     seed: int = 0
     compile_cache: bool = True
+    stages: int = 1
 
 
 def local_machine(environ: Variables) -> Machine | None:
@@ -55,7 +56,7 @@ def as_configured(machine: Machine, environ: Variables) -> Machine:
 
 def defaults(vendor: str, machine: Machine | None, environ: Variables, wishes: Wishes) -> dict[str, str]:
     """The value that each variable which we set should have, given the user's `environ`."""
-    found = _neuron(machine, environ, wishes) if vendor == "neuron" else _gpu(vendor, environ)
+    found = _neuron(machine, environ, wishes) if vendor == "neuron" else _gpu(vendor, environ, wishes)
     return {name: value if name.endswith("_FLAGS") else environ.get(name, value) for name, value in found.items()}
 
 
@@ -130,24 +131,39 @@ def _visible_devices(machine: Machine | None, environ: Variables) -> int:
     return machine.devices
 
 
-def _gpu(vendor: str, environ: Variables) -> dict[str, str]:
+def _gpu(vendor: str, environ: Variables, wishes: Wishes) -> dict[str, str]:
     # XLA aborts on a flag that it does not know, so only long-lived ones are here.
-    combined = 2**28  # Bytes. Larger collectives use the links better, but start later.
     settings = {
         "enable_latency_hiding_scheduler": "true",
         "enable_triton_gemm": "false",
-        **{f"{kind}_combine_threshold_bytes": combined for kind in ("all_reduce", "all_gather", "reduce_scatter")},
+        # Collectives that are combined across layers have nothing left to hide behind. XLA's own limit is small enough,
+        # except that for this kind it counts one device's share and not the whole.
+        "reduce_scatter_combine_threshold_bytes": str(4 * 2**20),
+        # Only the first process writes the compile cache. With a program from there it would skip its share of the
+        # tuning, for which hosts with a cache of their own would wait a day.
+        "shard_autotuning": "false",
     }
+    if vendor == "rocm":
+        settings["enable_command_buffer"] = ""  # As in AMD's own training set-ups.
     flags = {f"--xla_gpu_{name}={value}": f"(no)?xla_gpu_{name}" for name, value in settings.items()}
-    found = {}
+    # O1 moves a loop's collectives into the turn before or after, where there is work to overlap. That suits scanned
+    # layers and a ring. In a pipeline's loop it only adds copies.
+    found = {"JAX_OPTIMIZATION_LEVEL": "O1" if wishes.stages == 1 else "O0"}
     # Unless it begins with a dash, the variable names a file of flags.
     if environ.get("XLA_FLAGS", "").strip()[:1] in ("", "-"):
         found["XLA_FLAGS"] = _with_flags("XLA_FLAGS", environ, flags)
     if "XLA_CLIENT_MEM_FRACTION" not in environ:  # JAX refuses the two names together.
         found["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(Machine.usable_memory)
     if vendor == "rocm":
-        found |= {"HSA_NO_SCRATCH_RECLAIM": "1", "GPU_MAX_HW_QUEUES": "2"}
+        # AMD reports NaN losses on an MI350X or MI355X when RCCL picks its warp-speed mode. Others have no such mode.
+        found |= {"HSA_NO_SCRATCH_RECLAIM": "1", "GPU_MAX_HW_QUEUES": "2", "RCCL_WARP_SPEED_AUTO": "0"}
     return found
+
+
+def shares_autotuning(environ: Variables) -> bool:
+    """Whether XLA divides the tuning of a GPU's kernels among the processes, as it does unless told not to."""
+    given = re.findall(r"--xla_gpu_shard_autotuning(?:=(\S*))?", environ.get("XLA_FLAGS", ""))
+    return not given or given[-1].lower() not in ("false", "0")
 
 
 def as_shell(variables: Variables) -> list[str]:

@@ -7,12 +7,14 @@ import re
 from typing import Any
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 
 from maxtrn.errors import InputError
 from maxtrn.files import cache_home, make_folder
 from maxtrn.hardware import environment, host
 from maxtrn.hardware.chips import Chip, find_chip
 from maxtrn.hardware.environment import Wishes
+from maxtrn.logs import log
 
 Device = Any  # JAX exports no usable type for a device.
 
@@ -25,7 +27,7 @@ class StandIn:
 
     @property
     def platform(self) -> str:
-        return "neuron" if self.chip.target else "gpu"
+        return self.chip.platform
 
     @property
     def device_kind(self) -> str:
@@ -58,7 +60,7 @@ def start(cpu_devices: int = 1, wishes: Wishes | None = None) -> list[Device]:
         host.keep_freed_memory()
     else:
         machine = environment.local_machine(os.environ)
-        os.environ.update(environment.defaults(accelerator.vendor, machine, os.environ, wishes or Wishes()))
+        set_variables(environment.defaults(accelerator.vendor, machine, os.environ, wishes or Wishes()))
     alone = not jax.distributed.is_initialized()
     with contextlib.suppress(RuntimeError):  # JAX is running already.
         jax.config.update("jax_num_cpu_devices", max(cpu_devices, _USER_CPU_DEVICES or (host.cores() if alone else 1)))
@@ -72,6 +74,18 @@ def start(cpu_devices: int = 1, wishes: Wishes | None = None) -> list[Device]:
             "that no *_VISIBLE_* variable hides them. To use the CPU on purpose, set JAX_PLATFORMS=cpu."
         )
     return devices
+
+
+def set_variables(variables: environment.Variables) -> None:
+    """Give the runtime and the compiler `variables`, as far as they can still take effect."""
+    from jax._src.xla_bridge import backends_are_initialized
+
+    # XLA reads its flags once. Setting them later would only mislead whoever reads the variable.
+    too_late = ("XLA_FLAGS",) if backends_are_initialized() else ()
+    os.environ.update({name: value for name, value in variables.items() if name not in too_late})
+    # JAX read this variable as it was imported. A level that the program has chosen since then stays.
+    if "JAX_OPTIMIZATION_LEVEL" in variables and jax.config.values["jax_optimization_level"] == "UNKNOWN":
+        jax.config.update("jax_optimization_level", variables["JAX_OPTIMIZATION_LEVEL"])
 
 
 def stay_on_cpu(devices: int) -> None:
@@ -114,19 +128,40 @@ def useful_cpu_devices() -> int:
 
 def use_compile_cache(enabled: bool) -> None:
     """Keep compiled programs on disk. A folder that the user gave JAX wins over ours."""
+    if enabled and _cache_could_hang():
+        log.warning(
+            "The compile cache is off, since with it several hosts of GPUs can hang on their second start. To use it, "
+            "put --xla_gpu_shard_autotuning=false in XLA_FLAGS before JAX starts."
+        )
+        enabled = False
+        compilation_cache.reset_cache()  # JAX remembers whether it used the cache for its first program.
     jax.config.update("jax_enable_compilation_cache", enabled)
     if enabled and not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(make_folder(cache_home() / "compile", "MAXTRN_CACHE")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
+def _cache_could_hang() -> bool:
+    """Our default flags rule it out, but the user's own win, and a program may have started JAX without ours."""
+    is_job = jax.distributed.is_initialized() and jax.process_count() > 1
+    return is_job and jax.default_backend() == "gpu" and environment.shares_autotuning(os.environ)
+
+
 def best_precision(device: Device) -> str:
     """What `train.precision=auto` means on `device`."""
     if device.platform == "cpu":
         return "bf16" if host.cpu_has_bf16() else "fp32"
-    # NVIDIA's bf16 units came with compute capability 8. AMD gives a name there, not a number.
-    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    return "fp32" if major.isdigit() and int(major) < 8 else "bf16"
+    # NVIDIA's bf16 units came with compute capability 8.
+    return "fp32" if (0, 0) < compute_capability(device) < (8, 0) else "bf16"
+
+
+def compute_capability(device: Device) -> tuple[int, int]:
+    """That of an NVIDIA GPU, or (0, 0) for any other device."""
+    if isinstance(device, StandIn):
+        return device.chip.cuda.compute_capability if device.chip.cuda else (0, 0)
+    # AMD gives a name there, not a number.
+    found = re.match(r"(\d+)\.(\d+)", str(getattr(device, "compute_capability", "")))
+    return (int(found[1]), int(found[2])) if found else (0, 0)
 
 
 def device_name(device: Device) -> str:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from maxtrn.kernels import compute
-from maxtrn.kernels.loss import capped, cross_entropy
-from maxtrn.kernels.matmul import matmuls, product
+from maxtrn.kernels.loss import capped, cross_entropy, summed_cross_entropy
+from maxtrn.kernels.matmul import gathered_as, matmuls, product
 from maxtrn.layers.dropout import dropped
 from maxtrn.parallel.layout import Axes, active_layout, constrain, gathered
 
@@ -77,7 +77,8 @@ class Embedding(nnx.Module):
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """`[batch, length] -> [batch, length, width]`."""
-        table, tokens = gathered(self.table[...], ("vocab", "embed")), constrain(tokens, "batch", "seq")
+        table = gathered_as(self.table[...], ("vocab", "embed"), compute.activation_dtype())
+        tokens = constrain(tokens, "batch", "seq")
         if compute.current().kernels.one_hot_embedding:
             rows = product("blv,vd->bld", tokens[..., None] == jnp.arange(len(table)), table)
         else:
@@ -92,12 +93,21 @@ class Embedding(nnx.Module):
 
     def losses(self, hidden: jax.Array, targets: jax.Array, bias: jax.Array | None = None) -> jax.Array:
         """Cross entropy in nats `[batch, length]`, without holding large logits whole."""
-        table = self.table[...]
-        if bias is not None:
-            # The bias is one more column of the table, met by a 1. Empty ones keep a width that the mesh divides.
-            layout = active_layout.value
-            more = math.gcd(table.shape[1], layout.mesh.size if layout else 1)
-            first = jnp.arange(more) == 0
-            table = jnp.concatenate([gathered(table, ("vocab", "embed")), bias[:, None] * first], axis=1)
-            hidden = jnp.concatenate([hidden, jnp.broadcast_to(first, (*hidden.shape[:-1], more))], axis=-1)
-        return cross_entropy(hidden, table, targets, self.cap)
+        return cross_entropy(*self._with_bias(hidden, bias), targets, self.cap)
+
+    def summed_loss(
+        self, hidden: jax.Array, targets: jax.Array, weights: jax.Array, bias: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        """The sum of `losses` times `weights`, and those losses with no gradient. It is quicker to train on."""
+        return summed_cross_entropy(*self._with_bias(hidden, bias), targets, weights, self.cap)
+
+    def _with_bias(self, hidden: jax.Array, bias: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        """`hidden` and the table, such that their product has `bias` added."""
+        if bias is None:
+            return hidden, self.table[...]
+        # The bias is one more column of the table, met by a 1. Empty ones keep a width that the mesh divides.
+        layout, table = active_layout.value, gathered(self.table[...], ("vocab", "embed"))
+        more = math.gcd(table.shape[1], layout.mesh.size if layout else 1)
+        first = jnp.arange(more) == 0
+        hidden = jnp.concatenate([hidden, jnp.broadcast_to(first, (*hidden.shape[:-1], more))], axis=-1)
+        return hidden, jnp.concatenate([table, bias[:, None] * first], axis=1)

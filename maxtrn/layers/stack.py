@@ -11,6 +11,7 @@ from flax import nnx
 
 from maxtrn.errors import InputError
 from maxtrn.kernels import compute
+from maxtrn.kernels.overlap import one_layer_ahead
 from maxtrn.kernels.remat import policy
 from maxtrn.layers import probes
 from maxtrn.layers.linear import axes_of
@@ -113,9 +114,12 @@ def _run(layer: Layer, x: jax.Array, stacked: Any, kinds: Kinds, *, picks_weight
         groups = [(function, 1) for function, size in groups for _ in range(size)]
     # Split once: indexing layer by layer would pad each gradient to the whole stack's size.
     parts = [jax.lax.split(leaf, [size for _, size in groups]) if len(groups) > 1 else [leaf] for leaf in leaves]
+    owns = [jax.tree.unflatten(structure, [part[index] for part in parts]) for index in range(len(groups))]
     outputs = []
     for index, (function, size) in enumerate(groups):
-        own = jax.tree.unflatten(structure, [part[index] for part in parts])
+        if not settings.scan_layers and index + 1 < len(groups):
+            x, owns[index + 1] = one_layer_ahead(x, owns[index + 1])
+        own = owns[index]
         if settings.scan_layers:
             x, output = jax.lax.scan(function, x, own, length=size)
         else:

@@ -37,6 +37,13 @@ class LanguageModel(nnx.Module):
         is_target = jnp.arange(log_probabilities.shape[-1]) == targets[..., None]
         return -jnp.where(is_target, log_probabilities, 0).sum(-1)
 
+    def summed_loss(
+        self, tokens: jax.Array, positions: jax.Array, segments: jax.Array, targets: jax.Array, weights: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The sum of `losses` times `weights` `[batch, length]`, and those losses. Only the sum needs a gradient."""
+        losses = self.losses(tokens, positions, segments, targets)
+        return (weights * losses).sum(), losses
+
     def new_cache(self, batch: int, capacity: int) -> Any:
         """An empty memory of `capacity` tokens for `extend`. By default it is the tokens themselves."""
         return jnp.zeros((batch, capacity), jnp.int32)

@@ -222,6 +222,15 @@ class Transformer(LanguageModel):
         hidden, bias = self.for_tokens(self.hidden(tokens, positions, segments)[0])
         return unbalance(self.output.losses(hidden, balance(targets), bias))
 
+    def summed_loss(
+        self, tokens: jax.Array, positions: jax.Array, segments: jax.Array, targets: jax.Array, weights: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        if type(self).losses is not Transformer.losses:  # A subclass's own losses are the ones to learn from.
+            return super().summed_loss(tokens, positions, segments, targets, weights)
+        hidden, bias = self.for_tokens(self.hidden(tokens, positions, segments)[0])
+        total, losses = self.output.summed_loss(hidden, balance(targets), balance(weights), bias)
+        return total, unbalance(losses)
+
     def classify(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array, types: jax.Array) -> jax.Array:
         # An encoder sums up a row in its first token. In a decoder, only the last has seen it all.
         place = (segments >= 0).sum(1, jnp.float32, keepdims=True) - 1 if self.causal else 0

@@ -1,8 +1,6 @@
 """Next-token prediction."""
 
-import functools
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +11,17 @@ from maxtrn.objectives.loss import Loss
 
 def language_modelling(model: LanguageModel, batch: dict[str, jax.Array]) -> Loss:
     """Cross entropy in nats over the weighted targets, and bits per byte over those that are text."""
-    return _summed(model.losses, batch)
+    inputs = (batch[name] for name in ("tokens", "positions", "segments", "targets", "weights"))
+    return _with_bits_per_byte(*model.summed_loss(*inputs), batch)
 
 
 def from_logits_alone(model: LanguageModel, batch: dict[str, jax.Array]) -> Loss:
     """`language_modelling` that does not take a model's word for its losses. It holds the logits whole."""
-    return _summed(functools.partial(LanguageModel.losses, model), batch)
+    losses = LanguageModel.losses(model, batch["tokens"], batch["positions"], batch["segments"], batch["targets"])
+    return _with_bits_per_byte((batch["weights"] * losses).sum(), losses, batch)
 
 
-def _summed(losses: Callable[..., jax.Array], batch: dict[str, jax.Array]) -> Loss:
+def _with_bits_per_byte(total: jax.Array, losses: jax.Array, batch: dict[str, jax.Array]) -> Loss:
     weights, sizes = batch["weights"], batch["target_bytes"]
-    weighted = weights * losses(batch["tokens"], batch["positions"], batch["segments"], batch["targets"])
-    bits = jnp.where(sizes > 0, weighted, 0).sum() / math.log(2)
-    return Loss(weighted.sum(), weights.sum(), {"bpb": (bits, (weights * sizes).sum())})
+    bits = jnp.where(sizes > 0, weights * losses, 0).sum() / math.log(2)
+    return Loss(total, weights.sum(), {"bpb": (bits, (weights * sizes).sum())})

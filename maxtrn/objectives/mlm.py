@@ -8,5 +8,5 @@ from maxtrn.objectives.loss import Loss
 
 def masked_language_modelling(model: LanguageModel, batch: dict[str, jax.Array]) -> Loss:
     """Cross entropy in nats over the tokens that the loader chose, which are the `targets` with a weight."""
-    losses = model.losses(batch["tokens"], batch["positions"], batch["segments"], batch["targets"])
-    return Loss((batch["weights"] * losses).sum(), batch["weights"].sum())
+    inputs = (batch[name] for name in ("tokens", "positions", "segments", "targets", "weights"))
+    return Loss(model.summed_loss(*inputs)[0], batch["weights"].sum())

@@ -24,6 +24,15 @@ class Plan(NamedTuple):
     method: str | None = None  # `ring` or `all_gather`; None where one device has the whole row.
 
 
+class Known(NamedTuple):
+    """What the backward pass knows of each query, over all of its keys. A kernel reads `row_sums` or `out`."""
+
+    log_sum: jax.Array  # `[batch, length, heads]`, as is the next.
+    row_sums: jax.Array
+    out: jax.Array  # `[batch, length, heads, dim]`, as is its gradient.
+    d_out: jax.Array
+
+
 def merge(first: tuple[jax.Array, jax.Array], second: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
     """(output `[..., dim]`, log-sum-exp `[...]`) over two sets of keys, from those over each."""
     # Written so that a side with no visible key is multiplied by exactly 0, and leaves no trace.
@@ -137,8 +146,8 @@ def attend(plan: Plan, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.A
     return _visit_others(plan.method, (k, v, segments), visit, own)[0]
 
 
-def attend_backward(plan: Plan, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, known: Any) -> Any:
-    """dq, dk and dv in fp32, from `known = (log_sum, row_sums, d_out)`."""
+def attend_backward(plan: Plan, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, known: Known) -> Any:
+    """dq, dk and dv in fp32."""
     queries = q, segments, _own_first_keys(plan, q.shape[1])
     dq, *d_own = plan.own.backward(queries, known, (k, v, segments), causal=plan.causal, window=plan.window)
     if plan.method is None:

@@ -85,6 +85,10 @@ class Layout:
         """Into how many pieces an activation's logical `axis` is cut."""
         return self.size(self._activation_rules[axis])
 
+    def mesh_axes(self, axis: str) -> tuple[str, ...]:
+        """Those that cut an activation's logical `axis`."""
+        return self._place([axis], self._activation_rules)[0]
+
     def size(self, mesh_axes: Sequence[str]) -> int:
         return math.prod(self.mesh.shape[axis] for axis in mesh_axes)
 
@@ -249,6 +253,12 @@ def gathered(weight: jax.Array, axes: Axes) -> jax.Array:
 def shards(axis: str) -> int:
     """`Layout.shards` of the active layout, or 1."""
     return active_layout.value.shards(axis) if active_layout.value else 1
+
+
+def mesh_axes(axis: str) -> tuple[str, ...]:
+    """The mesh axes that cut an activation's logical `axis`, for a collective inside `per_device`."""
+    layout = _sharded_layout()
+    return layout.mesh_axes(axis) if layout else ()
 
 
 def dividing(x: jax.Array, axes: Axes) -> Axes:

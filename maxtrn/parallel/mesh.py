@@ -65,5 +65,8 @@ def make_mesh(devices: Sequence[Device], sizes: Sizes) -> Mesh:
     machine = environment.local_machine(os.environ) if devices[0].platform == "neuron" else None
     if problem := machine and machine.tensor_problem(sizes["tensor"]):
         raise InputError(problem)
+    # GPUs that are only compiled for have processes that do not exist, one to a host.
+    process_count = 1 + max(device.process_index for device in devices)
+    hosts = processes.hosts() if process_count <= jax.process_count() else range(process_count)
     # The default axis type has changed between JAX releases.
-    return Mesh(arrange(devices, sizes, processes.hosts()), tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
+    return Mesh(arrange(devices, sizes, hosts), tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))

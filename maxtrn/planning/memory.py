@@ -3,13 +3,25 @@
 from maxtrn.kernels.attention import KEEPS_WEIGHTS_UP_TO
 from maxtrn.kernels.blockwise import tile_length
 from maxtrn.kernels.loss import chunk_bytes
+from maxtrn.planning import gpu_estimates
 from maxtrn.planning.workload import Workload
 
 STATE = ("parameters", "optimizer")
 
 
-def memory_by_kind(work: Workload, platform: str = "accelerator") -> dict[str, int]:
-    weights, split, sizes = work.weights, work.split, work.sizes
+def memory_by_kind(work: Workload) -> dict[str, int]:
+    weights = work.weights
+    kinds = {
+        "parameters": weights.stored * work.state_bytes + weights.frozen_bytes,
+        "optimizer": weights.optimizer * work.state_bytes + weights.optimizer_other_bytes,
+        **(gpu_estimates.temporary_bytes(work) if work.platform == "gpu" else _temporary_bytes(work)),
+    }
+    return {kind: round(count) for kind, count in kinds.items()}
+
+
+def _temporary_bytes(work: Workload) -> dict[str, float]:
+    """On a CPU, whose compiler these were compared with, and for want of better on a Trainium."""
+    weights, split, sizes, platform = work.weights, work.split, work.sizes, work.platform
     stored = weights.stored * work.state_bytes
     one_layer = weights.layer + weights.layer_experts
     # A layer's weights and its gradient are whole while it runs, and those at the model's ends all along.
@@ -17,9 +29,7 @@ def memory_by_kind(work: Workload, platform: str = "accelerator") -> dict[str, i
     padding = work.schedule.slots.size / work.shape.layers
     tokens = split.microbatches * work.tokens
     logits = 4 * tokens * work.shape.vocab_size / (sizes["tensor"] * sizes["stage"])
-    kinds = {
-        "parameters": stored + weights.frozen_bytes,
-        "optimizer": weights.optimizer * work.state_bytes + weights.optimizer_other_bytes,
+    return {
         # One pass's, and when there are several, their fp32 sum.
         "gradients": stored + 4 * weights.stored * (split.accumulation > 1),
         "weight_copies": gathered + 2 * weights.rearranged * padding * work.state_bytes,
@@ -27,7 +37,6 @@ def memory_by_kind(work: Workload, platform: str = "accelerator") -> dict[str, i
         # The logits, their exponentials and their gradient; the head's input and its gradient.
         "loss": 3 * min(logits, chunk_bytes(work.config.kernels, platform)) + 2 * split.microbatches * work.stream,
     }
-    return {kind: round(count) for kind, count in kinds.items()}
 
 
 def _activations(work: Workload, platform: str) -> float:

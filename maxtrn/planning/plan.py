@@ -12,8 +12,9 @@ from maxtrn.data.buckets import described_copy
 from maxtrn.data.tokenizer import ByteTokenizer
 from maxtrn.data.tokenizer_files import read_tokenizer
 from maxtrn.errors import InputError
-from maxtrn.hardware.chips import GIB, Machine
+from maxtrn.hardware.chips import Machine
 from maxtrn.planning import timing
+from maxtrn.planning.gpu_estimates import uses_flash_attention
 from maxtrn.planning.memory import memory_by_kind
 from maxtrn.planning.traffic import traffic_by_axis
 from maxtrn.planning.workload import Subject, Workload
@@ -42,14 +43,13 @@ class Plan:
 
     def __init__(self, config: Config, subject: Subject, sizes: Sizes, machine: Machine, nodes: int) -> None:
         self.config, self.machine, self.nodes = config, machine, nodes
-        self.work = Workload(
-            config, subject, sizes, "bf16" if config.train.precision == "auto" else config.train.precision
-        )
+        precision = "bf16" if config.train.precision == "auto" else config.train.precision
+        self.work = Workload(config, subject, sizes, precision, machine.chip)
         self.memory = memory_by_kind(self.work)
         self.traffic = traffic_by_axis(self.work)
         self.seconds = timing.seconds_by_kind(self.work, self.traffic, machine)
         self.step_seconds = timing.step_seconds(self.seconds)
-        self.usable_bytes = round(machine.chip.memory_gib * GIB * machine.usable_memory)
+        self.usable_bytes = machine.usable_bytes
         self.fits = sum(self.memory.values()) <= self.usable_bytes
 
     @classmethod
@@ -71,6 +71,10 @@ class Plan:
             "data.micro_batch_size": self.work.split.rows,
         }
         return [f"{key}={value}" for key, value in values.items()]
+
+    def attention(self) -> str:
+        """Which kind the time and the memory are for: `flash`, a kernel, or `tiled`, XLA's much slower form."""
+        return "tiled" if self.work.platform == "gpu" and not uses_flash_attention(self.work) else "flash"
 
     def warnings(self) -> list[str]:
         sizes, machine = self.work.sizes, self.machine
@@ -95,6 +99,7 @@ class Plan:
             "mesh": dict(work.sizes),
             "precision": work.precision,
             "remat": work.remat,
+            "attention": self.attention(),
             "accumulation": work.split.accumulation,
             "microbatches": work.split.microbatches,
             "micro_batch_size": work.split.rows,

@@ -71,7 +71,7 @@ def plan_text(plan: Plan) -> str:
         f"  FLOPs       {flops:.4g} a token, {flops * facts['tokens_per_step']:.4g} a step",
         f"  mesh        {_mesh_text(plan)}",
         f"  batch       {data.batch_size:,} x {data.seq_len:,} tokens; for a replica, {passes} of {split.rows}",
-        f"  compute     {work.precision}, remat {work.remat}",
+        f"  compute     {work.precision}, remat {work.remat}, {plan.attention()} attention",
         "\nMemory on one device",
         memory_table(plan.memory),
         f"{verdict} in {size_text(plan.usable_bytes)}." + ("" if plan.fits else f" {advice(work, plan.memory)}"),

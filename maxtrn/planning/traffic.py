@@ -29,7 +29,7 @@ def traffic_by_axis(work: Workload) -> dict[str, int]:
     # Each use gathers a layer's weights, forward and backward, and scatters their gradient.
     layer = weights.layer + weights.layer_experts
     sent["fsdp"] = share["fsdp"] * runs * layer * ((2 + extra) * work.operand_bytes + work.gradient_bytes)
-    sent["fsdp"] += share["fsdp"] * passes * weights.ends * ((1 + extra) * work.state_bytes + work.gradient_bytes)
+    sent["fsdp"] += share["fsdp"] * passes * weights.ends * ((1 + extra) * work.activation_bytes + work.gradient_bytes)
     sent["data"] = 2 * share["data"] * weights.stored * (4 if passes > 1 else work.state_bytes)
     # The axes that cut tokens but not these weights add up their gradients at each use.
     dense = (runs * weights.layer + passes * weights.ends) * work.gradient_bytes / sizes["fsdp"]

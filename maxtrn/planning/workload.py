@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,7 +12,8 @@ from jax.sharding import AbstractMesh
 
 from maxtrn.config.layouts import BatchSplit, Sizes, split_batch
 from maxtrn.config.presets import Shape
-from maxtrn.config.schema import Config
+from maxtrn.config.schema import PAIRED, Config
+from maxtrn.hardware.chips import Chip
 from maxtrn.kernels.experts import dropless_blocks
 from maxtrn.layers.moe import expert_capacity
 from maxtrn.models.definition import ModelDef, count
@@ -38,6 +39,12 @@ class Weights:
     layer_experts: float = 0
     ends: float = 0  # Outside the layers, gathered for use.
     rearranged: float = 0  # Stored layers that each pass deals out to the stages anew.
+
+
+class Flops(NamedTuple):
+    linear: float  # In the layers' products with their weights.
+    attention: float
+    head: float
 
 
 class Subject:
@@ -90,7 +97,9 @@ class Subject:
 class Workload:
     """Sizes are for one device, and for one micro-batch where they depend on the batch."""
 
-    def __init__(self, config: Config, subject: Subject, sizes: Sizes, precision: str) -> None:
+    def __init__(self, config: Config, subject: Subject, sizes: Sizes, precision: str, chip: Chip | None) -> None:
+        """With no `chip`, it is for a CPU."""
+        self.chip, self.platform = chip, chip.platform if chip else "cpu"
         self.config, self.subject, self.sizes, self.precision = config, subject, sizes, precision
         self.shape = shape = subject.shape
         mesh, tensor = config.mesh, sizes["tensor"]
@@ -116,13 +125,40 @@ class Workload:
         self.remat = config.train.remat
         self.recomputed = 0.0 if self.remat == "none" else min(depth, depth if first is None else first) / depth
 
-    def expert_slots(self) -> int:
-        """Tokens that this device's experts process, with the empty slots that static shapes need."""
+    def expert_slots(self, computed: bool = False) -> int:
+        """The tokens that this device's experts have room for, or the `computed` ones, empty slots included."""
         shape, spread = self.shape, self.sizes["expert"]
         if factor := shape.capacity_factor:
             room = expert_capacity(self.config.data.seq_len, shape.experts, shape.experts_per_token, factor)
             return shape.experts * self.split.rows * min(room, self.length)
-        return math.prod(dropless_blocks(self.tokens * spread, shape.experts_per_token, shape.experts // spread))
+        own_experts = shape.experts // spread
+        blocks = dropless_blocks(self.tokens * spread, shape.experts_per_token, own_experts, spread, self.platform)
+        return blocks.size * (blocks.usual if computed else blocks.room)
+
+    def flops(self) -> Flops:
+        """Those that one device really does in a step."""
+        shape, sizes, weights = self.shape, self.sizes, self.weights
+        runs = self.split.accumulation * self.layer_runs
+        linear = 2 * self.tokens * weights.layer
+        experts = 0.0
+        if shape.experts:
+            experts = 2 * self.expert_slots(computed=True) * weights.layer_experts * sizes["expert"] / shape.experts
+        # Causal, so half of the square. Its backward pass works the scores out again.
+        attention = 2 * self.tokens * self.config.data.seq_len * self.heads * shape.head_dim
+        again, full = self.recomputed, self.remat == "full"
+        mlp = 0 if shape.experts else 4 * self.tokens * shape.width * shape.mlp_width / sizes["tensor"]  # Gate and up.
+        # A dropless block is recomputed whatever the setting.
+        passes = 2 + self.subject.trained + self.subject.has_reference
+        products = linear * passes + experts * (passes + again + (not shape.capacity_factor) * 2 / 3)
+        products += again * (linear - mlp / 2 if full else mlp * (self.remat != "light"))
+        # A pair's gradient is not known until both replies are scored, so its logits are made twice.
+        head_passes = passes + (self.config.train.objective in PAIRED)
+        head = 2 * head_passes * self.tokens * shape.vocab_size * shape.width / (sizes["tensor"] * sizes["stage"])
+        return Flops(
+            linear=runs * products,
+            attention=runs * attention * (3.5 + self.subject.has_reference + again * full),
+            head=self.split.accumulation * self.split.microbatches * head,
+        )
 
 
 _schedule = functools.cache(Schedule)

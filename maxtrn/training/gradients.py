@@ -6,8 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.experimental.layout import Layout as MemoryLayout
+from jax.experimental.layout import with_layout_constraint
 
 from maxtrn.errors import InputError
+from maxtrn.kernels import compute
+from maxtrn.kernels.loops import scan_as_it_is
 from maxtrn.layers.auxiliary import collecting_reports
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.objectives.loss import Loss, Objective
@@ -75,7 +79,8 @@ def loss_and_gradients(
             jax.tree.map(lambda x: _micro_batches(x, accumulation), rows),
             jax.random.split(key, accumulation),
         )
-        grads, losses = jax.lax.scan(add, widened(optax.tree.zeros_like(state.params)), micro_batches)
+        scan = scan_as_it_is if layout.device.platform == "gpu" else jax.lax.scan
+        grads, losses = scan(add, widened(optax.tree.zeros_like(state.params)), micro_batches)
         return grads, jax.tree.map(lambda x: x.sum(0), losses)
 
     if prepare := getattr(getattr(objective, "func", objective), "before_splitting", None):
@@ -87,11 +92,33 @@ def loss_and_gradients(
         with active_layout(dataclasses.replace(layout, in_replica=True)):
             own_rows = jax.tree.map(lambda x: constrain(x, "replica", "batch"), own_rows)
             each = jax.vmap(all_passes, spmd_axis_name="data")(own_rows, jax.random.split(key, count))
-        grads, loss = jax.tree.map(lambda x: x.sum(0, dtype=x.dtype), each)
+        grads = {name: _sum_over_replicas(model, name, gradient, accumulation) for name, gradient in each[0].items()}
+        loss = jax.tree.map(lambda x: x.sum(0, dtype=x.dtype), each[1])
     else:
         grads, loss = all_passes(batch, key)
+    grads = placed(grads, layout.optimizer_sharding)
+    if layout.device.platform == "gpu" and layout.mesh.size > 1:
+        grads = jax.tree.map(_in_row_major_order, grads)
     # Dividing once makes every token count the same, however the rows were grouped.
-    return loss, optax.tree.scale(1 / loss.divisor, widened(placed(grads, layout.optimizer_sharding)))
+    return loss, optax.tree.scale(1 / loss.divisor, widened(grads))
+
+
+def _in_row_major_order(gradient: jax.Array) -> jax.Array:
+    """A GPU's collective wants the axis that it cuts first in memory, and XLA would transpose the state to match."""
+    return with_layout_constraint(gradient, MemoryLayout(tuple(range(gradient.ndim))))
+
+
+def _sum_over_replicas(model: ModelDef, name: str, each: jax.Array, accumulation: int) -> jax.Array:
+    """The gradient of the parameter `name`, from each replica's: `[replicas, ...] -> [...]`."""
+    layout: Layout = active_layout.value
+    info = model.params[name]
+    is_one_unrolled_pass = accumulation == 1 and layout.shards("stage") == 1 and not compute.current().scan_layers
+    if not (layout.device.platform == "gpu" and is_one_unrolled_pass and info.axes[:1] == ("layers",)):
+        return each.sum(0, dtype=each.dtype)
+    # Each layer's part is summed by itself, so that a GPU can send it while the earlier layers' backward passes run.
+    sharding = layout.optimizer_sharding(name, info.shape, info.axes)
+    layers = (part.sum(0, dtype=each.dtype) for part in jnp.split(each, each.shape[1], axis=1))
+    return jnp.concatenate([jax.lax.with_sharding_constraint(layer, sharding) for layer in layers])
 
 
 def _micro_batches(x: jax.Array, count: int) -> jax.Array:

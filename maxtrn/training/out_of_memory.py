@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Iterator
 
 from maxtrn.errors import TrainingError, is_out_of_memory
-from maxtrn.hardware import host
+from maxtrn.hardware import host, runtime
+from maxtrn.hardware.chips import CHIPS
 from maxtrn.planning.memory import STATE, memory_by_kind
 from maxtrn.planning.tables import advice, memory_table, size_text
 from maxtrn.planning.workload import Subject, Workload
@@ -13,8 +14,11 @@ from maxtrn.training.setup import Setup
 
 def _planned(setup: Setup) -> tuple[Workload, dict[str, int]]:
     subject, sizes = Subject(setup.config, setup.model), dict(setup.layout.mesh.shape)
-    work = Workload(setup.config, subject, sizes, setup.compute.precision)
-    return work, memory_by_kind(work, setup.layout.device.platform)
+    device = setup.layout.device
+    # An accelerator that the table lacks is taken for the first of its platform there.
+    alike = (chip for chip in CHIPS.values() if chip.platform == device.platform)
+    work = Workload(setup.config, subject, sizes, setup.compute.precision, runtime.chip_of(device) or next(alike, None))
+    return work, memory_by_kind(work)
 
 
 def _error(setup: Setup, what: str) -> TrainingError:

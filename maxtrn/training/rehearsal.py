@@ -25,16 +25,16 @@ class Rehearsal:
 
     @classmethod
     def of(cls, config: Config, sizes: Sizes) -> "Rehearsal":
-        """In fp32, since a CPU widens bf16, and with scanned layers, as a GPU has. `model.vocab_size` must be set."""
+        """In fp32, since a CPU widens bf16, and with scanned layers, which is quick. `model.vocab_size` must be set."""
         config = config.replace("train", precision="fp32", scan_layers=True)
         setup = Setup(config, layout_on(config, runtime.virtual_devices(math.prod(sizes.values())), sizes))
         compiled = setup.make_step([]).lower(*setup.abstract_inputs(), learning_rate=np.float32(0)).compile()
-        work = Workload(config, Subject(config, setup.model), sizes, "fp32")
+        work = Workload(config, Subject(config, setup.model), sizes, "fp32", chip=None)
         return cls(compiled, work)
 
     def figures(self) -> dict[str, Any]:
         """Bytes for one device: the planner's `estimate` beside those of `xla`."""
-        memory, measured = memory_by_kind(self.work, "cpu"), self.compiled.memory_analysis()
+        memory, measured = memory_by_kind(self.work), self.compiled.memory_analysis()
         state = sum(memory[kind] for kind in STATE)
         return {
             "estimate": {

@@ -17,7 +17,7 @@ from maxtrn.data.packing import batch_shapes
 from maxtrn.errors import InputError
 from maxtrn.hardware import processes, runtime
 from maxtrn.hardware.environment import Wishes
-from maxtrn.kernels.compute import Compute
+from maxtrn.kernels.compute import Compute, packs_documents, scans_layers
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.models.tuned import model_to_train
 from maxtrn.optim.optimizers import make_optimizer
@@ -33,7 +33,7 @@ _PLACES = ("run.dir", "run.imports", "data.cache_dir", "model.init_from", "lora.
 
 
 def wishes_of(config: Config) -> Wishes:
-    return Wishes(config.train.precision, config.run.seed, config.run.compile_cache)
+    return Wishes(config.train.precision, config.run.seed, config.run.compile_cache, config.mesh.stage)
 
 
 def make_layout(config: Config) -> Layout:
@@ -87,9 +87,10 @@ class Setup:
         check_objective(train.objective, model, config.model.labels)
         self.optimizer = make_optimizer(config.optimizer, model.params)
         self.schedule = make_schedule(config.optimizer, config.steps)
-        # Neuron and CPUs run unrolled layers faster.
-        scan_layers = device.platform == "gpu" if train.scan_layers is None else train.scan_layers
-        self.compute = Compute(precision, train.remat, scan_layers, config.kernels, train.remat_layers)
+        scan_layers = scans_layers(config, device.platform)
+        self.compute = Compute(
+            precision, train.remat, scan_layers, config.kernels, train.remat_layers, packed=packs_documents(config)
+        )
         self.eval_compute = self.compute
         if train.budget_seconds and precision != "fp32":
             # A budget's score is its result, and so is computed as `maxtrn eval` does it. Some kernels have no fp32.

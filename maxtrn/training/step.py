@@ -41,19 +41,20 @@ def make_train_step(
         with running(layout, compute or Compute()):
             loss, grads = loss_and_gradients(model, objective, state, batch, accumulation)
             key = jax.random.fold_in(jax.random.key(~state.seed), state.step)
-        grads = on_gradients(grads)
-        norm = optax.tree.norm(grads)
-        if clip_norm:
-            grads = optax.tree.scale(clip_norm / jnp.maximum(norm, clip_norm), grads)
-        old = jax.lax.with_sharding_constraint(state.params, shares), state.opt_state
-        params, opt_state = widened(old)
-        with running(layout, compute or Compute()):
-            updates, opt_state = update(grads, opt_state, params, **extras)
-        new = rounded_like((optax.apply_updates(params, updates), opt_state), old, key)
-        finite = jnp.isfinite(loss.total) & jnp.isfinite(norm)
-        # A select, because Neuron's compiler has no conditional.
-        params, opt_state = jax.tree.map(lambda a, b: jnp.where(finite & (loss.weight > 0), a, b), new, old)
-        params = jax.lax.with_sharding_constraint(params, shares)
+        with jax.named_scope("optimizer"):
+            grads = on_gradients(grads)
+            norm = optax.tree.norm(grads)
+            if clip_norm:
+                grads = optax.tree.scale(clip_norm / jnp.maximum(norm, clip_norm), grads)
+            old = jax.lax.with_sharding_constraint(state.params, shares), state.opt_state
+            params, opt_state = widened(old)
+            with running(layout, compute or Compute()):
+                updates, opt_state = update(grads, opt_state, params, **extras)
+            new = rounded_like((optax.apply_updates(params, updates), opt_state), old, key)
+            finite = jnp.isfinite(loss.total) & jnp.isfinite(norm)
+            # A select, because Neuron's compiler has no conditional.
+            params, opt_state = jax.tree.map(lambda a, b: jnp.where(finite & (loss.weight > 0), a, b), new, old)
+            params = jax.lax.with_sharding_constraint(params, shares)
         metrics = {name: divide(*pair) for name, pair in loss.ratios().items()}
         metrics |= {"loss": loss.total / loss.divisor, "grad_norm": norm, "skipped": ~finite}
         return TrainState(state.step + 1, params, state.frozen, opt_state, state.seed), metrics
