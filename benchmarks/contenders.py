@@ -135,14 +135,17 @@ def work(name: str, overrides: list[str]) -> None:
 class Contender:
     """`peak_bytes` is the accelerator's, or on a CPU the process's."""
 
-    def __init__(self, name: str, overrides: list[str], stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self, name: str, overrides: list[str], stack: contextlib.ExitStack, variables: dict[str, str] | None = None
+    ) -> None:
         print(f"Starting {name}", file=sys.stderr)
         self.name, self.peak_bytes = name, 0
+        self._variables = variables or {}
         self._log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         self.facts = self._start(overrides, stack)
 
     def _start(self, overrides: list[str], stack: contextlib.ExitStack) -> dict[str, Any]:
-        environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
+        environment = {**os.environ, "HF_HUB_OFFLINE": "1", **self._variables}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
         command = [sys.executable, __file__, self.name, *overrides]
         self._process = stack.enter_context(subprocess.Popen(command, env=environment, text=True, **pipes))

@@ -3,8 +3,8 @@
     python benchmarks/throughput.py [--shape NAME] [--maxtext] [--rounds N] [--seconds S] [--json] [KEY=VALUE ...]
 
 The contenders take turns, so a busy machine slows them alike; a ratio is the median over the rounds of that round's
-ratio. Those of the shape `1b`, which is for a GPU, would not fit together, and run one after another.
-Overrides apply to maxtrn, and those of the model's and the batch's shape to the peers as well.
+ratio. Overrides apply to maxtrn, and those of the model's and the batch's shape to the peers as well. On a GPU they
+would not fit together: `make test-gpu` runs them one after another.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import json
 import statistics
 from typing import Any
 
-from contenders import BARE, FP8, LOOP, MAXTEXT, PEAK, Contender, MaxText
+from contenders import BARE, LOOP, MAXTEXT, PEAK, Contender, MaxText
 
 from maxtrn.hardware import host
 
@@ -23,30 +23,25 @@ SHAPES = {
     "long": f"{_SMALL} model.tie_embeddings=false data.batch_size=2 data.seq_len=2048",
     "smollm2": "model.layers=30 model.width=576 model.heads=9 model.kv_heads=3 model.mlp_width=1536 "
     "model.vocab_size=49152 model.tie_embeddings=true data.batch_size=4 data.seq_len=512",
-    "1b": "model.name=llama3_2_1b data.batch_size=2 data.seq_len=4096 train.precision=bf16 checkpoint.every=0",
 }
 PEERS = [f"Transformers, {mode}, {dtype}" for mode in ("eager", "compiled") for dtype in ("fp32", "bf16")]
 
 
 def race(arguments: argparse.Namespace) -> tuple[list[Contender], dict[str, list[float]]]:
     """The contenders, and each one's work a second in each round."""
-    is_large = arguments.shape == "1b"
     # Emulated, bf16 is some 30 times slower than fp32.
-    wanted = arguments.peers or ["bf16" if is_large else "" if host.cpu_has_bf16() else "fp32"]
+    wanted = arguments.peers or ["" if host.cpu_has_bf16() else "fp32"]
     peers = [peer for peer in PEERS if any(word in peer for word in wanted)]
-    names = [LOOP, *[FP8] * is_large, *peers, *[MAXTEXT] * arguments.maxtext, PEAK]
+    names = [LOOP, *peers, *[MAXTEXT] * arguments.maxtext, PEAK]
     overrides = [*SHAPES[arguments.shape].split(), *arguments.overrides]
-    everyone: list[Contender] = []
     speeds: dict[str, list[float]] = {}
-    for heat in [[name] for name in names] if is_large else [names]:
-        with contextlib.ExitStack() as stack:
-            contenders = [(MaxText if name == MAXTEXT else Contender)(name, overrides, stack) for name in heat]
-            everyone += contenders
-            for number in range(arguments.rounds):
-                for contender in contenders[:: -1 if number % 2 else 1]:
-                    for label, speed in contender.run(arguments.seconds / (3 if contender.name == PEAK else 1)).items():
-                        speeds.setdefault(label, []).append(speed)
-    return everyone, speeds
+    with contextlib.ExitStack() as stack:
+        contenders = [(MaxText if name == MAXTEXT else Contender)(name, overrides, stack) for name in names]
+        for number in range(arguments.rounds):
+            for contender in contenders[:: -1 if number % 2 else 1]:
+                for label, speed in contender.run(arguments.seconds / (3 if contender.name == PEAK else 1)).items():
+                    speeds.setdefault(label, []).append(speed)
+    return contenders, speeds
 
 
 def compare(contenders: list[Contender], speeds: dict[str, list[float]]) -> dict[str, Any]:
