@@ -146,6 +146,8 @@ def _gpu(vendor: str, environ: Variables, wishes: Wishes) -> dict[str, str]:
     if vendor == "rocm":
         settings["enable_command_buffer"] = ""  # As in AMD's own training set-ups.
     flags = {f"--xla_gpu_{name}={value}": f"(no)?xla_gpu_{name}" for name, value in settings.items()}
+    # Near the limit of memory this pass recomputes values unasked, and on a large step it searches for many minutes.
+    flags["--xla_disable_hlo_passes=rematerialization"] = "xla_disable_hlo_passes"
     # O1 moves a loop's collectives into the turn before or after, where there is work to overlap. That suits scanned
     # layers and a ring. In a pipeline's loop it only adds copies.
     found = {"JAX_OPTIMIZATION_LEVEL": "O1" if wishes.stages == 1 else "O0"}

@@ -65,7 +65,7 @@ def temporary_bytes(work: Workload) -> dict[str, float]:
     logits = 4 * work.split.microbatches * work.tokens * work.shape.vocab_size / (sizes["tensor"] * sizes["stage"])
     loss = head + 1.5 * min(logits, chunk_bytes(work.config.kernels, "gpu"))
     # A scan's stack of gradients exists from the start. Unrolled, gradients take the place of what was saved.
-    held_gradients = gradients if is_scanned or sizes["stage"] > 1 else max(0, gradients - saved / 2)
+    held_gradients = gradients if is_scanned or sizes["stage"] > 1 else max(0, gradients - saved)
     return {
         "gradients": held_gradients + 4 * weights.stored * (work.split.accumulation > 1),
         "weight_copies": copies + 2 * weights.rearranged * work.state_bytes,
