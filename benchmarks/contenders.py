@@ -50,6 +50,7 @@ def maxtrn_steps(name: str, config: Config) -> Ready:
     setup, device = trainer.setup, trainer.layout.device
     facts = {
         "about": f"JAX {jax.__version__}, {setup.layout.mesh.size} x {device_name(device)}, {setup.compute.precision}",
+        "kernels": str(trainer.kernels),
         "flops_per_token": setup.flops_per_token,
         "mfu_per_token_per_second": setup.mfu(1.0),
     }

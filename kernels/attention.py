@@ -60,7 +60,7 @@ def attention(
     def local(*arrays: jax.Array) -> jax.Array:
         if not spread:
             return choose(ATTENTION, *arrays, causal=causal, window=window)(*arrays, causal=causal, window=window)
-        own = choose(ATTENTION, *arrays, needs="mesh.context", causal=causal, window=window)
+        own = choose(IN_CONTEXT, *arrays, needs="mesh.context", causal=causal, window=window)
         visiting = [x[:, : x.shape[1] // 2] for x in arrays] if causal else arrays
         others = own.earlier_passes if causal else None
         others = others or choose(ATTENTION, *visiting, needs="mesh.context", causal=False, window=window).passes
@@ -76,6 +76,24 @@ def attention(
 def from_passes(passes: Passes, *arrays: jax.Array, causal: bool, window: int | None) -> jax.Array:
     """A back end's `run`, made of its two passes."""
     return _by_passes(context.Plan(causal, window, passes), *arrays)
+
+
+def _as_in_context(backend: Backend, *arrays: jax.Array, causal: bool, window: int | None) -> list[jax.Array]:
+    """On one device, the calls that `backend` gets under `mesh.context`: for its own keys, and for earlier ones."""
+    assert backend.passes
+    results = [from_passes(backend.passes, *arrays, causal=causal, window=window)]
+    if not causal:
+        return results
+    # The row's second half attends to its first.
+    halves = [jnp.split(jax.lax.stop_gradient(x)[:, : x.shape[1] // 2 * 2], 2, axis=1) for x in arrays]
+    ((_, q), (k, _), (v, _), (key_segments, segments)), half = halves, arrays[0].shape[1] // 2
+    first = None if window is None else half + jnp.arange(half)[None] - window + 1
+    passes, queries, keys = backend.earlier_passes or backend.passes, (q, segments, first), (k, v, key_segments)
+    out, log_sum = passes.forward(queries, keys, causal=False, window=window)
+    # As in a run, every query also has keys elsewhere.
+    out, log_sum = context.merge((out, log_sum), (jnp.zeros_like(out), jnp.zeros_like(log_sum)))
+    known = context.Known(log_sum, context.row_sums(out, q), out.astype(q.dtype), q)
+    return [*results, out, *passes.backward(queries, known, keys, causal=False, window=window)]
 
 
 def visible_keys(segments: jax.Array, queries: slice, keys: slice, causal: bool, window: int | None) -> jax.Array:
@@ -213,5 +231,8 @@ def _example(random: np.random.Generator, q: Any, k: Any, v: Any, segments: Any)
 
 
 ATTENTION = Operation("attention", (*["batch length heads head_dim"] * 3, "batch length"), _example)
+IN_CONTEXT = ATTENTION._replace(
+    to_try=lambda backend: functools.partial(_as_in_context, backend), use="under mesh.context"
+)
 _IN_TILES = Passes(blockwise.forward, blockwise.backward)
 XLA = Backend(_xla, passes=_IN_TILES)

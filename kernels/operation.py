@@ -27,11 +27,16 @@ class Backend:
 
 
 class Operation(NamedTuple):
-    """`axes` has a word for each axis of each argument. `example(random, *shapes)` gives values to try a kernel on."""
+    """`axes` has a word for each axis of each argument. `example(random, *shapes)` gives values to try a kernel on.
+
+    `to_try(backend)` is the function that a trial compares with XLA's. `use` tells apart operations of one name.
+    """
 
     name: str
     axes: tuple[str, ...]
     example: Callable[..., Any]
+    to_try: Callable[[Backend], Callable[..., Any]] = lambda backend: backend.run
+    use: str = ""
 
 
 class Call(NamedTuple):
@@ -43,4 +48,4 @@ class Call(NamedTuple):
 
     def __str__(self) -> str:
         arrays = [f"{shape.dtype}{list(shape.shape)}" for shape in self.shapes if shape is not None]
-        return " ".join([*arrays, *(f"{name}={value}" for name, value in self.options)])
+        return " ".join([*arrays, *(f"{name}={value}" for name, value in self.options), self.operation.use]).strip()

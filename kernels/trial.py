@@ -134,7 +134,7 @@ def _trial(call: Call, name: str) -> Callable[[], Verdict]:
 
     def both_ways(name: str, device: Any, stand_in: Any, settings: compute.Compute) -> Any:
         layout = Layout.alone(device, stand_in)
-        run = functools.partial(backends.get(name), **dict(call.options))
+        run = functools.partial(call.operation.to_try(backends.get(name)), **dict(call.options))
 
         def traced(*arrays: Any) -> Any:
             with compute.running(layout, settings):

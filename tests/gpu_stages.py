@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import functools
 import json
+import math
 import os
 import signal
 import statistics
@@ -152,26 +153,13 @@ def compare_attention(devices, is_rehearsal, length, causal=True, window=None, r
 
 
 def compare_earlier_piece(devices, is_rehearsal, length):
-    """The call that a ring makes for another device's keys, which one GPU can make too."""
-    import numpy as np
-
+    """The calls that a ring makes for its own keys and another device's, which one GPU can make too."""
     from backends import run
     from maxtrn.kernels import attention, cudnn
-    from maxtrn.parallel import context
 
-    def both_passes(passes, q, k, v, segments):
-        # The keys' last document is the queries' first.
-        queries, keys = (q, segments, None), (k, v, -segments[:, ::-1])
-        out, log_sum = passes.forward(queries, keys, causal=False, window=None)
-        known = context.Known(log_sum, context.row_sums(out, q), out, q)
-        gradients = passes.backward(queries, known, keys, causal=False, window=None)
-        return out, log_sum * (segments == 0)[..., None], gradients
-
-    *arrays, segments = attention_example(is_rehearsal, length)
-    arrays.append(np.maximum.accumulate(segments, axis=1))  # With no padding.
-    where = on_devices(devices, is_rehearsal, attention="cudnn")
-    ours, xla = (functools.partial(both_passes, one) for one in (cudnn.ATTENTION.earlier_passes, attention.XLA.passes))
-    return difference(run(where, ours, *arrays), run(where, xla, *arrays))
+    arrays, where = attention_example(is_rehearsal, length), on_devices(devices, is_rehearsal, attention="cudnn")
+    calls = (attention.IN_CONTEXT.to_try(backend) for backend in (cudnn.ATTENTION, attention.XLA))
+    return difference(*(run(where, functools.partial(one, causal=True, window=None), *arrays) for one in calls))
 
 
 def compare_loss(devices, is_rehearsal, length):
@@ -199,8 +187,13 @@ def steps(stage):
     shape = TINY.split() * stage.is_rehearsal
     for precision in ("bf16", "fp32", "bf16_sr", "fp8"):
         stage.case(precision, check_step, stage, *shape, f"train.precision={precision}")
+    # `check` takes two rows for each replica, and these pass them one at a time.
+    stage.case(
+        "bf16 with accumulation and experts", check_step, stage, *shape, "model.experts=4", "data.micro_batch_size=1"
+    )
     if len(stage.devices) % 4 == 0:
         stage.case("bf16 with FSDP and a ring", check_step, stage, *shape, "mesh.fsdp=2", "mesh.context=2")
+        stage.case("bf16 with tensor and ZeRO-1", check_step, stage, *shape, "mesh.tensor=2", "mesh.zero1=true")
 
 
 def check_step(stage, *overrides):
@@ -225,6 +218,7 @@ def training(stage):
         every = 20 if stage.is_rehearsal else 100
         command = ["-m", "maxtrn.train", "configs/base.py", *TINY.split() * stage.is_rehearsal, "train.log_every=1"]
         command += [f"train.steps={3 * every}", f"checkpoint.every={every}", "checkpoint.keep=3"]
+        command += [f"data.batch_size={math.lcm(16, len(stage.devices))}"]
         straight, resumed = Path(folder, "straight"), Path(folder, "resumed")
         stage.case("straight through", train_straight, command, straight)
         stage.case("killed and resumed", train_with_a_kill, command, resumed, every, straight)
@@ -259,10 +253,12 @@ def train_with_a_kill(command, run, every, straight):
     run_python(*command, f"run.dir={run}")
     found, expected = losses_of(run), losses_of(straight)
     assert [step for step, _ in found] == [step for step, _ in expected]
-    # A GPU adds some gradients up in no fixed order, so two runs drift apart even with no kill.
-    worst = max(abs(ours / theirs - 1) for (_, ours), (_, theirs) in zip(found, expected, strict=True))
-    assert worst < 0.03, f"A loss differs from the straight run's by {worst:.1%}."
-    return {"largest_difference": worst}
+    # A GPU adds some gradients up in no fixed order, so single steps drift apart by percents even with no kill.
+    # Weights, moments or data that were restored wrongly would move all the steps after the resume.
+    differences = [abs(ours / theirs - 1) for (_, ours), (_, theirs) in zip(found, expected, strict=True)]
+    after_resume = statistics.median(differences[every : every + 10])
+    assert after_resume < 0.01, f"After the resume the loss differs from the straight run's by {after_resume:.1%}."
+    return {"difference_after_resume": after_resume, "largest_difference": max(differences)}
 
 
 def speed(stage):
@@ -294,6 +290,9 @@ def measure(stage, name, count=1):
         contender = Contender(name, overrides, stack, only_first_gpu() if count == 1 else {})
         rate = statistics.median(contender.run(0.05 if stage.is_rehearsal else 3)[name] for _ in range(5))
     result = {"about": contender.facts["about"], "tokens_per_second": rate, "peak_gib": contender.peak_bytes / 2**30}
+    if kernels := contender.facts.get("kernels"):
+        assert "failed its trial" not in kernels, f"It ran with {kernels}, at {rate:,.0f} tokens/s. See `maxtrn check`."
+        result["kernels"] = kernels
     if per_token := contender.facts.get("mfu_per_token_per_second"):
         result |= {"mfu": per_token * rate, "target_mfu": TARGET_MFU}
     return result
@@ -305,7 +304,8 @@ def measure_peer(stage, name):
     if answer != "True" and not (answer and stage.is_rehearsal):
         raise Skipped("this build of torch does not see the GPU" if answer else "torch or Transformers is missing")
     result, ours = measure(stage, name), stage.folder / "speed.json"
-    ours = json.loads(ours.read_text())["cases"].get("one device", {}) if ours.exists() else {}
+    speed = json.loads(ours.read_text()) if ours.exists() else {}
+    ours = speed["cases"].get("one device", {}) if speed.get("rehearsal") == stage.is_rehearsal else {}
     if "tokens_per_second" in ours:
         result |= {"maxtrn_ratio": ours["tokens_per_second"] / result["tokens_per_second"], "target": TARGET_RATIO}
     return result

@@ -1,5 +1,6 @@
 """What the `cudnn` back end asks of cuDNN, answered on a CPU by `cudnn_model`, against attention's definition."""
 
+import dataclasses
 import functools
 
 import jax
@@ -16,8 +17,9 @@ from maxtrn.config.schema import KernelsConfig
 from maxtrn.errors import InputError
 from maxtrn.hardware.chips import CHIPS
 from maxtrn.hardware.runtime import StandIn
-from maxtrn.kernels import attention, cudnn, cudnn_calls
+from maxtrn.kernels import attention, cudnn, cudnn_calls, trial
 from maxtrn.kernels.compute import Compute, running
+from maxtrn.kernels.operation import Call
 from maxtrn.parallel.layout import Layout
 from meshes import answerer, assert_agree, make_batch, make_setup
 
@@ -113,6 +115,22 @@ def test_short_rows_odd_rows_encoders_and_older_gpus(length, options):
 @pytest.mark.parametrize("options", [{}, {"window": 5}, {"context": 2}], ids=str)
 def test_rows_of_one_document(options):
     check(ONE_DOCUMENT, packed=False, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [None, 9])
+def test_a_rings_trial_covers_its_call_for_earlier_keys(window, monkeypatch):
+    def verdict():
+        like = jax.ShapeDtypeStruct((2, LENGTH, 2, 8), jnp.bfloat16)
+        shapes = like, like, like, jax.ShapeDtypeStruct((2, LENGTH), jnp.int32)
+        with running(*on_gpu()):
+            return trial.fresh(Call(attention.IN_CONTEXT, shapes, (("causal", True), ("window", window))), "cudnn")
+
+    assert not verdict().fault
+    right = cudnn.ATTENTION.earlier_passes
+    wrong = right._replace(backward=lambda *given, **options: [2 * x for x in right.backward(*given, **options)])
+    monkeypatch.setattr(cudnn, "ATTENTION", dataclasses.replace(cudnn.ATTENTION, earlier_passes=wrong))
+    assert verdict().fault.startswith("is off by")
 
 
 def calls_in(overrides):

@@ -205,9 +205,9 @@ def test_the_other_generations_compile(machine):
 
 @needs_compiler
 def test_the_main_job_compiles_from_the_command_line():
-    report = json.loads(
-        python("-m", "maxtrn", "check", "configs/base.py", "--hardware", "h100", "--compile", "--json").stdout
-    )
+    done = python("-m", "maxtrn", "check", "configs/base.py", "--hardware", "h100", "--compile", "--json")
+    assert "plugin" not in done.stderr  # With no GPU, JAX complains of it.
+    report = json.loads(done.stdout)
     figures = report["compiled"]
     assert report["passed"] and figures["devices"] == 8 and "estimates" in figures["assumptions"][0]
     # Muon's state is the weights, their momentum and AdamW's for the tables: from 8 to 12 bytes for each of 705,664.

@@ -129,6 +129,14 @@ def test_a_gpus_own_program_has_the_gradients_of_one_cpu(mesh):
     assert_agree(chunked(batch), answerer(model)(batch))
 
 
+@pytest.mark.core
+def test_fsdp_gathers_no_gradient_to_choose_its_order_in_memory():
+    setup = make_setup("model.layers=1 mesh.fsdp=2", chip="H100")
+    text = setup.make_step([]).lower(*setup.abstract_inputs(), learning_rate=np.float32(0)).compile().as_text()
+    gathers = [line for line in text.splitlines() if " all-gather(" in line]
+    assert gathers and not any("layout_constraint" in line for line in gathers)
+
+
 def test_every_nvidia_chip_can_be_described_to_the_compiler():
     assert all(bool(chip.cuda) == (chip.vendor == "cuda") for chip in CHIPS.values())
 

@@ -35,7 +35,7 @@ def test_kernels_on_one_device_skip_only_the_ring(tmp_path):
 @pytest.mark.slow
 def test_steps_on_four_devices(tmp_path):
     cases = rehearse(tmp_path, 4, "steps")["steps"]
-    assert list(outcomes(cases).values()) == ["passed"] * 5 and cases["fp8"]["devices"].startswith("4 x cpu")
+    assert list(outcomes(cases).values()) == ["passed"] * 7 and cases["fp8"]["devices"].startswith("4 x cpu")
 
 
 @pytest.mark.slow

@@ -93,16 +93,19 @@ def _assumptions(machine: Machine, roofline: Roofline) -> list[str]:
     ]
 
 
-def describe(figures: Figures, machine: Machine, report: Report) -> None:
+def describe(figures: Figures, machine: Machine, nodes: int, report: Report) -> None:
     """Add `figures` to `report`, with a finding if the step does not fit."""
     report.figures["compiled"] = figures
     step, needed = figures["step_seconds"], figures["bytes_per_device"] + figures["workspace_bytes"]
     waiting = sum(collective["waiting_seconds"] for collective in figures["collectives"])
+    asked, workspace = machine.devices * nodes, figures["workspace_bytes"]
+    fewer = f", since the config does not suit {asked:,}" * (figures["devices"] < asked)
     report.say(
         "Compiled",
-        f"by XLA for {figures['devices']:,} x {machine.chip.name}; these are estimates for one device and one step",
-        f"memory: {size_text(figures['bytes_per_device'])} of {machine.usable_bytes / GIB:.1f} GiB, and up to "
-        f"{size_text(figures['workspace_bytes'])} more for cuDNN's workspace",
+        f"by XLA for {figures['devices']:,} x {machine.chip.name}{fewer}; "
+        "these are estimates for one device and one step",
+        f"memory: {size_text(figures['bytes_per_device'])} of {machine.usable_bytes / GIB:.1f} GiB"
+        + f", and up to {size_text(workspace)} more for cuDNN's workspace" * bool(workspace),
         f"time: {_milliseconds(step)}, of which {_milliseconds(waiting)} waits for collectives",
         f"MFU: {figures['mfu']:.1%}",
     )

@@ -7,7 +7,7 @@ from maxtrn.checks.program import check_program
 from maxtrn.checks.report import Finding, Report
 from maxtrn.config.layouts import Sizes, check_layout
 from maxtrn.config.schema import Config
-from maxtrn.errors import InputError
+from maxtrn.errors import InputError, counted
 from maxtrn.hardware import environment, runtime
 from maxtrn.hardware.chips import GIB, Machine
 from maxtrn.planning.plan import Plan, with_vocabulary
@@ -24,13 +24,14 @@ def sizes_to_check(config: Config, machine: Machine, nodes: int) -> tuple[Sizes,
         return check_layout(config), Finding(f"The config does not suit {count:,} devices.", str(error))
 
 
-def check_for(config: Config, machine: Machine, nodes: int, *, estimates_memory: bool = True) -> Report:
+def check_for(config: Config, machine: Machine, nodes: int, *, will_compile: bool = False) -> Report:
+    """If the caller `will_compile` the step, the compiler's figure for memory replaces the planner's."""
     report, chip, count = Report(), machine.chip, machine.devices * nodes
     runtime.stay_on_cpu(count)
     config = with_vocabulary(config)
-    report.say("Machine", f"{nodes} x {machine.name}: {count:,} devices of {chip.name}, traced on this CPU")
-    # The variables of this laptop's XLA say nothing about that machine's.
-    own = {name: value for name, value in os.environ.items() if name.startswith("NEURON_")}
+    report.say("Machine", f"{nodes} x {machine.name}: {counted(count, 'device')} of {chip.name}, traced on this CPU")
+    # The variables of this laptop's XLA say nothing about that machine's, but a compiler that runs here reads them.
+    own = {name: value for name, value in os.environ.items() if will_compile or name.startswith("NEURON_")}
     job = {"JAX_NUM_PROCESSES": str(nodes), "JAX_COORDINATOR_ADDRESS": "FIRST_HOST:1234", "JAX_PROCESS_ID": "RANK"}
     report.say(
         "Environment", *environment.as_shell(environment.defaults(chip.vendor, machine, own | job, wishes_of(config)))
@@ -38,8 +39,12 @@ def check_for(config: Config, machine: Machine, nodes: int, *, estimates_memory:
     sizes, unsuited = sizes_to_check(config, machine, nodes)
     if unsuited:
         report.note(unsuited)
-    elif estimates_memory:
-        _check_memory(Plan.of(config, machine, nodes), report)
+    else:
+        plan = Plan.of(config, machine, nodes)
+        remedy = "`maxtrn plan --search` finds faster layouts."
+        report.note(*(Finding(warning, remedy, is_caution=True) for warning in plan.warnings()))
+        if not will_compile:
+            _check_memory(plan, report)
     if problem := machine.tensor_problem(sizes["tensor"]):
         report.note(Finding("Groups of cores that are not connected may crash.", problem))
     if config.kernels.interpret:

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from maxtrn.checks.program import check_program
 from maxtrn.checks.report import Finding, Report
-from maxtrn.config.layouts import replicas
+from maxtrn.config.layouts import replicas, split_batch
 from maxtrn.config.schema import Config, KernelsConfig, MeshConfig
 from maxtrn.errors import InputError
 from maxtrn.hardware import environment, host, runtime
@@ -107,8 +107,9 @@ def small(config: Config, layout: Layout) -> Config:
     )
     rows = replicas(sizes) * min(2, config.data.batch_size // replicas(sizes))
     length = min(config.data.seq_len, math.ceil(384 / pieces) * pieces)
+    accumulates = split_batch(config, sizes).accumulation > 1 and sizes["stage"] == 1
     return config.replace("mesh", microbatches=None).replace(
-        "data", batch_size=rows, micro_batch_size=None, ramp_stages=1, seq_len=length
+        "data", batch_size=rows, micro_batch_size=1 if accumulates else None, ramp_stages=1, seq_len=length
     )
 
 

@@ -63,10 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
         count = machine.devices * nodes if machine else len(find_devices(config.mesh, wishes=wishes_of(config)))
         arguments.overrides = [*arguments.overrides, f"data.batch_size={math.lcm(config.data.batch_size, count)}"]
         config = read_config(arguments)
-    # The compiler's figure for memory replaces the planner's.
-    report = (
-        check_for(config, machine, nodes, estimates_memory=not arguments.compile) if machine else check_here(config)
-    )
+    report = check_for(config, machine, nodes, will_compile=arguments.compile) if machine else check_here(config)
     if arguments.compile and report.has_train_step:
         request = check_compile.Request(arguments.config, arguments.overrides, machine.name, nodes)
         check_compile.add_to_report(request, report)

@@ -43,7 +43,7 @@ def add_to_report(request: Request, report: Report) -> None:
     if "refusal" in reply:
         raise InputError(reply["refusal"])
     if "figures" in reply:
-        compiling.describe(reply["figures"], machine, report)
+        compiling.describe(reply["figures"], machine, request.nodes, report)
     else:
         report.note(_failure(reply.get("error"), child))
 

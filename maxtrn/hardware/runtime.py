@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
 import re
 from typing import Any
@@ -40,6 +41,16 @@ def chip_of(device: Device) -> Chip | None:
     machine = environment.local_machine(os.environ) if device.platform == "neuron" else None
     # The kind that a Trainium3 reports is not documented, but its instance's name tells.
     return machine.chip if machine else find_chip(device.device_kind)
+
+
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    """JAX's CUDA plugin complains on a host with no GPU, where it is installed only for `check --compile`."""
+    is_complaint = "xla_cuda" in record.name + record.getMessage()
+    return not is_complaint or host.installed_accelerator() is not None
+
+
+for _logger in ("jax._src.xla_bridge", "jax_plugins.xla_cuda12", "jax_plugins.xla_cuda13"):
+    logging.getLogger(_logger).addFilter(_is_worth_showing)
 
 
 def _user_cpu_devices() -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from maxtrn.errors import counted
 from maxtrn.hardware.chips import GIB
 from maxtrn.planning.memory import STATE
 from maxtrn.planning.plan import Plan
@@ -62,11 +63,11 @@ def plan_text(plan: Plan) -> str:
     facts, work, data = plan.to_dict(), plan.work, plan.config.data
     split, flops = work.split, facts["flops_per_token"]
     passes = f"{split.accumulation} x {split.microbatches}" if work.sizes["stage"] > 1 else str(split.accumulation)
-    passes += " micro-batches"
+    passes += " micro-batch" if passes == "1" else " micro-batches"
     verdict = "It fits" if plan.fits else "It does not fit"
     busy = [(axis, size_text(sent), f"{plan.seconds[axis]:.3f} s") for axis, sent in plan.traffic.items() if sent]
     lines = [
-        f"{plan.config.model.name} on {plan.nodes} x {plan.machine.name} ({facts['devices']:,} devices)",
+        f"{plan.config.model.name} on {plan.nodes} x {plan.machine.name} ({counted(facts['devices'], 'device')})",
         f"  parameters  {facts['parameters']:,}",
         f"  FLOPs       {flops:.4g} a token, {flops * facts['tokens_per_step']:.4g} a step",
         f"  mesh        {_mesh_text(plan)}",

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.experimental.layout import Layout as MemoryLayout
 from jax.experimental.layout import with_layout_constraint
+from jax.sharding import NamedSharding
 
 from maxtrn.errors import InputError
 from maxtrn.kernels import compute
@@ -98,14 +99,20 @@ def loss_and_gradients(
         grads, loss = all_passes(batch, key)
     grads = placed(grads, layout.optimizer_sharding)
     if layout.device.platform == "gpu" and layout.mesh.size > 1:
-        grads = jax.tree.map(_in_row_major_order, grads)
+        shares = {name: layout.optimizer_sharding(name, info.shape, info.axes) for name, info in model.params.items()}
+        grads = jax.tree.map(_in_row_major_order, grads, shares)
     # Dividing once makes every token count the same, however the rows were grouped.
     return loss, optax.tree.scale(1 / loss.divisor, widened(grads))
 
 
-def _in_row_major_order(gradient: jax.Array) -> jax.Array:
+def _in_row_major_order(gradient: jax.Array, sharding: NamedSharding) -> jax.Array:
     """A GPU's collective wants the axis that it cuts first in memory, and XLA would transpose the state to match."""
-    return with_layout_constraint(gradient, MemoryLayout(tuple(range(gradient.ndim))))
+
+    def own_part(x: jax.Array) -> jax.Array:
+        return with_layout_constraint(x, MemoryLayout(tuple(range(x.ndim))))
+
+    # Before JAX 0.11, XLA would gather the whole gradient to constrain it.
+    return jax.shard_map(own_part, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec)(gradient)
 
 
 def _sum_over_replicas(model: ModelDef, name: str, each: jax.Array, accumulation: int) -> jax.Array:
