@@ -39,7 +39,7 @@ def stored(tile):
 
 
 def on_tiles(body, *arrays):
-    """Load `arrays`, and store what `body` makes of them. A dry run of the same must count the same."""
+    """Load `arrays`, and store what `body` makes of them. Each call has a cost, and a dry run counts the same."""
 
     def kernel(*inputs):
         result = body(*map(nl.load, inputs))
@@ -49,6 +49,7 @@ def on_tiles(body, *arrays):
         return nki.simulate(kernel)(*arrays)
     result, report = profile(kernel, *arrays)
     assert measure(kernel, *arrays) == report
+    assert {line.instruction.removeprefix("nisa.") for line in report.estimate.lines} == set(report.by_instruction)
     return result
 
 
@@ -81,7 +82,7 @@ def test_the_report_has_the_counts_worked_out_on_paper():
     with target("trn2"):
         report = measure(product[2], left, right)
     moved = 2 * (256 * 512 + 4 * 256 * 64 + 512 * 64)
-    assert dataclasses.asdict(report) == {
+    assert dataclasses.asdict(dataclasses.replace(report, estimate=None)) == {
         "outputs": {"shape": (512, 64), "dtype": BF16},
         "instructions": 16,
         "by_instruction": {"dma_copy": 10, "nc_matmul": 4, "tensor_copy": 2},
@@ -89,6 +90,7 @@ def test_the_report_has_the_counts_worked_out_on_paper():
         "psum_bytes": 2048,
         "sbuf_capacity": 208 * 1024,
         "psum_capacity": 16 * 1024,
+        "estimate": None,
         "hbm_bytes": moved,
         "dma_bytes": moved,
         "matmul_flops": 2 * 256 * 512 * 64,

@@ -5,5 +5,6 @@ from maxtrn.kernels.interpreter.errors import KernelError
 from maxtrn.kernels.interpreter.kernel import Kernel, measure, profile
 from maxtrn.kernels.interpreter.package import install, is_installed
 from maxtrn.kernels.interpreter.report import Report
+from maxtrn.kernels.interpreter.timing.estimate import Estimate
 
-__all__ = ["Kernel", "KernelError", "Report", "install", "is_installed", "measure", "profile", "target"]
+__all__ = ["Estimate", "Kernel", "KernelError", "Report", "install", "is_installed", "measure", "profile", "target"]

@@ -20,6 +20,7 @@ from maxtrn.kernels.interpreter.language import operands
 from maxtrn.kernels.interpreter.memory import compute
 from maxtrn.kernels.interpreter.operators import ACTIVATIONS, ARITHMETIC, BITVEC, Token
 from maxtrn.kernels.interpreter.tensor import NkiTensor
+from maxtrn.kernels.interpreter.timing import costs, formulas
 
 # AWS builds these from several instructions and does not say which. Here each counts as one, under its own name.
 _COMPOSITE = ("sin", "cos", "tan", "ceil", "floor", "trunc", "negative", "logical_not")
@@ -35,6 +36,8 @@ def _composite(name: str) -> Callable[..., Any]:
             if not isinstance(value, checks.NUMBERS):
                 checks.tile(core, "each operand", value)
         compute(core, dst, function, *inputs)
+        tiles = [value for value in inputs if isinstance(value, NkiTensor)]
+        costs.charge(core, formulas.VECTOR_WRAPPER, sum(map(checks.free, tiles)))
 
     return issue
 

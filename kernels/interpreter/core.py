@@ -14,6 +14,7 @@ from maxtrn.kernels.interpreter.constants import TRN1, Engine, MemoryRegion, NcV
 from maxtrn.kernels.interpreter.errors import KernelError, Site, broken
 from maxtrn.kernels.interpreter.objects import NkiInstruction
 from maxtrn.kernels.interpreter.storage import Lifetime, Storage
+from maxtrn.kernels.interpreter.timing.formulas import Formula
 
 
 class Core:
@@ -36,6 +37,8 @@ class Core:
         self.counted = 1  # 0 while a dynamic loop repeats its body.
         self.weight = 1  # How many executions the current instruction stands for.
         self.counts: dict[str, int] = collections.defaultdict(int)
+        # For each line, instruction and formula: how often it ran, and the cycles that took.
+        self.costs: dict[tuple[Site, str, Formula], list[int]] = collections.defaultdict(lambda: [0, 0])
         self.hbm_bytes = self.dma_bytes = self.matmul_flops = self.transpose_flops = 0
 
     def error(self, problem: str) -> KernelError:

@@ -17,6 +17,7 @@ from maxtrn.kernels.interpreter.isa.search import nc_n_gather
 from maxtrn.kernels.interpreter.memory import compute, read, write
 from maxtrn.kernels.interpreter.objects import DynamicSlice
 from maxtrn.kernels.interpreter.tensor import NkiTensor
+from maxtrn.kernels.interpreter.timing import costs, formulas
 
 
 def operands(what: str, spaces: tuple[MemoryRegion, ...], **tensors: Any) -> Core:
@@ -43,6 +44,7 @@ def _fill_hbm(core: Core, dst: NkiTensor, value: Any) -> None:
     fill(core, dst, value)
     core.hbm_bytes += dst.storage.nbytes * core.weight
     core.dma_bytes += dst.storage.nbytes * core.weight
+    costs.dma_unpublished(core, dst, dst)
 
 
 def full(shape: Any, fill_value: Any, dtype: str, buffer: MemoryRegion = SBUF, name: str = "") -> NkiTensor:
@@ -94,6 +96,7 @@ def store(dst: NkiTensor, value: NkiTensor) -> None:
 def _load_transposed(core: Core, dst: NkiTensor, src: NkiTensor) -> None:
     write(core, dst, None if (values := read(core, src)) is None else values.T)
     count_transfer(core, dst, src)
+    costs.dma_transpose(core, dst, src)
 
 
 def load_transpose2d(src: NkiTensor, dtype: str | None = None) -> NkiTensor:
@@ -120,6 +123,7 @@ def matmul(x: NkiTensor, y: NkiTensor, transpose_x: bool = False) -> NkiTensor:
 @instruction(label="nl.broadcast_to")
 def _broadcast(core: Core, dst: NkiTensor, x: NkiTensor) -> None:
     compute(core, dst, lambda values: np.broadcast_to(values.reshape(x.shape), dst.shape), x, raw=True)
+    costs.charge(core, formulas.VECTOR_WRAPPER, dst)
 
 
 def broadcast_to(x: NkiTensor, shape: Any, dtype: str | None = None) -> NkiTensor:
@@ -147,6 +151,7 @@ def gather_flattened(data: NkiTensor, indices: NkiTensor, axis: int = 0, dtype: 
 @instruction(label="nl.device_print")
 def device_print(core: Core, print_prefix: str, tensor: NkiTensor) -> None:
     checks.tensor(core, "tensor", tensor, (SBUF, *HBM))
+    costs.charge(core, formulas.CONTROL)
     if (values := read(core, tensor)) is not None:
         print(print_prefix, values)
 

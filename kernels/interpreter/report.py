@@ -12,6 +12,7 @@ from maxtrn.kernels.interpreter.chips import BANK_BYTES
 from maxtrn.kernels.interpreter.constants import PSUM, SBUF, MemoryRegion
 from maxtrn.kernels.interpreter.core import Core
 from maxtrn.kernels.interpreter.errors import Site, broken
+from maxtrn.kernels.interpreter.timing.estimate import Estimate, estimate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Report:
     psum_bytes: int  # Likewise, in whole banks.
     sbuf_capacity: int  # Usable bytes per partition.
     psum_capacity: int
+    estimate: Estimate  # Each engine's busy time, on the core that would finish last.
     # The rest are summed over the cores and over the iterations of dynamic loops.
     hbm_bytes: int  # Read plus written.
     dma_bytes: int  # hbm_bytes plus copies from SBUF to SBUF.
@@ -80,6 +82,7 @@ def summarize(cores: Sequence[Core], outputs: Any) -> Report:
         psum_bytes=max(_peak(core, PSUM) for core in cores),
         sbuf_capacity=capacity(cores[0], SBUF),
         psum_capacity=capacity(cores[0], PSUM),
+        estimate=estimate(cores),
         hbm_bytes=sum(core.hbm_bytes for core in cores),
         dma_bytes=sum(core.dma_bytes for core in cores),
         matmul_flops=sum(core.matmul_flops for core in cores),

@@ -12,6 +12,7 @@ from maxtrn.kernels.interpreter.isa.accumulator import accumulate
 from maxtrn.kernels.interpreter.memory import compute
 from maxtrn.kernels.interpreter.operators import ACTIVATIONS, DOMAINS, apply
 from maxtrn.kernels.interpreter.tensor import NkiTensor
+from maxtrn.kernels.interpreter.timing import costs, formulas
 
 _COMMANDS = (ReduceCmd.idle, ReduceCmd.reset_reduce, ReduceCmd.reduce, ReduceCmd.reset)
 _BIAS_TYPES = tuple(dtype for dtype in NUMPY if dtype != "tfloat32")
@@ -36,6 +37,10 @@ def _reduce(
     unused = op is None and command in (ReduceCmd.idle, ReduceCmd.reset)
     name = "add" if unused else checks.operator(core, "reduce_op", op, allowed, reduction=True)
     accumulate(core, Engine.scalar, command, name, dst.shape[0], values, result)
+
+
+def _formula(result: NkiTensor | None) -> formulas.Formula:
+    return formulas.SCALAR if result is None else formulas.SCALAR_WITH_RESULT
 
 
 def _activation(core: Core, dst: NkiTensor, op: Any, data: NkiTensor, bias: Any, scale: Any) -> Any:
@@ -66,6 +71,7 @@ def activation(
     reduce_cmd: ReduceCmd = ReduceCmd.idle,
 ) -> None:
     _reduce(core, dst, _activation(core, dst, op, data, bias, scale), reduce_op, reduce_res, reduce_cmd, ("add",))
+    costs.charge(core, _formula(reduce_res), dst)
 
 
 @instruction()
@@ -81,6 +87,7 @@ def activation_reduce(
 ) -> None:
     values = _activation(core, dst, op, data, bias, scale)
     _reduce(core, dst, values, reduce_op, reduce_res, ReduceCmd.reset_reduce, ("add",))
+    costs.charge(core, _formula(reduce_res), dst)
 
 
 @instruction(since=TRN3)
@@ -117,3 +124,4 @@ def activate2(
 
     values = compute(core, dst, stages, data, imm0, imm1, relu_param)
     _reduce(core, dst, values, reduce_op, reduce_res, reduce_cmd, ("add", "maximum", "minimum", "abs_max", "abs_min"))
+    costs.charge(core, _formula(reduce_res).assumed("as for activation"), dst)

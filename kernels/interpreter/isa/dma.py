@@ -12,6 +12,7 @@ from maxtrn.kernels.interpreter.isa import checks
 from maxtrn.kernels.interpreter.memory import displaced, read, settled, write
 from maxtrn.kernels.interpreter.races import check_races
 from maxtrn.kernels.interpreter.tensor import NkiTensor
+from maxtrn.kernels.interpreter.timing import costs, formulas
 
 _SPACES = (SBUF, *HBM)
 _DGE_MODES, _OOB_MODES = tuple(DgeMode), tuple(OobMode)
@@ -104,6 +105,7 @@ def dma_copy(
     if engine is not Engine.unknown:
         checks.choice(core, "engine", engine, (Engine.sync, Engine.scalar))
         checks.choice(core, "dge_mode", dge_mode, (DgeMode.hwdge,))
+    costs.dma_copy(core, dst, src)
     for to, source in _pieces(core, (dst, src), oob_mode) if dst.indirection or src.indirection else ([dst, src],):
         write(core, to, read(core, source))
         count_transfer(core, to, source)
@@ -131,6 +133,7 @@ def dma_compute(
     targets = [index for index in indices if displaced(core, dst, index, skip=True)]
     if not unique_indices or len(set(targets)) < len(targets):
         raise core.error("the indices of a scattered sum must be unique. Add the repeats in separate instructions.")
+    costs.dma_unpublished(core, dst, *srcs)
     for to, *sources in _pieces(core, (dst, *srcs), oob_mode):
         terms = [read(core, source) for source in sources]
         write(core, to, None if core.dry else sum(fp32(term).ravel() for term in terms))
@@ -181,6 +184,7 @@ def dma_transpose(
         rows = src.shape[0]
         if 16 % rows or (rows * src.shape[-2] if src.ndim > 2 else rows) % 16:
             raise core.error(f"hwdge transposes 16 rows at a time, which {src} does not give. Leave dge_mode unset.")
+    costs.dma_transpose(core, dst, src)
     if not _by_row(src):
         for to, source in _pieces(core, (dst, src), oob_mode):
             values = read(core, source)
@@ -208,6 +212,7 @@ def core_barrier(core: Core, data: NkiTensor, cores: Sequence[int], engine: Engi
     checks.choice(core, "engine", engine, list(Engine))
     if tuple(cores) != (0, 1):
         raise core.error(f"a barrier cannot join the cores {cores}. Pass (0, 1).")
+    costs.charge(core, formulas.CONTROL)
     if core.weight:
         core.meet(f"a core_barrier on {data.storage}", None)
         if core.index == 0:  # It resumes first, while core 1 still stands at the barrier.
@@ -238,3 +243,4 @@ def sendrecv(
         values = core.meet(f"a sendrecv of {src.dtype}{[src.shape[0], checks.free(src)]} on pipe {pipe_id}", values)
     write(core, dst, values)
     count_transfer(core, dst, src)
+    costs.dma_unpublished(core, dst, src)

@@ -13,6 +13,7 @@ from maxtrn.kernels.interpreter.memory import compute, write
 from maxtrn.kernels.interpreter.operators import ARITHMETIC, BITVEC, FUNCTIONS, UNARY, apply, apply_bits
 from maxtrn.kernels.interpreter.storage import WRITTEN, ZEROED
 from maxtrn.kernels.interpreter.tensor import NkiTensor
+from maxtrn.kernels.interpreter.timing import costs, formulas
 
 _ENGINES = (Engine.vector, Engine.scalar, Engine.gpsimd)
 _BINARY = {**ARITHMETIC, **BITVEC, "power": None}
@@ -29,6 +30,7 @@ def tensor_copy(core: Core, dst: NkiTensor, src: NkiTensor, engine: Engine = Eng
     if engine is Engine.scalar:
         core.needs(TRN2, "a copy on the scalar engine", "Use nisa.activation with op=nl.copy.")
     compute(core, dst, lambda x: x, src, raw=True)
+    costs.tensor_copy(core, dst, src, engine)
 
 
 @instruction()
@@ -36,6 +38,7 @@ def memset(core: Core, dst: NkiTensor, value: Any, engine: Engine = Engine.unkno
     checks.tile(core, "dst", dst)
     checks.engine(core, engine, (Engine.vector, Engine.gpsimd), dst)
     fill(core, dst, value)
+    costs.memset(core, dst, value, engine)
 
 
 def fill(core: Core, dst: NkiTensor, value: Any) -> None:
@@ -49,6 +52,7 @@ def fill(core: Core, dst: NkiTensor, value: Any) -> None:
 def reciprocal(core: Core, dst: NkiTensor, data: NkiTensor) -> None:
     checks.alike(core, dst, data=data)
     compute(core, dst, np.reciprocal, data)
+    costs.charge(core, formulas.RECIPROCAL, dst)
 
 
 @instruction()
@@ -60,6 +64,7 @@ def tensor_tensor(
     checks.engine(core, engine, (Engine.gpsimd,) if name == "power" else (Engine.vector, Engine.gpsimd), *tiles)
     if name == "power":
         checks.engine(core, Engine.gpsimd, _ENGINES, *tiles)
+    on_gpsimd = engine is Engine.gpsimd or name == "power"
     if name in BITVEC:
         for operand in tiles:
             checks.typed(core, "every operand of a bitvec operator", operand, INTEGERS)
@@ -71,9 +76,11 @@ def tensor_tensor(
         and name != "power"
     ):
         # The GpSimd engine has integer arithmetic, so these stay exact beyond 2**24.
+        on_gpsimd = True
         compute(core, dst, lambda x, y: FUNCTIONS[name](x, y).astype(NUMPY[dst.dtype]), data1, data2, raw=True)
     else:
         compute(core, dst, lambda x, y: apply(name, x, y), data1, data2)
+    costs.tensor_tensor(core, dst, data1, data2, name, on_gpsimd)
 
 
 def _operand(core: Core, role: str, name: str, value: Any, partitions: int) -> None:
@@ -131,6 +138,10 @@ def tensor_scalar(
         return x.astype(NUMPY[dst.dtype]) if bits else x
 
     compute(core, dst, steps, data, operand0, operand1, raw=bits)
+    if first == "rsqrt":
+        costs.charge(core, formulas.GPSIMD_RSQRT, dst)
+    else:
+        costs.tensor_scalar(core, dst, data, engine)
 
 
 @instruction()
@@ -151,6 +162,7 @@ def scalar_tensor_tensor(
     compute(
         core, dst, lambda x, a, y: apply(second, apply(first, x, a, reverse0), y, reverse1), data, operand0, operand1
     )
+    costs.scalar_tensor_tensor(core, data, operand1, (first, second))
 
 
 @instruction()
@@ -176,6 +188,7 @@ def tensor_scalar_reduce(
         raise core.error("NKI does not support reverse0 here. Use nisa.tensor_scalar and then nisa.tensor_reduce.")
     values = compute(core, dst, lambda x, a: apply(name, x, a), data, operand0)
     accumulate(core, Engine.vector, reduce_cmd, fold, partitions, values, reduce_res, reduce_init, reduce_res_negate)
+    costs.charge(core, formulas.VECTOR if reduce_res is None else formulas.VECTOR_WITH_RESULT, dst)
 
 
 @instruction(since=TRN3)
@@ -196,3 +209,4 @@ def exponential(
     accumulate(core, Engine.vector, reduce_cmd, "add", dst.shape[0], values, reduce_res, initial)
     if reduce_res is not None:
         checks.typed(core, "reduce_res", reduce_res, FLOATS)
+    costs.charge(core, formulas.VECTOR_FOUR_A_CYCLE, dst)

@@ -13,6 +13,7 @@ from maxtrn.kernels.interpreter.memory import compute, contents, marked, read, s
 from maxtrn.kernels.interpreter.shapes import span
 from maxtrn.kernels.interpreter.storage import SUMMED, WRITTEN, ZEROED
 from maxtrn.kernels.interpreter.tensor import NkiTensor
+from maxtrn.kernels.interpreter.timing import costs, formulas
 
 _WIDE = ("float32", "tfloat32")
 
@@ -135,6 +136,8 @@ def nc_matmul(
         exact = is_transpose and np.array_equal(right, np.eye(k))
         total = total + (_transposed(core, left) if exact else left.T @ right)
     write(core, dst, total, SUMMED)
+    dtype = "float32" if moving.dtype == "float32" else stationary.dtype
+    costs.matmul(core, dtype, m, n, is_transpose, is_tiled=min(height, width) < PARTITIONS)
     if is_transpose:
         core.transpose_flops += 2 * k * m * n * core.weight
     else:
@@ -153,6 +156,7 @@ def nc_transpose(core: Core, dst: NkiTensor, data: NkiTensor, engine: Engine = E
             raise core.error(f"the vector engine transposes 32 by 32 at most, not {data}. Go from SBUF to a PSUM dst.")
         checks.typed(core, "dst", dst, (data.dtype,))
         compute(core, dst, np.transpose, data, raw=True)
+        costs.charge(core, formulas.VECTOR, data)
         return
     checks.tile(core, "data of a transpose on the tensor engine", data, (SBUF,))
     checks.tile(core, "dst of a transpose on the tensor engine", dst, (PSUM,))
@@ -160,4 +164,5 @@ def nc_transpose(core: Core, dst: NkiTensor, data: NkiTensor, engine: Engine = E
     _check_bank(core, dst)
     values = read(core, data)
     write(core, dst, None if core.dry else _transposed(core, values), SUMMED)
+    costs.matmul(core, data.dtype, width, height, is_transpose=True)
     core.transpose_flops += 2 * height * width * height * core.weight

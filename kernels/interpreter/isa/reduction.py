@@ -14,6 +14,7 @@ from maxtrn.kernels.interpreter.isa.accumulator import begin
 from maxtrn.kernels.interpreter.memory import compute
 from maxtrn.kernels.interpreter.operators import ARITHMETIC, BITVEC, apply, fold
 from maxtrn.kernels.interpreter.tensor import NkiTensor
+from maxtrn.kernels.interpreter.timing import costs, formulas
 
 _RUNNING = ("add", "subtract", "multiply", "maximum", "minimum")
 _REDUCTIONS = (*_RUNNING, "logical_and", "logical_or", "logical_xor", "bitwise_and", "bitwise_or", "bitwise_xor")
@@ -58,6 +59,7 @@ def tensor_reduce(
         return -result.astype(np.float32) if negate else result
 
     _reduce(core, dst, name, data, reduce)
+    costs.tensor_reduce(core, dst, data, name)
 
 
 @instruction()
@@ -66,6 +68,7 @@ def tensor_partition_reduce(core: Core, dst: NkiTensor, op: Any, data: NkiTensor
     checks.sized(core, "dst", dst, 1, checks.free(data), (SBUF,))
     name = checks.operator(core, "op", op, ("add", "average", "maximum", "bitwise_or", "bitwise_and"), reduction=True)
     _reduce(core, dst, name, data, lambda x: x.mean(0) if name == "average" else fold(name, x, 0))
+    costs.charge(core, formulas.GPSIMD_UNPUBLISHED, data)
 
 
 @instruction()
@@ -91,6 +94,7 @@ def tensor_tensor_scan(
         return result
 
     compute(core, dst, scan, data0, data1, initial)
+    costs.charge(core, formulas.VECTOR_TWO_INPUTS, dst)
 
 
 @instruction()
@@ -120,6 +124,7 @@ def tensor_scalar_cumulative(
         return result
 
     compute(core, dst, scan, src, imm0)
+    costs.charge(core, formulas.VECTOR_UNPUBLISHED, dst)
 
 
 @instruction()
@@ -134,6 +139,7 @@ def bn_stats(core: Core, dst: NkiTensor, data: NkiTensor) -> None:
         return [np.full_like(mean, x.shape[1]), mean, np.square(x - mean[:, None]).sum(1)]
 
     compute(core, dst, lambda x: np.stack(moments(x[:, ::2]) + moments(x[:, 1::2]), 1), data)
+    costs.charge(core, formulas.VECTOR, data)
 
 
 @instruction()
@@ -150,3 +156,4 @@ def bn_aggr(core: Core, dst: NkiTensor, data: NkiTensor) -> None:
         return np.stack([mean, (squares + counts * np.square(means - mean[:, None])).sum(1) / counts.sum(1)], 1)
 
     compute(core, dst, pooled, data)
+    costs.charge(core, formulas.BN_AGGR, data)

@@ -12,6 +12,7 @@ from maxtrn.kernels.interpreter.memory import compute, read, value_of
 from maxtrn.kernels.interpreter.objects import VirtualRegister
 from maxtrn.kernels.interpreter.shapes import integer
 from maxtrn.kernels.interpreter.tensor import NkiTensor
+from maxtrn.kernels.interpreter.timing import costs, formulas
 
 
 def register_alloc(x: int | None = None) -> VirtualRegister:
@@ -43,6 +44,7 @@ def scalar_value(core: Core, role: str, value: Any) -> int | None:
 @instruction()
 def register_move(core: Core, dst: VirtualRegister, src: Any) -> None:
     _set(core, dst, scalar_value(core, "src", src))
+    costs.charge(core, formulas.CONTROL)
 
 
 @instruction()
@@ -50,6 +52,7 @@ def register_load(core: Core, dst: VirtualRegister, src: NkiTensor) -> None:
     _scalar(core, "src", src)
     values = read(core, src)
     _set(core, dst, None if core.dry else values.item())
+    costs.charge(core, formulas.CONTROL)
 
 
 @instruction()
@@ -57,3 +60,4 @@ def register_store(core: Core, dst: NkiTensor, src: VirtualRegister) -> None:
     _scalar(core, "dst", dst)
     value = scalar_value(core, "src", src)
     compute(core, dst, lambda: np.array(value).astype(NUMPY[dst.dtype]))
+    costs.charge(core, formulas.CONTROL)

@@ -11,6 +11,7 @@ from maxtrn.kernels.interpreter.dtypes import NUMPY
 from maxtrn.kernels.interpreter.isa import checks
 from maxtrn.kernels.interpreter.memory import compute, read, rows, write
 from maxtrn.kernels.interpreter.tensor import NkiTensor
+from maxtrn.kernels.interpreter.timing import costs, formulas
 
 _INDEX_TYPES = ("uint16", "uint32")
 _GROUP = 16  # Partitions to a GpSimd core.
@@ -30,6 +31,7 @@ def nc_n_gather(core: Core, dst: NkiTensor, data: NkiTensor, indices: NkiTensor)
     checks.typed(core, "dst", dst, (data.dtype,))
     checks.typed(core, "indices", indices, ("uint32",))
     compute(core, dst, lambda x, at: _gather(core, x, at), data, indices, raw=True)
+    costs.charge(core, formulas.GPSIMD_UNPUBLISHED, 2 * checks.free(dst))
 
 
 @instruction()
@@ -58,6 +60,7 @@ def local_gather(
         return _gather(core, x, columns.repeat(_GROUP, 0))
 
     compute(core, dst, gather, src_buffer, index, raw=True)
+    costs.local_gather(core, dst.dtype, count, num_elem_per_idx)
 
 
 @instruction()
@@ -71,6 +74,7 @@ def nc_stream_shuffle(core: Core, dst: NkiTensor, src: NkiTensor, shuffle_mask: 
     moves = {row: row // 32 * 32 + lane for row in range(dst.shape[0]) if (lane := shuffle_mask[row % 32]) != 255}
     if max(moves.values(), default=0) >= src.shape[0]:
         raise core.error(f"shuffle_mask reads partition {max(moves.values())}, outside {src}. Widen src or use 255.")
+    costs.charge(core, formulas.VECTOR, src)
     if core.dry:
         write(core, dst, read(core, src))
         return
@@ -102,6 +106,7 @@ def _matches(data: np.ndarray, values: np.ndarray, order: range) -> np.ndarray:
 def max8(core: Core, dst: NkiTensor, src: NkiTensor) -> None:
     checks.sized(core, "dst", dst, _searched(core, "src", src), 8)
     compute(core, dst, lambda x: np.sort(x)[:, :-9:-1], src)
+    costs.charge(core, formulas.VECTOR_SEARCH, src)
 
 
 @instruction()
@@ -110,6 +115,7 @@ def nc_find_index8(core: Core, dst: NkiTensor, data: NkiTensor, vals: NkiTensor)
     checks.sized(core, "dst", dst, data.shape[0], 8)
     checks.typed(core, "dst", dst, _INDEX_TYPES)
     compute(core, dst, lambda x, wanted: _matches(x, wanted, range(8)).astype(NUMPY[dst.dtype]), data, vals)
+    costs.charge(core, formulas.VECTOR_SEARCH, data)
 
 
 @instruction()
@@ -125,6 +131,7 @@ def nc_match_replace8(
         places, values = _matches(values, wanted, range(7, -1, -1)), values.copy()
         values[np.nonzero(places >= 0)[0], places[places >= 0]] = imm
     write(core, dst, values)
+    costs.charge(core, formulas.MATCH_REPLACE, data)
     if dst_idx is not None:
         checks.sized(core, "dst_idx", dst_idx, data.shape[0], 8)
         checks.typed(core, "dst_idx", dst_idx, _INDEX_TYPES)
@@ -146,6 +153,7 @@ def sequence_bounds(core: Core, dst: NkiTensor, segment_ids: NkiTensor) -> None:
         return np.where(ids == 0, [[len(ids)], [-1]], np.repeat([edges[:-1], edges[1:]], np.diff(edges), 1))
 
     compute(core, dst, bounds, segment_ids, raw=True)
+    costs.charge(core, formulas.GPSIMD_UNPUBLISHED, segment_ids)
 
 
 @instruction(since=TRN2)
@@ -164,3 +172,4 @@ def nonzero_with_count(
 
     for row in range(0, src.shape[0], _GROUP):
         compute(core, dst[row], listed, src[row], raw=True)
+    costs.charge(core, formulas.GPSIMD_UNPUBLISHED, src)

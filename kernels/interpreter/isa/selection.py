@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from maxtrn.kernels.interpreter.constants import SBUF, TRN2, Engine, ReduceCmd
+from maxtrn.kernels.interpreter.constants import PSUM, SBUF, TRN2, Engine, ReduceCmd
 from maxtrn.kernels.interpreter.core import Core, instruction
 from maxtrn.kernels.interpreter.dtypes import FLOATS, INTEGERS, NUMPY, convert
 from maxtrn.kernels.interpreter.isa import checks
@@ -13,6 +13,7 @@ from maxtrn.kernels.interpreter.isa.accumulator import accumulate
 from maxtrn.kernels.interpreter.memory import compute, rows, write
 from maxtrn.kernels.interpreter.operators import COMPARISONS, Token
 from maxtrn.kernels.interpreter.tensor import NkiTensor
+from maxtrn.kernels.interpreter.timing import costs, formulas
 
 FP32_MIN = np.finfo(np.float32).min
 _EQUAL, _MAXIMUM = Token("equal"), Token("maximum")
@@ -41,6 +42,7 @@ def iota(core: Core, dst: NkiTensor, pattern: Any, offset: int = 0, channel_mult
     checks.tile(core, "dst", dst, (SBUF,))
     values = _affine(core, dst, pattern, offset, channel_multiplier)
     compute(core, dst, lambda: values.astype(NUMPY[dst.dtype]) if dst.dtype in INTEGERS else values)
+    costs.charge(core, formulas.GPSIMD, dst)
 
 
 @instruction()
@@ -63,6 +65,7 @@ def affine_select(
         return np.where(test(values, 0), convert(x, dst.dtype), convert(np.array([on_false_value], "f4"), dst.dtype))
 
     compute(core, dst, select, on_true_tile, raw=True)
+    costs.charge(core, formulas.GPSIMD, dst)
 
 
 def _running_maximum(core: Core, dst: NkiTensor, values: Any, op: Any, result: Any, command: ReduceCmd) -> None:
@@ -105,6 +108,7 @@ def range_select(
         return np.where(first(index, a) & second(index, b), x, FP32_MIN)
 
     values = compute(core, dst, select, on_true_tile, bound0, bound1)
+    costs.charge(core, formulas.VECTOR, dst)
     _running_maximum(core, dst, values, reduce_op, reduce_res, reduce_cmd)
 
 
@@ -125,6 +129,9 @@ def select_reduce(
     checks.typed(core, "on_true", on_true, _SELECTABLE)
     checks.vector(core, "on_false", on_false, dst.shape[0], None)
     values = compute(core, dst, lambda p, x, y: np.where((p != 0) != reverse_pred, x, y), predicate, on_true, on_false)
+    costs.charge(
+        core, formulas.SELECT_PSUM if PSUM in (predicate.buffer, on_true.buffer) else formulas.SELECT_SBUF, dst
+    )
     _running_maximum(core, dst, values, reduce_op, reduce_res, reduce_cmd)
 
 
@@ -140,3 +147,7 @@ def tensor_copy_predicated(
     checks.typed(core, "predicate", predicate, ("uint8", "uint16", "uint32"))
     values, mask = rows(core, src, raw=True), rows(core, predicate, raw=True)
     write(core, dst, values, where=None if core.dry else (mask != 0) != reverse_pred)
+    if isinstance(src, NkiTensor):
+        costs.charge(core, formulas.VECTOR if src.buffer is not predicate.buffer else formulas.VECTOR_TWO_INPUTS, dst)
+    else:
+        costs.charge(core, formulas.VECTOR_UNPUBLISHED, dst)
