@@ -295,7 +295,7 @@ def test_a_while_loop_runs_until_its_register_is_zero():
         nl.while_loop(register, step)
         return power
 
-    assert on_tiles(body, np.int32([[12]])) == 479001600
+    assert nki.simulate(lambda count: stored(body(nl.load(count))))(np.int32([[12]])) == 479001600
 
 
 def test_indirect_transfers_gather_scatter_and_skip():

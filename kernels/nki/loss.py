@@ -12,15 +12,14 @@ from maxtrn.kernels.nki.tiles import (
     MASKED,
     ROWS,
     Tile,
-    exponentiate,
     filled,
+    is_trn1,
     load,
     log_sum_exp,
     own_rows,
+    pieces,
     result,
     sbuf,
-    scale_and_add,
-    shift_to_max,
 )
 
 CHUNK = 4096
@@ -31,29 +30,20 @@ def forward(logits: Tile, targets: Tile) -> tuple:
     """Each token's log-sum-exp, and the logit of its target or 0; fp32 `[tokens, 1]` both."""
     tokens, vocabulary = logits.shape
     log_sums, picked = result((tokens, 1), nl.float32), result((tokens, 1), nl.float32)
-    places = _places(min(CHUNK, vocabulary))
+    places = _places(min(CHUNK, vocabulary)) if is_trn1() else None
     for top in own_rows(tokens):
         rows = min(ROWS, tokens - top)
-        own_targets = load(targets[top : top + rows, :])
-        shift, sums, found = filled((rows, 1), -MASKED / 2), filled((rows, 1), 0.0), filled((rows, 1), 0.0)
-        for left in range(0, vocabulary, CHUNK):
-            size = min(CHUNK, vocabulary - left)
-            tile, spare, here = load(logits[top : top + rows, left : left + size]), sbuf((rows, size)), sbuf((rows, 1))
-            exponentiate(spare, tile, shift, sums, shift_to_max(tile, shift))
-            nisa.scalar_tensor_tensor(
-                dst=spare,
-                data=places[0:rows, 0:size],
-                op0=nl.equal,
-                operand0=_moved(own_targets, left),
-                op1=nl.multiply,
-                operand1=tile,
-            )
-            nisa.tensor_reduce(dst=here, op=nl.add, data=spare, axis=(1,))
-            nisa.tensor_tensor(dst=found, data1=found, data2=here, op=nl.add)
+        own_targets, found = load(targets[top : top + rows, :]), sbuf((rows, pieces(vocabulary, CHUNK)))
+        shift, sums = filled((rows, 1), -MASKED / 2), filled((rows, 1), 0.0)
+        for chunk in range(pieces(vocabulary, CHUNK)):
+            left = chunk * CHUNK
+            tile = load(logits[top : top + rows, left : min(left + CHUNK, vocabulary)])
+            _add_exponentials(sums, tile, shift, _shift_to_max(tile, shift))
+            _pick(found[:, chunk : chunk + 1], tile, own_targets, left, places)
         # A piece that is all padding has the sum 0, which is outside the log's range.
         nisa.tensor_scalar(dst=sums, data=sums, op0=nl.maximum, operand0=0.5)
         nisa.dma_copy(dst=log_sums[top : top + rows, :], src=log_sum_exp(sums, shift))
-        nisa.dma_copy(dst=picked[top : top + rows, :], src=found)
+        nisa.dma_copy(dst=picked[top : top + rows, :], src=_only_match(found, own_targets, vocabulary))
     return log_sums, picked
 
 
@@ -80,9 +70,79 @@ def backward(logits: Tile, targets: Tile, log_sums: Tile, weights: Tile) -> Tile
                 op1=nl.multiply,
                 operand1=own_weights[:, 1:2],
             )
-            scale_and_add(done, softmax, own_weights[:, 0:1], at_target)
+            _scale_and_add(done, softmax, own_weights[:, 0:1], at_target)
             nisa.dma_copy(dst=d_logits[top : top + rows, left : left + size], src=done)
     return d_logits
+
+
+def _shift_to_max(scores: Tile, shift: Tile) -> Tile:
+    """One step of a running softmax. `shift` `[rows, 1]` is minus the largest score so far, and takes in `scores`.
+
+    Returns the factor `[rows, 1]` by which the sums made under the old shift must shrink.
+    """
+    found, factor = sbuf(shift.shape), sbuf(shift.shape)
+    nisa.tensor_reduce(dst=found, op=nl.maximum, data=scores, axis=(1,), negate=True)
+    nisa.tensor_tensor(dst=found, data1=found, data2=shift, op=nl.minimum)
+    nisa.activation(dst=factor, op=nl.exp, data=shift, scale=-1.0, bias=found)
+    nisa.tensor_copy(dst=shift, src=found)
+    return factor
+
+
+def _add_exponentials(sums: Tile, scores: Tile, shift: Tile, factor: Tile) -> None:
+    """`sums = sums * factor +` the sum of `exp(scores + shift)` along each row."""
+    found = sbuf(shift.shape)
+    nisa.activation(
+        dst=sbuf(scores.shape),
+        op=nl.exp,
+        data=scores,
+        bias=shift,
+        reduce_op=nl.add,
+        reduce_res=found,
+        reduce_cmd=nisa.reduce_cmd.reset_reduce,
+    )
+    _scale_and_add(sums, sums, factor, found)
+
+
+def _pick(found: Tile, tile: Tile, targets: Tile, left: int, places: Tile) -> None:
+    """`found` `[rows, 1]` gets each row's logit at its target, if `tile`, which starts at `left`, holds that.
+
+    Otherwise it gets the lowest fp32. trn1 has no `range_select`: there it needs `_places`, and gets 0.
+    """
+    spare = sbuf(tile.shape)
+    if is_trn1():
+        own, moved = places[0 : tile.shape[0], 0 : tile.shape[1]], _moved(targets, left)
+        nisa.scalar_tensor_tensor(dst=spare, data=own, op0=nl.equal, operand0=moved, op1=nl.multiply, operand1=tile)
+        nisa.tensor_reduce(dst=found, op=nl.add, data=spare, axis=(1,))
+        return
+    nisa.range_select(
+        dst=spare,
+        on_true_tile=tile,
+        comp_op0=nl.greater_equal,
+        comp_op1=nl.less_equal,
+        bound0=targets,
+        bound1=targets,
+        range_start=left,
+        reduce_op=nl.maximum,
+        reduce_res=found,
+        reduce_cmd=nisa.reduce_cmd.reset_reduce,
+    )
+
+
+def _only_match(found: Tile, targets: Tile, vocabulary: int) -> Tile:
+    """`[rows, 1]`: the logit among what `_pick` found in each chunk, or 0 for a target outside the vocabulary."""
+    picked, from_start, before_end = sbuf(targets.shape), sbuf(targets.shape), sbuf(targets.shape)
+    nisa.tensor_reduce(dst=picked, op=nl.add if is_trn1() else nl.maximum, data=found, axis=(1,))
+    nisa.tensor_scalar(dst=from_start, data=targets, op0=nl.greater_equal, operand0=0.0)
+    nisa.tensor_scalar(dst=before_end, data=targets, op0=nl.less, operand0=float(vocabulary))
+    nisa.tensor_scalar(
+        dst=picked, data=picked, op0=nl.multiply, operand0=from_start, op1=nl.multiply, operand1=before_end
+    )
+    return picked
+
+
+def _scale_and_add(dst: Tile, data: Tile, factor: Tile, addend: Tile) -> None:
+    """`dst = data * factor + addend`, where `factor` is `[rows, 1]`."""
+    nisa.scalar_tensor_tensor(dst=dst, data=data, op0=nl.multiply, operand0=factor, op1=nl.add, operand1=addend)
 
 
 def _places(size: int) -> Tile:

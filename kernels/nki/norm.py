@@ -1,95 +1,124 @@
 """RMSNorm of `x` `[rows, width]` with the fp32 `scale` `[1, width]`. A tile is 128 whole rows."""
 
+from typing import Any
+
 import nki
 import nki.isa as nisa
 import nki.language as nl
 
-from maxtrn.kernels.nki.tiles import (
-    ROWS,
-    Tile,
-    filled,
-    load,
-    load_to_all_rows,
-    own_rows,
-    result,
-    sbuf,
-    scale_and_add,
-)
+from maxtrn.kernels.nki.tiles import BANK, ROWS, Tile, filled, load, own_rows, pieces, psum, result, sbuf
 
 CHUNK = 2048  # Columns that are widened to fp32 at once.
 
 
 @nki.jit
 def forward(x: Tile, scale: Tile, eps: float) -> Tile:
-    out, scales = result(x.shape, x.dtype), load_to_all_rows(scale)
+    out, scales = result(x.shape, x.dtype), load(scale.broadcast(0, ROWS))
     for top in own_rows(x.shape[0]):
         rows = min(ROWS, x.shape[0] - top)
         tile, done = load(x[top : top + rows, :]), sbuf((rows, x.shape[1]), x.dtype)
-        _scale_both_ways(done, tile, _inverse_rms(tile, eps), scales[0:rows, :])
+        inverse = _inverse_rms(tile, eps)
+        nisa.scalar_tensor_tensor(
+            dst=done, data=tile, op0=nl.multiply, operand0=inverse, op1=nl.multiply, operand1=scales[0:rows, :]
+        )
         nisa.dma_copy(dst=out[top : top + rows, :], src=done)
     return out
 
 
 @nki.jit
 def backward(x: Tile, scale: Tile, d_out: Tile, eps: float) -> tuple:
-    """dx, and each core's part of the scale's gradient, fp32 `[cores, width]`."""
+    """dx, and each core's part of the scale's gradient, fp32 `[cores, width]`.
+
+    With `inverse` the reciprocal of a row's root mean square:
+
+        d_scale = the sum over rows of d_out * x * inverse
+        dx = d_out * inverse * scale - x * inverse ** 3 * mean(d_out * x * scale)
+
+    The terms of the sum and of the mean are rounded to x's type, as a matrix product's operands are, and added in fp32.
+    """
     width = x.shape[1]
     dx, d_scale = result(x.shape, x.dtype), result((nl.num_programs(0), width), nl.float32)
-    scales, sums = load_to_all_rows(scale), filled((ROWS, width), 0.0)
-    chunks = (width + CHUNK - 1) // CHUNK
+    scales = load(scale.broadcast(0, ROWS))
+    narrow_scales = scales
+    if x.dtype != nl.float32:
+        narrow_scales = sbuf(scales.shape, x.dtype)
+        nisa.tensor_copy(dst=narrow_scales, src=scales)
+    sums = filled((pieces(width, BANK), min(BANK, width)), 0.0)
     for top in own_rows(x.shape[0]):
         rows = min(ROWS, x.shape[0] - top)
         tile, d_tile = load(x[top : top + rows, :]), load(d_out[top : top + rows, :])
-        inverse, dots = _inverse_rms(tile, eps), sbuf((rows, chunks))
-        for at in range(chunks):
-            left, size = at * CHUNK, min(CHUNK, width - at * CHUNK)
-            # `d_out` times the normalised input is the scale's gradient, and with the scale, what dx loses.
-            both, own_sums = sbuf((rows, size)), sums[0:rows, left : left + size]
-            _scale_both_ways(both, tile[:, left : left + size], inverse, d_tile[:, left : left + size])
-            nisa.tensor_tensor(dst=own_sums, data1=own_sums, data2=both, op=nl.add)
-            nisa.tensor_tensor(dst=both, data1=both, data2=scales[0:rows, left : left + size], op=nl.multiply)
-            nisa.tensor_reduce(dst=dots[:, at : at + 1], op=nl.add, data=both, axis=(1,))
-        # dx = d_out * scale * inverse - x * inverse ** 2 * mean(dots)
-        pull = sbuf((rows, 1))
-        nisa.tensor_reduce(dst=pull, op=nl.add, data=dots, axis=(1,))
-        nisa.tensor_scalar(
-            dst=pull, data=pull, op0=nl.multiply, operand0=inverse, op1=nl.multiply, operand1=-1.0 / width
-        )
-        nisa.tensor_tensor(dst=pull, data1=pull, data2=inverse, op=nl.multiply)
-        for left in range(0, width, CHUNK):
-            size = min(CHUNK, width - left)
-            direct, done = sbuf((rows, size)), sbuf((rows, size), x.dtype)
-            _scale_both_ways(direct, d_tile[:, left : left + size], inverse, scales[0:rows, left : left + size])
-            scale_and_add(done, tile[:, left : left + size], pull, direct)
-            nisa.dma_copy(dst=dx[top : top + rows, left : left + size], src=done)
-    total, core = sbuf((1, width)), nl.program_id(0)
-    nisa.tensor_partition_reduce(dst=total, op=nl.add, data=sums)
-    nisa.dma_copy(dst=d_scale[core : core + 1, :], src=total)
+        inverse, terms = _inverse_rms(tile, eps), sbuf((rows, width), x.dtype)
+        nisa.tensor_tensor(dst=terms, data1=d_tile, data2=tile, op=nl.multiply)
+        _add_weighted_rows(sums, terms, inverse)
+        nisa.tensor_tensor(dst=terms, data1=terms, data2=narrow_scales[0:rows, :], op=nl.multiply)
+        pull = _row_sums(terms, nl.copy)
+        nisa.tensor_scalar(dst=pull, data=pull, op0=nl.multiply, operand0=inverse, op1=nl.multiply, operand1=inverse)
+        nisa.tensor_scalar(dst=pull, data=pull, op0=nl.multiply, operand0=inverse, op1=nl.multiply, operand1=-1 / width)
+        done = sbuf((rows, width), x.dtype)
+        for left in range(0, width, BANK):
+            right = min(left + BANK, width)
+            direct, scaled = sbuf((rows, right - left)), _scaled_in_psum(d_tile[:, left:right], inverse)
+            nisa.tensor_tensor(dst=direct, data1=scaled, data2=scales[0:rows, left:right], op=nl.multiply)
+            pulled = _scaled_in_psum(tile[:, left:right], pull)
+            nisa.tensor_tensor(dst=done[:, left:right], data1=pulled, data2=direct, op=nl.add)
+        nisa.dma_copy(dst=dx[top : top + rows, :], src=done)
+    core = nl.program_id(0)
+    for at in range(sums.shape[0]):
+        size = min(BANK, width - at * BANK)
+        nisa.dma_copy(dst=d_scale[core : core + 1, at * BANK : at * BANK + size], src=sums[at : at + 1, 0:size])
     return dx, d_scale
 
 
-def _scale_both_ways(dst: Tile, data: Tile, by_row: Tile, by_element: Tile) -> None:
-    nisa.scalar_tensor_tensor(
-        dst=dst, data=data, op0=nl.multiply, operand0=by_row, op1=nl.multiply, operand1=by_element
-    )
+def _scaled_in_psum(data: Tile, by_row: Tile) -> Tile:
+    """`data * by_row`, by the scalar engine. The vector engine reads two inputs twice as fast if one is in PSUM."""
+    found = psum(data.shape)
+    nisa.activation(dst=found, op=nl.copy, data=data, scale=by_row)
+    return found
+
+
+def _add_weighted_rows(sums: Tile, tile: Tile, weights: Tile) -> None:
+    """Add the rows of `tile`, each times its entry in `weights` `[rows, 1]`, to `sums`, which has 512 columns a row.
+
+    The tensor engine does it. Each piece of `tile` is multiplied by a matrix that has the weights in one column and
+    zeros in the others, which puts every piece's sum in its own row of a single PSUM bank.
+    """
+    rows, width = tile.shape
+    count = sums.shape[0]
+    band, found = filled((rows, 2 * count - 1), 0.0, tile.dtype), psum(sums.shape)
+    nisa.tensor_copy(dst=band[:, count - 1 : count], src=weights)
+    for at in range(count):
+        size = min(BANK, width - at * BANK)
+        nisa.nc_matmul(
+            dst=found[:, 0:size],
+            stationary=band[:, count - 1 - at : 2 * count - 1 - at],
+            moving=tile[:, at * BANK : at * BANK + size],
+            accumulate=at > 0,
+        )
+    nisa.tensor_tensor(dst=sums, data1=sums, data2=found, op=nl.add)
+
+
+def _row_sums(tile: Tile, function: Any) -> Tile:
+    """fp32 `[rows, 1]`: the sum of the activation `function` along each row, by the scalar engine."""
+    rows, width = tile.shape
+    parts, total = sbuf((rows, pieces(width, CHUNK))), sbuf((rows, 1))
+    for at in range(pieces(width, CHUNK)):
+        left, size = at * CHUNK, min(CHUNK, width - at * CHUNK)
+        nisa.activation(
+            dst=sbuf((rows, size)),
+            op=function,
+            data=tile[:, left : left + size],
+            reduce_op=nl.add,
+            reduce_res=parts[:, at : at + 1],
+            reduce_cmd=nisa.reduce_cmd.reset_reduce,
+        )
+    nisa.tensor_reduce(dst=total, op=nl.add, data=parts, axis=(1,))
+    return total
 
 
 def _inverse_rms(tile: Tile, eps: float) -> Tile:
     """`[rows, 1]`."""
-    rows, width = tile.shape
-    chunks = (width + CHUNK - 1) // CHUNK
-    squares, inverse = sbuf((rows, chunks)), sbuf((rows, 1))
-    for at in range(chunks):
-        left, size = at * CHUNK, min(CHUNK, width - at * CHUNK)
-        nisa.activation(
-            dst=sbuf((rows, size)),
-            op=nl.square,
-            data=tile[:, left : left + size],
-            reduce_op=nl.add,
-            reduce_res=squares[:, at : at + 1],
-            reduce_cmd=nisa.reduce_cmd.reset_reduce,
-        )
-    nisa.tensor_reduce(dst=inverse, op=nl.add, data=squares, axis=(1,))
-    nisa.tensor_scalar(dst=inverse, data=inverse, op0=nl.multiply, operand0=1.0 / width, op1=nl.add, operand1=eps)
+    inverse = _row_sums(tile, nl.square)
+    share = 1.0 / tile.shape[1]
+    nisa.tensor_scalar(dst=inverse, data=inverse, op0=nl.multiply, operand0=share, op1=nl.add, operand1=eps)
     nisa.activation(dst=inverse, op=nl.rsqrt, data=inverse)
     return inverse

@@ -9,8 +9,11 @@ Tile = Any  # `nl.NkiTensor`, a name that not every release has.
 
 ROWS = 128  # Partitions.
 BANK = 512  # The fp32 values of one partition in one PSUM bank, and so the most columns of a product.
-QUADRANT = 32  # Partitions that the vector engine can shuffle among.
 MASKED = -1e30  # Finite, so that no subtraction can give NaN.
+
+
+def is_trn1() -> bool:
+    return nisa.get_nc_version() < nisa.nc_version.gen3
 
 
 def sbuf(shape: tuple, dtype: Any = nl.float32) -> Tile:
@@ -25,8 +28,8 @@ def result(shape: tuple, dtype: Any) -> Tile:
     return nl.ndarray(shape, dtype=dtype, buffer=nl.shared_hbm)
 
 
-def filled(shape: tuple, value: float) -> Tile:
-    tile = sbuf(shape)
+def filled(shape: tuple, value: float, dtype: Any = nl.float32) -> Tile:
+    tile = sbuf(shape, dtype)
     nisa.memset(dst=tile, value=value)
     return tile
 
@@ -37,13 +40,9 @@ def load(source: Tile) -> Tile:
     return tile
 
 
-def load_to_all_rows(source: Tile) -> Tile:
-    """`[1, width]` in HBM as `[128, width]`. It is read once, and spread on the chip."""
-    row = load(source)
-    tile = sbuf((ROWS, source.shape[1]), source.dtype)
-    for top in range(0, ROWS, QUADRANT):
-        nisa.nc_stream_shuffle(dst=tile[top : top + QUADRANT, :], src=row, shuffle_mask=[0] * QUADRANT)
-    return tile
+def pieces(size: int, piece: int) -> int:
+    """How many of `piece` it takes to cover `size`."""
+    return (size + piece - 1) // piece
 
 
 def every(start: int, stop: int, step: int) -> list:
@@ -54,42 +53,9 @@ def every(start: int, stop: int, step: int) -> list:
     return found
 
 
-def own_rows(rows: int) -> list:
-    """The first row of each of this core's tiles. Cores take turns."""
-    return every(nl.program_id(0) * ROWS, rows, nl.num_programs(0) * ROWS)
-
-
-def shift_to_max(scores: Tile, shift: Tile) -> Tile:
-    """One step of a running softmax. `shift` `[rows, 1]` is minus the largest score so far, and takes in `scores`.
-
-    Returns the factor `[rows, 1]` by which the sums made under the old shift must shrink.
-    """
-    found, factor = sbuf(shift.shape), sbuf(shift.shape)
-    nisa.tensor_reduce(dst=found, op=nl.maximum, data=scores, axis=(1,), negate=True)
-    nisa.tensor_tensor(dst=found, data1=found, data2=shift, op=nl.minimum)
-    nisa.activation(dst=factor, op=nl.exp, data=shift, scale=-1.0, bias=found)
-    nisa.tensor_copy(dst=shift, src=found)
-    return factor
-
-
-def exponentiate(weights: Tile, scores: Tile, shift: Tile, sums: Tile, factor: Tile) -> None:
-    """`weights = exp(scores + shift)`, and `sums = sums * factor +` their sum along each row."""
-    found = sbuf(shift.shape)
-    nisa.activation(
-        dst=weights,
-        op=nl.exp,
-        data=scores,
-        bias=shift,
-        reduce_op=nl.add,
-        reduce_res=found,
-        reduce_cmd=nisa.reduce_cmd.reset_reduce,
-    )
-    scale_and_add(sums, sums, factor, found)
-
-
-def scale_and_add(dst: Tile, data: Tile, factor: Any, addend: Tile) -> None:
-    """`dst = data * factor + addend`, where `factor` is a number or `[rows, 1]`."""
-    nisa.scalar_tensor_tensor(dst=dst, data=data, op0=nl.multiply, operand0=factor, op1=nl.add, operand1=addend)
+def own_rows(rows: int, step: int = ROWS) -> list:
+    """The first row of each of this core's runs of `step` rows. Cores take turns."""
+    return every(nl.program_id(0) * step, rows, nl.num_programs(0) * step)
 
 
 def log_sum_exp(sums: Tile, shift: Tile) -> Tile:
@@ -113,19 +79,21 @@ def identity(dtype: Any) -> Tile:
     return tile
 
 
-def transposed(tile: Tile, eye: Tile) -> Tile:
-    """`[rows, blocks, columns] -> [columns, blocks, rows]`, both at most 128. `eye` is `identity(tile.dtype)`."""
+def transposed(tile: Tile, eye: Tile, on_tensor_engine: bool = False) -> Tile:
+    """`[rows, blocks, columns] -> [columns, blocks, rows]`, both at most 128. `eye` is `identity(tile.dtype)`.
+
+    The DMA engines do it unless told otherwise, which leaves the tensor engine to the products. trn1's cannot.
+    """
     rows, blocks, columns = tile.shape
     found = sbuf((columns, blocks, rows), tile.dtype)
-    if nisa.get_nc_version() >= nisa.nc_version.gen3:
-        # The DMA engines can do it there, which leaves the tensor engine to the products.
+    if not (on_tensor_engine or is_trn1()):
         nisa.dma_transpose(dst=found, src=tile)
         return found
     # Spelt out as the product that it is: AWS's documentation and its library differ on the type that
     # `nc_transpose` writes to PSUM on trn1.
     for first in range(0, blocks, BANK // ROWS):
         count = min(BANK // ROWS, blocks - first)
-        staged = psum((columns, count, rows))
+        staged = psum((columns, count, rows), nl.float32 if is_trn1() else tile.dtype)
         for at in range(count):
             nisa.nc_matmul(
                 dst=staged[:, at, :],
@@ -135,5 +103,6 @@ def transposed(tile: Tile, eye: Tile) -> Tile:
                 is_transpose=True,
                 accumulate=False,
             )
-        nisa.tensor_copy(dst=found[:, first : first + count, :], src=staged)
+        # A copy on the scalar engine, since the vector engine is the busier.
+        nisa.activation(dst=found[:, first : first + count, :], op=nl.copy, data=staged)
     return found
