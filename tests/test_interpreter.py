@@ -250,6 +250,11 @@ def test_the_cores_trade_tiles_and_share_memory_across_a_barrier():
     np.testing.assert_array_equal(nki.simulate(kernel[2])(x), 2 * x + x[::-1])
 
 
+def test_a_kernel_that_does_not_divide_its_work_runs_on_two_cores():
+    x = normal(4, 3)
+    np.testing.assert_array_equal(nki.simulate(nki.jit(lambda a: stored(nl.add(nl.load(a), 1.0)))[2])(x), x + 1)
+
+
 @ours
 @pytest.mark.parametrize("count", [0, 1, 5])
 def test_a_dynamic_loop_counts_its_body_once_and_its_traffic_every_time(count):

@@ -58,7 +58,21 @@ def unordered(inside):
 def columns_by_core(width):
     """The two cores' addresses interleave, so only an exact test tells sharing from overlap."""
     out = nl.ndarray((32, 16), F32, nl.shared_hbm)
-    nl.store(out[:, nl.ds(7 * nl.program_id(0), width)], sb(32, width))
+    nl.store(out[:, nl.ds(7 * nl.program_id(0), width)], sb(32, width, value=nl.program_id(0)))
+
+
+def written_by_both(values):
+    """`values` has what each core writes, in turn."""
+    out = nl.ndarray((32, 8), F32, nl.shared_hbm)
+    for value in values[nl.program_id(0)]:
+        nl.store(out, sb(value=value))
+
+
+def updated_by_both(reads):
+    out = nl.ndarray((32, 8), F32, nl.shared_hbm)
+    nl.store(out, sb())
+    if reads:
+        nl.load(out)
 
 
 def handed_over(writer, barrier):
@@ -119,7 +133,10 @@ RULES = [
         int,
         lambda make: nl.while_loop(nisa.register_alloc(1), lambda r: make(0)),
     ),
-    rule("core . writes elements", 7, 8, columns_by_core, lnc=2),
+    rule("core . writes different values", 7, 8, columns_by_core, values=True, lnc=2),
+    rule("writes different values", [[1], [1]], [[1], [2]], written_by_both, values=True, lnc=2),
+    rule("writes different values", [[0, 1], [2, 1]], [[1, 0], [1]], written_by_both, values=True, lnc=2),
+    rule("core . reads elements", False, True, updated_by_both, lnc=2),
     rule("core 1 reads elements", "same", None, lambda barrier: handed_over(0, barrier), lnc=2),
     rule("core 1 reads elements", "same", "other", lambda barrier: handed_over(0, barrier), lnc=2),
     rule("call nisa.core_barrier", "same", None, lambda barrier: handed_over(1, barrier), lnc=2),
@@ -174,8 +191,8 @@ def own_output():
         (lambda: operator.setitem(sb(), ..., 0), "write into their dst"),
         (lambda: sb() + 1, "operators do not work"),
         (lambda: nisa.tensor_cpy, "Did you mean tensor_copy"),
-        (lambda: nisa.rng(sb()), "does not implement"),
-        (lambda: nki.collectives.all_reduce(), "does not implement"),
+        (lambda: nisa.scalar_alu(), "only NkiScalar's operators"),
+        (lambda: nki.collectives.collective_permute_implicit(), "order of the ring, which AWS does not document"),
         (lambda: sb().indirect(sb()), "does not implement"),
     ],
 )

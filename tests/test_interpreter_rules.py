@@ -96,7 +96,7 @@ RULES = [
     rule("partition axis and a free axis", (4, 1), (4,), lambda shape: sb(*shape)),
     rule("holds nothing", 1, 0, lambda n: sb(4, n)),
     rule("not an NKI type", F32, np.float32, lambda dtype: sb(dtype=dtype)),
-    rule("MX formats", F32, nl.float8_e5m2_x4, lambda dtype: sb(dtype=dtype)),
+    rule("only for scalars", I32, nl.int64, lambda dtype: sb(dtype=dtype)),
     rule("not a memory", nl.sbuf, "sbuf", lambda buffer: sb(buffer=buffer)),
     rule("180,224 usable", 45056, 45057, lambda n: nl.ndarray((1, n), F32), "trn1"),
     rule("16,384 usable", 16380, 16384, lambda at: nl.ndarray((1, 1), F32, nl.psum, address=(0, at))),

@@ -23,7 +23,10 @@ from backends import (
     run,
 )
 from helpers import ROOT
-from maxtrn.kernels import attention, loss, neuron, norm
+from maxtrn.config.imports import run_file
+from maxtrn.hardware.chips import find_machine
+from maxtrn.kernels import attention, loss, neuron, norm, sdk
+from maxtrn.kernels.compute import running
 from maxtrn.parallel.context import Known
 from maxtrn.parallel.layout import Layout
 from meshes import answerer, assert_agree, make_batch
@@ -51,7 +54,7 @@ def attention_cases(count):
 
 
 @attention_cases(4)
-@example(TRN2, "bf16", (1, 257, 1, 9, 16), (True, None))  # Cores share a key head, whose group is two batches.
+@example(TRN2, "bf16", (1, 257, 1, 9, 16), (True, None))  # Cores share a key head, whose group is three batches.
 @example(TRN1, "fp32", (2, 129, 1, 2, 128), (False, None))
 @example(TRN2_LNC1, "fp32", (1, 400, 2, 1, 24), (True, 130))
 def test_nki_attention_matches_xla(chip, precision, shape, mask):
@@ -60,7 +63,8 @@ def test_nki_attention_matches_xla(chip, precision, shape, mask):
 
 @pytest.mark.slow
 @attention_cases(12)
-@example(TRN2, "bf16", (1, 2200, 1, 1, 8), (True, None))  # More than one step of the running softmax.
+@example(TRN2, "bf16", (1, 2200, 1, 1, 8), (True, None))  # More than one chunk of weights.
+@example(TRN1, "bf16", (1, 2200, 1, 1, 8), (True, 1900))
 def test_nki_attention_matches_xla_on_more_shapes(chip, precision, shape, mask):
     check_attention(on_trainium(chip, precision), neuron.ATTENTION, precision, shape, mask)
 
@@ -89,6 +93,62 @@ def test_a_query_that_sees_no_key_gets_zeros(chip):
     assert (log_sum[blind] < -1e29).all()
     assert not any(x.any() for x in (out[blind], dq[blind], dk[1], dv[1]))
     assert_near([log_sum[~blind], out, dq, dk, dv], [expected[0][~blind], *expected[1:]], "fp32")
+
+
+@pytest.mark.parametrize("chip", [TRN1, TRN2], ids=["lnc1", "lnc2"])
+def test_documents_that_start_at_the_edges_of_tiles_hide_far_larger_scores(chip):
+    q, k, v, _ = attention_inputs("fp32", 1, 520, 1, 1, 8)
+    segments = np.searchsorted([1, 127, 128, 129, 256, 519], np.arange(520), "right")[None].astype("i4")
+    segments = np.array([5, 0, 9, 2, 7, 3, -1], "i4")[segments]  # Ids need not ascend.
+    k[:, [0, 127, 128, 519]] *= 1e3  # Each is a document alone, and would swamp the softmax of any other that saw it.
+    q[:, [0, 127, 128, 519]] = 0
+    passes = [
+        both_ways(functools.partial(attend, causal=False, window=None), 3)
+        for attend in (neuron.ATTENTION, by_definition)
+    ]
+    out, (dq, *d_keys) = run(on_trainium(chip), passes[0], q, k, v, segments)
+    expected, (expected_dq, *expected_d_keys) = run(on_cpu(), passes[1], q, k, v, segments)
+    shared = np.setdiff1d(np.arange(520), [0, 127, 128, 519])
+    assert_near([out, dq[:, shared], d_keys], [expected, expected_dq[:, shared], expected_d_keys], "fp32")
+
+
+@pytest.mark.parametrize("edges", [[100, 290], [20, 150], [], [149, 151]])
+def test_the_passes_for_earlier_keys_match_xla(edges):
+    q, k, v, _ = attention_inputs("fp32", 1, 150, 1, 2, 8)
+    theirs, ours = np.split(np.searchsorted(edges, np.arange(300), "right")[None].astype("i4"), 2, 1)
+
+    def forward(passes, q, k, v):
+        return passes.forward((q, ours, np.arange(150)[None] - 20), (k, v, theirs), causal=False, window=171)[0]
+
+    got = run(on_trainium(TRN2), functools.partial(forward, neuron.ATTENTION.earlier_passes), q, k, v)
+    assert_near(got, run(on_cpu(), functools.partial(forward, attention.XLA.passes), q, k, v), "fp32")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sdk.has_aws_nki(), reason="only the interpreter estimates")
+def test_the_kernels_keep_to_their_limits_and_estimated_targets():
+    benchmark, chip = run_file(ROOT / "benchmarks/kernels.py"), find_machine("trn2").chip
+    assert benchmark.estimate(chip) and benchmark.count(chip)
+
+
+@pytest.mark.parametrize("chip", [TRN1, TRN2], ids=["lnc1", "lnc2"])
+@pytest.mark.parametrize("precision", list(DTYPES))
+def test_the_widest_norm_and_the_longest_section_fit_the_chip(chip, precision):
+    """Tracing makes a dry run, which fails if the tiles do not fit."""
+    shape = functools.partial(jax.ShapeDtypeStruct, dtype=DTYPES[precision])
+    length = neuron.SECTION_BYTES // np.dtype(DTYPES[precision]).itemsize
+    q, k = shape((1, 256, 4, 128)), shape((1, length, 1, 128))
+
+    def passes(q, k):
+        queries, keys = (q, np.zeros((1, 256), "i4"), None), (k, k, np.zeros((1, length), "i4"))
+        out, log_sum = neuron.ATTENTION.passes.forward(queries, keys, causal=False, window=None)
+        return neuron.ATTENTION.passes.backward(
+            queries, Known(log_sum, log_sum, out, q), keys, causal=False, window=None
+        )
+
+    with running(*on_trainium(chip, precision)):
+        jax.eval_shape(passes, q, k)
+        jax.eval_shape(both_ways(functools.partial(neuron.NORM, eps=0.1), 2), shape((1, 256, 8192)), shape((8192,)))
 
 
 @settings(max_examples=6)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from maxtrn.kernels.interpreter.allocation import ndarray
-from maxtrn.kernels.interpreter.constants import ON_CHIP
+from maxtrn.kernels.interpreter.constants import ON_CHIP, Engine
 from maxtrn.kernels.interpreter.core import Core, instruction
 from maxtrn.kernels.interpreter.dtypes import FLOATS, ITEMSIZE
 from maxtrn.kernels.interpreter.errors import broken
@@ -61,7 +61,7 @@ def _unary(name: str, x: NkiTensor, dtype: str | None = None) -> NkiTensor:
     elif name in ("rsqrt", "invert"):
         tensor_scalar(result, x, Token(name), None)
     else:
-        activation(result, Token(name), x)
+        activation(result, Token(name), x, engine=Engine.gpsimd if name == "log1p" else Engine.scalar)
     return result
 
 

@@ -20,6 +20,9 @@ from maxtrn.kernels.interpreter.timing.formulas import Formula
 class Core:
     # Waits for the other core to reach the same call, and trades a value with it.
     meet: Callable[[str, Any], Any]
+    # Likewise among devices, giving every rank's value. None unless the run is of several.
+    meet_ranks: Callable[[str, Any], list[Any]] | None = None
+    rank = 0
 
     def __init__(self, chip: Chip, index: int, lnc: int | None, dry: bool, shared: list[Storage]) -> None:
         self.chip, self.version, self.index, self.dry = chip, chip.version, index, dry
@@ -29,6 +32,7 @@ class Core:
         self.tiles: list[Lifetime] = []
         self.arenas: dict[MemoryRegion, np.ndarray] = {}  # The bytes behind tiles placed by address.
         self.accumulators: dict[Engine, np.ndarray] = {}  # fp32 [128, 1]; absent while undefined.
+        self.random_states: dict[Engine, np.ndarray] = {}  # uint32 [128, words]; absent until first used.
         self.instruction = ""
         self.clock = 0
         self.loops: list[tuple[int, int]] = []  # The clock at the start and end of each dynamic loop.
@@ -81,7 +85,7 @@ def instruction(since: NcVersion = TRN1, label: str = "") -> Callable[[Callable[
         what = label or f"nisa.{key}"
 
         @functools.wraps(function)
-        def issue(*args: Any, name: str | None = None, **kwargs: Any) -> NkiInstruction:
+        def issue(*args: Any, name: str | None = None, **kwargs: Any) -> Any:
             core = running.get() or current(what)
             core.instruction = what
             core.clock += 1
@@ -89,11 +93,11 @@ def instruction(since: NcVersion = TRN1, label: str = "") -> Callable[[Callable[
             if core.version < since:
                 core.needs(since, "this instruction")
             try:
-                function(core, *args, **kwargs)
+                result = function(core, *args, **kwargs)
             except TypeError:
                 explain_arguments(function, what, (core, *args), kwargs)
                 raise
-            return _HANDLE
+            return _HANDLE if result is None else result
 
         return issue
 

@@ -10,11 +10,13 @@ from maxtrn.kernels.interpreter.errors import broken
 INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
 FP8 = ("float8_e4m3", "float8_e5m2", "float8_e4m3fn")
 FLOATS = ("float32", "tfloat32", "bfloat16", "float16", *FP8)
-MX = ("float8_e5m2_x4", "float8_e4m3fn_x4", "float4_e2m1fn_x4", "float8_e8m0fnu")
+PACKED = ("float8_e5m2_x4", "float8_e4m3fn_x4", "float4_e2m1fn_x4")  # Four values each, held here as their bits.
+MX = (*PACKED, "float8_e8m0fnu")
 
 NUMPY: dict[str, np.dtype] = {
     **{name: np.dtype(name) for name in (*INTEGERS, "float32", "float16", "bool")},
-    **{name: np.dtype(getattr(ml_dtypes, name)) for name in ("bfloat16", *FP8)},
+    **{name: np.dtype(getattr(ml_dtypes, name)) for name in ("bfloat16", *FP8, "float8_e8m0fnu")},
+    **{name: np.dtype("uint16" if name.startswith("float4") else "uint32") for name in PACKED},
     "tfloat32": np.dtype("float32"),
 }
 ITEMSIZE = {name: dtype.itemsize for name, dtype in NUMPY.items()}
@@ -23,8 +25,8 @@ ITEMSIZE = {name: dtype.itemsize for name, dtype in NUMPY.items()}
 def checked(dtype: Any, what: str) -> str:
     if isinstance(dtype, str) and dtype in NUMPY:
         return dtype
-    if isinstance(dtype, str) and dtype in MX:
-        raise broken(what, f"the interpreter does not implement MX formats such as {dtype}. Use AWS's simulator.")
+    if isinstance(dtype, str) and dtype == "int64":
+        raise broken(what, "NKI has int64 only for scalars, and the interpreter does not implement those. Use int32.")
     raise broken(what, f"{dtype!r} is not an NKI type. Use one from nki.language, such as nl.float32 or nl.int32.")
 
 

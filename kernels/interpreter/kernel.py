@@ -3,7 +3,7 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from maxtrn.kernels.interpreter.constants import SHARED_HBM, TRN1
 from maxtrn.kernels.interpreter.core import Core, running
 from maxtrn.kernels.interpreter.dtypes import NUMPY
 from maxtrn.kernels.interpreter.errors import Site, broken
-from maxtrn.kernels.interpreter.lockstep import run_cores
+from maxtrn.kernels.interpreter.lockstep import MeetRanks, run_cores, run_ranks
 from maxtrn.kernels.interpreter.loops import check_trips
 from maxtrn.kernels.interpreter.memory import contents, unwritten
 from maxtrn.kernels.interpreter.races import check_races
@@ -83,9 +83,18 @@ def simulate(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 def profile(kernel: Callable[..., Any], /, *args: Any, **static: Any) -> tuple[Any, Report]:
     """Simulate `kernel` on NumPy arrays. Returns its result and what the run cost."""
-    if os.environ.get("NKI_PRECISE_FP") == "0":
-        raise broken("nki.simulate", "the interpreter always rounds as the chip does. Unset NKI_PRECISE_FP.")
     return _launch(jit(kernel), args, static, dry=False)
+
+
+def simulate_ranks(kernel: Callable[..., Any], arguments: Sequence[Sequence[Any]], /, **static: Any) -> list[Any]:
+    """Simulate a kernel that uses `nki.collectives`, on one device for each of `arguments`. Returns their results."""
+    if not arguments or not all(isinstance(args, (tuple, list)) for args in arguments):
+        raise broken("simulate_ranks", "it takes a tuple of arguments for each rank. Pass [(x0,), (x1,), ...].")
+
+    def run(rank: int, meet_ranks: MeetRanks) -> Any:
+        return _launch(jit(kernel), tuple(arguments[rank]), static, False, rank, meet_ranks)[0]
+
+    return run_ranks(len(arguments), run)
 
 
 def measure(kernel: Callable[..., Any], /, *args: Any, **static: Any) -> Report:
@@ -102,7 +111,11 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
     return type(value)(_mapped(function, item) for item in value) if type(value) in (tuple, list) else function(value)
 
 
-def _launch(kernel: Kernel, args: tuple, kwargs: dict[str, Any], dry: bool) -> tuple[Any, Report]:
+def _launch(
+    kernel: Kernel, args: tuple, kwargs: dict[str, Any], dry: bool, rank: int = 0, meet_ranks: MeetRanks | None = None
+) -> tuple[Any, Report]:
+    if not dry and os.environ.get("NKI_PRECISE_FP") == "0":
+        raise broken("nki.simulate", "the interpreter always rounds as the chip does. Unset NKI_PRECISE_FP.")
     chip, name = current_chip(), kernel.__name__
     if kernel.lnc == 2 and chip.version is TRN1:
         raise broken(f"{name}[2]", "trn1 has one physical core to a device. Launch with [1], or target trn2.")
@@ -115,6 +128,7 @@ def _launch(kernel: Kernel, args: tuple, kwargs: dict[str, Any], dry: bool) -> t
             raise broken(name, f"{label} is not a NumPy array. For JAX arrays use maxtrn.kernels.launch.launch.")
         storage = holding(value, name, label, dry)
         storage.accesses = {} if kernel.lnc == 2 else None
+        storage.is_argument = True
         inputs.append((value, storage))
         return NkiTensor.of(storage)
 
@@ -122,6 +136,8 @@ def _launch(kernel: Kernel, args: tuple, kwargs: dict[str, Any], dry: bool) -> t
     kwargs = {key: _mapped(functools.partial(enter, key), value) for key, value in kwargs.items()}
     shared: list[Storage] = []
     cores = [Core(chip, index, kernel.lnc, dry, shared) for index in range(kernel.lnc or 1)]
+    for core in cores:
+        core.rank, core.meet_ranks = rank, meet_ranks
     with target(chip.name):
         result, *others = run_cores(cores, lambda: kernel.function(*args, **kwargs))
     code = getattr(inspect.unwrap(kernel.function), "__code__", None)
@@ -150,6 +166,8 @@ def _output(value: Any, name: str, where: Site | None) -> Output | None:
         return None
     if not isinstance(value, NkiTensor) or value.buffer is not SHARED_HBM or value.indirection:
         raise broken(name, f"it returns {value!r}, but outputs must be in nl.shared_hbm. Copy it there.", where)
+    if access := value.storage.scalar_access:
+        raise broken(access[0], "it cannot use a tensor that the kernel returns. Go through a tile.", access[1])
     if gap := unwritten(value):
         raise broken(name, f"it returns {value.storage} with {gap}. Write all of it.", value.storage.site)
     return Output(value.shape, NUMPY[value.dtype])

@@ -3,13 +3,15 @@
 import os
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from maxtrn.kernels.interpreter.allocation import holding, ndarray
 from maxtrn.kernels.interpreter.constants import HBM, ON_CHIP, PSUM, SBUF, MemoryRegion
 from maxtrn.kernels.interpreter.core import Core, current, instruction
-from maxtrn.kernels.interpreter.dtypes import NUMPY
-from maxtrn.kernels.interpreter.isa import checks
+from maxtrn.kernels.interpreter.dtypes import FLOATS, NUMPY
+from maxtrn.kernels.interpreter.errors import broken
+from maxtrn.kernels.interpreter.isa import checks, random_numbers
 from maxtrn.kernels.interpreter.isa.dma import count_transfer, dma_copy
 from maxtrn.kernels.interpreter.isa.elementwise import fill, memset, tensor_copy
 from maxtrn.kernels.interpreter.isa.matmul import nc_matmul, nc_transpose, transposed_type
@@ -65,8 +67,35 @@ def zeros_like(x: NkiTensor, dtype: str | None = None, buffer: Any = None, name:
     return zeros(x.shape, dtype or x.dtype, buffer or SBUF, name)
 
 
-def empty_like(x: NkiTensor, dtype: str | None = None, buffer: Any = None, name: str = "") -> NkiTensor:
-    return ndarray(x.shape, dtype or x.dtype, buffer or x.buffer, name)
+@instruction(label="nl.rand")
+def _fill_uniform(core: Core, dst: NkiTensor) -> None:
+    checks.typed(core, "the tile", dst, FLOATS)
+
+    def draw() -> np.ndarray:
+        # Rounding to a narrow type must not give 1.
+        precision = {"tfloat32": NUMPY["float16"]}.get(dst.dtype, NUMPY[dst.dtype])
+        return np.minimum(random_numbers.uniform(core, dst), 1 - np.float32(ml_dtypes.finfo(precision).epsneg))
+
+    compute(core, dst, draw)
+    costs.charge(core, formulas.VECTOR_WRAPPER, dst)
+
+
+def rand(shape: Any, dtype: str, buffer: MemoryRegion = SBUF, name: str = "") -> NkiTensor:
+    if buffer in HBM:
+        raise broken("nl.rand", "AWS does not say how it fills HBM. Make a tile in SBUF, and store that.")
+    result = ndarray(shape, dtype, buffer, name)
+    _fill_uniform(result)
+    return result
+
+
+def random_seed(seed: NkiTensor) -> None:
+    random_numbers.set_rng_seed(seed)
+
+
+def dropout(x: NkiTensor, rate: Any, dtype: str | None = None) -> NkiTensor:
+    operands("nl.dropout", ON_CHIP, x=x)
+    random_numbers.dropout(result := ndarray(x.shape, x.dtype), x, rate)
+    return _cast(result, dtype)
 
 
 def shared_constant(constant: Any) -> NkiTensor:

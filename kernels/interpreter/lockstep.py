@@ -1,6 +1,10 @@
-"""Running a kernel on one core or two. Two take turns, so that every run has the same order and the same errors."""
+"""Running a kernel on one core or two, and on one device or several.
+
+Two cores take turns, so that every run has the same order and the same errors. Devices share no memory.
+"""
 
 import contextvars
+import functools
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -12,6 +16,8 @@ from maxtrn.kernels.interpreter.core import Core, running
 from maxtrn.kernels.interpreter.errors import broken
 
 _END = "the end of the kernel"
+
+MeetRanks = Callable[[str, Any], list[Any]]
 
 
 class _Abandoned(BaseException):
@@ -77,3 +83,43 @@ def run_cores(cores: Sequence[Core], body: Callable[[], Any]) -> list[Any]:
         return [_run(cores[0], body), pair.first_meets(_END, None)]
     finally:
         pair.to_second.put(None)
+
+
+def run_ranks(count: int, body: Callable[[int, MeetRanks], Any]) -> list[Any]:
+    """What `body(rank, meet)` returned on each of `count` devices. `meet(place, value)` gives every rank's value."""
+    barrier = threading.Barrier(count)
+    offers: list[Any] = [None] * count
+    results: list[Any] = [None] * count
+    errors: dict[int, BaseException] = {}
+
+    def meet(rank: int, place: str, value: Any) -> list[Any]:
+        offers[rank] = (place, value)
+        barrier.wait()
+        seen = list(offers)
+        barrier.wait()  # No rank may make its next offer before all have read these.
+        for other, (theirs, _) in enumerate(seen):
+            if theirs != place:
+                problem = f"rank {rank} waits at {place} but rank {other} at {theirs}. Make every rank do the same."
+                raise broken("nki.collectives", problem)
+        return [value for _, value in seen]
+
+    def run(rank: int) -> None:
+        try:
+            results[rank] = body(rank, functools.partial(meet, rank))
+            meet(rank, _END, None)
+        except threading.BrokenBarrierError:
+            pass  # Another rank has failed, and its error is raised.
+        except BaseException as error:
+            errors[rank] = error
+            barrier.abort()
+
+    threads = [
+        threading.Thread(target=contextvars.copy_context().run, args=(run, rank), daemon=True) for rank in range(count)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[min(errors)]
+    return results

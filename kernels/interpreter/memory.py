@@ -9,7 +9,7 @@ from maxtrn.kernels.interpreter.core import Core
 from maxtrn.kernels.interpreter.dtypes import ITEMSIZE, NUMPY, convert, fp32
 from maxtrn.kernels.interpreter.errors import site
 from maxtrn.kernels.interpreter.objects import VirtualRegister
-from maxtrn.kernels.interpreter.storage import WRITTEN
+from maxtrn.kernels.interpreter.storage import WRITTEN, Access
 from maxtrn.kernels.interpreter.tensor import NkiTensor, inside
 
 _EACH_BYTE = {1: 0x01, 2: 0x0101, 4: 0x01010101}
@@ -88,6 +88,10 @@ def settled(core: Core, view: NkiTensor, skip: bool = False) -> NkiTensor | None
     return displaced(core, view, np.asarray(index).item(), skip)
 
 
+def _access(core: Core, view: NkiTensor, writing: bool) -> Access:
+    return core.index, writing, view.offset, view.shape, view.strides, ITEMSIZE[view.dtype]
+
+
 def _use(core: Core, view: NkiTensor, writing: bool) -> NkiTensor:
     if view.indirection:
         view = settled(core, view) or view
@@ -98,7 +102,7 @@ def _use(core: Core, view: NkiTensor, writing: bool) -> NkiTensor:
     if life.expired:
         raise core.error(f"{storage} was made inside a dynamic loop that has ended. Allocate it before the loop.")
     if storage.accesses is not None and core.weight and not view.indirection:
-        access = (core.index, writing, view.offset, view.shape, view.strides, ITEMSIZE[view.dtype])
+        access = _access(core, view, writing)
         if access not in storage.accesses:
             storage.accesses[access] = (core.instruction, site())
     return view
@@ -133,6 +137,8 @@ def write(core: Core, view: NkiTensor, values: Any, mark: int = WRITTEN, where: 
     if not core.dry:
         values = convert(np.asarray(values), view.dtype)
         np.copyto(contents(view), values.reshape(view.shape) if values.ndim else values, where=where)
+        if storage.accesses is not None:
+            storage.writes.append((_access(core, view, True), contents(view).copy()))
 
 
 def rows(core: Core, operand: Any, raw: bool = False) -> Any:

@@ -62,7 +62,7 @@ UNARY: Functions = {
 }
 ACTIVATIONS: Functions = {
     **UNARY,
-    **_numpy("exp", "log", "sqrt", "tanh", "sin", "arctan", "sign"),
+    **_numpy("exp", "log", "log1p", "sqrt", "tanh", "sin", "arctan", "sign"),
     "copy": lambda x: x,
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),

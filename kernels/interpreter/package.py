@@ -14,11 +14,15 @@ from maxtrn.kernels.interpreter.chips import TileSize, current_chip
 from maxtrn.kernels.interpreter.constants import ENUMS, HBM, ON_CHIP, PRIVATE_HBM, PSUM, SBUF, Engine, MemoryRegion
 from maxtrn.kernels.interpreter.core import explain_arguments
 from maxtrn.kernels.interpreter.errors import KernelError, MissingName, broken, located
+from maxtrn.kernels.interpreter.grids import making, views
 from maxtrn.kernels.interpreter.isa import (
     activations,
+    collectives,
     dma,
     elementwise,
     matmul,
+    mx,
+    random_numbers,
     reduction,
     registers,
     search,
@@ -40,16 +44,24 @@ _REPLACEMENTS = {
     "nisa.tensor_copy_dynamic_src": "Use nisa.tensor_copy with .ap(..., scalar_offset=...).",
     "nisa.tensor_copy_dynamic_dst": "Use nisa.tensor_copy with .ap(..., scalar_offset=...).",
 }
+_RING_ORDER = "the runtime picks the order of the ring, which AWS does not document. Use collective_permute"
+# Names that NKI has and the interpreter refuses, each with the reason and what to do.
 _REFUSED = {
-    "nl": "rand random_seed dropout",
-    "nisa": "nc_matmul_mx quantize_mx rng rand2 rand_set_state rand_get_state set_rng_seed dropout topk",
-    "nki.collectives": "all_reduce all_gather all_gather_v reduce_scatter all_to_all all_to_all_v collective_permute "
-    "collective_permute_implicit collective_permute_implicit_reduce rank_id "
-    "collective_permute_implicit_current_processing_rank_id",
+    "nisa.scalar_alu": "the interpreter has only NkiScalar's operators. Use +, -, * and comparisons",
+    **{
+        f"nki.collectives.collective_permute_implicit{ending}": _RING_ORDER
+        for ending in ("", "_reduce", "_current_processing_rank_id")
+    },
+    **{
+        f"nki.collectives.{name}_{half}": f"the interpreter does not split a collective in two. Use {name}"
+        for name in ("all_gather_v", "all_to_all_v")
+        for half in ("prepare", "trigger")
+    },
 }
 _LANGUAGE = (
-    "copy full zeros ones zeros_like empty_like shared_constant shared_identity_matrix load store load_transpose2d "
-    "transpose matmul broadcast_to expand_dims gather_flattened device_print program_id num_programs program_ndim"
+    "copy full zeros ones zeros_like shared_constant shared_identity_matrix load store load_transpose2d "
+    "transpose matmul broadcast_to expand_dims gather_flattened device_print program_id num_programs program_ndim "
+    "rand random_seed dropout"
 )
 
 _lock = threading.Lock()
@@ -57,7 +69,7 @@ _lock = threading.Lock()
 
 def _refusal(what: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise broken(what, "the interpreter does not implement this. Use AWS's simulator, or the chip.")
+        raise broken(what, f"{_REFUSED[what]}.")
 
     return refuse
 
@@ -83,7 +95,7 @@ def _module(name: str, short: str, **members: Any) -> types.ModuleType:
         close = nearest(attribute, members)
         raise MissingName(located(what, "NKI has no such name." + (f" Did you mean {close}?" if close else "")))
 
-    members |= {refused: _refusal(f"{short}.{refused}") for refused in _REFUSED.get(short, "").split()}
+    members |= {what.rpartition(".")[2]: _refusal(what) for what in _REFUSED if what.rpartition(".")[0] == short}
     module = types.ModuleType(name, "maxtrn's NKI interpreter.")
     spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
     vars(module).update(members, __getattr__=missing, __spec__=spec, __path__=[], __package__=name)
@@ -94,6 +106,7 @@ def _language() -> types.ModuleType:
     functions = {
         **arithmetic.FUNCTIONS,
         **{name: getattr(language, name) for name in _LANGUAGE.split()},
+        **{name: getattr(making, name) for name in ("tiles", "blocks", "alloc_tiles", "alloc_blocks", "empty_like")},
         **{name: getattr(loops, name) for name in ("dynamic_range", "fori_loop", "while_loop", "no_reorder")},
     }
     return _module(
@@ -108,6 +121,7 @@ def _language() -> types.ModuleType:
         ds=language.ds,
         hbm=PRIVATE_HBM,
         bool_="bool",
+        int64="int64",
         DType=str,
         dtype=str,
         tile_size=TileSize(),
@@ -118,11 +132,14 @@ def _language() -> types.ModuleType:
         MemoryRegion=MemoryRegion,
         NKIObject=NKIObject,
         NkiTensor=NkiTensor,
+        NkiGrid=views.NkiGrid,
+        NkiTileGrid=views.NkiTileGrid,
+        NkiBlockGrid=views.NkiBlockGrid,
     )
 
 
 def _isa() -> types.ModuleType:
-    kinds = (activations, dma, elementwise, matmul, reduction, registers, search, selection)
+    kinds = (activations, dma, elementwise, matmul, mx, random_numbers, reduction, registers, search, selection)
     members = [member for kind in kinds for member in vars(kind).values() if inspect.isfunction(member)]
     return _module(
         "nki.isa",
@@ -135,6 +152,7 @@ def _isa() -> types.ModuleType:
         get_nc_version=lambda: current_chip().version,
         get_nc_sub_version=lambda: 0,
         NkiInstruction=NkiInstruction,
+        NkiScalar=registers.NkiScalar,
         NkiValidationError=KernelError,
         VirtualRegister=VirtualRegister,
     )
@@ -162,7 +180,7 @@ def install() -> None:
             "language": _language(),
             "isa": isa,
             "typing": _module("nki.typing", "nki.typing", tensor=_Annotation),
-            "collectives": _module("nki.collectives", "nki.collectives", ReplicaGroup=NKIObject),
+            "collectives": _module("nki.collectives", "nki.collectives", **collectives.MEMBERS),
         }
         root = _module("nki", "nki", jit=kernel.jit, simulate=kernel.simulate, dtype=str, **children)
         sys.modules.update({module.__name__: module for module in (*children.values(), isa.constants, root)})

@@ -1,7 +1,10 @@
-"""Finding an element of shared HBM that one core writes while the other may be using it."""
+"""Finding an element of shared HBM that one core writes while the other may be using it.
+
+Both may write an element if they leave the same bits there, since then their order does not matter.
+"""
 
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -23,8 +26,11 @@ def _footprint(access: Access) -> np.ndarray:
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
-def _collision(accesses: Iterable[Access]) -> tuple[Access, Access] | None:
-    """A sweep by address, so that only views whose ranges meet get the exact test."""
+def _collisions(accesses: Iterable[Access]) -> Iterator[tuple[Access, Access]]:
+    """Each write with an access by the other core that overlaps it.
+
+    A sweep by address, so that only views whose ranges meet get the exact test.
+    """
     ranges = []
     for access in accesses:
         low, high = span(*access[2:5])
@@ -36,24 +42,54 @@ def _collision(accesses: Iterable[Access]) -> tuple[Access, Access] | None:
         open_ranges[1 - core] = [entry for entry in open_ranges[1 - core] if entry[0] > start]
         for _, other, theirs in open_ranges[1 - core]:
             if (writes or other[1]) and np.shares_memory(footprint, theirs):
-                return (other, access) if other[1] else (access, other)
+                yield (other, access) if other[1] else (access, other)
         open_ranges[core].append((stop, access, footprint))
-    return None
+
+
+def _within(raw: np.ndarray, access: Access) -> np.ndarray:
+    """The elements that `access` reaches in an array of the tensor's bytes, as unsigned integers."""
+    _, _, offset, shape, strides, itemsize = access
+    return np.ndarray(shape, f"u{itemsize}", raw, offset * itemsize, [stride * itemsize for stride in strides])
+
+
+def _disagreement(storage: Storage) -> np.ndarray:
+    """For each byte, 1 if both cores wrote it and their last values differ."""
+    values, written = np.zeros((2, 2, storage.nbytes), np.uint8)
+    for access, found in storage.writes:
+        target = _within(values[access[0]], access)
+        target[...] = found.view(target.dtype)
+        _within(written[access[0]], access)[...] = np.iinfo(target.dtype).max
+    return (written.all(0) & (values[0] != values[1])).view(np.uint8)
+
+
+def _differ(disagreement: np.ndarray, first: Access, second: Access) -> bool:
+    """Whether two writes share a byte on which the cores disagree."""
+    if not _within(disagreement, first).any():
+        return False
+    shared = np.zeros_like(disagreement)
+    _within(shared, first)[...] = _within(disagreement, first)
+    return bool(_within(shared, second).any())
 
 
 def check_races(storage: Storage) -> None:
     """Call when both cores have reached a barrier on `storage`, or the end."""
-    accesses = storage.accesses
+    accesses, disagreement = storage.accesses, None
     if not accesses:
         return
-    if any(access[1] for access in accesses) and (pair := _collision(accesses)):
-        writer, other = pair
+    for writer, other in _collisions(accesses) if any(access[1] for access in accesses) else ():
+        if other[1]:
+            if not storage.writes:  # A dry run has no values to compare.
+                continue
+            disagreement = _disagreement(storage) if disagreement is None else disagreement
+            if not _differ(disagreement, writer, other):
+                continue
         what, where = accesses[other]
         raise broken(
             what,
-            f"core {other[0]} {'writes' if other[1] else 'reads'} elements of {storage} that core {writer[0]} writes "
-            f"at line {accesses[writer][1][1]}, with no barrier between. "
+            f"core {other[0]} {'writes different values to' if other[1] else 'reads'} elements of {storage} that "
+            f"core {writer[0]} writes at line {accesses[writer][1][1]}, with no barrier between. "
             "Divide the work by nl.program_id(0), or call nisa.core_barrier on the tensor.",
             where,
         )
     accesses.clear()
+    storage.writes.clear()

@@ -44,6 +44,8 @@ class Storage:
     address: tuple[int, int] | None = None  # Partition and byte, if the kernel placed it.
     # For shared HBM under two cores: the instruction and line of each access since the last barrier.
     accesses: dict[Access, tuple[str, Site]] | None = None
+    is_argument = False
+    scalar_access: tuple[str, Site] | None = None  # A scalar_load or scalar_store of it, which no output may have.
 
     def __init__(self, shape: tuple[int, ...], dtype: str, buffer: MemoryRegion, name: Any = "") -> None:
         self.shape, self.dtype, self.buffer, self.name = shape, dtype, buffer, name
@@ -52,6 +54,7 @@ class Storage:
         self.row_bytes = self.strides[0] * ITEMSIZE[dtype]  # On chip, the bytes in a partition.
         self.pitch = self.row_bytes  # Between partitions in `data`; placed tiles lie in one wider array.
         self.nbytes = self.row_bytes * shape[0]
+        self.writes: list[tuple[Access, np.ndarray]] = []  # Beside `accesses`: what each write left, in order.
         self.site = site()
         self.life = Lifetime(buffer, self.row_bytes, self.site)
 

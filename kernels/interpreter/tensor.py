@@ -52,6 +52,11 @@ class NkiTensor(NKIObject):
     def name(self) -> str:
         return self.storage.name
 
+    @property
+    def data(self) -> "NkiTensor":
+        """Itself, so that a tensor and a grid of tiles are passed to instructions alike."""
+        return self
+
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)} in {self.buffer.name}"
 

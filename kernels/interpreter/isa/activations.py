@@ -15,11 +15,12 @@ from maxtrn.kernels.interpreter.tensor import NkiTensor
 from maxtrn.kernels.interpreter.timing import costs, formulas
 
 _COMMANDS = (ReduceCmd.idle, ReduceCmd.reset_reduce, ReduceCmd.reduce, ReduceCmd.reset)
+_GPSIMD_FUNCTIONS = ("sigmoid", "silu", "softplus", "exp", "log", "log1p", "sqrt", "rsqrt")
 _BIAS_TYPES = tuple(dtype for dtype in NUMPY if dtype != "tfloat32")
 
 
-def _activate(core: Core, name: str, x: np.ndarray) -> np.ndarray:
-    if name in DOMAINS:
+def _activate(core: Core, name: str, x: np.ndarray, engine: Engine) -> np.ndarray:
+    if name in DOMAINS and engine is Engine.scalar:
         low, high = DOMAINS[name]
         tested = np.abs(x) if name == "reciprocal" else x
         if (outside := x[(tested < low) | (tested > high)]).size:
@@ -39,13 +40,31 @@ def _reduce(
     accumulate(core, Engine.scalar, command, name, dst.shape[0], values, result)
 
 
-def _formula(result: NkiTensor | None) -> formulas.Formula:
+def _formula(engine: Engine, result: NkiTensor | None) -> formulas.Formula:
+    if engine is Engine.gpsimd:
+        return formulas.GPSIMD_UNPUBLISHED
     return formulas.SCALAR if result is None else formulas.SCALAR_WITH_RESULT
 
 
-def _activation(core: Core, dst: NkiTensor, op: Any, data: NkiTensor, bias: Any, scale: Any) -> Any:
+def _check_engine(core: Core, engine: Engine, name: str, dst: NkiTensor, data: NkiTensor, reduces: bool) -> None:
+    checks.choice(core, "engine", engine, (Engine.scalar, Engine.gpsimd))
+    if engine is Engine.scalar:
+        if name == "log1p":
+            raise core.error("the scalar engine has no nl.log1p. On trn3, pass engine=nisa.engine.gpsimd.")
+        return
+    core.needs(TRN3, "an activation on the GpSimd engine", "Use the scalar engine.")
+    checks.engine(core, engine, (Engine.gpsimd,), dst, data)
+    if reduces or name not in _GPSIMD_FUNCTIONS:
+        functions = ", nl.".join(_GPSIMD_FUNCTIONS)
+        raise core.error(f"the GpSimd engine has only nl.{functions}, and no reduction. Use the scalar engine.")
+
+
+def _activation(
+    core: Core, dst: NkiTensor, op: Any, data: NkiTensor, bias: Any, scale: Any, engine: Engine, reduces: bool
+) -> Any:
     checks.alike(core, dst, data=data)
     name = checks.operator(core, "op", op, ACTIVATIONS)
+    _check_engine(core, engine, name, dst, data, reduces)
     checks.vector(core, "scale", scale, dst.shape[0])
     if bias is not None:
         checks.vector(core, "bias", bias, dst.shape[0], _BIAS_TYPES)
@@ -54,7 +73,7 @@ def _activation(core: Core, dst: NkiTensor, op: Any, data: NkiTensor, bias: Any,
         if name == "reciprocal":
             core.needs(TRN2, "a bias with nl.reciprocal", "Add it with nisa.tensor_scalar first.")
     return compute(
-        core, dst, lambda x, a, b: _activate(core, name, x * a if b is None else x * a + b), data, scale, bias
+        core, dst, lambda x, a, b: _activate(core, name, x * a if b is None else x * a + b, engine), data, scale, bias
     )
 
 
@@ -69,9 +88,12 @@ def activation(
     reduce_op: Any = None,
     reduce_res: NkiTensor | None = None,
     reduce_cmd: ReduceCmd = ReduceCmd.idle,
+    engine: Engine = Engine.scalar,
 ) -> None:
-    _reduce(core, dst, _activation(core, dst, op, data, bias, scale), reduce_op, reduce_res, reduce_cmd, ("add",))
-    costs.charge(core, _formula(reduce_res), dst)
+    reduces = reduce_cmd is not ReduceCmd.idle or reduce_res is not None
+    values = _activation(core, dst, op, data, bias, scale, engine, reduces)
+    _reduce(core, dst, values, reduce_op, reduce_res, reduce_cmd, ("add",))
+    costs.charge(core, _formula(engine, reduce_res), dst)
 
 
 @instruction()
@@ -85,9 +107,9 @@ def activation_reduce(
     bias: Any = None,
     scale: Any = 1.0,
 ) -> None:
-    values = _activation(core, dst, op, data, bias, scale)
+    values = _activation(core, dst, op, data, bias, scale, Engine.scalar, reduces=True)
     _reduce(core, dst, values, reduce_op, reduce_res, ReduceCmd.reset_reduce, ("add",))
-    costs.charge(core, _formula(reduce_res), dst)
+    costs.charge(core, _formula(Engine.scalar, reduce_res), dst)
 
 
 @instruction(since=TRN3)
@@ -106,9 +128,11 @@ def activate2(
     reduce_op: Any = None,
     reduce_res: NkiTensor | None = None,
     reduce_cmd: ReduceCmd = ReduceCmd.idle,
+    engine: Engine = Engine.scalar,
 ) -> None:
     checks.alike(core, dst, data=data)
     name = checks.operator(core, "op", op, (*ACTIVATIONS, "prelu"))
+    _check_engine(core, engine, name, dst, data, reduce_cmd is not ReduceCmd.idle or reduce_res is not None)
     first = checks.operator(core, "op0", op0, ("multiply", "add", "subtract", "bypass"))
     second = checks.operator(core, "op1", op1, ("add", "subtract", "bypass") if first == "multiply" else ("bypass",))
     if (reverse0 and first == "bypass") or (reverse1 and second == "bypass"):
@@ -120,8 +144,8 @@ def activate2(
     def stages(x: np.ndarray, a: Any, b: Any, slope: Any) -> np.ndarray:
         x = x if first == "bypass" else apply(first, x, a, reverse0)
         x = x if second == "bypass" else apply(second, x, b, reverse1)
-        return np.where(x < 0, x * slope, x) if name == "prelu" else _activate(core, name, x)
+        return np.where(x < 0, x * slope, x) if name == "prelu" else _activate(core, name, x, engine)
 
     values = compute(core, dst, stages, data, imm0, imm1, relu_param)
     _reduce(core, dst, values, reduce_op, reduce_res, reduce_cmd, ("add", "maximum", "minimum", "abs_max", "abs_min"))
-    costs.charge(core, _formula(reduce_res).assumed("as for activation"), dst)
+    costs.charge(core, _formula(engine, reduce_res).assumed("as for activation"), dst)

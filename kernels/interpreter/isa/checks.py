@@ -7,6 +7,7 @@ import numpy as np
 
 from maxtrn.kernels.interpreter.constants import ON_CHIP, PSUM, TRN3, Engine, MemoryRegion
 from maxtrn.kernels.interpreter.core import Core
+from maxtrn.kernels.interpreter.dtypes import PACKED
 from maxtrn.kernels.interpreter.operators import Token
 from maxtrn.kernels.interpreter.tensor import NkiTensor
 
@@ -19,6 +20,10 @@ def free(tile: NkiTensor) -> int:
     return tile.size // tile.shape[0]
 
 
+def first_partition(tile: NkiTensor) -> int:
+    return tile.offset // tile.strides[0] + (tile.storage.address or (0, 0))[0]
+
+
 def tensor(core: Core, role: str, value: Any, spaces: Collection[MemoryRegion]) -> None:
     if type(value) is not NkiTensor:
         raise core.error(f"{role} must be a tensor, not {value!r}. Instructions write into dst and return no tile.")
@@ -28,12 +33,15 @@ def tensor(core: Core, role: str, value: Any, spaces: Collection[MemoryRegion]) 
         raise core.error(f"{role} must be in {names}, but is {value}. Go through a tile there, with {route}.")
 
 
-def tile(core: Core, role: str, value: Any, spaces: Collection[MemoryRegion] = ON_CHIP) -> None:
+def tile(
+    core: Core, role: str, value: Any, spaces: Collection[MemoryRegion] = ON_CHIP, takes_packed: bool = False
+) -> None:
     """An operand of a compute engine. DMA is free of these limits."""
     if type(value) is not NkiTensor or value.buffer not in spaces:
         tensor(core, role, value, spaces)
-    address, count = value.storage.address, value.shape[0]
-    start = value.offset // value.strides[0] + (address[0] if address else 0)
+    if value.dtype in PACKED and not takes_packed:
+        raise core.error(f"{role} is {value}, a type for the MX instructions alone. Move its bits as an integer view.")
+    start, count = first_partition(value), value.shape[0]
     if start and start % (step := 128 if count > 64 else 64 if count > 32 else 32):
         raise core.error(
             f"{role} starts at partition {start}, but {count} partitions must start at a multiple of {step}. "

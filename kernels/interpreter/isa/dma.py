@@ -5,11 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from maxtrn.kernels.interpreter.constants import HBM, SBUF, SHARED_HBM, TRN2, TRN3, DgeMode, DmaEngine, Engine, OobMode
+from maxtrn.kernels.interpreter.constants import (
+    HBM,
+    PRIVATE_HBM,
+    SBUF,
+    SHARED_HBM,
+    TRN2,
+    TRN3,
+    DgeMode,
+    DmaEngine,
+    Engine,
+    OobMode,
+)
 from maxtrn.kernels.interpreter.core import Core, instruction
-from maxtrn.kernels.interpreter.dtypes import ITEMSIZE, NUMPY, fp32
+from maxtrn.kernels.interpreter.dtypes import ITEMSIZE, NUMPY, PACKED, fp32
 from maxtrn.kernels.interpreter.isa import checks
 from maxtrn.kernels.interpreter.memory import displaced, read, settled, write
+from maxtrn.kernels.interpreter.operators import apply
 from maxtrn.kernels.interpreter.races import check_races
 from maxtrn.kernels.interpreter.tensor import NkiTensor
 from maxtrn.kernels.interpreter.timing import costs, formulas
@@ -17,8 +29,9 @@ from maxtrn.kernels.interpreter.timing import costs, formulas
 _SPACES = (SBUF, *HBM)
 _DGE_MODES, _OOB_MODES = tuple(DgeMode), tuple(OobMode)
 _ORDERS = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
-_TWO_BYTES = tuple(dtype for dtype in NUMPY if ITEMSIZE[dtype] == 2)
-_TRANSPOSABLE = tuple(dtype for dtype in NUMPY if ITEMSIZE[dtype] > 1)
+_UNPACKED = tuple(dtype for dtype in NUMPY if dtype not in PACKED)
+_TWO_BYTES = tuple(dtype for dtype in _UNPACKED if ITEMSIZE[dtype] == 2)
+_TRANSPOSABLE = tuple(dtype for dtype in _UNPACKED if ITEMSIZE[dtype] > 1)
 
 
 def _nbytes(view: NkiTensor) -> int:
@@ -41,6 +54,8 @@ def _check_transfer(core: Core, dst: NkiTensor, src: NkiTensor, oob_mode: OobMod
     checks.choice(core, "oob_mode", oob_mode, _OOB_MODES)
     if dst.size != src.size:
         raise core.error(f"dst is {dst} and src is {src}. Slice them to the same number of elements.")
+    if dst.dtype != src.dtype and (dst.dtype in PACKED or src.dtype in PACKED):
+        raise core.error(f"DMA cannot cast {src.dtype} to {dst.dtype}. View the source as the packed type first.")
 
 
 def _check_modes(core: Core, dst: NkiTensor, src: NkiTensor, priority: Any, dge_mode: DgeMode) -> None:
@@ -125,6 +140,7 @@ def dma_compute(
     checks.within(core, "the number of sources", len(srcs), 16)
     for src in srcs:
         _check_transfer(core, dst, src, oob_mode)
+    checks.typed(core, "dst", dst, _UNPACKED)
     if scales is not None and list(scales) != [1.0] * len(srcs):
         raise core.error("NKI takes only scales of 1.0, one for each source. Scale with nisa.tensor_scalar.")
     if any(map(_by_row, (dst, *srcs))) and (len(srcs) != 2 or not any(src.storage is dst.storage for src in srcs)):
@@ -236,11 +252,35 @@ def sendrecv(
     checks.choice(core, "dma_engine", dma_engine, list(DmaEngine))
     if dma_engine is DmaEngine.gpsimd_dma:
         checks.within(core, "the free size under gpsimd_dma", checks.free(src), 256)
-    if send_to_rank != recv_from_rank or send_to_rank not in (0, 1):
-        raise core.error("with two cores, each sends to the one it receives from. Pass 1 - nl.program_id(0) for both.")
-    values = None if (values := read(core, src)) is None else np.array(values)
-    if send_to_rank != core.index and core.weight:
-        values = core.meet(f"a sendrecv of {src.dtype}{[src.shape[0], checks.free(src)]} on pipe {pipe_id}", values)
-    write(core, dst, values)
+    write(core, dst, _traded(core, src, send_to_rank, recv_from_rank, f"on pipe {pipe_id}")[1])
     count_transfer(core, dst, src)
     costs.dma_unpublished(core, dst, src)
+
+
+def _traded(core: Core, src: NkiTensor, send_to_rank: int, recv_from_rank: int, detail: str) -> tuple[Any, Any]:
+    """This core's `src` and the one that it receives. The cores must agree on `detail`."""
+    if send_to_rank != recv_from_rank or send_to_rank not in (0, 1):
+        raise core.error("with two cores, each sends to the one it receives from. Pass 1 - nl.program_id(0) for both.")
+    own = None if (values := read(core, src)) is None else np.array(values)
+    if send_to_rank == core.index or not core.weight:
+        return own, own
+    call = core.instruction.removeprefix("nisa.")
+    return own, core.meet(f"a {call} of {src.dtype}{[src.shape[0], checks.free(src)]} {detail}", own)
+
+
+@instruction(since=TRN2)
+def sendrecv_compute(
+    core: Core, src: NkiTensor, dst: NkiTensor, send_to_rank: int, recv_from_rank: int, reduce_op: Any
+) -> None:
+    _two_cores(core)
+    checks.tensor(core, "src", src, (SBUF, PRIVATE_HBM))
+    checks.tensor(core, "dst", dst, (src.buffer,))
+    checks.typed(core, "src", src, _UNPACKED)
+    checks.typed(core, "dst", dst, (src.dtype,))
+    if dst.shape != src.shape:
+        raise core.error(f"dst is {dst} and src is {src}. Give them the same shape.")
+    name = checks.operator(core, "reduce_op", reduce_op, ("add", "maximum", "minimum"))
+    own, theirs = _traded(core, src, send_to_rank, recv_from_rank, f"by nl.{name}")
+    write(core, dst, None if core.dry else apply(name, fp32(own), fp32(theirs).reshape(own.shape)))
+    count_transfer(core, dst, src)
+    costs.dma_unpublished(core, dst, src, src)

@@ -6,7 +6,7 @@ import numpy as np
 
 from maxtrn.kernels.interpreter.constants import PSUM, TRN1, TRN2, TRN3, Engine, ReduceCmd
 from maxtrn.kernels.interpreter.core import Core, instruction
-from maxtrn.kernels.interpreter.dtypes import FLOATS, INTEGERS, NUMPY
+from maxtrn.kernels.interpreter.dtypes import FLOATS, INTEGERS, NUMPY, PACKED
 from maxtrn.kernels.interpreter.isa import checks
 from maxtrn.kernels.interpreter.isa.accumulator import accumulate
 from maxtrn.kernels.interpreter.memory import compute, write
@@ -35,13 +35,17 @@ def tensor_copy(core: Core, dst: NkiTensor, src: NkiTensor, engine: Engine = Eng
 
 @instruction()
 def memset(core: Core, dst: NkiTensor, value: Any, engine: Engine = Engine.unknown) -> None:
-    checks.tile(core, "dst", dst)
+    checks.tile(core, "dst", dst, takes_packed=True)
     checks.engine(core, engine, (Engine.vector, Engine.gpsimd), dst)
     fill(core, dst, value)
     costs.memset(core, dst, value, engine)
 
 
 def fill(core: Core, dst: NkiTensor, value: Any) -> None:
+    if dst.dtype in PACKED:
+        if value != 0:
+            raise core.error(f"{dst.dtype} cannot be filled with {value!r}. Use 0.")
+        dst, value = dst.view(NUMPY[dst.dtype].name), 0
     whole = dst.dtype in INTEGERS
     checks.constant(core, f"the value for {dst.dtype}", value, whole)
     values = np.array(value).astype(NUMPY[dst.dtype] if whole else np.float32)

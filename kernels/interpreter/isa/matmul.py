@@ -46,7 +46,7 @@ def _check_bank(core: Core, dst: NkiTensor) -> None:
         raise core.error(f"dst crosses the edge of a PSUM bank. Keep it within one run of {BANK_BYTES} bytes.")
 
 
-def _array_tile(core: Core, position: Any, size: Any) -> tuple[int, int]:
+def array_tile(core: Core, position: Any, size: Any) -> tuple[int, int]:
     """The rows and columns of the systolic array that the product may use."""
     if not position and not size:
         return PARTITIONS, PARTITIONS
@@ -61,7 +61,7 @@ def _array_tile(core: Core, position: Any, size: Any) -> tuple[int, int]:
     return size
 
 
-def _earlier_sum(core: Core, dst: NkiTensor, accumulate: Any) -> Any:
+def earlier_sum(core: Core, dst: NkiTensor, accumulate: Any) -> Any:
     """What the product is added to."""
     if (accumulate is not None and not accumulate) or not core.weight:
         return 0
@@ -106,7 +106,7 @@ def nc_matmul(
     checks.tile(core, "moving", moving, (SBUF,))
     checks.tile(core, "dst", dst, (PSUM,))
     _check_types(core, dst, stationary, moving, is_transpose)
-    height, width = _array_tile(core, tile_position, tile_size)
+    height, width = array_tile(core, tile_position, tile_size)
     k = stationary.shape[0]
     if moving.shape[0] != k:
         raise core.error(f"stationary is {stationary} and moving is {moving}. Put the shared axis first in both.")
@@ -127,7 +127,7 @@ def nc_matmul(
     checks.sized(core, "dst", dst, m, n)
     _check_bank(core, dst)
     left, right = read(core, stationary), read(core, moving)
-    total = _earlier_sum(core, dst, False if is_transpose and accumulate is None else accumulate)
+    total = earlier_sum(core, dst, False if is_transpose and accumulate is None else accumulate)
     if not core.dry:
         left, right = fp32(left).reshape(k, m), fp32(right).reshape(k, n)
         for hinted, values in ((is_stationary_onezero, left), (is_moving_onezero, right)):

@@ -173,3 +173,52 @@ def nonzero_with_count(
     for row in range(0, src.shape[0], _GROUP):
         compute(core, dst[row], listed, src[row], raw=True)
     costs.charge(core, formulas.GPSIMD_UNPUBLISHED, src)
+
+
+def _snakes(core: Core, src: NkiTensor, n: int) -> Any:
+    """fp32 `[groups, n]`, read down the columns of each 16 partitions; or None in a dry run."""
+    whole, rest = divmod(n, _GROUP)
+    found = []
+    for top in range(0, src.shape[0], _GROUP):
+        parts = [src[top : top + _GROUP, :whole]] if whole else []
+        parts += [src[top : top + rest, whole : whole + 1]] if rest else []
+        found.append([rows(core, part) for part in parts])
+    return None if core.dry else np.stack([np.concatenate([part.T.ravel() for part in parts]) for parts in found])
+
+
+@instruction()
+def topk(core: Core, val_dst: NkiTensor, idx_dst: NkiTensor, src: NkiTensor, n: int, sorted: bool = False) -> None:
+    """The k largest of `n` values in each 16 partitions, where k is the free size of `val_dst`.
+
+    Value j, of the source and of the results, is in partition j % 16 and column j // 16. Unless `sorted`, the chip's
+    order is unspecified. Here it then ascends, so that a kernel that needs `sorted` shows it.
+    """
+    checks.tile(core, "src", src, (SBUF,))
+    checks.tile(core, "val_dst", val_dst, (SBUF,))
+    partitions, k = src.shape[0], checks.free(val_dst)
+    for role, tile, dtype in (
+        ("src", src, "bfloat16"),
+        ("val_dst", val_dst, "bfloat16"),
+        ("idx_dst", idx_dst, "uint32"),
+    ):
+        checks.sized(core, role, tile, partitions, checks.free(src) if role == "src" else k, (SBUF,))
+        checks.typed(core, role, tile, (dtype,))
+    checks.constant(core, "n", n, whole=True)
+    checks.within(core, "n", n, min(65535, _GROUP * checks.free(src)), 8)
+    checks.within(core, "k, the free size of val_dst,", k, min(n, 8192 if sorted else 32767))
+    if partitions % _GROUP:
+        raise core.error(f"src is {src}, but is searched in groups of {_GROUP} partitions. Give a multiple of that.")
+    values, columns = _snakes(core, src.reshape((partitions, -1)), n), -(-k // _GROUP)
+    largest = places = None
+    if not core.dry:
+        if np.isnan(values).any():
+            raise core.error("src holds NaN, for which the result is undefined. Replace it first.")
+        places = np.argsort(-values, 1, kind="stable")[:, :k][:, :: 1 if sorted else -1]
+        largest, places = np.take_along_axis(values, places, 1), places.astype(np.uint32)
+    # The rest of the last column holds unspecified data on the chip, and later columns are never written.
+    for tile, found, filler in ((val_dst, largest, np.nan), (idx_dst, places, 2**32 - 1)):
+        if found is not None:
+            found = np.pad(found, ((0, 0), (0, -k % _GROUP)), constant_values=filler)
+            found = found.reshape(-1, columns, _GROUP).swapaxes(1, 2)
+        write(core, tile.reshape((partitions, k))[:, :columns], found)
+    costs.charge(core, formulas.TOPK, 4 * n + k)

@@ -93,5 +93,5 @@ def _of_core(core: Core) -> Estimate:
 
 
 def estimate(cores: Sequence[Core]) -> Estimate:
-    """That of the core whose bound is the longest."""
-    return max(map(_of_core, cores), key=lambda found: found.bound_seconds)
+    """That of the core whose bound is the longest, or of the busier if their bounds are equal."""
+    return max(map(_of_core, cores), key=lambda found: (found.bound_seconds, sum(found.busy_seconds.values())))
