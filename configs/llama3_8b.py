@@ -21,7 +21,7 @@ def get_config() -> ConfigDict:
     config.data.tokenizer = "meta-llama/Meta-Llama-3-8B"
     config.data.seq_len = 8192
     config.data.batch_size = 512
-    config.data.micro_batch_size = 2
+    config.data.micro_batch_size = 1
     config.data.holdout_max_tokens = 2**24
 
     config.train.steps = 100_000
@@ -32,7 +32,7 @@ def get_config() -> ConfigDict:
     config.optimizer.lr = 3e-4
     config.optimizer.warmup_steps = 2000
 
-    config.mesh.tensor = 8
+    config.mesh.tensor = 4  # One chip. The chips are not wired for 8.
     config.mesh.sequence_parallel = True
     config.mesh.fsdp = -1
     return config

@@ -28,4 +28,6 @@ def get_config() -> ConfigDict:
     config.optimizer.lr = 1e-5
     config.optimizer.weight_decay = 0.0
     config.optimizer.warmup_steps = 20
+
+    config.mesh.tensor = 2  # A trn1 is not wired for 4, nor a trn2 for 8.
     return config

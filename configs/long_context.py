@@ -19,5 +19,5 @@ def get_config() -> ConfigDict:
     config.data.batch_size = 32
     config.data.micro_batch_size = 1
     config.train.steps = 10_000
-    config.mesh.context = 8
+    config.mesh.context = 16
     return config

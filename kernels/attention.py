@@ -25,7 +25,7 @@ from maxtrn.kernels.matmul import product
 from maxtrn.kernels.operation import Backend, Operation, Passes
 from maxtrn.kernels.remat import kept
 from maxtrn.parallel import context
-from maxtrn.parallel.layout import active_layout, constrain, per_device, shards
+from maxtrn.parallel.layout import active_layout, constrain, per_device, shards, shared_key
 from maxtrn.parallel.ordering import balance, is_balanced, unbalance
 
 # Up to this length, keeping the weights for the backward pass costs little memory and saves time.
@@ -46,15 +46,13 @@ def attention(
         segments: `[batch, length]` integers, equal within a document, whose tokens are consecutive.
         window: the most tokens that one sees, itself included.
     """
-    heads, kv_heads, pieces = q.shape[2], k.shape[2], shards("heads")
+    heads, pieces = q.shape[2], shards("heads")
     if window is not None and (window < 1 or not causal):
         raise InputError(f"A sliding window needs causal attention and at least 1 token, not {window=}, {causal=}.")
     window = window if window and window < q.shape[1] else None
     if heads % pieces:
         raise InputError(f"mesh.tensor={pieces} does not divide model.heads={heads}. Choose a size that does.")
-    if kv_heads % pieces:
-        # Each device needs the key heads of its own queries, so some are held more than once.
-        k, v = (jnp.repeat(x, math.lcm(kv_heads, pieces) // kv_heads, axis=2) for x in (k, v))
+    k, v = for_each_device(k), for_each_device(v)
     spread, axes = shards("seq") > 1, ("batch", "seq", "heads", None)
 
     def local(*arrays: jax.Array) -> jax.Array:
@@ -64,13 +62,22 @@ def attention(
         visiting = [x[:, : x.shape[1] // 2] for x in arrays] if causal else arrays
         others = own.earlier_passes if causal else None
         others = others or choose(ATTENTION, *visiting, needs="mesh.context", causal=False, window=window).passes
-        method = active_layout.value.options.context_method
-        return _by_passes(context.Plan(causal, window, own.passes, others, method), *arrays)
+        layout = active_layout.value
+        plan = context.Plan(causal, window, own.passes, others, layout.options.context_method, layout.context_ring)
+        return _by_passes(plan, *arrays)
 
     run = per_device(local, (axes, axes, axes, ("batch", "seq")), axes)
     if is_balanced() or not causal:  # Without a causal mask, every order is as balanced as any other.
         return run(q, k, v, segments)
     return unbalance(run(*(balance(x, "heads", None) for x in (q, k, v)), balance(segments)), "heads", None)
+
+
+def for_each_device(x: jax.Array) -> jax.Array:
+    """Keys or values `[batch, length, kv_heads, dim]`, repeated until each device has those of its own queries."""
+    kv_heads, pieces = x.shape[2], shards("heads")
+    if kv_heads % pieces == 0:
+        return x
+    return constrain(jnp.repeat(x, math.lcm(kv_heads, pieces) // kv_heads, axis=2), "batch", "seq", "heads", None)
 
 
 def from_passes(passes: Passes, *arrays: jax.Array, causal: bool, window: int | None) -> jax.Array:
@@ -142,7 +149,7 @@ def thinned_attention(
             visible &= (behind >= 0) & (behind < (window or q.shape[1]))
         scores = constrain(product("bqhd,bkhd->bhqk", q * q.shape[-1] ** -0.5, k), "batch", "heads", "seq")
         weights = jax.nn.softmax(jnp.where(visible[:, None], scores, blockwise.MASKED))
-        weights = jnp.where(jax.random.bernoulli(key, rate, weights.shape), 0, weights / (1 - rate))
+        weights = jnp.where(jax.random.bernoulli(shared_key(key), rate, weights.shape), 0, weights / (1 - rate))
         return constrain(product("bhqk,bkhd->bqhd", weights, v).astype(q.dtype), "batch", "seq", "heads")
 
     return (jax.checkpoint(run) if q.shape[1] > KEEPS_WEIGHTS_UP_TO else run)(q, k, v, segments, places, key)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from maxtrn.errors import InputError, suggest
-from maxtrn.hardware.runtime import StandIn
+from maxtrn.hardware.runtime import Device, StandIn, chip_of
 from maxtrn.kernels import compute, trial
 from maxtrn.kernels.operation import Backend, Call, Operation
 from maxtrn.registry import KERNELS, Part
@@ -76,6 +76,12 @@ def choose(operation: Operation, *arrays: Any, needs: str | None = None, **optio
     return backends.get(choices.made[call].name)
 
 
+def is_unsupported(name: str, device: Device) -> bool:
+    """Whether the back end `name` is one of the built-in NKI kernels, and `device` a trn1."""
+    chip = chip_of(device)
+    return name in ("nki", "nkilib") and chip is not None and chip.target == "trn1"
+
+
 def _decide(call: Call, needs: str | None, trying_all: bool) -> Choice:
     operation = call.operation.name
     wanted, backends = getattr(compute.current().kernels, operation), KERNELS[operation]
@@ -83,7 +89,8 @@ def _decide(call: Call, needs: str | None, trying_all: bool) -> Choice:
     for name in reversed(list(backends)) if wanted == "auto" or trying_all else [wanted]:
         backend: Backend = backends.get(name)
         lacks = needs and not backend.passes and f"{needs} needs a kernel with separate forward and backward passes"
-        if reason := backend.refusal(*call.shapes, **dict(call.options)) or lacks:
+        unasked = name != wanted and is_unsupported(name, compute.device()) and "AWS no longer supports NKI on trn1"
+        if reason := backend.refusal(*call.shapes, **dict(call.options)) or lacks or unasked:
             refusals[name] = reason
             continue
         can_try = not (backend.needs_its_device and isinstance(compute.device(), StandIn))

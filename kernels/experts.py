@@ -59,11 +59,21 @@ def _weight_dtype() -> Any:
     return jnp.float32 if compute.current().precision == "fp8" else compute.operand_dtype()
 
 
+def running_sum(x: jax.Array, axis: int) -> jax.Array:
+    """`x.cumsum(axis)`. Neuron would get that as a window as wide as the axis, so there it is a few shifted sums."""
+    if compute.device().platform != "neuron":
+        return x.cumsum(axis)
+    for doubling in range((x.shape[axis] - 1).bit_length()):
+        shifts = [(2**doubling, -(2**doubling), 0) if other == axis else (0, 0, 0) for other in range(x.ndim)]
+        x += jax.lax.pad(x, jnp.zeros((), x.dtype), shifts)
+    return x
+
+
 def _queue(choices: jax.Array, experts: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Whether each choice is of one of `experts`; its place in that one's queue; and the queues' lengths."""
     # In fp32, because Neuron's integer running sum has been wrong.
     chosen = (choices.reshape(-1, 1) == jnp.arange(experts)).astype(jnp.float32)
-    places = ((chosen.cumsum(0) - 1) * chosen).sum(-1).astype(jnp.int32).reshape(choices.shape)
+    places = ((running_sum(chosen, 0) - 1) * chosen).sum(-1).astype(jnp.int32).reshape(choices.shape)
     return (choices >= 0) & (choices < experts), places, chosen.sum(0).astype(jnp.int32)
 
 

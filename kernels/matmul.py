@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from maxtrn.kernels import compute
-from maxtrn.parallel.layout import Axes, active_layout, constrain, gathered, shards, stored
+from maxtrn.parallel.layout import Axes, active_layout, constrain, gathered, shards, stored_gradient
 
 Operand = tuple[jax.Array, Any]  # Narrowed values, and what they are to be multiplied by.
 
@@ -78,7 +78,7 @@ def _gathered_narrow(weight: jax.Array, axes: Axes, dtype: Any) -> jax.Array:
 
 _gathered_narrow.defvjp(
     lambda weight, axes, dtype: (_gathered_narrow(weight, axes, dtype), None),
-    lambda axes, dtype, _, gradient: (stored(gradient, axes),),
+    lambda axes, dtype, _, gradient: (stored_gradient(gradient, axes),),
 )
 
 
@@ -145,7 +145,7 @@ def _backward(how: _How, saved: Any, cotangents: list[jax.Array]) -> Any:
             partials.append(_multiply(split[0], split[1], ((last + 1,), (2,)), ((last,), (1,))))
         wide = jnp.promote_types(weight.dtype, compute.activation_dtype())
         d_weight = _over_tokens(x, dy, wide).astype(weight.dtype)
-        d_weights.append(stored(d_weight, axes) if axes else d_weight)
+        d_weights.append(stored_gradient(d_weight, axes) if axes else d_weight)
     dx = functools.reduce(jnp.add, partials).astype(like_x.dtype)
     return dx if pieces == 1 else dx.sum(0, dtype=dx.dtype), d_weights
 

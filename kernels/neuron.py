@@ -54,7 +54,7 @@ def _document_starts(segments: jax.Array) -> jax.Array:
     return jnp.maximum(within, earlier[..., None]).reshape(batch, -1)[:, :length]
 
 
-def _documents(q_segments: jax.Array, k_segments: jax.Array) -> tuple[jax.Array, jax.Array]:
+def document_bounds(q_segments: jax.Array, k_segments: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`Documents` for any keys."""
     length = k_segments.shape[1]
     if q_segments is k_segments:
@@ -169,7 +169,7 @@ def _loss_refusal(hidden: Any, table: Any, *others: Any, cap: float = 0.0) -> st
     return nki_refusal() or ("fp32 cannot tell more than 2 ** 24 ids apart" if table.shape[0] > 2**24 else None)
 
 
-_FLASH = _attention_passes(_documents)
+_FLASH = _attention_passes(document_bounds)
 SOFTMAX = Passes(_loss_forward, _loss_backward)
 ATTENTION = Backend(
     functools.partial(attention.from_passes, _FLASH), attention_refusal, _FLASH, _attention_passes(_last_document)

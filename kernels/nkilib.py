@@ -10,25 +10,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from maxtrn.hardware import runtime
 from maxtrn.kernels import compute, neuron, sdk
-from maxtrn.kernels.launch import launch, target_chip
+from maxtrn.kernels.launch import CUSTOM_CALL, launch, target_chip
 from maxtrn.kernels.operation import Backend
 from maxtrn.kernels.remat import kept
 
 _PACKAGE = "nkilib.core.attention"
 
 
-def _library(name: str) -> Any:
-    return pkgutil.resolve_name(f"{_PACKAGE}.{name}:{name}")
+def _is_in_name_only() -> bool:
+    """`check` traces for a chip that is not here, whose compiler comes with the library."""
+    return isinstance(compute.device(), runtime.StandIn) and not compute.current().kernels.interpret
 
 
-def _bounds(segments: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """fp32 `[batch, length]`: the first key of each query's document, and the one after its last."""
-    length = segments.shape[1]
-    places, edge = jnp.arange(length, dtype=jnp.float32), segments[:, 1:] != segments[:, :-1]
-    first = jnp.where(jnp.pad(edge, ((0, 0), (1, 0))), places, 0)
-    after = jnp.where(jnp.pad(edge, ((0, 0), (0, 1))), places + 1, length)
-    return jax.lax.cummax(first, 1), jax.lax.cummin(after, 1, reverse=True)
+def _call(name: str, results: list[jax.ShapeDtypeStruct], *arrays: jax.Array, **options: Any) -> Any:
+    """The library's kernel `name`, whose `results` are as AWS documents them."""
+    if not _is_in_name_only():
+        return launch(pkgutil.resolve_name(f"{_PACKAGE}.{name}:{name}"), *arrays, **options)
+    bounds = options["bound_min"], options["bound_max"]
+    return jax.custom_batching.sequential_vmap(jax.ffi.ffi_call(CUSTOM_CALL, results))(*arrays, *bounds)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -38,11 +39,13 @@ def _attend(causal: bool, window: int | None, *arrays: jax.Array) -> jax.Array:
 
 
 def _forward(causal: bool, window: int | None, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> Any:
-    batch, heads, _, length = q.shape
-    first, after = _bounds(segments)
+    batch, heads, width, length = q.shape
+    first, after = neuron.document_bounds(segments, segments)
+    by_query = jax.ShapeDtypeStruct((batch * heads, neuron.TILE, length // neuron.TILE), jnp.float32)
     # This kernel has the heads folded into the batch, and its own defaults for the scale and the mask.
-    out, minus_max, reciprocal = launch(
-        _library("attention_cte"),
+    out, minus_max, reciprocal = _call(
+        "attention_cte",
+        [jax.ShapeDtypeStruct((batch * heads, width, length), q.dtype), by_query, by_query],
         *(x.reshape(-1, *x.shape[2:]) for x in (q, k, v.swapaxes(2, 3))),
         scale=1.0,
         causal_mask=causal,
@@ -61,8 +64,9 @@ def _forward(causal: bool, window: int | None, q: jax.Array, k: jax.Array, v: ja
 
 def _backward(causal: bool, window: int | None, saved: Any, d_out: jax.Array) -> Any:
     *arrays, log_sum, first, after = saved
-    gradients = launch(
-        _library("attention_bwd"),
+    gradients = _call(
+        "attention_bwd",
+        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays[:3]],
         *arrays,
         d_out,
         log_sum,
@@ -87,7 +91,7 @@ def _run(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, *, causa
 def _refusal(q: Any, *others: Any, **options: Any) -> str | None:
     if reason := neuron.attention_refusal(q):
         return reason
-    if not sdk.has_aws_nki() or not sdk.importable(f"{_PACKAGE}.attention_bwd"):
+    if not (_is_in_name_only() or (sdk.has_aws_nki() and sdk.importable(f"{_PACKAGE}.attention_bwd"))):
         return "AWS's nkilib is not installed; it comes with neuronx-cc"
     if target_chip().target == "trn1":
         return "its packing needs trn2 or later"
@@ -98,4 +102,4 @@ def _refusal(q: Any, *others: Any, **options: Any) -> str | None:
     return None
 
 
-ATTENTION = Backend(_run, _refusal)
+ATTENTION = Backend(_run, _refusal, needs_its_device=True)

@@ -158,10 +158,10 @@ def _trial(call: Call, name: str) -> Callable[[], Verdict]:
         except Exception as error:  # A compiler or a user's kernel may raise anything.
             return Verdict(f"failed to compile or run ({type(error).__name__}: {' '.join(str(error).split())[:600]})")
         expected = jax.device_get(both_ways("xla", trusted, None, settings)(*jax.device_put(arrays, trusted)))
-        narrow = precision != "fp32" or any(array is not None and array.dtype == jnp.bfloat16 for array in arrays)
-        verdict = compare(
-            found, expected, TOLERANCES.get(precision, TOLERANCES["bf16"]) if narrow else TOLERANCES["fp32"]
-        )
+        # In an fp32 run a frozen matrix may be bf16, and then so is its gradient.
+        has_bf16 = any(array is not None and array.dtype == jnp.bfloat16 for array in arrays)
+        tolerances = TOLERANCES["fp8" if precision == "fp8" else "bf16" if has_bf16 or precision != "fp32" else "fp32"]
+        verdict = compare(found, expected, tolerances)
         kinds = [str(results["result 1"].dtype) for results in (found, expected)]
         # XLA's own products may come out wider than their inputs, as on a CPU.
         if not verdict.fault and kinds[0] not in (kinds[1], str(shapes[0].dtype)):

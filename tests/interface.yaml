@@ -375,6 +375,7 @@ mesh.context_method: {default: str, takes: [str], only: [all_gather, ring]}
 mesh.microbatches: {default: NoneType, takes: [int, None]}
 mesh.stage_repeats: {default: int, takes: [int]}
 mesh.cpu_devices: {default: NoneType, takes: [int, None]}
+mesh.neuron_cores: {default: NoneType, takes: [int, None]}
 checkpoint.every: {default: int, takes: [int]}
 checkpoint.keep: {default: int, takes: [int]}
 checkpoint.keep_best: {default: bool, takes: [bool]}
@@ -456,9 +457,10 @@ maxtrn.LanguageModel.losses: {is: function, order: [tokens, positions, segments,
 maxtrn.LanguageModel.new_cache: {is: function, order: [batch, capacity], takes: [batch, capacity], needs: [batch, capacity]}
 maxtrn.LanguageModel.summed_loss: {is: function, order: [tokens, positions, segments, targets, weights], takes: [tokens, positions, segments, targets, weights], needs: [tokens, positions, segments, targets, weights]}
 maxtrn.Layout: {is: class}
-maxtrn.Layout.__init__: {is: function, order: [mesh, options, in_replica, any_rows, stand_in, tied_table], takes: [mesh, options, in_replica, any_rows, stand_in, tied_table], needs: [mesh]}
+maxtrn.Layout.__init__: {is: function, order: [mesh, options, in_replica, any_rows, stand_in, tied_table, wiring], takes: [mesh, options, in_replica, any_rows, stand_in, tied_table, wiring], needs: [mesh]}
 maxtrn.Layout.alone: {is: function, order: [device, stand_in], takes: [device, stand_in], needs: [device]}
 maxtrn.Layout.any_rows: {is: value}
+maxtrn.Layout.context_ring: {is: value}
 maxtrn.Layout.create: {is: function, takes: [batch_size, '**']}
 maxtrn.Layout.cuts_vocabulary: {is: value}
 maxtrn.Layout.describe: {is: function}
@@ -482,6 +484,7 @@ maxtrn.Layout.size: {is: function, order: [mesh_axes], takes: [mesh_axes], needs
 maxtrn.Layout.spec: {is: function, takes: ['*']}
 maxtrn.Layout.stand_in: {is: value}
 maxtrn.Layout.tied_table: {is: value}
+maxtrn.Layout.wiring: {is: value}
 maxtrn.Loss: {is: class}
 maxtrn.Loss.__init__: {is: function, order: [total, weight, metrics], takes: [total, weight, metrics], needs: [total, weight]}
 maxtrn.Loss.divisor: {is: value}

@@ -55,7 +55,6 @@ def keeping(x):
         (lambda x: jax.pure_callback(np.sin, x, x), "callbacks"),
         (lambda x: jnp.argmax(x), "variadic"),
         (lambda x: lax.reduce((x, x), (0.0, 0.0), lambda a, b: (a[0] + b[1], a[1]), (0,)), "several arrays"),
-        (lambda x: lax.sort((x, x), num_keys=2), "several keys"),
         (lambda x: ints(x) @ ints(x), "product of integers"),
         (lambda x: lax.top_k(ints(x), 1), "top_k of integers"),
         (lambda x: ints(x).at[ints(x[0])].add(1), "scatter that combines integers"),
@@ -66,8 +65,8 @@ def keeping(x):
         (lambda x: jax.random.randint(jax.random.key(0, impl="rbg"), (2,), 0, 9), "randint"),
         (lambda x: jax.ffi.ffi_call("mine", x)(x), "custom call mine"),
         (lambda x: lax.ragged_dot(x, x[None], ints(x[0, :1])), "Ragged"),
-        (lambda x: jnp.sort(x), "sort of floats"),
-        (lambda x: (x < 1).sum(), "all-reduce of integers"),
+        (lambda x: jnp.argsort(ints(x)), "Sorts are not supported"),
+        (lambda x: lax.cummax(x.repeat(300, 1), 1), "window of 1,200 values"),
         (lambda x: jnp.cumsum(ints(x)), "running sum"),
         (lambda x: jnp.take_along_axis(x, ints(x), 1), "take_along_axis"),
     ],
@@ -153,9 +152,15 @@ def test_the_report_says_which_kernel_and_why_and_tries_a_users_own(capsys, monk
     monkeypatch.setattr(KERNELS["mlp"], "_parts", dict(KERNELS["mlp"]._parts))
     monkeypatch.setitem(KERNELS["norm"]._parts, "bad", Backend(lambda x, scale, eps: x * scale.astype(x.dtype)))
     shape = (*TINY, "model.width=128", "model.mlp_width=128")
-    report = check(capsys, ROOT / "examples/nki_mlp.py", *shape, "--hardware", "trn1.2xlarge")
+    report = check(capsys, ROOT / "examples/nki_mlp.py", *shape, "--hardware", "trn2.3xlarge")
     said = "\n".join(report["kernels"])
-    for line in ("attention: nki, the best", "norm: nki", "mlp: fused, kernels.mlp asks", "fused agrees with xla to"):
+    for line in (
+        "attention: nki, the best",
+        "not nkilib: it needs a length of",
+        "norm: nki",
+        "mlp: fused, kernels.mlp asks",
+        "fused agrees with xla to",
+    ):
         assert line in said
     assert "not cudnn: it needs an NVIDIA GPU" in said
     (finding,) = report["findings"]
@@ -204,21 +209,79 @@ def test_every_feature_stays_inside_what_neuron_compiles(more, capsys):
 
 
 def declared():
-    """Recipes that are planned for both generations take them in turn."""
-    for number, (name, path) in enumerate(sorted(packaged_recipes().items())):
-        if commands := re.findall(r"maxtrn plan (.* --hardware trn.*)", ast.get_docstring(ast.parse(path.read_text()))):
-            yield pytest.param(commands[number % len(commands)], id=name)
+    for name, path in sorted(packaged_recipes().items()):
+        for command in re.findall(r"maxtrn plan (.* --hardware trn.*)", ast.get_docstring(ast.parse(path.read_text()))):
+            yield f"{command} model.layers=2", name
+
+
+# In one process, so that they share JAX's start and the kernels' dry runs.
+CHECKING = """
+import contextlib, io, sys, jax
+from maxtrn.cli.main import main
+jax.config.update("jax_num_cpu_devices", 512)
+for command in sys.argv[1:]:
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        main(["check", *command.split(), "--json"])
+    print(" ".join(out.getvalue().split()))
+"""
+
+
+def check_each(commands):
+    return map(json.loads, python("-c", CHECKING, *commands).stdout.splitlines())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", list(declared()))
-def test_each_trainium_recipe_passes_for_its_hardware(command):
-    report = json.loads(python("-m", "maxtrn", "check", *command.split(), "model.layers=2", "--json").stdout)
-    assert report["findings"] == [] and any(line.startswith("attention: nki") for line in report["kernels"])
+def test_each_trainium_recipe_routes_and_passes_on_each_machine_that_it_names():
+    commands = [command for command, _ in declared()]
+    assert {re.search(r"--hardware (trn\d)", command)[1] for command in commands} == {"trn1", "trn2"}
+    for command, report in zip(commands, check_each(commands), strict=True):
+        assert report["findings"] == [], command
+        assert all(line.endswith("its collectives route") for line in report["program"][2:]), command
+        # A ring needs our kernel's two passes.
+        attention = "xla" if "trn1" in command else "nki" if "long_context" in command else "nkilib"
+        assert report["kernels"][0].startswith(f"attention: {attention},"), command
 
 
-def test_recipes_cover_both_generations():
-    assert {re.search(r"--hardware (trn\d)", case.values[0])[1] for case in declared()} >= {"trn1", "trn2"}
+@pytest.mark.slow
+def test_our_own_features_route_on_a_torus():
+    shape = "model.layers=1 model.width=64 model.heads=16 model.kv_heads=4 data.seq_len=64 data.batch_size=64"
+    cases = [
+        "base mesh.tensor=16 mesh.fsdp=4 model.name=qwen3 optimizer.name=muon",
+        "base mesh.tensor=4 mesh.fsdp=16 lora.rank=16 lora.dropout=0.1 mesh.sequence_parallel=true",
+        "base mesh.context=4 mesh.expert=4 model.experts=4 model.capacity_factor=1.25 model.ngrams=2 mesh.zero1=true",
+        "base mesh.tensor=4 mesh.fsdp=4 mesh.stage=4 model.layers=4 model.dropout=0.1",
+        "bert_base mesh.tensor=4 mesh.fsdp=4 model.kv_heads=16 model.vocab_size=1024",
+        "base mesh.tensor=4 mesh.fsdp=4 train.objective=classify",
+    ]
+    commands = [f"{case.replace(' ', f' {shape} ', 1)} {' '.join(XLA)} --hardware trn2" for case in cases]
+    *reports, eight = check_each([*commands, "llama3_8b model.layers=1 mesh.tensor=8 --hardware trn2.48xlarge"])
+    assert [report["findings"] for report in reports] == [[]] * len(cases)
+    (finding,) = eight["findings"]
+    assert "devices 0, 8, 16, 24, 32, 40, 48, 56" in finding["what"] and "forms no ring" in finding["what"]
+    assert finding["remedy"].endswith(": mesh.tensor=4")
+
+
+@pytest.mark.parametrize(
+    ("line", "what"),
+    [
+        ("jax.numpy.pad(constrain(x, None, 'seq'), ((0, 0), (1, 0), (0, 0)))[:, :-1]", "the chain forms no ring"),
+        ("x / (constrain(tokens, None, 'seq') > 0).sum()", "An all-reduce of integers"),
+    ],
+)
+@pytest.mark.core
+def test_what_only_partitioning_shows_is_found_at_its_line(line, what, tmp_path, capsys):
+    (path := tmp_path / "mine.py").write_text(MODEL.replace("BRANCH", line).replace("t Embedding", "t *"))
+    arguments = path, *XLA, "train.sample_tokens=0", "--hardware", "trn2.3xlarge"
+    findings = check(capsys, *arguments[:1], "mesh.context=4", *arguments[1:])["findings"]
+    assert what in findings[0]["what"] and findings[0]["where"].startswith(f"{path}:15: x = ")
+
+
+def test_a_trn1_gets_no_nki_kernel_unasked(capsys):
+    report = check(capsys, *TINY, "train.sample_tokens=0", "kernels.norm=nki", "--hardware", "trn1.2xlarge")
+    chosen = {line.partition(",")[0] for line in report["kernels"] if not line.startswith(" ")}
+    assert chosen == {"attention: xla", "loss: xla", "mlp: xla", "norm: nki"}
+    (caution,) = report["findings"]
+    assert report["passed"] and "no longer supports NKI on trn1" in caution["what"]
 
 
 @pytest.mark.slow
@@ -249,6 +312,8 @@ def test_devices_that_give_the_right_loss_and_a_wrong_gradient_fail(capsys, monk
 def test_a_jax_that_neuron_does_not_support_is_a_finding():
     assert here.neuron_findings({"jax": "0.10.0", "jax-neuronx": "0.10.0.1.0.11459"}) == []
     assert here.neuron_findings({"jax": "0.10.2", "jax-neuronx": "0.10.0.1.0"})[0].remedy == "pip install jax==0.10.0"
+    assert here.neuron_findings({"jax": "0.11.2"}) == here.neuron_findings({"jax": "0.10.2"}) == []
+    assert "older than" in here.neuron_findings({"jax": "0.9.0", "jax-neuronx": "0.11.2.1.0"})[0].what
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 import dataclasses
 import os
+import types
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,16 +11,19 @@ import pytest
 
 import maxtrn
 from helpers import assert_same, python
+from maxtrn.config.checking import resolve
 from maxtrn.config.layouts import check_layout
 from maxtrn.errors import InputError
 from maxtrn.hardware import environment, host, runtime
 from maxtrn.hardware.chips import CHIPS, MACHINES
 from maxtrn.hardware.environment import Wishes
 from maxtrn.kernels.compute import running
-from maxtrn.parallel.mesh import make_mesh
 from maxtrn.training.gradients import loss_and_gradients
-from maxtrn.training.setup import Setup, layout_on
-from meshes import assert_agree, make_batch, make_config
+from maxtrn.training.recorders import Profile
+from maxtrn.training.run_directory import RunDirectory
+from maxtrn.training.sampling import sampling_program
+from maxtrn.training.setup import Setup, layout_on, wishes_of
+from meshes import answerer, assert_agree, make_batch, make_config
 
 JOB = {"JAX_NUM_PROCESSES": "3", "JAX_COORDINATOR_ADDRESS": "first:7000", "JAX_PROCESS_ID": "2"}
 
@@ -121,9 +126,36 @@ def test_starting_on_a_trainium_sets_the_variables_and_does_not_settle_for_the_c
     assert "--target=trn1" in os.environ["NEURON_CC_FLAGS"] and os.environ["NEURON_RT_STOCHASTIC_ROUNDING_EN"] == "1"
 
 
-def test_a_tensor_group_that_is_not_connected_is_refused(on_a_trn1):
-    with pytest.raises(InputError, match="groups of 1, 2, 8, 32 only"):
-        make_mesh([runtime.StandIn(CHIPS["Trainium"])] * 4, {"tensor": 4})
+def test_the_compiler_is_found_in_an_environment_that_is_not_activated(on_a_trn1, monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", {"PATH": "/usr/bin"})
+    monkeypatch.setattr(runtime, "_asked_for_cpu", lambda: False)
+    monkeypatch.setattr(runtime.sysconfig, "get_path", lambda name: str(tmp_path))
+    monkeypatch.setattr(jax, "devices", lambda: [runtime.StandIn(CHIPS["Trainium"])])
+    with pytest.raises(InputError, match="neuronx-cc is neither in"):
+        runtime.start()
+    (tmp_path / "neuronx-cc").touch(0o755)
+    runtime.start()
+    assert os.environ["PATH"] == f"{tmp_path}:/usr/bin"
+
+
+@pytest.mark.parametrize("in_a_bucket", [False, True])
+def test_a_profile_goes_to_the_runtimes_folder_and_ends_in_the_run(in_a_bucket, config, tmp_path, monkeypatch):
+    settings = resolve(config("train.profile_start=1", "train.profile_steps=1"))
+    settings = settings.replace("run", dir="s3://bucket/run") if in_a_bucket else settings
+    variables = neuron(wishes=wishes_of(settings))
+    assert variables["NEURON_RT_INSPECT_DEVICE_PROFILE"] == "1" and "INSPECT" not in str(neuron())
+    monkeypatch.setenv(environment.PROFILE_FOLDER, folder := variables[environment.PROFILE_FOLDER])
+    assert (folder == str(tmp_path / "run/tensorboard")) != in_a_bucket
+    layout = types.SimpleNamespace(device=runtime.StandIn(CHIPS["Trainium2"]))
+    directory = RunDirectory(str(tmp_path / "run"))
+    trainer, profile = types.SimpleNamespace(config=settings, layout=layout, directory=directory, step=0), Profile()
+    profile.on_step_start(trainer, {})
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder, "device.ntff").touch()  # As the runtime would.
+    profile.on_fit_end(trainer)
+    assert {path.suffix for path in directory.tensorboard.rglob("*.*")} >= {".ntff", ".pb"}
+    with pytest.raises(InputError, match="NEURON_RT_INSPECT_ENABLE=1 conflicts"):
+        neuron(wishes=wishes_of(settings), NEURON_RT_INSPECT_ENABLE="1")
 
 
 def setups(*overrides):
@@ -162,6 +194,32 @@ def test_neurons_own_program_has_the_same_weights_and_gradients():
             assert (name in lowered.as_text()) == (setup is both[0]), name
         answers.append(jax.device_get(lowered.compile()(state, batch)))
     assert_agree(*answers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "mesh",
+    [
+        "mesh.fsdp=2 mesh.tensor=2 mesh.stage=2 model.vocab_size=40",
+        "mesh.fsdp=2 mesh.context=4 model.experts=4 model.capacity_factor=0.8 model.ngrams=2 data.seq_len=24",
+    ],
+)
+def test_what_replaces_permutes_on_neuron_has_the_gradients_of_one_cpu(mesh):
+    """Lookups by device, the balanced order by gathering, and running sums by shifts."""
+    model = " ".join(["model.layers=2", *(word for word in mesh.split() if not word.startswith("mesh."))])
+    batch = make_batch(length=24 if "seq_len" in mesh else 12)
+    ours = answerer(f"{model} {mesh} kernels.attention=xla kernels.norm=xla kernels.loss=xla", "Trainium2")
+    assert_agree(ours(batch), answerer(model)(batch))
+
+
+@pytest.mark.slow
+def test_sampling_on_neurons_stages_gives_the_cpus_logits():
+    found = []
+    for setup in setups("mesh.stage=2 model.layers=4"):
+        state = maxtrn.init_state(setup.model, setup.optimizer, setup.layout, 3)
+        program = sampling_program(setup.model, (state.params, state.frozen), setup.compute, setup.layout, 8)
+        found.append(np.asarray(program.function(*program.arguments)[0]))
+    np.testing.assert_allclose(*found, atol=1e-5)
 
 
 @pytest.mark.core

@@ -10,6 +10,7 @@ from maxtrn.config.schema import Config
 from maxtrn.errors import InputError, counted
 from maxtrn.hardware import environment, runtime
 from maxtrn.hardware.chips import GIB, Machine
+from maxtrn.hardware.wiring import Wiring
 from maxtrn.planning.plan import Plan, with_vocabulary
 from maxtrn.training.setup import Setup, layout_on, wishes_of
 
@@ -40,23 +41,26 @@ def check_for(config: Config, machine: Machine, nodes: int, *, will_compile: boo
     if unsuited:
         report.note(unsuited)
     else:
-        plan = Plan.of(config, machine, nodes)
-        remedy = "`maxtrn plan --search` finds faster layouts."
-        report.note(*(Finding(warning, remedy, is_caution=True) for warning in plan.warnings()))
-        if not will_compile:
-            _check_memory(plan, report)
-    if problem := machine.tensor_problem(sizes["tensor"]):
-        report.note(Finding("Groups of cores that are not connected may crash.", problem))
+        _check_plan(Plan.of(config, machine, nodes), report, checks_memory=not will_compile)
     if config.kernels.interpret:
         report.note(Finding("kernels.interpret runs kernels on the CPU.", "Unset it for an accelerator."))
         config = config.replace("kernels", interpret=False)
     devices = runtime.virtual_devices(math.prod(sizes.values()))
-    check_program(Setup(config, layout_on(config, devices, sizes, runtime.StandIn(chip))), report)
+    check_program(Setup(config, layout_on(config, devices, sizes, runtime.StandIn(chip, machine))), report)
     return report
 
 
-def _check_memory(plan: Plan, report: Report) -> None:
-    need = f"{sum(plan.memory.values()) / GIB:,.1f} GiB of a device's {plan.usable_bytes / GIB:.1f}"
-    report.say("Machine", f"memory, by estimate: {need}")
-    if not plan.fits:
-        report.note(Finding(f"The step would need {need}.", "`maxtrn plan --search` finds a layout that fits."))
+def _check_plan(plan: Plan, report: Report, checks_memory: bool) -> None:
+    wiring, sizes = Wiring.of(plan.machine), plan.work.sizes
+    if problem := wiring.layout_problem(sizes):
+        report.note(Finding(problem, wiring.advice(plan.config, math.prod(sizes.values()))))
+    cautions = [(warning, "`maxtrn plan --search` finds faster layouts.") for warning in plan.warnings()]
+    cautions += filter(None, [plan.size_caution()])
+    report.note(*(Finding(what, remedy, is_caution=True) for what, remedy in cautions))
+    if plan.instructions:
+        report.say("Machine", f"instructions, by estimate: at least {plan.instructions:,} a core in one pass")
+    if checks_memory:
+        need = f"{sum(plan.memory.values()) / GIB:,.1f} GiB of a device's {plan.usable_bytes / GIB:.1f}"
+        report.say("Machine", f"memory, by estimate: {need}")
+        if not plan.fits:
+            report.note(Finding(f"The step would need {need}.", "`maxtrn plan --search` finds a layout that fits."))

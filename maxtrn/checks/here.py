@@ -27,7 +27,8 @@ from maxtrn.training.setup import Setup, layout_on, make_layout, wishes_of
 from maxtrn.training.state import TrainState, init_state, shardings_of
 from maxtrn.version import __version__
 
-NEWEST_NEURON_JAX = (0, 10, 0)  # As of Neuron 2.32. jax-neuronx's own version begins with the JAX that it is for.
+# As of Neuron 2.34. jax-neuronx's own version begins with the newest JAX that it is for.
+OLDEST_NEURON_JAX, NEWEST_NEURON_JAX = (0, 10, 0), (0, 11, 2)
 # Of a whole model's gradients. Rounding adds up over its layers, but a fault of the hardware's is far larger.
 _TOLERANCES = {"fp32": (2e-3, 5e-3), "bf16": (0.08, 0.2), "bf16_sr": (0.08, 0.2), "fp8": (0.3, 0.6)}
 
@@ -62,9 +63,10 @@ def neuron_findings(versions: dict[str, str]) -> list[Finding]:
         return tuple(int(part) for part in versions.get(name, "").split(".")[:3] if part.isdecimal())
 
     found, newest = [], release("jax-neuronx") or NEWEST_NEURON_JAX
-    if release("jax") > newest:
-        wanted = ".".join(map(str, newest))
-        found.append(Finding(f"JAX {versions['jax']} is newer than Neuron supports.", f"pip install jax=={wanted}"))
+    oldest = min(OLDEST_NEURON_JAX, newest)
+    if not oldest <= release("jax") <= newest:
+        side, wanted = "newer" if release("jax") > newest else "older", ".".join(map(str, newest))
+        found.append(Finding(f"JAX {versions['jax']} is {side} than Neuron supports.", f"pip install jax=={wanted}"))
     if os.environ.get("NEURON_RUN_TRIVIAL_COMPUTATION_ON_CPU") == "1":
         what = "NEURON_RUN_TRIVIAL_COMPUTATION_ON_CPU=1 moves every program with no collective to the CPU."
         found.append(Finding(what, "Unset it: weights are initialised on the host already."))

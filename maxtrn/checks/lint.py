@@ -3,20 +3,15 @@
 import linecache
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-import flax
 import jax
-import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from maxtrn.checks import rules
 from maxtrn.checks.report import Finding
 from maxtrn.config.layouts import Sizes
 from maxtrn.hardware.chips import Chip
-
-_LIBRARIES = tuple(f"{Path(str(module.__file__)).parent}/" for module in (jax, flax, optax))
 
 
 def lint(traced: Any, chip: Chip, sizes: Sizes) -> list[Finding]:
@@ -54,7 +49,7 @@ def _walk(jaxpr: Any, chip: Chip, sizes: Sizes, caller: str) -> Iterator[Finding
         for body in inner:
             # A library's jitted function is traced once, and so remembers only its first caller.
             is_library = equation.primitive.name in ("jit", "pjit") and any(
-                folder in (body.debug_info.func_src_info or "") for folder in _LIBRARIES
+                folder in (body.debug_info.func_src_info or "") for folder in rules.LIBRARIES
             )
             yield from _walk(body, chip, sizes, where if is_library else caller)
 
@@ -66,6 +61,6 @@ def _opened(value: Any) -> Any:
 def _source(equation: Any) -> str:
     traceback = equation.source_info.traceback
     for frame in traceback.frames if traceback else ():
-        if not frame.file_name.startswith(_LIBRARIES) and Path(frame.file_name).name != "contextlib.py":
+        if rules.is_own_code(frame.file_name):
             return f"{frame.file_name}:{frame.line_num}: {linecache.getline(frame.file_name, frame.line_num).strip()}"
     return ""

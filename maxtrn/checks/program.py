@@ -5,15 +5,19 @@ import dataclasses
 import numpy as np
 
 from maxtrn.checks.lint import lint
+from maxtrn.checks.partitioned import lint_partitioned, partition
 from maxtrn.checks.report import Finding, Report
 from maxtrn.errors import InputError
 from maxtrn.hardware import runtime
-from maxtrn.kernels.dispatch import Choice, recording_choices
+from maxtrn.kernels.dispatch import Choice, is_unsupported, recording_choices
 from maxtrn.logs import log
+from maxtrn.parallel.layout import Layout
 from maxtrn.registry import KERNELS
 from maxtrn.training.evaluation import make_eval_step
-from maxtrn.training.sampling import trace_sampling
+from maxtrn.training.host_accumulation import Program
+from maxtrn.training.sampling import sampling_program
 from maxtrn.training.setup import Setup, own_objective
+from maxtrn.training.step import programs_of
 
 
 def check_program(setup: Setup, report: Report) -> None:
@@ -23,10 +27,11 @@ def check_program(setup: Setup, report: Report) -> None:
     with recording_choices(trying_all=True) as choices:
         try:
             score = make_eval_step(setup.model, setup.objective, layout, setup.eval_compute)
-            steps = {
-                "train": setup.make_step([]).trace(state, batch, learning_rate=np.float32(0)),
-                "evaluation": score.trace(state.params, state.frozen, setup.abstract_inputs(evaluating=True)[1]),
-            }
+            programs = programs_of(setup.make_step([]), state, batch, learning_rate=np.float32(0))
+            rows = setup.abstract_inputs(evaluating=True)[1]
+            programs["evaluation step"] = Program(score, (state.params, state.frozen, rows), {})
+            for program in programs.values():
+                program.trace()
         except Exception as error:
             # A kernel that was asked for by name is used though it failed its trial, and may then raise anything.
             is_explained = any(
@@ -35,28 +40,37 @@ def check_program(setup: Setup, report: Report) -> None:
             )
             if not (is_explained or isinstance(error, InputError)):
                 raise
-            steps = {}
+            programs = {}
             report.note(Finding("The step cannot be built.", " ".join(str(error).split())[:600]))
-    report.has_train_step = bool(steps)
-    if steps and setup.config.train.sample_tokens and own_objective(setup.model, setup.config.model.labels) == "lm":
+    config = setup.config
+    report.has_train_step = bool(programs)
+    if programs and config.train.sample_tokens and own_objective(setup.model, config.model.labels) == "lm":
         # Its kernels are tried at their own shapes when it runs.
-        plain = dataclasses.replace(compute, kernels=compute.kernels.as_xla())
-        steps["sampling"] = trace_sampling(
-            setup.model, (state.params, state.frozen), plain, layout, setup.config.data.seq_len
-        )
+        plain, weights = dataclasses.replace(compute, kernels=compute.kernels.as_xla()), (state.params, state.frozen)
+        programs["sampling step"] = sampling_program(setup.model, weights, plain, layout, config.data.seq_len)
     layers = "scanned" if compute.scan_layers else "unrolled"
     report.say("Program", f"{compute.precision}, remat {compute.remat}, layers {layers}", f"mesh {layout.describe()}")
-    chip = runtime.chip_of(layout.device)
-    for name, traced in steps.items():
-        found = lint(traced, chip, layout.mesh.shape) if chip else []
-        if not chip:
-            traced.lower()
-        failed = sum(not finding.is_caution for finding in found)
-        faults = f"{failed} that Neuron cannot compile" if chip and chip.target else "cannot be lowered"
-        report.say("Program", f"{name} step: {faults if failed else 'lowered'}")
-        report.note(*found)
+    for name, program in programs.items():
+        _check_one(name, program, layout, report)
     for choice in sorted(choices.made.values(), key=lambda choice: choice.call.operation.name):
         _describe(choice, setup, report)
+
+
+def _check_one(name: str, program: Program, layout: Layout, report: Report) -> None:
+    chip, traced = runtime.chip_of(layout.device), program.trace()
+    found, done = lint(traced, chip, layout.mesh.shape) if chip else [], "lowered"
+    if not chip:
+        traced.lower()
+    # A mesh that cannot be routed is one finding already, which each of its collectives would repeat.
+    wiring = layout.wiring if layout.wiring and not layout.wiring.layout_problem(layout.mesh.shape) else None
+    is_for_trainiums = layout.stand_in and layout.device.platform == "neuron" and layout.mesh.size > 1
+    if wiring and is_for_trainiums and all(finding.is_caution for finding in found):
+        found += lint_partitioned(partition(program), wiring, layout.mesh.size)
+        done = "lowered and partitioned, and its collectives route"
+    failed = sum(not finding.is_caution for finding in found)
+    faults = f"{failed} that Neuron cannot run" if chip and chip.target else "cannot be lowered"
+    report.say("Program", f"{name}: {faults if failed else done}")
+    report.note(*found)
 
 
 def _describe(choice: Choice, setup: Setup, report: Report) -> None:
@@ -66,6 +80,9 @@ def _describe(choice: Choice, setup: Setup, report: Report) -> None:
     report.say("Kernels", f"{operation}: {choice.name}, {why}; for {choice.call}")
     if setup.layout.stand_in and KERNELS[operation].get(choice.name).needs_its_device:
         report.say("Kernels", f"  {choice.name} needs its device, and so is compared with xla only there")
+    if is_unsupported(choice.name, setup.layout.device):
+        what = f"kernels.{operation}={choice.name} is an NKI kernel, and AWS no longer supports NKI on trn1."
+        report.note(Finding(what, "Leave it at auto, which takes xla there.", is_caution=True))
     for name, verdict in choice.verdicts.items():
         how = "on this CPU, " * bool(setup.layout.stand_in) + (
             f"for {verdict.smaller}" if verdict.smaller else "at this size"

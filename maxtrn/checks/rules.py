@@ -1,14 +1,19 @@
 """What Neuron cannot compile, from AWS's list of known issues and its compiler's error codes (NCC_...)."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import flax
+import jax
 import jax.numpy as jnp
+import optax
 
 from maxtrn.checks.report import Finding
 from maxtrn.config.layouts import Sizes
 from maxtrn.hardware.chips import Chip
 
+LIBRARIES = tuple(f"{Path(str(module.__file__)).parent}/" for module in (jax, flax, optax))
 _ELSEWHERE = "Do it on the host, in a callback between steps, or express it with matrix products."
 _IN_FP32 = "Convert to float32 first, which is exact up to 2 ** 24."
 # By the names of JAX's primitives.
@@ -38,20 +43,29 @@ _ABSENT = {
         "Ragged operations are not among those that Neuron documents",
         "Give every group a fixed size, as maxtrn.layers.MixtureOfExperts does.",
     ),
+    "sort": ("Sorts are not supported (NCC_EVRF029)", "Use lax.top_k, or sort on the host between steps."),
     "pallas_call": ("Pallas kernels do not compile for Neuron", "Register an NKI kernel beside it."),
 }
 ABSENT = {name: Finding(f"{what}.", remedy) for names, (what, remedy) in _ABSENT.items() for name in names.split()}
+SORT = ABSENT["sort"]
+INTEGER_ALL_REDUCE = Finding("An all-reduce of integers is not supported (NCC_EVRF061).", _IN_FP32)
+INTEGER_REDUCE_SCATTER = Finding("A reduce-scatter of integers is not supported (NCC_EVRF063).", _IN_FP32)
 _INTEGER_SUMS = {
     "dot_general": "A matrix product of integers is not supported (NCC_EVRF035).",
-    "psum": "An all-reduce of integers is not supported (NCC_EVRF061).",
-    "psum_invariant": "An all-reduce of integers is not supported (NCC_EVRF061).",
-    "reduce_scatter": "A reduce-scatter of integers is not supported (NCC_EVRF063).",
+    **dict.fromkeys(("psum", "psum_invariant", "pmax", "pmin"), INTEGER_ALL_REDUCE.what),
+    "reduce_scatter": INTEGER_REDUCE_SCATTER.what,
     "top_k": "top_k of integers is not supported (NCC_EVRF013).",
     **dict.fromkeys(
         ("scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"),
         "A scatter that combines integers is not supported (NCC_EVRF016).",
     ),
 }
+_RUNNING, _WIDEST_WINDOW = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"), 1024
+
+
+def is_own_code(file: str) -> bool:
+    """Whether a finding may point at `file`: the user's or maxtrn's, and not a library's."""
+    return not file.startswith(LIBRARIES) and Path(file).name != "contextlib.py"
 
 
 def faults(equation: Any, chip: Chip, sizes: Sizes) -> Iterator[Finding]:
@@ -67,8 +81,6 @@ def faults(equation: Any, chip: Chip, sizes: Sizes) -> Iterator[Finding]:
         yield Finding(_INTEGER_SUMS[name], _IN_FP32)
     if name in ("reduce", "reduce_window") and len(kinds) > 2:
         yield Finding("A reduction of several arrays at once is not supported.", "Reduce each by itself.")
-    if name == "sort" and params["num_keys"] > 1:
-        yield Finding("A sort by several keys is not supported.", "Combine them into one key.")
     if name == "random_bits" and "fry" in str(first):
         yield Finding(
             "Threefry random numbers are not fully supported.", 'Use the key that the model is given, or impl="rbg".'
@@ -79,17 +91,14 @@ def faults(equation: Any, chip: Chip, sizes: Sizes) -> Iterator[Finding]:
         yield Finding("An arithmetic shift needs 32 bits (NCC_EVRF022).", "Convert to int32 first.")
     if _is_dilated(name, params):
         yield Finding("This dilation is not supported (NCC_EVRF010, 011, 017, 018).", "Pad or slice the input instead.")
-    if name == "sort" and not is_integer:
-        yield Finding(
-            "A sort of floats tests for equality, and AWS lists only <, <=, > and >=.",
-            "Use lax.top_k.",
-            is_caution=True,
-        )
-    if name == "reduce_sum" and is_integer and not equation.outvars[0].aval.shape and max(sizes.values()) > 1:
-        what = "If the array is sharded, this sum is an all-reduce of integers, which may be refused (NCC_EVRF061)."
-        yield Finding(what, _IN_FP32, is_caution=True)
     if name == "cumsum" and is_integer:
         yield Finding("A running sum of integers has given wrong values.", _IN_FP32, is_caution=True)
+    if name in _RUNNING and (width := equation.invars[0].aval.shape[params["axis"]]) > _WIDEST_WINDOW:
+        yield Finding(
+            f"This {name} becomes a window of {width:,} values at each of {width:,} places, which may be very slow.",
+            "Add copies shifted by 1, 2, 4 and so on, as maxtrn.kernels.experts.running_sum does.",
+            is_caution=True,
+        )
     if function == "take_along_axis" and sizes["tensor"] > 1:
         yield Finding(
             "take_along_axis has faulted at run time under tensor parallelism, on valid indices.",

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "config", metavar="CONFIG", nargs="?", help="a recipe or YAML; default: a tiny model on all devices"
     )
-    add_overrides(parser, "as in mesh.tensor=8")
+    add_overrides(parser, "as in mesh.tensor=4")
     parser.add_argument("--hardware", metavar="NAME", help=f"default: the devices here. {', '.join(MACHINES)}")
     parser.add_argument(
         "--nodes", metavar="N", type=at_least(1), help="with --hardware; default: a YAML's own count, else 1"
@@ -35,19 +35,17 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("--nodes needs --hardware. To check a real cluster, run this in each of its processes.")
     if arguments.compile and not arguments.hardware:
         raise InputError("--compile needs --hardware, as in --hardware h100. On a GPU, check compiles a step anyway.")
-    machine, nodes = (
-        arguments.hardware and as_configured(find_machine(arguments.hardware), os.environ),
-        read_nodes(arguments),
-    )
-    if machine and machine.devices * nodes > _MOST_DEVICES:
-        raise InputError(
-            f"That is {machine.devices * nodes:,} devices, and the limit is {_MOST_DEVICES:,}. Lower --nodes."
-        )
     if arguments.config and "=" in arguments.config and not Path(arguments.config).exists():
         arguments.config, arguments.overrides = None, [arguments.config, *arguments.overrides]
     fits_rows = not arguments.config and not any(text.startswith("data.batch_size=") for text in arguments.overrides)
     arguments.config = arguments.config or "configs/base.py"
     config = read_config(arguments)
+    machine, nodes = arguments.hardware and find_machine(arguments.hardware), read_nodes(arguments)
+    machine = machine and as_configured(machine, os.environ, config.mesh.neuron_cores)
+    if machine and machine.devices * nodes > _MOST_DEVICES:
+        raise InputError(
+            f"That is {machine.devices * nodes:,} devices, and the limit is {_MOST_DEVICES:,}. Lower --nodes."
+        )
     if not fits_rows:
         check_layout(config)
     from maxtrn.checks.elsewhere import check_for

@@ -1,14 +1,20 @@
 """`maxtrn migrate`."""
 
 import argparse
+from collections.abc import Iterator
 from pathlib import Path
 
 from maxtrn.cli.arguments import add_overrides, printable, write_new
 from maxtrn.config.checking import flatten, resolve
 from maxtrn.config.dialects import report
+from maxtrn.config.layouts import check_layout
 from maxtrn.config.loading import default_config, load_foreign
+from maxtrn.config.schema import Config
 from maxtrn.errors import InputError
 from maxtrn.files import to_json
+from maxtrn.hardware.chips import MACHINES
+from maxtrn.hardware.environment import as_configured
+from maxtrn.hardware.wiring import Wiring
 
 _MORE = """more options:
   --accept KEYS    go on without these unsupported keys, which have commas between them; or all
@@ -27,6 +33,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the account as one JSON object")
 
 
+def _routing_notes(config: Config, nodes: int) -> Iterator[str]:
+    """For each Trainium instance that the job suits but whose chips cannot route its mesh: a mesh that they can."""
+    for name in ("trn1.32xlarge", "trn2.48xlarge"):
+        try:
+            machine = as_configured(MACHINES[name], {}, config.mesh.neuron_cores)
+            sizes = check_layout(config, devices := machine.devices * nodes)
+        except InputError:
+            continue  # The job is not for this instance, and `plan` and `check` would say why.
+        wiring = Wiring.of(machine)
+        if problem := wiring.layout_problem(sizes):
+            yield f"{problem} {wiring.advice(config, devices)}"
+
+
 def run(arguments: argparse.Namespace) -> None:
     if arguments.config.endswith(".py"):
         raise InputError(f"{arguments.config} is Python. Give a YAML of NxD Training, NeMo or Primus.")
@@ -37,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
     changed = {key: value for key, value in settings.items() if value != defaults[key] or key in _ALWAYS_WRITTEN}
     # The recipe may be for another machine, so the weights that it starts from are not opened.
     config.model.init_from = None
-    resolve(config)
+    translation.notes.extend(_routing_notes(resolve(config), translation.nodes))
     if arguments.output:
         write_new(Path(arguments.output).expanduser(), report.recipe(translation, changed).encode())
     if arguments.json:

@@ -1,12 +1,14 @@
 """`maxtrn plan`."""
 
 import argparse
+import os
 
 from maxtrn.cli.arguments import add_config, at_least, read_config, read_nodes
 from maxtrn.config.layouts import check_layout
 from maxtrn.errors import InputError
 from maxtrn.files import to_json
 from maxtrn.hardware.chips import MACHINES, find_machine
+from maxtrn.hardware.environment import as_configured
 from maxtrn.logs import log
 
 _MOST_DEVICES, _MOST_COMPILED = 2**20, 4096
@@ -24,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config, machine = read_config(arguments), find_machine(arguments.hardware)
+    config = read_config(arguments)
+    machine = as_configured(find_machine(arguments.hardware), os.environ, config.mesh.neuron_cores)
     arguments.nodes = read_nodes(arguments)
     devices, most = machine.devices * arguments.nodes, _MOST_COMPILED if arguments.compile else _MOST_DEVICES
     if devices > most:

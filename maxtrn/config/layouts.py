@@ -1,8 +1,9 @@
 """Which meshes a config can run on, and the nearest one when its own cannot be."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from maxtrn.config.schema import Config, MeshConfig
 from maxtrn.errors import InputError
@@ -25,7 +26,7 @@ def replicas(sizes: Sizes) -> int:
     return sizes["data"] * sizes["fsdp"] * sizes["expert"]
 
 
-def _named(sizes: Sizes, axes: tuple[str, ...] = AXES) -> str:
+def named_sizes(sizes: Sizes, axes: tuple[str, ...] = AXES) -> str:
     return " x ".join(f"mesh.{axis}={sizes[axis]}" for axis in axes if sizes[axis] > 1) or "mesh.data=1"
 
 
@@ -35,7 +36,7 @@ def _miscount(mesh: MeshConfig, devices: int) -> str | None:
     if given == devices or not (is_exact or devices % given):
         return None
     takes = f"{'' if is_exact else 'a multiple of '}{given} device{'s' * (given > 1)}"
-    return f"The mesh ({_named(given_sizes(mesh))}) takes {takes}, and the device count is {devices}."
+    return f"The mesh ({named_sizes(given_sizes(mesh))}) takes {takes}, and the device count is {devices}."
 
 
 def mesh_sizes(mesh: MeshConfig, devices: int, width: int = 0) -> dict[str, int]:
@@ -68,7 +69,7 @@ def clashes(config: Config, sizes: Sizes) -> Iterator[str]:
         wholes.append((("context", "tensor"), "data.seq_len", data.seq_len))
     for axes, key, whole in wholes:
         if whole % math.prod(sizes[axis] for axis in axes):
-            yield f"{_named(sizes, axes)} does not divide {key}={whole}."
+            yield f"{named_sizes(sizes, axes)} does not divide {key}={whole}."
     if context > 1 and data.seq_len % (2 * context):
         yield f"mesh.context={context} cuts a row into {2 * context} pieces, which data.seq_len={data.seq_len} is not."
     if stage > 1 and stage * mesh.stage_repeats > shape["layers"]:
@@ -100,12 +101,16 @@ def no_layout(devices: int | None) -> str:
     return f"No layout of {devices} devices works. With data.batch_size a multiple of {devices}, mesh.data alone would."
 
 
-def _nearest(config: Config, devices: int | None) -> str:
-    """Overrides that give a mesh which works, and is as like the one asked for as can be."""
+class OtherLayout(NamedTuple):
+    overrides: str  # As on the command line.
+    sizes: dict[str, int]
+
+
+def nearest_layouts(config: Config, devices: int | None) -> list[OtherLayout]:
+    """Every mesh that `config` can run on, from the one most like its own. With no count, on any near its own."""
     mesh, asked = config.mesh, given_sizes(config.mesh)
     is_open = {"data": not mesh.data, "fsdp": mesh.fsdp < 0}
     extras = {"microbatches": None, "stage_repeats": 1}
-    # With the count unknown, any count near the mesh's own will do.
     least = math.prod(asked.values())
     counts = [devices] if devices else sorted({*divisors(least), *(2**n for n in range(least.bit_length() + 1))})
     candidates = []
@@ -113,20 +118,25 @@ def _nearest(config: Config, devices: int | None) -> str:
         for count in counts:
             for sizes in working_layouts(config.replace("mesh", **dropped), count):
                 steps = {axis: abs(math.log(sizes[axis] / asked[axis])) for axis in AXES if not is_open.get(axis)}
+                changes: dict[str, Any] = {axis: sizes[axis] for axis in steps if sizes[axis] != asked[axis]}
+                usual = mesh_sizes(dataclasses.replace(mesh, **changes), count, config.model.width or 0)
+                if usual != sizes:  # Left to itself, `fsdp=-1` would take another share.
+                    changes["fsdp"], steps["fsdp"] = sizes["fsdp"], abs(math.log(sizes["fsdp"] / usual["fsdp"]))
                 # Better to resize an axis in use than to bring in another kind of parallelism.
-                cost = (
-                    sum(step * (1 if asked[axis] > 1 or axis == "data" else 3) for axis, step in steps.items())
-                    + len(dropped) / 2
-                )
-                changes: dict[str, int | None] = {axis: sizes[axis] for axis in steps if sizes[axis] != asked[axis]}
-                # With nothing else to change, what failed was the share that `fsdp=-1` took.
-                changes = (changes | dropped) or {"fsdp": sizes["fsdp"]}
-                candidates.append((round(cost, 6), count, " ".join(f"mesh.{key}={to}" for key, to in changes.items())))
-    if not candidates:
+                in_use = {axis for axis in AXES if asked[axis] > 1 or axis == "data" or is_open.get(axis)}
+                cost = sum(step * (1 if axis in in_use else 3) for axis, step in steps.items()) + len(dropped) / 2
+                overrides = " ".join(f"mesh.{key}={to}" for key, to in (changes | dropped).items())
+                # Of two that are equally near, the smaller tensor group has less to send.
+                candidates.append(((round(cost, 6), count, sizes["tensor"], overrides), OtherLayout(overrides, sizes)))
+    return [layout for _, layout in sorted(candidates, key=lambda candidate: candidate[0])]
+
+
+def _nearest(config: Config, devices: int | None) -> str:
+    if not (layouts := nearest_layouts(config, devices)):
         return no_layout(devices)
-    _, count, overrides = min(candidates)
+    count = math.prod(layouts[0].sizes.values())
     where = f"on {count} device{'s' * (count > 1)}" + ("" if devices else ", or on more with mesh.data")
-    return f"The nearest layout that works {where}: {overrides}"
+    return f"The nearest layout that works {where}: {layouts[0].overrides}"
 
 
 def check_layout(config: Config, devices: int | None = None) -> dict[str, int]:

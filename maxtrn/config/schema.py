@@ -366,6 +366,12 @@ class MeshConfig:
         least=1,
         below=4097,
     )
+    neuron_cores: int | None = setting(
+        None,
+        "Physical cores in one Trainium device, which AWS calls LNC. Unset: NEURON_LOGICAL_NC_CONFIG, else the chip's.",
+        least=1,
+        below=3,
+    )
 
 
 @dataclass(frozen=True)

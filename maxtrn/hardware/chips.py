@@ -109,7 +109,8 @@ class Machine:
     network_gbits: float  # Of the whole node.
     usable_memory: float = 0.9  # The rest goes to the runtime, code and fragmentation.
     caveat: str = ""
-    tensor_sizes: tuple[int, ...] = ()  # Where not every group of devices is connected.
+    # The rows and columns of its chips, where each is linked only to its four neighbours. With None, any two are.
+    torus: tuple[int, int] | None = None
 
     @property
     def network_gbytes(self) -> float:
@@ -120,24 +121,18 @@ class Machine:
         """Of one device's memory."""
         return round(self.chip.memory_gib * GIB * self.usable_memory)
 
-    def tensor_problem(self, size: int) -> str | None:
-        """Why `mesh.tensor=size` cannot run here, if it cannot."""
-        if not self.tensor_sizes or size in self.tensor_sizes:
-            return None
-        sizes = ", ".join(map(str, self.tensor_sizes))
-        return f"{self.name} connects tensor groups of {sizes} only. Change mesh.tensor={size} to one of them."
-
 
 _EIGHT_GPUS = "A node is taken to be 8 GPUs, with a 400 Gb/s network card for each."
+_ULTRA_SERVER = "The links between an UltraServer's instances are left out."
 # NeuronLink's figure is for a whole chip in both directions, hence these shares of it.
 _MACHINES = (
     Machine("trn1.2xlarge", CHIPS["Trainium"], 2, 768 / 4, 12.5),
-    Machine("trn1.32xlarge", CHIPS["Trainium"], 32, 768 / 4, 800, tensor_sizes=(1, 2, 8, 32)),
-    Machine("trn1n.32xlarge", CHIPS["Trainium"], 32, 768 / 4, 1600, tensor_sizes=(1, 2, 8, 32)),
-    Machine("trn2.3xlarge", CHIPS["Trainium2"], 4, 1280 / 8, 200),
-    Machine("trn2.48xlarge", CHIPS["Trainium2"], 64, 1280 / 8, 3200),
-    Machine("trn2u.48xlarge", CHIPS["Trainium2"], 64, 1280 / 8, 3200, caveat="UltraServer links are left out."),
-    Machine("trn3", CHIPS["Trainium3"], 64, 2560 / 8, 3200, caveat="A node is taken to be 16 chips and 3,200 Gb/s."),
+    Machine("trn1.32xlarge", CHIPS["Trainium"], 32, 768 / 4, 800, torus=(4, 4)),
+    Machine("trn1n.32xlarge", CHIPS["Trainium"], 32, 768 / 4, 1600, torus=(4, 4)),
+    Machine("trn2.3xlarge", CHIPS["Trainium2"], 4, 1024 / 8, 200),
+    Machine("trn2.48xlarge", CHIPS["Trainium2"], 64, 1024 / 8, 3200, torus=(4, 4)),
+    Machine("trn2u.48xlarge", CHIPS["Trainium2"], 64, 1024 / 8, 3200, caveat=_ULTRA_SERVER, torus=(4, 4)),
+    Machine("trn3", CHIPS["Trainium3"], 64, 2048 / 8, 3200, caveat="A node is taken to be 16 chips and 3,200 Gb/s."),
     Machine("h100", CHIPS["H100"], 8, 450, 3200, caveat=_EIGHT_GPUS),
     Machine("p5.4xlarge", CHIPS["H100"], 1, 450, 100),
     Machine("h200", CHIPS["H200"], 8, 450, 3200, caveat=_EIGHT_GPUS),

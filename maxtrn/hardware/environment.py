@@ -13,38 +13,49 @@ from maxtrn.hardware.chips import CHIPS, MACHINES, Machine
 
 Variables = Mapping[str, str]
 _LNC = "NEURON_LOGICAL_NC_CONFIG"
+PROFILE_FOLDER = "NEURON_RT_INSPECT_OUTPUT_DIR"  # JAX's profiler must be given the same one.
 _EFA = {"FI_PROVIDER": "efa", "FI_EFA_USE_DEVICE_RDMA": "1", "FI_EFA_FORK_SAFE": "1"}
 _LEAST_EFA_GBITS = 800  # The one-chip instances have no EFA.
 
 
 class Wishes(NamedTuple):
-    """The settings that reach the runtime: `train.precision`, `run.seed`, `run.compile_cache` and `mesh.stage`."""
+    """The settings that reach an accelerator's runtime and compiler."""
 
-    precision: str = "auto"
-    seed: int = 0
-    compile_cache: bool = True
-    stages: int = 1
+    precision: str = "auto"  # train.precision
+    seed: int = 0  # run.seed
+    compile_cache: bool = True  # run.compile_cache
+    stages: int = 1  # mesh.stage
+    neuron_cores: int | None = None  # mesh.neuron_cores
+    profile_folder: str | None = None  # A local one, if train.profile_start is set.
 
 
-def local_machine(environ: Variables) -> Machine | None:
+def local_machine(environ: Variables, neuron_cores: int | None = None) -> Machine | None:
     """The Trainium instance that this is, if the table has it."""
     name = host.instance_type()
     machine = MACHINES.get("trn3" if name.startswith("trn3") else name)
-    return machine and as_configured(machine, environ)
+    return machine and as_configured(machine, environ, neuron_cores)
 
 
-def as_configured(machine: Machine, environ: Variables) -> Machine:
-    """`machine` under the user's logical-core setting, which decides how many devices its chips are."""
+def as_configured(machine: Machine, environ: Variables, neuron_cores: int | None = None) -> Machine:
+    """`machine` under the user's count of cores in a device, which decides how many devices its chips are.
+
+    That count may come from `mesh.neuron_cores`, the runtime's variable or the compiler's flag.
+    """
     chip, flags = machine.chip, environ.get("NEURON_CC_FLAGS", "")
     if not chip.target:
         return machine
     flag = re.search(r"(?<!\S)(?:--logical-nc-config|--?lnc)[= ]+(\S+)", flags)
-    cores = environ.get(_LNC) or (flag[1] if flag else str(chip.cores))
-    if flag and flag[1] != cores:
-        raise InputError(f"{_LNC}={cores} and {flag[0]} in NEURON_CC_FLAGS must agree. Remove one of them.")
-    allowed = ("1",) if chip.target == "trn1" else ("1", "2")
+    sources = {
+        f"mesh.neuron_cores={neuron_cores}": neuron_cores and str(neuron_cores),
+        f"{_LNC}={environ.get(_LNC)}": environ.get(_LNC),
+        f"{flag and flag[0]} in NEURON_CC_FLAGS": flag and flag[1],
+    }
+    given = {source: str(value) for source, value in sources.items() if value}
+    if len(set(given.values())) > 1:
+        raise InputError(f"{' and '.join(given)} must agree. Keep one of them.")
+    cores, allowed = next(iter(given.values()), str(chip.cores)), ("1",) if chip.target == "trn1" else ("1", "2")
     if cores not in allowed:
-        raise InputError(f"{_LNC} must be {' or '.join(allowed)} on {machine.name}, not {cores!r}.")
+        raise InputError(f"{next(iter(given))} cannot be: it must be {' or '.join(allowed)} on {machine.name}.")
     if int(cores) == chip.cores:
         return machine
     halves = {key: getattr(chip, key) / 2 for key in ("memory_gib", "bf16_tflops", "fp8_tflops", "fp32_tflops")}
@@ -92,6 +103,10 @@ def _neuron(machine: Machine | None, environ: Variables, wishes: Wishes) -> dict
     found["NEURON_RT_STOCHASTIC_ROUNDING_EN"] = str(int(wishes.precision == "bf16_sr"))
     if wishes.precision == "bf16_sr":
         found["NEURON_RT_STOCHASTIC_ROUNDING_SEED"] = str(wishes.seed)
+    if wishes.profile_folder:
+        if environ.get("NEURON_RT_INSPECT_ENABLE") == "1":
+            raise InputError("NEURON_RT_INSPECT_ENABLE=1 conflicts with train.profile_start. Unset one of them.")
+        found |= {"NEURON_RT_INSPECT_DEVICE_PROFILE": "1", PROFILE_FOLDER: wishes.profile_folder}
     return found | _neuron_processes(machine, environ)
 
 

@@ -5,6 +5,8 @@ import dataclasses
 import logging
 import os
 import re
+import shutil
+import sysconfig
 from typing import Any
 
 import jax
@@ -13,7 +15,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from maxtrn.errors import InputError
 from maxtrn.files import cache_home, make_folder
 from maxtrn.hardware import environment, host
-from maxtrn.hardware.chips import Chip, find_chip
+from maxtrn.hardware.chips import Chip, Machine, find_chip
 from maxtrn.hardware.environment import Wishes
 from maxtrn.logs import log
 
@@ -25,6 +27,7 @@ class StandIn:
     """A device that is not here. A layout that has one traces that device's program on virtual CPUs."""
 
     chip: Chip
+    machine: Machine | None = None  # That holds it, where the links between devices matter.
 
     @property
     def platform(self) -> str:
@@ -35,11 +38,18 @@ class StandIn:
         return self.chip.kind or self.chip.name
 
 
+def machine_of(device: Device) -> Machine | None:
+    """The machine of a stand-in or of a Trainium, if the table has it."""
+    if isinstance(device, StandIn):
+        return device.machine
+    return environment.local_machine(os.environ) if device.platform == "neuron" else None
+
+
 def chip_of(device: Device) -> Chip | None:
     if isinstance(device, StandIn):
         return device.chip
-    machine = environment.local_machine(os.environ) if device.platform == "neuron" else None
     # The kind that a Trainium3 reports is not documented, but its instance's name tells.
+    machine = machine_of(device)
     return machine.chip if machine else find_chip(device.device_kind)
 
 
@@ -70,8 +80,11 @@ def start(cpu_devices: int = 1, wishes: Wishes | None = None) -> list[Device]:
     if not (accelerator := host.installed_accelerator()) or _asked_for_cpu():
         host.keep_freed_memory()
     else:
-        machine = environment.local_machine(os.environ)
-        set_variables(environment.defaults(accelerator.vendor, machine, os.environ, wishes or Wishes()))
+        wishes = wishes or Wishes()
+        machine = environment.local_machine(os.environ, wishes.neuron_cores)
+        set_variables(environment.defaults(accelerator.vendor, machine, os.environ, wishes))
+        if accelerator.vendor == "neuron":
+            _put_own_programs_on_path()
     alone = not jax.distributed.is_initialized()
     with contextlib.suppress(RuntimeError):  # JAX is running already.
         jax.config.update("jax_num_cpu_devices", max(cpu_devices, _USER_CPU_DEVICES or (host.cores() if alone else 1)))
@@ -84,7 +97,19 @@ def start(cpu_devices: int = 1, wishes: Wishes | None = None) -> list[Device]:
             f"This host has {accelerator.name}, but JAX sees only the CPU. Install {accelerator.install}, and check "
             "that no *_VISIBLE_* variable hides them. To use the CPU on purpose, set JAX_PLATFORMS=cpu."
         )
+    if devices[0].platform == "neuron" and not shutil.which("neuronx-cc"):
+        raise InputError(
+            f"AWS's compiler neuronx-cc is neither in {sysconfig.get_path('scripts')} nor on PATH. "
+            "Install maxtrn[neuron], with AWS's Neuron package index."
+        )
     return devices
+
+
+def _put_own_programs_on_path() -> None:
+    """AWS's plugin starts its compiler by name, but make and the launchers call Python without activating it."""
+    folder, path = sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)
+    if folder not in path.split(os.pathsep):
+        os.environ["PATH"] = f"{folder}{os.pathsep}{path}"
 
 
 def set_variables(variables: environment.Variables) -> None:

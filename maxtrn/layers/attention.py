@@ -6,13 +6,13 @@ from typing import NamedTuple
 import jax
 from flax import nnx
 
-from maxtrn.kernels.attention import attention, cached_attention, thinned_attention
+from maxtrn.kernels.attention import attention, cached_attention, for_each_device, thinned_attention
 from maxtrn.kernels.remat import kept
 from maxtrn.layers.dropout import Dropout
 from maxtrn.layers.linear import Linear, project
 from maxtrn.layers.norm import RMSNorm
 from maxtrn.layers.rotary import Rotation
-from maxtrn.parallel.layout import constrain
+from maxtrn.parallel.layout import constrain, shards
 
 _GATE_INPUTS = 32  # The first channels of the stream, which are all that the gate of the added values sees.
 
@@ -77,11 +77,12 @@ class Attention(nnx.Module):
         `values` are `[batch, length, kv_heads x head_dim]`. A call that is not `windowed` sets the window aside.
         """
         x, window = constrain(x, "batch", "seq", "embed"), self.window if windowed else None
-        projected = project(x, self.query, self.key, self.value)
-        q, k, v = (constrain(y, "batch", "seq", "heads").reshape(*x.shape[:2], -1, self.head_dim) for y in projected)
+        q, k, v = map(self._by_head, project(x, self.query, self.key, self.value))
         if self.value_gate is not None and values is not None:
             gate = 2 * jax.nn.sigmoid(self.value_gate(x[..., :_GATE_INPUTS]))
-            v += gate[..., None] * constrain(values, "batch", "seq", "heads").reshape(v.shape)
+            v += gate[..., None] * self._by_head(values)
+        if cache is None:
+            k, v = for_each_device(k), for_each_device(v)
         if self.query_norm is not None and self.key_norm is not None:
             q, k = self.query_norm(q), self.key_norm(k)
         if rotation is not None:
@@ -97,3 +98,12 @@ class Attention(nnx.Module):
             mixed = thinned_attention(q, k, v, segments, key, self.dropout.rate, causal=self.causal, window=window)
         out = constrain(self.out(mixed.reshape(*x.shape[:2], -1)), "batch", "residual", "embed")
         return kept(out), cache
+
+    def _by_head(self, x: jax.Array) -> jax.Array:
+        """`[batch, length, heads x head_dim] -> [batch, length, heads, head_dim]`, with no head cut among devices."""
+        x = constrain(x, "batch", "seq", "heads")
+        if (x.shape[-1] // self.head_dim) % shards("heads") == 0:
+            return x.reshape(*x.shape[:2], -1, self.head_dim)
+        # RoPE pairs a head's two halves, and XLA would bring them together by permutes, which Neuron cannot route.
+        whole = constrain(x, "batch", "seq", None).reshape(*x.shape[:2], -1, self.head_dim)
+        return constrain(whole, "batch", "seq", None, None)

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from maxtrn.parallel.layout import shared_key
+
 
 class Dropout(nnx.Module):
     """Zeroes the share `rate` of its input in training, and scales up the rest. At 0 it holds no random state."""
@@ -22,4 +24,4 @@ class Dropout(nnx.Module):
 
 
 def dropped(x: jax.Array, rate: float, key: jax.Array) -> jax.Array:
-    return jnp.where(jax.random.bernoulli(key, rate, x.shape), 0, x / (1 - rate))
+    return jnp.where(jax.random.bernoulli(shared_key(key), rate, x.shape), 0, x / (1 - rate))

@@ -10,7 +10,7 @@ from maxtrn.kernels import compute
 from maxtrn.kernels.loss import capped, cross_entropy, summed_cross_entropy
 from maxtrn.kernels.matmul import gathered_as, matmuls, product
 from maxtrn.layers.dropout import dropped
-from maxtrn.parallel.layout import Axes, active_layout, constrain, gathered
+from maxtrn.parallel.layout import Axes, active_layout, constrain, dividing, gathered, mesh_axes, per_device
 
 
 def parameter(value: jax.Array, axes: Axes) -> nnx.Param:
@@ -80,7 +80,11 @@ class Embedding(nnx.Module):
         table = gathered_as(self.table[...], ("vocab", "embed"), compute.activation_dtype())
         tokens = constrain(tokens, "batch", "seq")
         if compute.current().kernels.one_hot_embedding:
-            rows = product("blv,vd->bld", tokens[..., None] == jnp.arange(len(table)), table)
+            one_hot = (tokens[..., None] == jnp.arange(len(table))).astype(compute.operand_dtype())
+            # Neuron's compiler turns a product with one-hot rows back into a gather, if it can see that they are.
+            rows = product("blv,vd->bld", jax.lax.optimization_barrier(one_hot), table)
+        elif compute.device().platform == "neuron" and "layers" not in axes_of(self.table):
+            rows = _rows_by_device(table, tokens)
         else:
             rows = table[tokens]
         found = constrain(rows.astype(compute.activation_dtype()), "batch", "seq", "embed")
@@ -110,4 +114,24 @@ class Embedding(nnx.Module):
         more = math.gcd(table.shape[1], layout.mesh.size if layout else 1)
         first = jnp.arange(more) == 0
         hidden = jnp.concatenate([hidden, jnp.broadcast_to(first, (*hidden.shape[:-1], more))], axis=-1)
-        return hidden, jnp.concatenate([table, bias[:, None] * first], axis=1)
+        table = jnp.concatenate([table, bias[:, None] * first], axis=1)
+        # The gradient is split where the two were joined, so that axis must not be cut among devices.
+        return hidden, constrain(table, *dividing(table, ("vocab", None)))
+
+
+def _rows_by_device(table: jax.Array, tokens: jax.Array) -> jax.Array:
+    """`table[tokens]`, with each device looking in its own part of the vocabulary and the results added.
+
+    Left to itself XLA moves the gradient's rows by permutes, which Neuron cannot route.
+    """
+    vocabulary = dividing(table, ("vocab", None))[0]
+
+    def look_up(part: jax.Array, tokens: jax.Array) -> jax.Array:
+        axes = mesh_axes("vocab") if vocabulary else ()
+        places = tokens - (jax.lax.axis_index(axes) * len(part) if axes else 0)
+        is_here = (places >= 0) & (places < len(part))
+        rows = jnp.where(is_here[..., None], part[jnp.where(is_here, places, 0)], 0)
+        return rows.astype(compute.activation_dtype())[None]
+
+    parts = per_device(look_up, ((vocabulary, None), ("batch", "seq")), (vocabulary, "batch", "seq", None))
+    return parts(table, tokens).sum(0, dtype=compute.activation_dtype())

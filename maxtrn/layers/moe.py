@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from maxtrn.kernels import mlp
-from maxtrn.kernels.experts import apply_experts
+from maxtrn.kernels.experts import apply_experts, running_sum
 from maxtrn.layers.linear import parameter
 from maxtrn.parallel.layout import constrain, gathered, per_device
 from maxtrn.parallel.ordering import balance, is_balanced, unbalance
@@ -105,5 +105,5 @@ class MixtureOfExperts(nnx.Module):
 def _running_count(wanted: jax.Array) -> jax.Array:
     """Along each whole row in its own order, however it is spread among devices."""
     whole = constrain(unbalance(wanted, None) if is_balanced() else wanted, "batch", None, None)
-    counts = constrain(whole.cumsum(1), "batch", None, None)
+    counts = constrain(running_sum(whole, 1), "batch", None, None)
     return balance(counts, None) if is_balanced() else counts

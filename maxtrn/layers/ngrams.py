@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from maxtrn.layers.linear import Embedding, Linear
+from maxtrn.parallel.layout import constrain
 
 # A prime, and small: the hashes of a table of up to 2 ** 15 rows stay below 2 ** 24, and any stay within 32 bits.
 _MULTIPLIER = 389
@@ -34,7 +35,8 @@ class NGrams(nnx.Module):
         for back in range(1, len(self.tables) + 1):
             earlier = jnp.pad(earlier, ((0, 0), (1, 0)))[:, :-1]
             found.append((found[-1] * self.multiplier + jnp.where(positions >= back, earlier, 0)) % self.rows)
-        return found[1:]
+        # Each token looks back, so the row is cut among devices only after this.
+        return [constrain(rows, "batch", None) for rows in found[1:]]
 
     def __call__(self, hashes: list[jax.Array]) -> jax.Array:
         """What to add to the embeddings, `[batch, length, width]`."""

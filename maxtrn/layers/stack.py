@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from maxtrn.errors import InputError
@@ -112,8 +113,7 @@ def _run(layer: Layer, x: jax.Array, stacked: Any, kinds: Kinds, *, picks_weight
     leaves, structure = jax.tree.flatten(stacked)
     if not settings.scan_layers:
         groups = [(function, 1) for function, size in groups for _ in range(size)]
-    # Split once: indexing layer by layer would pad each gradient to the whole stack's size.
-    parts = [jax.lax.split(leaf, [size for _, size in groups]) if len(groups) > 1 else [leaf] for leaf in leaves]
+    parts = [_split(leaf, [size for _, size in groups]) for leaf in leaves]
     owns = [jax.tree.unflatten(structure, [part[index] for part in parts]) for index in range(len(groups))]
     outputs = []
     for index, (function, size) in enumerate(groups):
@@ -129,3 +129,22 @@ def _run(layer: Layer, x: jax.Array, stacked: Any, kinds: Kinds, *, picks_weight
             output = jax.tree.map(lambda leaf: leaf[None], output)
         outputs.append(output)
     return x, jax.tree.map(lambda *pieces: jnp.concatenate(pieces), *outputs)
+
+
+def _split(stacked: jax.Array, sizes: list[int]) -> Sequence[jax.Array]:
+    """`stacked` `[layers, ...]` in groups of layers."""
+    if len(sizes) == 1:
+        return [stacked]
+    layout = active_layout.value
+    stages = layout.size(["stage"]) if layout and layout.any_rows and layout.device.platform == "neuron" else 1
+    if stages == 1 or len(stacked) % stages or max(sizes) > 1 or not jnp.issubdtype(stacked.dtype, jnp.floating):
+        # Split once: indexing layer by layer would pad each gradient to the whole stack's size.
+        return jax.lax.split(stacked, sizes)
+    # With no pipeline, every stage runs every layer. XLA would fetch one by permutes, which Neuron cannot route, so
+    # its owner adds it to the others' zeros.
+    by_stage = stacked.reshape(stages, -1, *stacked.shape[1:])
+    stage_of = jnp.arange(stages).reshape(-1, *[1] * (stacked.ndim - 1))
+    return [
+        jnp.where(stage_of == stage, by_stage[:, place], 0).sum(0, keepdims=True, dtype=stacked.dtype)
+        for stage, place in np.ndindex(by_stage.shape[:2])
+    ]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from maxtrn.config.schema import OptimizerConfig
@@ -66,15 +67,23 @@ def muon(config: OptimizerConfig, learning_rate: Any, params: Parameters) -> opt
     The orthogonalised update is scaled to AdamW's usual size, so that one rate suits both.
     """
 
+    beta = config.momentum
+
     def orthogonalise(updates: Any, _: Any) -> Any:
         own = orthogonalised({name: update for name, update in updates.items() if rules[name] == "muon"}, params)
         return updates | {name: update * 0.2 * max(update.shape[-2:]) ** 0.5 for name, update in own.items()}
 
-    # With no turns of its own, optax gives the momentum divided by each matrix's norm.
-    last_two = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
-    momentum = optax.contrib.scale_by_muon(
-        ns_steps=0, beta=config.momentum, weight_dimension_numbers=lambda tree: jax.tree.map(lambda _: last_two, tree)
-    )
+    def normalised_momentum(grads: Any, state: Any, _: Any = None) -> Any:
+        """Nesterov's, with each matrix divided by its norm."""
+        count, mean = state.count + 1, optax.tree.update_moment(grads, state.mu, beta, 1)
+        ahead = optax.tree.update_moment(
+            optax.tree.bias_correction(grads, beta, count), optax.tree.bias_correction(mean, beta, count + 1), beta, 1
+        )
+        units = jax.tree.map(lambda x: x / (jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) + 1e-8), ahead)
+        return units, state._replace(count=count, mu=mean)
+
+    # The state is optax's. Its update would merge the axes of layers and experts, and so move experts among devices.
+    momentum = optax.GradientTransformation(optax.contrib.scale_by_muon().init, normalised_momentum)
     rules = {name: "muon" if group_of(name, info) == "matrix" else "adam" for name, info in params.items()}
     adam = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
     hidden = optax.chain(momentum, optax.stateless(orthogonalise))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 AXIS = "context"
 
@@ -22,6 +23,7 @@ class Plan(NamedTuple):
     own: Any  # For this device's own keys.
     others: Any = None
     method: str | None = None  # `ring` or `all_gather`; None where one device has the whole row.
+    ring: tuple[int, ...] = ()  # The devices, in the order in which they pass keys on.
 
 
 class Known(NamedTuple):
@@ -57,12 +59,12 @@ def _pick(condition: jax.Array, yes: Any, no: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
 
 
-def _pass_on(tree: Any, count: int) -> Any:
-    return jax.lax.ppermute(tree, AXIS, [(device, (device + 1) % count) for device in range(count)])
+def _pass_on(tree: Any, ring: tuple[int, ...]) -> Any:
+    return jax.lax.ppermute(tree, AXIS, list(zip(ring, (*ring[1:], ring[0]), strict=True)))
 
 
 def _visit_others(
-    method: str, keys: Any, visit: Callable[[Any, Any, jax.Array], tuple[Any, Any]], state: Any
+    plan: Plan, keys: Any, visit: Callable[[Any, Any, jax.Array], tuple[Any, Any]], state: Any
 ) -> tuple[Any, Any]:
     """Run `state, d_keys = visit(state, their_keys, their_index)` for each other device's `keys`.
 
@@ -70,7 +72,7 @@ def _visit_others(
     """
     count, own = jax.lax.axis_size(AXIS), jax.lax.axis_index(AXIS)
     distances = jnp.arange(1, count)
-    if method == "all_gather":
+    if plan.method == "all_gather":
         everyone = jax.lax.all_gather(keys, AXIS)
 
         def take(state: Any, distance: jax.Array) -> Any:
@@ -84,12 +86,14 @@ def _visit_others(
         state, found = jax.lax.scan(take, state, distances)
         return state, jax.tree.map(send_home, found)
 
+    own_place = jnp.asarray(np.argsort(plan.ring))[own]
+
     def hop(carry: Any, distance: jax.Array) -> Any:
         state, keys, sums = carry
-        keys = _pass_on(keys, count)
-        state, found = visit(state, keys, (own - distance) % count)
+        keys = _pass_on(keys, plan.ring)
+        state, found = visit(state, keys, jnp.asarray(plan.ring)[(own_place - distance) % count])
         # The sums follow their keys round the ring, and the last hop brings them home.
-        return (state, keys, _pass_on(jax.tree.map(jnp.add, sums, found), count)), None
+        return (state, keys, _pass_on(jax.tree.map(jnp.add, sums, found), plan.ring)), None
 
     sums = jax.tree.map(jnp.zeros_like, jax.eval_shape(visit, state, keys, own)[1])
     state, _, sums = jax.lax.scan(hop, (state, keys, sums), distances)[0]
@@ -143,7 +147,7 @@ def attend(plan: Plan, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.A
         merged = merge(_pick(earlier, early, late), for_either)
         return _joined(_pick(earlier, merged, early), _pick(earlier, late, merged)), None
 
-    return _visit_others(plan.method, (k, v, segments), visit, own)[0]
+    return _visit_others(plan, (k, v, segments), visit, own)[0]
 
 
 def attend_backward(plan: Plan, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, known: Known) -> Any:
@@ -168,5 +172,5 @@ def attend_backward(plan: Plan, q: jax.Array, k: jax.Array, v: jax.Array, segmen
         d_keys = _joined(jax.tree.map(jnp.add, d_early, d_first), d_second)
         return dq + _joined(dq_first, dq_second + dq_late), d_keys
 
-    dq, d_others = _visit_others(plan.method, (k, v, segments), visit, dq)
+    dq, d_others = _visit_others(plan, (k, v, segments), visit, dq)
     return dq, *jax.tree.map(jnp.add, d_own, d_others)

@@ -1,6 +1,7 @@
 """Logical axes, and the one table that places them on the mesh."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +15,8 @@ from maxtrn.config.layouts import AXES, mesh_sizes
 from maxtrn.config.schema import MeshConfig
 from maxtrn.errors import InputError, suggest
 from maxtrn.hardware.runtime import StandIn
-from maxtrn.parallel.mesh import find_devices, make_mesh
+from maxtrn.hardware.wiring import Wiring
+from maxtrn.parallel.mesh import find_devices, make_mesh, wiring_of
 
 Axes = Sequence[str | None]
 Rules = Mapping[str, tuple[str, ...]]
@@ -47,6 +49,7 @@ class Layout:
     any_rows: bool = False  # For inputs of any shape: only what is inside a layer is cut, and there is no pipeline.
     stand_in: StandIn | None = None  # The device that the mesh's virtual ones stand for.
     tied_table: bool = False  # The model's embedding is also its output head.
+    wiring: Wiring | None = None  # Of Trainiums, where not every device is linked to every other.
 
     @classmethod
     def create(cls, *, batch_size: int | None = None, **mesh: Any) -> "Layout":
@@ -56,7 +59,10 @@ class Layout:
         """
         options = check_section("mesh", mesh)
         devices = find_devices(options, lambda replicas: (batch_size or 0) % replicas == 0)
-        return cls(make_mesh(devices, mesh_sizes(options, len(devices))), options)
+        sizes, wiring = mesh_sizes(options, len(devices)), wiring_of(devices)
+        if wiring and (problem := wiring.layout_problem(sizes)):
+            raise InputError(f"{problem} {wiring.rule}")
+        return cls(make_mesh(devices, sizes), options, wiring=wiring)
 
     @classmethod
     def alone(cls, device: Any, stand_in: StandIn | None = None) -> "Layout":
@@ -73,6 +79,12 @@ class Layout:
     def cuts_vocabulary(self) -> bool:
         """On Neuron, a tied table that is cut by vocabulary has given the right loss and a wrong gradient."""
         return not (self.tied_table and self.device.platform == "neuron")
+
+    @functools.cached_property
+    def context_ring(self) -> tuple[int, ...]:
+        """The places along `context`, in the order in which its ring passes keys on."""
+        sizes = self.mesh.shape
+        return tuple(self.wiring.context_ring(sizes) if self.wiring else range(sizes["context"]))
 
     @property
     def replicated(self) -> NamedSharding:
@@ -240,6 +252,30 @@ def stored(weight: jax.Array, axes: Axes) -> jax.Array:
     if not (layout := _sharded_layout()):
         return weight
     return jax.lax.with_sharding_constraint(weight, layout.parameter_sharding("a parameter", weight.shape, axes))
+
+
+def stored_gradient(gradient: jax.Array, axes: Axes) -> jax.Array:
+    """`stored`, for a gradient that has just been summed over the tokens."""
+    layout = _sharded_layout()
+    if layout and layout.device.platform == "neuron":
+        # Else XLA may share the sum out along idle axes of the mesh, and bring the parts back by permutes.
+        in_use = layout.sharding(layout.place_in_use(gradient.shape, axes))
+        gradient = jax.lax.with_sharding_constraint(gradient, in_use)
+    return stored(gradient, axes)
+
+
+def shared_key(key: jax.Array) -> jax.Array:
+    """`key`, and on Neuron every device then also has those of the other replicas and stages.
+
+    Under their `vmap`, Neuron's kind of key draws for all from the first one. XLA would send that round by an
+    all-reduce of integers, which Neuron lacks.
+    """
+    layout = _sharded_layout()
+    if not layout or layout.device.platform != "neuron":
+        return key
+    everywhere = jax.custom_batching.custom_vmap(lambda keys: jax.lax.with_sharding_constraint(keys, layout.replicated))
+    everywhere.def_vmap(lambda size, is_batched, keys: (everywhere(keys), True))
+    return everywhere(key)
 
 
 def gathered(weight: jax.Array, axes: Axes) -> jax.Array:

@@ -1,7 +1,6 @@
 """The six-axis device mesh."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 
 import jax
@@ -11,9 +10,10 @@ from jax.sharding import AxisType, Mesh
 from maxtrn.config.layouts import Sizes, given_sizes, replicas
 from maxtrn.config.schema import MeshConfig
 from maxtrn.errors import InputError
-from maxtrn.hardware import environment, processes, runtime
+from maxtrn.hardware import processes, runtime
 from maxtrn.hardware.environment import Wishes
 from maxtrn.hardware.runtime import Device
+from maxtrn.hardware.wiring import Wiring
 from maxtrn.logs import log
 
 
@@ -28,7 +28,7 @@ def find_devices(
     count, sizes = processes.join(), given_sizes(config)
     least = math.prod(sizes.values())
     each = config.cpu_devices or math.lcm(least, count) // count
-    devices = runtime.start(each, wishes)
+    devices = runtime.start(each, wishes or Wishes(stages=config.stage, neuron_cores=config.neuron_cores))
     if devices[0].platform != "cpu":
         return devices
     # Several processes may share the cores, and must all choose alike.
@@ -61,10 +61,13 @@ def arrange(devices: Sequence[Device], sizes: Sizes, hosts: Sequence[int]) -> np
     return np.array(ordered, object).reshape(tuple(sizes.values()))
 
 
+def wiring_of(devices: Sequence[Device]) -> Wiring | None:
+    """How `devices` are linked, if they are Trainiums in a machine that the table has."""
+    machine = runtime.machine_of(devices[0])
+    return Wiring(machine, len(devices) // len(set(processes.hosts()))) if machine else None
+
+
 def make_mesh(devices: Sequence[Device], sizes: Sizes) -> Mesh:
-    machine = environment.local_machine(os.environ) if devices[0].platform == "neuron" else None
-    if problem := machine and machine.tensor_problem(sizes["tensor"]):
-        raise InputError(problem)
     # GPUs that are only compiled for have processes that do not exist, one to a host.
     process_count = 1 + max(device.process_index for device in devices)
     hosts = processes.hosts() if process_count <= jax.process_count() else range(process_count)

@@ -22,8 +22,8 @@ class Collective:
     times: int  # In a step: the product of the trip counts of the loops around it.
 
 
-def _groups(attributes: str, devices: int) -> np.ndarray:
-    """`[groups, size]` device numbers, from any of XLA's three spellings."""
+def device_groups(attributes: str, devices: int) -> np.ndarray:
+    """`[groups, size]` device numbers, from any of XLA's three spellings. A permute's are (source, target)."""
     if found := re.search(r"(?:replica_groups|source_target_pairs)=\{(\{.*?\})\}", attributes):
         return np.array([numbers(group) for group in found[1].split("},")])
     if found := re.search(r"replica_groups=\[([\d,]+)\]<=\[([\d,]+)\](?:T\(([\d,]+)\))?", attributes):
@@ -84,7 +84,7 @@ def describe(program: Program, instruction: Instruction, sizes: Sizes, times: in
 
 def _group(instruction: Instruction, sizes: Sizes) -> tuple[tuple[str, ...], int]:
     """The mesh axes that each group of a collective's devices spans, and how many devices are in one."""
-    groups = _groups(instruction.attributes, math.prod(sizes.values()))
+    groups = device_groups(instruction.attributes, math.prod(sizes.values()))
     places = np.unravel_index(groups, tuple(sizes.values()))
     axes = tuple(axis for axis, place in zip(sizes, places, strict=True) if (place != place[:, :1]).any())
     return axes, groups.shape[1]

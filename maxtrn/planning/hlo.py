@@ -11,6 +11,8 @@ from typing import NamedTuple
 _COMPUTATION = re.compile(r"(ENTRY )?%(\S+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%(\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)(?:, (.*))?$")
 _ARRAY = re.compile(r"\b(pred|[a-z]+\d+\w*)\[([\d,]*)\]")
+_TABLES = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
+_TABLE_ROW = re.compile(r"(\d+) (.*)")
 # These read all of their operand only if all of their own result is read.
 _TRANSPARENT = ("bitcast", "reshape", "transpose", "copy", "convert")
 _SLICES = ("slice", "dynamic-slice", "gather")
@@ -82,9 +84,14 @@ class Program:
         self.roots: dict[str, Instruction] = {}  # The result of each computation.
         self.instructions: dict[str, Instruction] = {}
         self.users: dict[str, list[Instruction]] = defaultdict(list)
-        self.entry = computation = ""
+        self._tables: dict[str, dict[int, str]] = defaultdict(dict)  # Of the Python frames that made the program.
+        self.entry = computation = table = ""
         for line in text.splitlines():
-            if header := _COMPUTATION.match(line):
+            if line in _TABLES:
+                table = line
+            elif row := _TABLE_ROW.match(line):
+                self._tables[table][int(row[1])] = row[2]
+            elif header := _COMPUTATION.match(line):
                 computation = header[2]
                 self.computations[computation] = []
                 if header[1]:
@@ -101,6 +108,15 @@ class Program:
 
     def operands(self, instruction: Instruction) -> list[Instruction]:
         return [self.instructions[name] for name in instruction.operand_names]
+
+    def frames(self, instruction: Instruction) -> Iterator[tuple[str, int]]:
+        """The file and line of each Python call that led to `instruction`, from the innermost."""
+        frame = int(instruction.attribute(r"stack_frame_id=(\d+)") or 0)
+        while frame in self._tables["StackFrames"]:
+            location, parent = numbers(self._tables["StackFrames"][frame])
+            file, _, line, *_ = numbers(self._tables["FileLocations"][location])
+            yield self._tables["FileNames"][file].strip('"'), line
+            frame = parent - 1  # XLA prints a parent's number one too high.
 
     def walk(self, computation: str, times: int = 1) -> Iterator[tuple[Instruction, int]]:
         """Each instruction that runs, with how often. A loop whose trip count is not known counts once."""

@@ -13,8 +13,10 @@ from maxtrn.data.tokenizer import ByteTokenizer
 from maxtrn.data.tokenizer_files import read_tokenizer
 from maxtrn.errors import InputError
 from maxtrn.hardware.chips import Machine
+from maxtrn.hardware.wiring import Wiring
 from maxtrn.planning import timing
 from maxtrn.planning.gpu_estimates import uses_flash_attention
+from maxtrn.planning.instructions import HIGHEST_LIMIT, instructions_per_core, size_caution
 from maxtrn.planning.memory import memory_by_kind
 from maxtrn.planning.traffic import traffic_by_axis
 from maxtrn.planning.workload import Subject, Workload
@@ -49,6 +51,7 @@ class Plan:
         self.traffic = traffic_by_axis(self.work)
         self.seconds = timing.seconds_by_kind(self.work, self.traffic, machine)
         self.step_seconds = timing.step_seconds(self.seconds)
+        self.instructions = instructions_per_core(self.work) if machine.chip.target else None
         self.usable_bytes = machine.usable_bytes
         self.fits = sum(self.memory.values()) <= self.usable_bytes
 
@@ -74,21 +77,32 @@ class Plan:
 
     def attention(self) -> str:
         """Which kind the time and the memory are for: `flash`, a kernel, or `tiled`, XLA's much slower form."""
-        return "tiled" if self.work.platform == "gpu" and not uses_flash_attention(self.work) else "flash"
+        is_tiled_on_gpu = self.work.platform == "gpu" and not uses_flash_attention(self.work)
+        return "tiled" if is_tiled_on_gpu or self.machine.chip.target == "trn1" else "flash"
 
     def warnings(self) -> list[str]:
+        """Of the axes that would be slow."""
         sizes, machine = self.work.sizes, self.machine
-        found = [
+        return [
             f"mesh.{axis}={sizes[axis]} reaches across nodes, so each layer waits for the network."
             for axis in ("tensor", "context", "expert")
             if timing.within_node(axis, sizes, machine) < sizes[axis]
         ]
-        return [*found, *filter(None, [machine.tensor_problem(sizes["tensor"])])]
+
+    def size_caution(self) -> tuple[str, str] | None:
+        """On a Trainium, if the program is near the compiler's limit or past it: that, and what would help."""
+        return size_caution(self.work) if self.instructions else None
+
+    def routing_problem(self) -> str | None:
+        """Why the machine's chips cannot run this mesh, with the nearest that they can."""
+        wiring = Wiring.of(self.machine)
+        problem = wiring.layout_problem(self.work.sizes)
+        return problem and f"{problem} {wiring.advice(self.config, self.machine.devices * self.nodes)}"
 
     def to_dict(self) -> dict[str, Any]:
         work, data = self.work, self.config.data
         tokens, devices = data.batch_size * data.seq_len, math.prod(work.sizes.values())
-        flops = work.subject.flops_per_token
+        flops, routing_problem = work.subject.flops_per_token, self.routing_problem()
         return {
             "hardware": self.machine.name,
             "nodes": self.nodes,
@@ -106,6 +120,9 @@ class Plan:
             "bytes_per_device": sum(self.memory.values()),
             "usable_bytes_per_device": self.usable_bytes,
             "fits": self.fits,
+            "routes": not routing_problem,
+            "instructions": self.instructions,
+            "size_caution": " ".join(self.size_caution() or ()) or None,
             "memory": self.memory,
             "traffic": self.traffic,
             "bubble": work.schedule.bubble,
@@ -113,7 +130,7 @@ class Plan:
             "step_seconds": self.step_seconds,
             "tokens_per_second": tokens / self.step_seconds,
             "mfu": flops * tokens / self.step_seconds / (devices * self.machine.chip.bf16_tflops * 1e12),
-            "warnings": self.warnings(),
+            "warnings": [*filter(None, [routing_problem]), *self.warnings()],
             "assumptions": timing.assumptions(self.machine),
         }
 
@@ -138,16 +155,19 @@ def search(config: Config, machine: Machine, nodes: int) -> list[Plan]:
 
 
 def _rank(plan: Plan) -> tuple[float, ...]:
-    """Of two plans equally fast, the one with larger micro-batches uses the chip better."""
-    size = sum(plan.memory.values())
-    return (0, round(plan.step_seconds, 9), -plan.work.split.rows, size) if plan.fits else (1, size)
+    """Of two plans equally fast, the one with larger micro-batches uses the chip better.
+
+    Those that a Trainium's compiler is least likely to take come last.
+    """
+    size, is_too_long = sum(plan.memory.values()), (plan.instructions or 0) > HIGHEST_LIMIT
+    return (0, is_too_long, round(plan.step_seconds, 9), -plan.work.split.rows, size) if plan.fits else (1, size)
 
 
 def _meshes(config: Config, machine: Machine, nodes: int) -> Iterator[tuple[Sizes, Config]]:
     def sensible(sizes: Sizes) -> bool:
         short = sizes["context"] > 1 and config.data.seq_len // sizes["context"] < _LEAST_CONTEXT_TOKENS
-        connected = sizes["tensor"] in (machine.tensor_sizes or divisors(machine.devices))
-        return connected and not short and (sizes["expert"] == 1 or bool(config.model.experts))
+        is_useful = not short and (sizes["expert"] == 1 or bool(config.model.experts))
+        return is_useful and machine.devices % sizes["tensor"] == 0 and not Wiring.of(machine).layout_problem(sizes)
 
     for sizes, repeats in itertools.product(
         filter(sensible, working_layouts(config, machine.devices * nodes)), (1, 2, 4)

@@ -65,7 +65,12 @@ def plan_text(plan: Plan) -> str:
     passes = f"{split.accumulation} x {split.microbatches}" if work.sizes["stage"] > 1 else str(split.accumulation)
     passes += " micro-batch" if passes == "1" else " micro-batches"
     verdict = "It fits" if plan.fits else "It does not fit"
-    busy = [(axis, size_text(sent), f"{plan.seconds[axis]:.3f} s") for axis, sent in plan.traffic.items() if sent]
+    busy = [
+        (axis, size_text(sent), f"at {sent / plan.seconds[axis] / 1e9:.3g} GB/s", f"{plan.seconds[axis]:.3f} s")
+        for axis, sent in plan.traffic.items()
+        if sent
+    ]
+    program = f"  program     at least {plan.instructions or 0:,} instructions a core in one pass, by estimate"
     lines = [
         f"{plan.config.model.name} on {plan.nodes} x {plan.machine.name} ({counted(facts['devices'], 'device')})",
         f"  parameters  {facts['parameters']:,}",
@@ -73,6 +78,7 @@ def plan_text(plan: Plan) -> str:
         f"  mesh        {_mesh_text(plan)}",
         f"  batch       {data.batch_size:,} x {data.seq_len:,} tokens; for a replica, {passes} of {split.rows}",
         f"  compute     {work.precision}, remat {work.remat}, {plan.attention()} attention",
+        *([program] if plan.instructions else []),
         "\nMemory on one device",
         memory_table(plan.memory),
         f"{verdict} in {size_text(plan.usable_bytes)}." + ("" if plan.fits else f" {advice(work, plan.memory)}"),
@@ -82,6 +88,7 @@ def plan_text(plan: Plan) -> str:
         f"Estimated step: {plan.step_seconds:.3g} s ({plan.seconds['compute']:.3g} s of compute), "
         f"{facts['tokens_per_second']:,.0f} tokens/s, MFU {facts['mfu']:.0%}",
         *(f"Warning: {warning}" for warning in facts["warnings"]),
+        *([f"Caution: {facts['size_caution']}"] if facts["size_caution"] else []),
         "\nAssumptions",
         *(f"  {assumption}" for assumption in facts["assumptions"]),
     ]

@@ -10,8 +10,8 @@ from maxtrn.planning.gpu_speeds import GpuSpeeds
 from maxtrn.planning.workload import Workload
 
 _TRAINIUM_LINK_SHARE = 0.7
-# Published Llama runs reach 23 to 32% MFU on Trainium, with all their overheads.
-_TRAINIUM_PRODUCT_SHARE = 0.4
+# Chosen so that the plans of published runs come out near their 17 to 32% MFU. docs/trainium.md compares them.
+_TRAINIUM_PRODUCT_SHARE = 0.3
 _OVERLAPPED = ("data", "fsdp")
 
 
@@ -64,6 +64,8 @@ def assumptions(machine: Machine) -> list[str]:
     )
     return [
         str(GpuSpeeds(machine)) if machine.chip.platform == "gpu" else trainium_speeds,
+        "A ring of data, fsdp, context or tensor leaves each node once, over the network links of all its devices "
+        "there. So its rate between nodes is a device's times their count, up to the rate within a node.",
         "Nine tenths of the data and fsdp traffic hides behind compute. No other traffic does.",
         f"{machine.usable_memory:.0%} of a device's {machine.chip.memory_gib:g} GiB can be used.",
         "MFU is against the bf16 peak and counts attention's masked half, so FP8 and long rows raise it.",

@@ -65,9 +65,9 @@ def _orthogonalising(work: Workload) -> Iterator[tuple[str, float]]:
         if not any(placed[:-2]):  # Each replica takes some of the matrices, and they gather the results.
             yield "data", 4 * matrices * short * long / layout.size((*over_short, *over_long))
             matrices /= work.sizes["data"]
-        # Each turn sums a Gram matrix over the long side's cuts. Over the short side's, it gathers that, and the
-        # matrix for each of its two products.
+        # Each turn sums a Gram matrix over the long side's cuts. Over the short side's, it gathers that and the
+        # matrix.
         for axis in over_long:
             yield axis, _TURNS * matrices * 2 * 4 * short * short / layout.size(over_short)
         for axis in over_short:
-            yield axis, _TURNS * matrices * size * short * (short + 2 * long / layout.size(over_long))
+            yield axis, _TURNS * matrices * size * short * (short + long / layout.size(over_long))

@@ -1,6 +1,8 @@
 """A batch's loss and gradients, however its rows are divided."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -41,14 +43,88 @@ def run_objective(objective: Objective, module: Any, batch: Any) -> tuple[jax.Ar
     return total, loss
 
 
-def sums_once(layout: Layout, accumulation: int) -> bool:
-    """Whether each `data` replica keeps its own gradients until the end of the step.
+@dataclasses.dataclass(frozen=True)
+class Accumulation:
+    """The stages of finding a batch's gradients in `count` passes. They are traced under `running(layout, ...)`."""
 
-    Left to itself XLA adds them up where they are made: inside the loops over micro-batches and
-    ticks, and before they have been cut down to the shard that a device needs.
-    """
-    sizes = layout.mesh.shape
-    return sizes["data"] > 1 and (layout.options.zero1 or max(accumulation, sizes["stage"], sizes["fsdp"]) > 1)
+    model: ModelDef
+    objective: Objective
+    layout: Layout
+    count: int
+
+    @property
+    def is_by_replica(self) -> bool:
+        """Whether each `data` replica keeps its own gradients and loss, on a leading axis, until `finish`.
+
+        Left to itself XLA adds them up where they are made: inside the loops over micro-batches and
+        ticks, and before they have been cut down to the shard that a device needs.
+        """
+        sizes = self.layout.mesh.shape
+        return sizes["data"] > 1 and (self.layout.options.zero1 or max(self.count, sizes["stage"], sizes["fsdp"]) > 1)
+
+    def divide(self, state: TrainState, batch: Any) -> tuple[Any, jax.Array]:
+        """The rows and the random key of each pass, along a new leading axis unless there is only one pass."""
+        if prepare := getattr(getattr(self.objective, "func", self.objective), "before_splitting", None):
+            batch = prepare(batch)
+        key = jax.random.fold_in(jax.random.key(state.seed), state.step)
+        key = jax.random.split(key, self.layout.shards("replica")) if self.is_by_replica else key
+        if self.count == 1:
+            return batch, key
+        split = functools.partial(jax.random.split, num=self.count)
+        keys = jax.vmap(split, out_axes=1)(key) if self.is_by_replica else split(key)
+        return jax.tree.map(lambda x: _micro_batches(x, self.count), batch), keys
+
+    def shardings_of_sums(self) -> dict[str, NamedSharding]:
+        """Where the sums of the gradients lie between passes."""
+        layout, leading = self.layout, [("data",)] * self.is_by_replica
+        return {
+            name: layout.sharding([*leading, *layout.place_parameter(name, info.shape, info.axes)])
+            for name, info in self.model.params.items()
+        }
+
+    def zeros(self, state: TrainState) -> Arrays:
+        """The fp32 sums of the gradients before the first pass."""
+        leading = (self.layout.shards("replica"),) * self.is_by_replica
+        return jax.tree.map(lambda x: jnp.zeros((*leading, *x.shape), x.dtype), widened(state.params))
+
+    def one_pass(self, state: TrainState, summed: Arrays | None, rows: Any, key: jax.Array) -> tuple[Arrays, Loss]:
+        """The gradients of the summed loss of `rows`, added to any that are `summed` so far, and that loss."""
+        layout = self.layout
+
+        def run(summed: Arrays | None, rows: Any, key: jax.Array) -> tuple[Arrays, Loss]:
+            def total(params: Arrays) -> tuple[jax.Array, Loss]:
+                return run_objective(self.objective, self.model.bind(params, state.frozen, key), rows)
+
+            grads, loss = jax.grad(total, has_aux=True)(state.params)
+            grads = self._placed(grads, layout.parameter_sharding)
+            if summed is not None:
+                grads = self._placed(optax.tree.add(summed, grads), layout.parameter_sharding)
+            return grads, loss
+
+        if not self.is_by_replica:
+            return run(summed, rows, key)
+        own_rows = jax.tree.map(lambda x: x.reshape(layout.shards("replica"), -1, *x.shape[1:]), rows)
+        with active_layout(dataclasses.replace(layout, in_replica=True)):
+            own_rows = jax.tree.map(lambda x: constrain(x, "replica", "batch"), own_rows)
+            return jax.vmap(run, spmd_axis_name="data")(summed, own_rows, key)
+
+    def finish(self, grads: Arrays, loss: Loss) -> tuple[Loss, Arrays]:
+        """From the sums over the passes: the batch's loss, and the fp32 gradients of its mean."""
+        layout = self.layout
+        if self.is_by_replica:
+            grads = {name: _sum_over_replicas(self.model, name, each, self.count) for name, each in grads.items()}
+            loss = jax.tree.map(lambda x: x.sum(0, dtype=x.dtype), loss)
+        grads = self._placed(grads, layout.optimizer_sharding)
+        if layout.device.platform == "gpu" and layout.mesh.size > 1:
+            grads = jax.tree.map(_in_row_major_order, grads, self._shardings(layout.optimizer_sharding))
+        # Dividing once makes every token count the same, however the rows were grouped.
+        return loss, optax.tree.scale(1 / loss.divisor, widened(grads))
+
+    def _shardings(self, sharding: Callable[..., NamedSharding]) -> dict[str, NamedSharding]:
+        return {name: sharding(name, info.shape, info.axes) for name, info in self.model.params.items()}
+
+    def _placed(self, grads: Arrays, sharding: Callable[..., NamedSharding]) -> Arrays:
+        return jax.lax.with_sharding_constraint(grads, self._shardings(sharding))
 
 
 def loss_and_gradients(
@@ -56,53 +132,13 @@ def loss_and_gradients(
 ) -> tuple[Loss, Arrays]:
     """The batch's summed loss, and the fp32 gradients of its mean, sharded as the optimizer's state is."""
     layout: Layout = active_layout.value
-
-    def placed(grads: Arrays, sharding: Any) -> Arrays:
-        shardings = {name: sharding(name, info.shape, info.axes) for name, info in model.params.items()}
-        return jax.lax.with_sharding_constraint(grads, shardings)
-
-    def one_pass(rows: Any, key: jax.Array) -> tuple[Arrays, Loss]:
-        def total(params: Arrays) -> tuple[jax.Array, Loss]:
-            return run_objective(objective, model.bind(params, state.frozen, key), rows)
-
-        grads, loss = jax.grad(total, has_aux=True)(state.params)
-        return placed(grads, layout.parameter_sharding), loss
-
-    def all_passes(rows: Any, key: jax.Array) -> tuple[Arrays, Loss]:
-        if accumulation == 1:
-            return one_pass(rows, key)
-
-        def add(summed: Arrays, micro: Any) -> tuple[Arrays, Loss]:
-            grads, loss = one_pass(*micro)
-            return placed(optax.tree.add(summed, grads), layout.parameter_sharding), loss
-
-        micro_batches = (
-            jax.tree.map(lambda x: _micro_batches(x, accumulation), rows),
-            jax.random.split(key, accumulation),
-        )
-        scan = scan_as_it_is if layout.device.platform == "gpu" else jax.lax.scan
-        grads, losses = scan(add, widened(optax.tree.zeros_like(state.params)), micro_batches)
-        return grads, jax.tree.map(lambda x: x.sum(0), losses)
-
-    if prepare := getattr(getattr(objective, "func", objective), "before_splitting", None):
-        batch = prepare(batch)
-    key = jax.random.fold_in(jax.random.key(state.seed), state.step)
-    if sums_once(layout, accumulation):
-        count = layout.shards("replica")
-        own_rows = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), batch)
-        with active_layout(dataclasses.replace(layout, in_replica=True)):
-            own_rows = jax.tree.map(lambda x: constrain(x, "replica", "batch"), own_rows)
-            each = jax.vmap(all_passes, spmd_axis_name="data")(own_rows, jax.random.split(key, count))
-        grads = {name: _sum_over_replicas(model, name, gradient, accumulation) for name, gradient in each[0].items()}
-        loss = jax.tree.map(lambda x: x.sum(0, dtype=x.dtype), each[1])
-    else:
-        grads, loss = all_passes(batch, key)
-    grads = placed(grads, layout.optimizer_sharding)
-    if layout.device.platform == "gpu" and layout.mesh.size > 1:
-        shares = {name: layout.optimizer_sharding(name, info.shape, info.axes) for name, info in model.params.items()}
-        grads = jax.tree.map(_in_row_major_order, grads, shares)
-    # Dividing once makes every token count the same, however the rows were grouped.
-    return loss, optax.tree.scale(1 / loss.divisor, widened(grads))
+    stages = Accumulation(model, objective, layout, accumulation)
+    passes = stages.divide(state, batch)
+    if accumulation == 1:
+        return stages.finish(*stages.one_pass(state, None, *passes))
+    scan = scan_as_it_is if layout.device.platform == "gpu" else jax.lax.scan
+    grads, losses = scan(lambda summed, one: stages.one_pass(state, summed, *one), stages.zeros(state), passes)
+    return stages.finish(grads, jax.tree.map(lambda x: x.sum(0), losses))
 
 
 def _in_row_major_order(gradient: jax.Array, sharding: NamedSharding) -> jax.Array:

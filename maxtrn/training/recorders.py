@@ -2,13 +2,17 @@
 
 import math
 import numbers
+import os
+import shutil
 import sys
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
 
-from maxtrn.files import finite
+from maxtrn.files import cache_home, finite
+from maxtrn.hardware.environment import PROFILE_FOLDER
 from maxtrn.logs import log
 from maxtrn.training.callbacks import Callback
 
@@ -66,7 +70,7 @@ class Profile(Callback):
 
     def on_step_start(self, trainer: "Trainer", batch: dict[str, Any]) -> None:
         if not self._tracing and trainer.step + 1 in self._window(trainer):
-            jax.profiler.start_trace(trainer.directory.tensorboard)
+            jax.profiler.start_trace(self._folder(trainer))
             self._tracing = True
 
     def on_step_end(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
@@ -77,7 +81,19 @@ class Profile(Callback):
         if self._tracing:
             self._tracing = False
             jax.profiler.stop_trace()
-            log.info(f"Wrote a profile to {trainer.directory.path / 'tensorboard/plugins/profile'}")
+            folder, directory = self._folder(trainer), trainer.directory
+            if folder.is_relative_to(cache_home() / "profiles"):
+                shutil.copytree(folder, directory.tensorboard, dirs_exist_ok=True)
+                shutil.rmtree(folder)
+                folder = directory.tensorboard
+            place = directory.path / "tensorboard" if folder == directory.tensorboard else folder
+            log.info(f"Wrote a profile to {place / 'plugins/profile'}")
+
+    @staticmethod
+    def _folder(trainer: "Trainer") -> Path:
+        """Neuron records its devices only if the trace goes to the folder that its runtime was started with."""
+        of_runtime = trainer.layout.device.platform == "neuron" and os.environ.get(PROFILE_FOLDER)
+        return Path(of_runtime) if of_runtime else trainer.directory.tensorboard
 
     @staticmethod
     def _window(trainer: "Trainer") -> range:

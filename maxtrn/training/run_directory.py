@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import filelock
 from maxtrn import remote
 from maxtrn.checkpoint import chunks
 from maxtrn.errors import InputError, TrainingError
-from maxtrn.files import make_folder, to_json, write_text
+from maxtrn.files import cache_home, make_folder, to_json, write_text
 from maxtrn.logs import log, logging_to
 from maxtrn.remote import Place, Url, restarts
 from maxtrn.remote.lease import in_use
@@ -20,6 +21,12 @@ from maxtrn.remote.working_copy import WorkingCopy
 
 # How to make this process's own holder of a folder let go: a notebook leaves loops half run.
 _holders: dict[Place, Callable[[], None]] = {}
+
+
+def profile_folder(run_dir: str) -> Path:
+    """Where Neuron's runtime is to write a profile. It must be told before JAX starts, and cannot write to a bucket."""
+    place = remote.place(run_dir, "run.dir")
+    return place.resolve() / "tensorboard" if isinstance(place, Path) else cache_home() / "profiles" / uuid.uuid4().hex
 
 
 class RunDirectory:

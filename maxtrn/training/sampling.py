@@ -14,6 +14,7 @@ from maxtrn.errors import InputError
 from maxtrn.kernels.compute import Compute, running
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.parallel.layout import Layout
+from maxtrn.training.host_accumulation import Program
 
 
 @functools.partial(jax.jit, static_argnames=("model", "layout", "compute", "capacity"), donate_argnames="cache")
@@ -33,10 +34,11 @@ def _extend(
         return module.extend(module.new_cache(len(tokens), capacity) if cache is None else cache, tokens, start, last)
 
 
-def trace_sampling(model: ModelDef, weights: Any, compute: Compute, layout: Layout, capacity: int) -> Any:
+def sampling_program(model: ModelDef, weights: Any, compute: Compute, layout: Layout, capacity: int) -> Program:
     """The program that takes one token into a new cache."""
     start = np.zeros(1, np.int32)
-    return _extend.trace(model, layout, compute, capacity, weights, None, start[None], start, start)
+    extend = jax.jit(functools.partial(_extend, model, layout, compute, capacity))
+    return Program(extend, (weights, None, start[None], start, start), {})
 
 
 def _on_host(logits: jax.Array) -> np.ndarray:

@@ -17,15 +17,17 @@ from maxtrn.data.packing import batch_shapes
 from maxtrn.errors import InputError
 from maxtrn.hardware import processes, runtime
 from maxtrn.hardware.environment import Wishes
+from maxtrn.hardware.wiring import Wiring
 from maxtrn.kernels.compute import Compute, packs_documents, scans_layers
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.models.tuned import model_to_train
 from maxtrn.optim.optimizers import make_optimizer
 from maxtrn.optim.schedules import make_schedule
 from maxtrn.parallel.layout import Layout
-from maxtrn.parallel.mesh import find_devices, make_mesh
+from maxtrn.parallel.mesh import find_devices, make_mesh, wiring_of
 from maxtrn.registry import KERNELS, OBJECTIVES
 from maxtrn.training.evaluation import make_evaluator
+from maxtrn.training.run_directory import profile_folder
 from maxtrn.training.state import TrainState, abstract_state
 from maxtrn.training.step import make_train_step
 
@@ -33,7 +35,9 @@ _PLACES = ("run.dir", "run.imports", "data.cache_dir", "model.init_from", "lora.
 
 
 def wishes_of(config: Config) -> Wishes:
-    return Wishes(config.train.precision, config.run.seed, config.run.compile_cache, config.mesh.stage)
+    run, mesh = config.run, config.mesh
+    folder = str(profile_folder(run.dir)) if config.train.profile_start else None
+    return Wishes(config.train.precision, run.seed, run.compile_cache, mesh.stage, mesh.neuron_cores, folder)
 
 
 def make_layout(config: Config) -> Layout:
@@ -50,6 +54,8 @@ def make_layout(config: Config) -> Layout:
     shared = (key for key, field in FIELDS.items() if field.metadata["rules"].resume is not Resume.BY_CONTENT)
     processes.check_same({key: operator.attrgetter(key)(config) for key in shared if key not in _PLACES})
     sizes = check_layout(config, len(devices))
+    if (wiring := wiring_of(devices)) and (problem := wiring.layout_problem(sizes)):
+        raise InputError(f"{problem} {wiring.advice(config, len(devices))}")
     runtime.use_compile_cache(config.run.compile_cache)
     return layout_on(config, devices, sizes)
 
@@ -58,7 +64,9 @@ def layout_on(
     config: Config, devices: Sequence[runtime.Device], sizes: Sizes, stand_in: runtime.StandIn | None = None
 ) -> Layout:
     options = dataclasses.replace(config.mesh, microbatches=split_batch(config, sizes).microbatches)
-    return Layout(make_mesh(devices, sizes), options, stand_in=stand_in, tied_table=bool(config.model.tie_embeddings))
+    wiring = Wiring.of(stand_in.machine) if stand_in and stand_in.machine else wiring_of(devices)
+    is_tied = bool(config.model.tie_embeddings)
+    return Layout(make_mesh(devices, sizes), options, stand_in=stand_in, tied_table=is_tied, wiring=wiring)
 
 
 def own_objective(model: ModelDef, labels: Sequence[str] | None) -> str:

@@ -9,10 +9,11 @@ import optax
 
 from maxtrn.kernels.compute import Compute, running
 from maxtrn.models.definition import Arrays, ModelDef
-from maxtrn.objectives.loss import Objective, divide
+from maxtrn.objectives.loss import Loss, Objective, divide
 from maxtrn.optim.rounding import rounded_like, widened
 from maxtrn.parallel.layout import Layout
-from maxtrn.training.gradients import loss_and_gradients
+from maxtrn.training.gradients import Accumulation, loss_and_gradients
+from maxtrn.training.host_accumulation import HostAccumulation, Program, accumulates_from_host
 from maxtrn.training.state import TrainState, abstract_state, shardings_of
 
 
@@ -32,32 +33,48 @@ def make_train_step(
     `batch` is a tree of `[rows, ...]` arrays from `layout.shard_batch`, and `extras` go to the optimizer's
     `update`. `metrics` has `loss`, the objective's own, `grad_norm` before clipping, and `skipped`: true
     when the loss or a gradient was not finite, and so the weights and optimizer were left as they were.
+
+    On Neuron, a step that accumulates is called in the same way, but runs a program for each micro-batch.
     """
-    update = optax.with_extra_args_support(optimizer).update
+    compute = compute or Compute()
+    optimizer_update = optax.with_extra_args_support(optimizer).update
     # Under ZeRO-1 each replica updates its own share of the weights, which are gathered at the end.
     shares = {name: layout.optimizer_sharding(name, info.shape, info.axes) for name, info in model.params.items()}
 
-    def step(state: TrainState, batch: Any, **extras: Any) -> tuple[TrainState, dict[str, jax.Array]]:
-        with running(layout, compute or Compute()):
-            loss, grads = loss_and_gradients(model, objective, state, batch, accumulation)
+    @jax.named_scope("optimizer")
+    def update(state: TrainState, loss: Loss, grads: Arrays, **extras: Any) -> tuple[TrainState, Arrays]:
+        grads = on_gradients(grads)
+        norm = optax.tree.norm(grads)
+        if clip_norm:
+            grads = optax.tree.scale(clip_norm / jnp.maximum(norm, clip_norm), grads)
+        old = jax.lax.with_sharding_constraint(state.params, shares), state.opt_state
+        params, opt_state = widened(old)
+        with running(layout, compute):
+            updates, opt_state = optimizer_update(grads, opt_state, params, **extras)
             key = jax.random.fold_in(jax.random.key(~state.seed), state.step)
-        with jax.named_scope("optimizer"):
-            grads = on_gradients(grads)
-            norm = optax.tree.norm(grads)
-            if clip_norm:
-                grads = optax.tree.scale(clip_norm / jnp.maximum(norm, clip_norm), grads)
-            old = jax.lax.with_sharding_constraint(state.params, shares), state.opt_state
-            params, opt_state = widened(old)
-            with running(layout, compute or Compute()):
-                updates, opt_state = update(grads, opt_state, params, **extras)
-            new = rounded_like((optax.apply_updates(params, updates), opt_state), old, key)
-            finite = jnp.isfinite(loss.total) & jnp.isfinite(norm)
-            # A select, because Neuron's compiler has no conditional.
-            params, opt_state = jax.tree.map(lambda a, b: jnp.where(finite & (loss.weight > 0), a, b), new, old)
-            params = jax.lax.with_sharding_constraint(params, shares)
+        new = rounded_like((optax.apply_updates(params, updates), opt_state), old, key)
+        finite = jnp.isfinite(loss.total) & jnp.isfinite(norm)
+        # A select, because Neuron's compiler has no conditional.
+        params, opt_state = jax.tree.map(lambda a, b: jnp.where(finite & (loss.weight > 0), a, b), new, old)
+        params = jax.lax.with_sharding_constraint(params, shares)
         metrics = {name: divide(*pair) for name, pair in loss.ratios().items()}
         metrics |= {"loss": loss.total / loss.divisor, "grad_norm": norm, "skipped": ~finite}
         return TrainState(state.step + 1, params, state.frozen, opt_state, state.seed), metrics
 
+    def step(state: TrainState, batch: Any, **extras: Any) -> tuple[TrainState, Arrays]:
+        with running(layout, compute):
+            loss, grads = loss_and_gradients(model, objective, state, batch, accumulation)
+        return update(state, loss, grads, **extras)
+
     shardings = shardings_of(abstract_state(model, optimizer, layout))
-    return jax.jit(step, donate_argnums=0, out_shardings=(shardings, layout.replicated))
+    options: dict[str, Any] = {"donate_argnums": 0, "out_shardings": (shardings, layout.replicated)}
+    if accumulates_from_host(layout, accumulation):
+        return HostAccumulation(Accumulation(model, objective, layout, accumulation), compute, update, **options)
+    return jax.jit(step, **options)
+
+
+def programs_of(step: Any, state: TrainState, batch: Any, **extras: Any) -> dict[str, Program]:
+    """The programs that `step`, from `make_train_step`, runs for such arguments, by name."""
+    if isinstance(step, HostAccumulation):
+        return step.programs(state, batch, **extras)
+    return {"train step": Program(step, (state, batch), extras)}

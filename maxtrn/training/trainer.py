@@ -37,6 +37,7 @@ from maxtrn.training.run_directory import RunDirectory
 from maxtrn.training.run_state import RunState
 from maxtrn.training.setup import Setup, make_layout
 from maxtrn.training.state import TrainState
+from maxtrn.training.step import programs_of
 
 _IN_PYTHON = "(given in Python)"
 
@@ -86,8 +87,11 @@ class Trainer:
         # Tracing is where a model's faults show, so it comes before any file is touched.
         with watchdog.phase("compile"), recording_choices() as self.kernels:
             self._traced = [
-                self.step_for(rows).trace(self.state, self._placed(None, rows), learning_rate=np.float32(0))
+                program.trace()
                 for rows in range(self.progress.next_rows(config), whole + 1, stage)
+                for program in programs_of(
+                    self.step_for(rows), self.state, self._placed(None, rows), learning_rate=np.float32(0)
+                ).values()
             ]
         self._edited_at: int | None = None
         self._interrupts = Interrupts()

@@ -29,7 +29,7 @@ RULES = [
     idle("precision.*", "train.precision also decides the types of sums and collectives"),
     minor("compiler_flags", "they are torch-xla's; NEURON_CC_FLAGS adds to those that maxtrn sets"),
     minor("compiler_cache_url", "compiled programs are kept in $MAXTRN_CACHE"),
-    minor("trainer.lnc", "set NEURON_LOGICAL_NC_CONFIG, if not to the chip's default"),
+    same("trainer.lnc", "mesh.neuron_cores"),
     idle("aync_exec_max_inflight_requests async_exec_* bucket_size_collectives neuron_*", "they tune torch-xla"),
     *under(
         "data",
