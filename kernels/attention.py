@@ -25,7 +25,7 @@ from maxtrn.kernels.matmul import product
 from maxtrn.kernels.operation import Backend, Operation, Passes
 from maxtrn.kernels.remat import kept
 from maxtrn.parallel import context
-from maxtrn.parallel.layout import active_layout, constrain, per_device, shards, shared_key
+from maxtrn.parallel.layout import active_layout, constrain, mesh_axes, per_device, shards, shared_key
 from maxtrn.parallel.ordering import balance, is_balanced, unbalance
 
 # Up to this length, keeping the weights for the backward pass costs little memory and saves time.
@@ -77,7 +77,14 @@ def for_each_device(x: jax.Array) -> jax.Array:
     kv_heads, pieces = x.shape[2], shards("heads")
     if kv_heads % pieces == 0:
         return x
-    return constrain(jnp.repeat(x, math.lcm(kv_heads, pieces) // kv_heads, axis=2), "batch", "seq", "heads", None)
+    copies = math.lcm(kv_heads, pieces)
+
+    def own_heads(x: jax.Array) -> jax.Array:
+        first = jax.lax.axis_index(mesh_axes("heads")) * (copies // pieces)
+        return jax.lax.dynamic_slice_in_dim(jnp.repeat(x, copies // kv_heads, axis=2), first, copies // pieces, axis=2)
+
+    # Left to itself XLA would use parts of the tensor axis as groups, and some of those form no ring on Neuron.
+    return per_device(own_heads, (("batch", "seq", None, None),), ("batch", "seq", "heads", None))(x)
 
 
 def from_passes(passes: Passes, *arrays: jax.Array, causal: bool, window: int | None) -> jax.Array:
@@ -116,6 +123,7 @@ def cached_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, start: jax.Array, *, window: int | None = None
 ) -> jax.Array:
     """Attention of the tokens from the indexes `start` `[batch]` over a cache `[batch, capacity, kv_heads, dim]`."""
+    k, v = for_each_device(k), for_each_device(v)
     behind = start[:, None, None] + jnp.arange(q.shape[1])[:, None] - jnp.arange(k.shape[1])
     visible = (behind >= 0) & (behind < (window or k.shape[1]))
     return _ungroup(_attend(_group(q, k.shape[2]), k.swapaxes(1, 2), v.swapaxes(1, 2), visible))

@@ -96,6 +96,8 @@ def _arguments(
         "layout": binding.AttentionLayout.BTNH.value,
         "sliding_window_length": window,
     }
+    if jax.__version_info__ >= (0, 12):
+        settings |= {"score_mod_name": None, "score_mod_jaxpr": None}  # No function of ours changes the scores.
     page_tables = [None, None]
     return [q, k, v, *(unused if x is None else x for x in (bias, *lengths, *offsets, *page_tables))], settings
 

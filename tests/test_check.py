@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from foreign_jobs import sample
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
@@ -246,7 +247,7 @@ def test_each_trainium_recipe_routes_and_passes_on_each_machine_that_it_names():
 def test_our_own_features_route_on_a_torus():
     shape = "model.layers=1 model.width=64 model.heads=16 model.kv_heads=4 data.seq_len=64 data.batch_size=64"
     cases = [
-        "base mesh.tensor=16 mesh.fsdp=4 model.name=qwen3 optimizer.name=muon",
+        "base mesh.tensor=16 mesh.fsdp=4 model.name=qwen3 model.kv_heads=2 optimizer.name=muon",
         "base mesh.tensor=4 mesh.fsdp=16 lora.rank=16 lora.dropout=0.1 mesh.sequence_parallel=true",
         "base mesh.context=4 mesh.expert=4 model.experts=4 model.capacity_factor=1.25 model.ngrams=2 mesh.zero1=true",
         "base mesh.tensor=4 mesh.fsdp=4 mesh.stage=4 model.layers=4 model.dropout=0.1",
@@ -254,8 +255,9 @@ def test_our_own_features_route_on_a_torus():
         "base mesh.tensor=4 mesh.fsdp=4 train.objective=classify",
     ]
     commands = [f"{case.replace(' ', f' {shape} ', 1)} {' '.join(XLA)} --hardware trn2" for case in cases]
+    commands += [f"{sample('hf_llama3_8B_config')} model.layers=1 train.sample_tokens=8 --hardware trn1 --nodes 2"]
     *reports, eight = check_each([*commands, "llama3_8b model.layers=1 mesh.tensor=8 --hardware trn2.48xlarge"])
-    assert [report["findings"] for report in reports] == [[]] * len(cases)
+    assert [report["findings"] for report in reports] == [[]] * len(commands)
     (finding,) = eight["findings"]
     assert "devices 0, 8, 16, 24, 32, 40, 48, 56" in finding["what"] and "forms no ring" in finding["what"]
     assert finding["remedy"].endswith(": mesh.tensor=4")

@@ -70,6 +70,14 @@ def test_auto_falls_back_loudly_from_a_kernel_that_fails_its_trial(kernel, fault
     assert len(warnings) == 1 and "'mine' is not used" in warnings[0] and fault in warnings[0]
 
 
+def test_a_bf16_argument_in_an_fp32_run_is_held_to_bf16s_tolerance():
+    maxtrn.register_kernel("norm", "mine")(lambda x, scale, eps: (1.004 * right(x, scale, eps=eps)).astype(x.dtype))
+    for dtype, name in ((jnp.bfloat16, "mine"), (jnp.float32, "xla")):
+        with recording_choices() as choices:
+            run(on_cpu(), lambda x, scale: norm.rms_norm(x, scale, 1e-5), X, SCALE.astype(dtype))
+        assert str(choices).startswith(f"norm={name}")
+
+
 def test_a_verdict_is_remembered_until_the_software_the_code_or_the_shapes_change(monkeypatch, tmp_path, warnings):
     trials, compare = [], trial.compare
     monkeypatch.setattr(trial, "compare", lambda *given: trials.append(1) or compare(*given))

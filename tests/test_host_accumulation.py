@@ -10,7 +10,7 @@ import maxtrn
 from helpers import assert_close, cli, learning, tiny
 from maxtrn.hardware.chips import CHIPS
 from maxtrn.kernels import interpreter, neuron
-from maxtrn.training import inspection, step
+from maxtrn.training import host_accumulation
 from maxtrn.training.host_accumulation import HostAccumulation
 from maxtrn.training.step import programs_of
 from meshes import make_batch, make_setup
@@ -32,7 +32,7 @@ def plan(capsys, *arguments):
 def test_it_gives_the_result_of_the_one_program(settings, monkeypatch):
     setup = make_setup(XLA, settings, chip="Trainium2")
     from_host = setup.make_step([])
-    monkeypatch.setattr(step, "accumulates_from_host", lambda *_: False)
+    monkeypatch.setattr(host_accumulation, "accumulates_from_host", lambda *_: False)
     whole = setup.make_step([])
     assert isinstance(from_host, HostAccumulation) and not isinstance(whole, HostAccumulation)
     results = []
@@ -56,8 +56,7 @@ def test_its_two_large_programs_are_the_same_for_any_batch():
 
 @pytest.mark.slow
 def test_a_trainer_compiles_it_ahead_and_resumes_it_exactly(straight, corpus, tmp_path, monkeypatch, caplog):
-    for module in (step, inspection):
-        monkeypatch.setattr(module, "accumulates_from_host", lambda layout, passes: passes > 1)
+    monkeypatch.setattr(host_accumulation, "accumulates_from_host", lambda layout, passes: passes > 1)
 
     def trainer(name):
         return maxtrn.Trainer(maxtrn.load_config("base", [*tiny(corpus, tmp_path / name), "data.micro_batch_size=2"]))

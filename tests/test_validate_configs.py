@@ -219,7 +219,7 @@ def test_a_recipe_gives_the_workload(tmp_path):
     (path := tmp_path / "mine.json").write_text(json.dumps(tree))
     job = Plan(Request("maxtrn_single", config_file=str(path))).cells[0].job
     config = job.config()
-    assert (config.model.width, config.mesh.tensor, config.data.batch_size, job.steps) == (4096, 8, 512, 30)
+    assert (config.model.width, config.mesh.tensor, config.data.batch_size, job.steps) == (4096, 4, 512, 30)
     assert config.optimizer.lr == 1e-5
     assert config.data.tokenizer == "bytes"  # Its own is gated, and generated text needs none.
 

@@ -7,8 +7,6 @@ import math
 import jax
 import pytest
 from foreign_jobs import sample
-from hypothesis import given
-from hypothesis import strategies as st
 
 import maxtrn
 import meshes
@@ -21,6 +19,7 @@ from maxtrn.hardware.chips import MACHINES
 from maxtrn.hardware.environment import as_configured
 from maxtrn.hardware.wiring import Wiring
 from maxtrn.parallel.layout import Layout
+from maxtrn.planning.plan import routing_advice
 
 TRN2 = Wiring.of(MACHINES["trn2.48xlarge"])
 # The tests have 8 devices. On this torus they form a ring only as 0, 1, 2, 3, 7, 6, 5, 4.
@@ -90,15 +89,29 @@ def test_a_ring_in_the_order_of_the_links_gives_one_devices_gradients(monkeypatc
     meshes.assert_agree(meshes.answerer(f"{model} mesh.context=8")(batch), meshes.answerer(model)(batch))
 
 
-@given(st.sampled_from([1, 2, 4, 8, 16, 32]), st.sampled_from(["data", "stage", "context"]), st.integers(1, 2))
+@pytest.mark.parametrize(
+    ("tensor", "axis", "size"), [(32, "data", 2), (4, "stage", 2), (4, "context", 2), (8, "data", 1)]
+)
 def test_the_nearest_layout_routes_and_changes_only_the_mesh(tensor, axis, size):
     asked = [f"mesh.tensor={tensor}", f"mesh.{axis}={size}"]
     config = resolve(maxtrn.load_config("llama3_8b", asked))
-    if TRN2.layout_problem(check_layout(config, 64)):
-        changes = TRN2.advice(config, 64).rpartition(": ")[2].split()
-        assert changes and all(change.startswith("mesh.") for change in changes)
-        found = check_layout(resolve(maxtrn.load_config("llama3_8b", asked + changes)), 64)
-        assert math.prod(found.values()) == 64 and TRN2.layout_problem(found) is None
+    assert not TRN2.routes(check_layout(config, 64))
+    changes = routing_advice(config, TRN2, 64).rpartition(": ")[2].split()
+    assert changes and all(change.startswith("mesh.") for change in changes)
+    found = check_layout(resolve(maxtrn.load_config("llama3_8b", asked + changes)), 64)
+    assert math.prod(found.values()) == 64 and TRN2.routes(found)
+
+
+def test_advice_fits_in_memory_and_routes_whatever_was_wrong(capsys):
+    # Nearer is tensor=2, at which the step does not fit.
+    assert plan(capsys, "llama3_8b", "--hardware", "trn1")["warnings"][0].endswith("same batch: mesh.tensor=8")
+    assert refused(capsys, "plan", "llama3_8b", "mesh.tensor=64", "--hardware", "trn2").count("mesh.tensor=16") == 1
+    assert plan(capsys, "llama3_8b", "--hardware", "trn2")["size_caution"].endswith("add mesh.tensor=16.")
+
+
+def test_a_part_of_a_node_is_judged_by_where_it_lies():
+    two_chips = [Wiring(MACHINES["trn2.48xlarge"], 8, first).routes(sizes(data=8)) for first in (8, 12)]
+    assert two_chips == [True, False]  # The chips 2 and 3 are neighbours, and 3 and 4 are not.
 
 
 def test_a_run_does_not_start_on_a_mesh_that_cannot_be_routed(config, monkeypatch):

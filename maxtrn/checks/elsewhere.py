@@ -11,7 +11,7 @@ from maxtrn.errors import InputError, counted
 from maxtrn.hardware import environment, runtime
 from maxtrn.hardware.chips import GIB, Machine
 from maxtrn.hardware.wiring import Wiring
-from maxtrn.planning.plan import Plan, with_vocabulary
+from maxtrn.planning.plan import Plan, routing_advice, with_vocabulary
 from maxtrn.training.setup import Setup, layout_on, wishes_of
 
 
@@ -19,7 +19,7 @@ def sizes_to_check(config: Config, machine: Machine, nodes: int) -> tuple[Sizes,
     """The mesh on all the devices. If the config does not suit them: its smallest mesh, and why."""
     count = machine.devices * nodes
     try:
-        return check_layout(config, count), None
+        return check_layout(config, count, Wiring.of(machine).routes), None
     except InputError as error:
         # The program is much the same on fewer replicas.
         return check_layout(config), Finding(f"The config does not suit {count:,} devices.", str(error))
@@ -53,7 +53,7 @@ def check_for(config: Config, machine: Machine, nodes: int, *, will_compile: boo
 def _check_plan(plan: Plan, report: Report, checks_memory: bool) -> None:
     wiring, sizes = Wiring.of(plan.machine), plan.work.sizes
     if problem := wiring.layout_problem(sizes):
-        report.note(Finding(problem, wiring.advice(plan.config, math.prod(sizes.values()))))
+        report.note(Finding(problem, routing_advice(plan.config, wiring, math.prod(sizes.values()))))
     cautions = [(warning, "`maxtrn plan --search` finds faster layouts.") for warning in plan.warnings()]
     cautions += filter(None, [plan.size_caution()])
     report.note(*(Finding(what, remedy, is_caution=True) for what, remedy in cautions))

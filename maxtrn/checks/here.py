@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -18,11 +17,13 @@ from maxtrn.config.schema import Config, KernelsConfig, MeshConfig
 from maxtrn.errors import InputError
 from maxtrn.hardware import environment, host, runtime
 from maxtrn.kernels import sdk, trial
-from maxtrn.kernels.compute import running
 from maxtrn.logs import log
+from maxtrn.models.definition import Arrays
+from maxtrn.objectives.loss import Loss
 from maxtrn.parallel.layout import Layout
 from maxtrn.planning.plan import with_vocabulary
-from maxtrn.training.gradients import loss_and_gradients
+from maxtrn.training.gradients import Accumulation
+from maxtrn.training.host_accumulation import with_gradients
 from maxtrn.training.setup import Setup, layout_on, make_layout, wishes_of
 from maxtrn.training.state import TrainState, init_state, shardings_of
 from maxtrn.version import __version__
@@ -160,16 +161,15 @@ def _gradients(setup: Setup, weights: Any, batch: Any) -> dict[str, Any]:
         module.eval()  # Dropout's masks differ between devices.
         return setup.objective(module, batch)
 
-    def run(weights: Any, batch: Any) -> dict[str, jax.Array]:
-        state = TrainState(jnp.int32(0), weights[0], weights[1], (), jnp.uint32(0))
-        with running(setup.layout, setup.compute):
-            loss, grads = loss_and_gradients(setup.model, objective, state, batch, setup.accumulation)
+    def named(state: TrainState, loss: Loss, grads: Arrays) -> Arrays:
         return {"the loss": loss.total / loss.divisor, **{f"the gradient of {name}": x for name, x in grads.items()}}
 
-    state, rows = setup.abstract_inputs()
-    placed = jax.tree.map(
+    like, rows = setup.abstract_inputs()
+    step, seed, weights, batch = jax.tree.map(
         lambda x, sharding: jax.make_array_from_callback(x.shape, sharding, x.__getitem__),
-        (weights, batch),
-        shardings_of(((state.params, state.frozen), rows)),
+        (np.zeros((), np.int32), np.zeros((), np.uint32), weights, batch),
+        shardings_of((like.step, like.seed, (like.params, like.frozen), rows)),
     )
-    return jax.device_get(jax.jit(run, out_shardings=setup.layout.replicated)(*placed))
+    stages = Accumulation(setup.model, objective, setup.layout, setup.accumulation)
+    run = with_gradients(stages, setup.compute, named, out_shardings=setup.layout.replicated)
+    return jax.device_get(run(TrainState(step, weights[0], weights[1], (), seed), batch))

@@ -61,15 +61,16 @@ def _check_one(name: str, program: Program, layout: Layout, report: Report) -> N
     found, done = lint(traced, chip, layout.mesh.shape) if chip else [], "lowered"
     if not chip:
         traced.lower()
-    # A mesh that cannot be routed is one finding already, which each of its collectives would repeat.
-    wiring = layout.wiring if layout.wiring and not layout.wiring.layout_problem(layout.mesh.shape) else None
-    is_for_trainiums = layout.stand_in and layout.device.platform == "neuron" and layout.mesh.size > 1
-    if wiring and is_for_trainiums and all(finding.is_caution for finding in found):
-        found += lint_partitioned(partition(program), wiring, layout.mesh.size)
-        done = "lowered and partitioned, and its collectives route"
+    wiring, later = layout.wiring, ""
+    if wiring and layout.stand_in and layout.device.platform == "neuron" and layout.mesh.size > 1:
+        # A mesh that cannot be routed is one finding already, which each of its collectives would repeat.
+        is_partitioned = wiring.routes(layout.mesh.shape) and all(finding.is_caution for finding in found)
+        found += lint_partitioned(partition(program), wiring, layout.mesh.size) if is_partitioned else []
+        done = "lowered and partitioned, and its collectives route" if is_partitioned else "lowered"
+        later = "" if is_partitioned else "; its collectives are checked once the findings are mended"
     failed = sum(not finding.is_caution for finding in found)
     faults = f"{failed} that Neuron cannot run" if chip and chip.target else "cannot be lowered"
-    report.say("Program", f"{name}: {faults if failed else done}")
+    report.say("Program", f"{name}: {faults if failed else done}{later}")
     report.note(*found)
 
 

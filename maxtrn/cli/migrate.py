@@ -7,7 +7,7 @@ from pathlib import Path
 from maxtrn.cli.arguments import add_overrides, printable, write_new
 from maxtrn.config.checking import flatten, resolve
 from maxtrn.config.dialects import report
-from maxtrn.config.layouts import check_layout
+from maxtrn.config.layouts import check_layout, nearest_layouts
 from maxtrn.config.loading import default_config, load_foreign
 from maxtrn.config.schema import Config
 from maxtrn.errors import InputError
@@ -43,7 +43,14 @@ def _routing_notes(config: Config, nodes: int) -> Iterator[str]:
             continue  # The job is not for this instance, and `plan` and `check` would say why.
         wiring = Wiring.of(machine)
         if problem := wiring.layout_problem(sizes):
-            yield f"{problem} {wiring.advice(config, devices)}"
+            routed = (layout for layout in nearest_layouts(config, devices) if wiring.routes(layout.sizes))
+            # Memory is left to `plan`, because an estimate of it takes JAX and the model's vocabulary.
+            if nearest := next(routed, None):
+                problem += (
+                    " `maxtrn plan` also weighs memory."
+                    f" The nearest layout that routes, with the same batch: {nearest.overrides}"
+                )
+            yield problem
 
 
 def run(arguments: argparse.Namespace) -> None:

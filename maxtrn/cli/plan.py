@@ -9,6 +9,7 @@ from maxtrn.errors import InputError
 from maxtrn.files import to_json
 from maxtrn.hardware.chips import MACHINES, find_machine
 from maxtrn.hardware.environment import as_configured
+from maxtrn.hardware.wiring import Wiring
 from maxtrn.logs import log
 
 _MOST_DEVICES, _MOST_COMPILED = 2**20, 4096
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"That is {devices:,} devices, and the limit is {most:,}. Lower --nodes.")
     if not arguments.search:
         try:
-            check_layout(config, devices)
+            check_layout(config, devices, Wiring.of(machine).routes)
         except InputError as error:
             raise InputError(f"{error}\n--search finds layouts that also fit in memory.") from None
     from maxtrn.hardware import runtime

@@ -1,8 +1,9 @@
 """Which meshes a config can run on, and the nearest one when its own cannot be."""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from maxtrn.config.schema import Config, MeshConfig
@@ -102,19 +103,24 @@ def no_layout(devices: int | None) -> str:
 
 
 class OtherLayout(NamedTuple):
-    overrides: str  # As on the command line.
+    changes: dict[str, Any]  # To `mesh.*`.
     sizes: dict[str, int]
+
+    @property
+    def overrides(self) -> str:
+        return " ".join(f"mesh.{key}={value}" for key, value in self.changes.items())
 
 
 def nearest_layouts(config: Config, devices: int | None) -> list[OtherLayout]:
     """Every mesh that `config` can run on, from the one most like its own. With no count, on any near its own."""
     mesh, asked = config.mesh, given_sizes(config.mesh)
     is_open = {"data": not mesh.data, "fsdp": mesh.fsdp < 0}
-    extras = {"microbatches": None, "stage_repeats": 1}
+    defaults = {"microbatches": None, "stage_repeats": 1}
+    extras = [(key, default) for key, default in defaults.items() if getattr(mesh, key) != default]
     least = math.prod(asked.values())
     counts = [devices] if devices else sorted({*divisors(least), *(2**n for n in range(least.bit_length() + 1))})
     candidates = []
-    for dropped in ({}, *({key: value} for key, value in extras.items()), extras):
+    for dropped in (dict(some) for size in range(len(extras) + 1) for some in itertools.combinations(extras, size)):
         for count in counts:
             for sizes in working_layouts(config.replace("mesh", **dropped), count):
                 steps = {axis: abs(math.log(sizes[axis] / asked[axis])) for axis in AXES if not is_open.get(axis)}
@@ -125,22 +131,28 @@ def nearest_layouts(config: Config, devices: int | None) -> list[OtherLayout]:
                 # Better to resize an axis in use than to bring in another kind of parallelism.
                 in_use = {axis for axis in AXES if asked[axis] > 1 or axis == "data" or is_open.get(axis)}
                 cost = sum(step * (1 if axis in in_use else 3) for axis, step in steps.items()) + len(dropped) / 2
-                overrides = " ".join(f"mesh.{key}={to}" for key, to in (changes | dropped).items())
-                # Of two that are equally near, the smaller tensor group has less to send.
-                candidates.append(((round(cost, 6), count, sizes["tensor"], overrides), OtherLayout(overrides, sizes)))
+                layout = OtherLayout(changes | dropped, sizes)
+                # Of two that are equally near, the one with the tensor group that is nearer, and then smaller.
+                ties = count, round(steps["tensor"], 6), sizes["tensor"], layout.overrides
+                candidates.append(((round(cost, 6), *ties), layout))
     return [layout for _, layout in sorted(candidates, key=lambda candidate: candidate[0])]
 
 
-def _nearest(config: Config, devices: int | None) -> str:
-    if not (layouts := nearest_layouts(config, devices)):
+def _nearest(config: Config, devices: int | None, routes: Callable[[Sizes], bool]) -> str:
+    if not (layout := next((one for one in nearest_layouts(config, devices) if routes(one.sizes)), None)):
         return no_layout(devices)
-    count = math.prod(layouts[0].sizes.values())
+    count = math.prod(layout.sizes.values())
     where = f"on {count} device{'s' * (count > 1)}" + ("" if devices else ", or on more with mesh.data")
-    return f"The nearest layout that works {where}: {layouts[0].overrides}"
+    return f"The nearest layout that works {where}: {layout.overrides}"
 
 
-def check_layout(config: Config, devices: int | None = None) -> dict[str, int]:
-    """The mesh's sizes on `devices` devices, or with no count on the fewest that it takes."""
+def check_layout(
+    config: Config, devices: int | None = None, routes: Callable[[Sizes], bool] = lambda sizes: True
+) -> dict[str, int]:
+    """The mesh's sizes on `devices` devices, or with no count on the fewest that it takes.
+
+    If the config cannot run on it, the error offers the nearest mesh that it can, and that `routes`.
+    """
     miscount = _miscount(config.mesh, devices) if devices else None
     sizes = (
         mesh_sizes(config.mesh, devices, config.model.width or 0)
@@ -151,7 +163,7 @@ def check_layout(config: Config, devices: int | None = None) -> dict[str, int]:
         if len(problems) == 1 and not miscount and config.data.batch_size % replicas(sizes):
             problems += ["Devices left over went to mesh.data."] if sizes["data"] > (config.mesh.data or 1) else []
             problems += [f"Make data.batch_size a multiple of {replicas(sizes)}, or change the mesh."]
-        raise InputError(f"{' '.join(problems)} {_nearest(config, devices)}")
+        raise InputError(f"{' '.join(problems)} {_nearest(config, devices, routes)}")
     return sizes
 
 

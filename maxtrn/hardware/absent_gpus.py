@@ -5,7 +5,6 @@ import math
 
 import jax
 from jax.experimental import topologies
-from jax.sharding import SingleDeviceSharding
 
 from maxtrn.errors import InputError
 from maxtrn.hardware.chips import GIB, MACHINES, Chip, Machine
@@ -34,7 +33,8 @@ def check_toolchain(machine: Machine) -> None:
     """Refuse an installation that cannot compile even a sine, which takes NVIDIA's assembler and its math library."""
     try:
         (device,) = compile_only_devices(machine, 1)
-        jax.jit(jax.lax.sin).lower(jax.ShapeDtypeStruct((), "float32", sharding=SingleDeviceSharding(device))).compile()
+        whole = jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
+        jax.jit(jax.lax.sin).lower(jax.ShapeDtypeStruct((), "float32", sharding=whole)).compile()
     except (RuntimeError, NotImplementedError) as error:
         reason = str(error).partition("\n")[0][:200]
         raise InputError(f"--compile needs NVIDIA's ptxas and libdevice. XLA says: {reason} {INSTALL}") from None

@@ -12,8 +12,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from maxtrn.config.layouts import Sizes, named_sizes, nearest_layouts
-from maxtrn.config.schema import Config
+from maxtrn.config.layouts import Sizes, named_sizes
 from maxtrn.hardware.chips import Machine
 
 
@@ -22,7 +21,8 @@ class Wiring:
     """The links of a job on `machine`. The network is taken to join any two devices of different nodes."""
 
     machine: Machine
-    devices_per_node: int  # Those in use, which are a node's first.
+    devices_per_node: int  # Those in use.
+    first_device: int = 0  # The place of the first of them in its node.
 
     @classmethod
     def of(cls, machine: Machine) -> "Wiring":
@@ -35,8 +35,8 @@ class Wiring:
         rows, columns = self.machine.torus or (1, 1)
         row = self.machine.devices // rows
         return (
-            f"Counted from the innermost, mesh.tensor, the axes together must end within a chip of {row // columns} "
-            f"devices, at a row of {row}, or at whole nodes."
+            "Multiply the axes' sizes from mesh.tensor outwards: each product must divide a chip's "
+            f"{row // columns} devices, equal a row's {row}, or be a multiple of a node's {self.machine.devices}."
         )
 
     def ring_through(self, group: Sequence[int]) -> list[int] | None:
@@ -90,12 +90,8 @@ class Wiring:
                     return f"{self.machine.name} cannot route {named_sizes(sizes)}. Along mesh.{axis}, {problem}."
         return None
 
-    def advice(self, config: Config, devices: int) -> str:
-        """The nearest mesh to `config`'s that can be routed. No mesh changes the batch or what is learned."""
-        for layout in nearest_layouts(config, devices):
-            if not self.layout_problem(layout.sizes):
-                return f"The nearest layout that routes, with the same batch: {layout.overrides}"
-        return f"No layout of {devices} devices routes with this model and batch. Change data.batch_size or the nodes."
+    def routes(self, sizes: Sizes) -> bool:
+        return self.layout_problem(sizes) is None
 
     def context_ring(self, sizes: Sizes) -> list[int]:
         """The places along `mesh.context`, in the order in which its ring can pass keys on."""
@@ -112,7 +108,7 @@ class Wiring:
 
     def _chip(self, device: int) -> int:
         chips = math.prod(self.machine.torus or (1,))
-        return device % self.devices_per_node // (self.machine.devices // chips)
+        return (self.first_device + device % self.devices_per_node) // (self.machine.devices // chips)
 
 
 def _are_linked(torus: tuple[int, int], first: int, second: int) -> bool:

@@ -1,6 +1,8 @@
 """The six-axis device mesh."""
 
 import math
+import os
+import re
 from collections.abc import Callable, Sequence
 
 import jax
@@ -63,8 +65,12 @@ def arrange(devices: Sequence[Device], sizes: Sizes, hosts: Sequence[int]) -> np
 
 def wiring_of(devices: Sequence[Device]) -> Wiring | None:
     """How `devices` are linked, if they are Trainiums in a machine that the table has."""
-    machine = runtime.machine_of(devices[0])
-    return Wiring(machine, len(devices) // len(set(processes.hosts()))) if machine else None
+    if not (machine := runtime.machine_of(devices[0])):
+        return None
+    hosts = len(set(processes.hosts()))
+    # Processes that share a host each see a range of their own, and together begin at its first device.
+    visible = re.match(r"\d+", os.environ.get("NEURON_RT_VISIBLE_CORES", "")) if hosts == jax.process_count() else None
+    return Wiring(machine, len(devices) // hosts, int(visible[0]) if visible else 0)
 
 
 def make_mesh(devices: Sequence[Device], sizes: Sizes) -> Mesh:

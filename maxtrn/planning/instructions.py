@@ -21,19 +21,13 @@ def instructions_per_core(work: Workload) -> int:
     return round(tiles / work.split.accumulation / work.chip.cores)
 
 
-def size_caution(work: Workload) -> tuple[str, str] | None:
-    """If the program is near the compiler's limit or past it: that, and what would make it smaller."""
-    if (count := instructions_per_core(work)) < _NEAR * LOWEST_LIMIT:
+def size_risk(count: int) -> str | None:
+    """What a program of `count` instructions risks, if it is near the compiler's limit or past it."""
+    if count < _NEAR * LOWEST_LIMIT:
         return None
     place = "above" if count > HIGHEST_LIMIT else "within" if count > LOWEST_LIMIT else "near"
-    what = (
+    return (
         f"By estimate one pass is at least {count / 1e6:,.1f} million instructions a core, {place} the limits of "
         f"{LOWEST_LIMIT / 1e6:g} to {HIGHEST_LIMIT / 1e6:g} million that users report. The compiler reuses repeated "
         "layers, so it may still compile."
     )
-    changes = {
-        f"lower data.micro_batch_size below {work.split.rows}": work.split.rows > 1,
-        f"lower mesh.microbatches below {work.split.microbatches}": work.split.microbatches > 1,
-        "raise mesh.tensor or mesh.context": True,
-    }
-    return what, f"If it does not, {', or '.join(change for change, helps in changes.items() if helps)}."

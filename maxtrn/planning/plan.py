@@ -6,7 +6,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from maxtrn.config.checking import bpe_size
-from maxtrn.config.layouts import Sizes, check_layout, clashes, divisors, no_layout, replicas, working_layouts
+from maxtrn.config.layouts import (
+    Sizes,
+    check_layout,
+    clashes,
+    divisors,
+    nearest_layouts,
+    no_layout,
+    replicas,
+    working_layouts,
+)
 from maxtrn.config.schema import Config
 from maxtrn.data.buckets import described_copy
 from maxtrn.data.tokenizer import ByteTokenizer
@@ -16,11 +25,12 @@ from maxtrn.hardware.chips import Machine
 from maxtrn.hardware.wiring import Wiring
 from maxtrn.planning import timing
 from maxtrn.planning.gpu_estimates import uses_flash_attention
-from maxtrn.planning.instructions import HIGHEST_LIMIT, instructions_per_core, size_caution
+from maxtrn.planning.instructions import HIGHEST_LIMIT, instructions_per_core, size_risk
 from maxtrn.planning.memory import memory_by_kind
 from maxtrn.planning.traffic import traffic_by_axis
 from maxtrn.planning.workload import Subject, Workload
 
+_UNKNOWN_VOCABULARY = 32_768
 _LEAST_CONTEXT_TOKENS = 1024  # The search cuts a row no finer; small tiles waste an accelerator.
 
 
@@ -58,7 +68,7 @@ class Plan:
     @classmethod
     def of(cls, config: Config, machine: Machine, nodes: int = 1) -> "Plan":
         config = with_vocabulary(config)
-        sizes = check_layout(config, machine.devices * nodes)
+        sizes = check_layout(config, machine.devices * nodes, Wiring.of(machine).routes)
         return cls(config, Subject(config), sizes, machine, nodes)
 
     def overrides(self) -> list[str]:
@@ -91,13 +101,21 @@ class Plan:
 
     def size_caution(self) -> tuple[str, str] | None:
         """On a Trainium, if the program is near the compiler's limit or past it: that, and what would help."""
-        return size_caution(self.work) if self.instructions else None
+        if not (self.instructions and (what := size_risk(self.instructions))):
+            return None
+        sizes, split, wiring = self.work.sizes, self.work.split, Wiring.of(self.machine)
+        others = nearest_layouts(self.config, math.prod(sizes.values()))
+        finer = (one for one in others if _row_pieces(one.sizes) > _row_pieces(sizes) and wiring.routes(one.sizes))
+        changes = [f"lower data.micro_batch_size below {split.rows}"] * (split.rows > 1)
+        changes += [f"lower mesh.microbatches below {split.microbatches}"] * (split.microbatches > 1)
+        changes += [f"add {layout.overrides}" for layout in itertools.islice(finer, 1)]
+        return what, f"If it does not, {', or '.join(changes) or 'use more nodes, with a larger mesh.context'}."
 
     def routing_problem(self) -> str | None:
         """Why the machine's chips cannot run this mesh, with the nearest that they can."""
-        wiring = Wiring.of(self.machine)
-        problem = wiring.layout_problem(self.work.sizes)
-        return problem and f"{problem} {wiring.advice(self.config, self.machine.devices * self.nodes)}"
+        wiring, sizes = Wiring.of(self.machine), self.work.sizes
+        problem = wiring.layout_problem(sizes)
+        return problem and f"{problem} {routing_advice(self.config, wiring, math.prod(sizes.values()))}"
 
     def to_dict(self) -> dict[str, Any]:
         work, data = self.work, self.config.data
@@ -135,6 +153,32 @@ class Plan:
         }
 
 
+def _row_pieces(sizes: Sizes) -> int:
+    """How many devices share the work of one row in each layer."""
+    return sizes["tensor"] * sizes["context"]
+
+
+def routing_advice(config: Config, wiring: Wiring, devices: int) -> str:
+    """The nearest mesh to `config`'s that can be routed, and if there is one, that also fits in memory.
+
+    No mesh changes the batch or what is learned. The tokenizer is not read: a small vocabulary stands in for it.
+    """
+    config = with_vocabulary(config.replace("model", vocab_size=config.model.vocab_size or _UNKNOWN_VOCABULARY))
+    subject, nodes, nearest = Subject(config), devices // wiring.devices_per_node, None
+    for layout in nearest_layouts(config, devices):
+        if not wiring.routes(layout.sizes):
+            continue
+        if Plan(config.replace("mesh", **layout.changes), subject, layout.sizes, wiring.machine, nodes).fits:
+            return f"The nearest layout that routes and fits, with the same batch: {layout.overrides}"
+        nearest = nearest or layout
+    if nearest is None:
+        return f"No layout of {devices} devices routes with this model and batch. Change data.batch_size or the nodes."
+    return (
+        "None that routes fits in memory as it is, and `maxtrn plan --search` also tries other remat and "
+        f"micro-batches. The nearest layout that routes, with the same batch: {nearest.overrides}"
+    )
+
+
 def search(config: Config, machine: Machine, nodes: int) -> list[Plan]:
     """Other meshes, remat and micro-batches for `config`: those that fit by speed, then the rest by size."""
     config = with_vocabulary(config).replace("mesh", sequence_parallel=False, microbatches=None, stage_repeats=1)
@@ -167,7 +211,7 @@ def _meshes(config: Config, machine: Machine, nodes: int) -> Iterator[tuple[Size
     def sensible(sizes: Sizes) -> bool:
         short = sizes["context"] > 1 and config.data.seq_len // sizes["context"] < _LEAST_CONTEXT_TOKENS
         is_useful = not short and (sizes["expert"] == 1 or bool(config.model.experts))
-        return is_useful and machine.devices % sizes["tensor"] == 0 and not Wiring.of(machine).layout_problem(sizes)
+        return is_useful and machine.devices % sizes["tensor"] == 0 and Wiring.of(machine).routes(sizes)
 
     for sizes, repeats in itertools.product(
         filter(sensible, working_layouts(config, machine.devices * nodes)), (1, 2, 4)

@@ -15,7 +15,7 @@ from maxtrn.kernels.compute import Compute, running
 from maxtrn.models.definition import Arrays
 from maxtrn.objectives.loss import Loss
 from maxtrn.parallel.layout import Layout
-from maxtrn.training.gradients import Accumulation
+from maxtrn.training.gradients import Accumulation, loss_and_gradients
 from maxtrn.training.state import TrainState
 
 
@@ -34,11 +34,25 @@ def accumulates_from_host(layout: Layout, accumulation: int) -> bool:
     return layout.device.platform == "neuron" and accumulation > 1
 
 
-class HostAccumulation:
+def with_gradients(stages: Accumulation, compute: Compute, use: Callable[..., Any], **jit_options: Any) -> Any:
     """A function `(state, batch, **extras)` that returns `use(state, loss, gradients, **extras)`.
 
-    The loss and the gradients are those of `loss_and_gradients`. `use` is compiled with `jit_options`.
+    The loss and the gradients are those of `loss_and_gradients`. It is one program, compiled with `jit_options`,
+    except where the host accumulates.
     """
+    if accumulates_from_host(stages.layout, stages.count):
+        return HostAccumulation(stages, compute, use, **jit_options)
+
+    def step(state: TrainState, batch: Any, **extras: Any) -> Any:
+        with running(stages.layout, compute):
+            loss, grads = loss_and_gradients(stages.model, stages.objective, state, batch, stages.count)
+        return use(state, loss, grads, **extras)
+
+    return jax.jit(step, **jit_options)
+
+
+class HostAccumulation:
+    """What `with_gradients` gives where the host accumulates."""
 
     def __init__(self, stages: Accumulation, compute: Compute, use: Callable[..., Any], **jit_options: Any) -> None:
         layout = stages.layout

@@ -10,8 +10,8 @@ import jax
 from maxtrn.kernels.compute import running
 from maxtrn.layers import probes
 from maxtrn.models.definition import Arrays
-from maxtrn.training.gradients import Accumulation, loss_and_gradients
-from maxtrn.training.host_accumulation import HostAccumulation, accumulates_from_host
+from maxtrn.training.gradients import Accumulation
+from maxtrn.training.host_accumulation import with_gradients
 from maxtrn.training.setup import Setup
 from maxtrn.training.state import TrainState
 
@@ -22,16 +22,8 @@ def gradients(setup: Setup, state: TrainState, batch: Any) -> Arrays:
 
 @functools.lru_cache(maxsize=4)
 def _gradient_finder(setup: Setup, passes: int) -> Callable[[TrainState, Any], Arrays]:
-    """It accumulates as the train step does."""
-
-    def find(state: TrainState, batch: Any) -> Arrays:
-        with running(setup.layout, setup.compute):
-            return loss_and_gradients(setup.model, setup.objective, state, batch, passes)[1]
-
-    if accumulates_from_host(setup.layout, passes):
-        stages = Accumulation(setup.model, setup.objective, setup.layout, passes)
-        return HostAccumulation(stages, setup.compute, lambda state, loss, grads: grads)
-    return jax.jit(find)
+    stages = Accumulation(setup.model, setup.objective, setup.layout, passes)
+    return with_gradients(stages, setup.compute, lambda state, loss, grads: grads)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -25,6 +25,7 @@ from maxtrn.optim.optimizers import make_optimizer
 from maxtrn.optim.schedules import make_schedule
 from maxtrn.parallel.layout import Layout
 from maxtrn.parallel.mesh import find_devices, make_mesh, wiring_of
+from maxtrn.planning.plan import routing_advice
 from maxtrn.registry import KERNELS, OBJECTIVES
 from maxtrn.training.evaluation import make_evaluator
 from maxtrn.training.run_directory import profile_folder
@@ -53,9 +54,10 @@ def make_layout(config: Config) -> Layout:
     # Hosts may keep the same files in different places; the data is compared by content.
     shared = (key for key, field in FIELDS.items() if field.metadata["rules"].resume is not Resume.BY_CONTENT)
     processes.check_same({key: operator.attrgetter(key)(config) for key in shared if key not in _PLACES})
-    sizes = check_layout(config, len(devices))
-    if (wiring := wiring_of(devices)) and (problem := wiring.layout_problem(sizes)):
-        raise InputError(f"{problem} {wiring.advice(config, len(devices))}")
+    wiring = wiring_of(devices)
+    sizes = check_layout(config, len(devices), lambda sizes: not wiring or wiring.routes(sizes))
+    if wiring and (problem := wiring.layout_problem(sizes)):
+        raise InputError(f"{problem} {routing_advice(config, wiring, len(devices))}")
     runtime.use_compile_cache(config.run.compile_cache)
     return layout_on(config, devices, sizes)
 

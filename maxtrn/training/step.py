@@ -12,8 +12,8 @@ from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.objectives.loss import Loss, Objective, divide
 from maxtrn.optim.rounding import rounded_like, widened
 from maxtrn.parallel.layout import Layout
-from maxtrn.training.gradients import Accumulation, loss_and_gradients
-from maxtrn.training.host_accumulation import HostAccumulation, Program, accumulates_from_host
+from maxtrn.training.gradients import Accumulation
+from maxtrn.training.host_accumulation import HostAccumulation, Program, with_gradients
 from maxtrn.training.state import TrainState, abstract_state, shardings_of
 
 
@@ -61,16 +61,9 @@ def make_train_step(
         metrics |= {"loss": loss.total / loss.divisor, "grad_norm": norm, "skipped": ~finite}
         return TrainState(state.step + 1, params, state.frozen, opt_state, state.seed), metrics
 
-    def step(state: TrainState, batch: Any, **extras: Any) -> tuple[TrainState, Arrays]:
-        with running(layout, compute):
-            loss, grads = loss_and_gradients(model, objective, state, batch, accumulation)
-        return update(state, loss, grads, **extras)
-
-    shardings = shardings_of(abstract_state(model, optimizer, layout))
-    options: dict[str, Any] = {"donate_argnums": 0, "out_shardings": (shardings, layout.replicated)}
-    if accumulates_from_host(layout, accumulation):
-        return HostAccumulation(Accumulation(model, objective, layout, accumulation), compute, update, **options)
-    return jax.jit(step, **options)
+    shardings = shardings_of(abstract_state(model, optimizer, layout)), layout.replicated
+    stages = Accumulation(model, objective, layout, accumulation)
+    return with_gradients(stages, compute, update, donate_argnums=0, out_shardings=shardings)
 
 
 def programs_of(step: Any, state: TrainState, batch: Any, **extras: Any) -> dict[str, Program]:
