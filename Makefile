@@ -29,11 +29,11 @@ test-full: $(VENV)/.dev
 test-core: $(VENV)/.run
 	$(INSTALL) hypothesis pytest pytest-timeout
 	"$(BIN)/python" -c "import jax; print('JAX', jax.__version__)"
-	"$(BIN)/python" -m pytest -m core -p no:cacheprovider $$(grep -l mark.core tests/test_*.py) $(ARGS)
+	"$(BIN)/python" -m pytest -m core -p no:cacheprovider $$(grep -rl --include='test_*.py' mark.core tests) $(ARGS)
 
 # Needs no package index once `make install-gpu` has run. ARGS may name stages, or be --rehearse.
 test-gpu: $(VENV)/.$(GPU)
-	"$(BIN)/python" tests/gpu_stages.py $(ARGS)
+	"$(BIN)/python" tests/support/gpu_stages.py $(ARGS)
 
 install-gpu: $(VENV)/.$(GPU)
 
@@ -44,7 +44,7 @@ test-compile:
 		--quiet --editable ".[compile]" hypothesis pytest pytest-timeout pytest-xdist
 	"$(COMPILE_VENV)/bin/python" -c "import jax; print('JAX', jax.__version__)"
 	MAXTRN_TEST_GPU_COMPILER=1 "$(COMPILE_VENV)/bin/python" -m pytest -n auto -p no:cacheprovider \
-		tests/test_gpu_compiler.py $(ARGS)
+		tests/tools/check/test_gpu_compiler.py $(ARGS)
 
 # mypy and import-linter read the unpacked wheel, where kernels/ and configs/ lie inside the package.
 lint: $(VENV)/.dev
@@ -62,7 +62,7 @@ docs: $(VENV)/.run
 
 # Adds what is new to the pinned public interface.
 interface: $(VENV)/.run
-	"$(BIN)/python" tests/interface.py
+	"$(BIN)/python" tests/support/interface.py
 
 $(VENV)/.run: pyproject.toml
 	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"

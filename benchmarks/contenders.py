@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from maxtrn.config.checking import resolve
 from maxtrn.config.loading import default_config
 from maxtrn.config.overrides import apply_overrides
 from maxtrn.config.schema import Config
 from maxtrn.hardware import host
+from maxtrn.pretrained.resolving import resolve
 
 LOOP, BARE, FP8, MAXTEXT, PEAK = "maxtrn", "maxtrn, bare step", "maxtrn, fp8", "MaxText", "matrix product"
 Steps = dict[str, Callable[[], object]]

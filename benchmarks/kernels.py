@@ -29,12 +29,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from maxtrn.kernels.interpreter.timing import formulas
 
 from maxtrn.hardware import runtime
 from maxtrn.hardware.chips import Chip, find_machine
-from maxtrn.kernels import attention, interpreter, loss, neuron, norm
+from maxtrn.kernels import attention, interpreter, loss, norm
+from maxtrn.kernels.backends import neuron
 from maxtrn.kernels.compute import Compute, running
-from maxtrn.kernels.interpreter.timing import formulas
 from maxtrn.parallel.layout import Layout
 from maxtrn.registry import KERNELS
 

@@ -14,14 +14,14 @@ from pathlib import Path
 import jax
 
 import maxtrn
-from maxtrn.config.checking import resolve
 from maxtrn.config.loading import load_foreign
 from maxtrn.hardware.chips import find_machine
 from maxtrn.logs import log
 from maxtrn.planning.fitting import overrides_to_fit
 from maxtrn.planning.plan import Plan
+from maxtrn.pretrained.resolving import resolve
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 from foreign_jobs import samples, shrunk
 
 

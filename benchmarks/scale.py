@@ -26,10 +26,10 @@ import jax
 import numpy as np
 
 import maxtrn
-from maxtrn.config.checking import resolve
-from maxtrn.data import megatron
 from maxtrn.data.corpus import prepare
+from maxtrn.data.formats import megatron
 from maxtrn.data.loader import TrainingData
+from maxtrn.pretrained.resolving import resolve
 
 GPT2 = "model.vocab_size=50257"
 TINY = ["model.layers=1", "model.width=32", "model.heads=2", "model.kv_heads=2", "optimizer.name=adamw"]

@@ -9,12 +9,12 @@ here from the model's sizes alone, not by the planner. It exits with 1 if a limi
 import sys
 
 import maxtrn
-from maxtrn.config.checking import resolve
 from maxtrn.config.layouts import Sizes, check_layout, split_batch
 from maxtrn.config.schema import Config
 from maxtrn.hardware import runtime
 from maxtrn.planning.tables import table
-from maxtrn.training.rehearsal import Rehearsal
+from maxtrn.pretrained.resolving import resolve
+from maxtrn.training.compile_ahead import Rehearsal
 
 PIPELINE = "mesh.fsdp=1 mesh.stage=4 mesh.stage_repeats=4 mesh.zero1=true data.micro_batch_size=1"
 CASES = {

@@ -14,49 +14,49 @@ if TYPE_CHECKING:
     from maxtrn.config.loading import load_config as load_config
     from maxtrn.errors import InputError as InputError
     from maxtrn.errors import TrainingError as TrainingError
-    from maxtrn.interop.export import convert as convert
+    from maxtrn.inference.model import load as load
     from maxtrn.kernels.compute import Compute as Compute
     from maxtrn.kernels.dispatch import register_kernel as register_kernel
     from maxtrn.models.base import LanguageModel as LanguageModel
     from maxtrn.models.definition import ModelDef as ModelDef
     from maxtrn.objectives.loss import Loss as Loss
     from maxtrn.parallel.layout import Layout as Layout
+    from maxtrn.pretrained.export import convert as convert
     from maxtrn.registry import register_model as register_model
     from maxtrn.registry import register_objective as register_objective
     from maxtrn.registry import register_optimizer as register_optimizer
     from maxtrn.registry import register_schedule as register_schedule
     from maxtrn.registry import register_source as register_source
-    from maxtrn.report.viewer import Report as Report
-    from maxtrn.training.callbacks import Callback as Callback
-    from maxtrn.training.callbacks import EarlyStopping as EarlyStopping
-    from maxtrn.training.inference import load as load
+    from maxtrn.tools.report.viewer import Report as Report
+    from maxtrn.training.callbacks.base import Callback as Callback
+    from maxtrn.training.callbacks.base import EarlyStopping as EarlyStopping
+    from maxtrn.training.callbacks.trackers import MLflow as MLflow
+    from maxtrn.training.callbacks.trackers import WandB as WandB
     from maxtrn.training.state import TrainState as TrainState
     from maxtrn.training.state import init_state as init_state
     from maxtrn.training.step import make_train_step as make_train_step
-    from maxtrn.training.trackers import MLflow as MLflow
-    from maxtrn.training.trackers import WandB as WandB
     from maxtrn.training.trainer import Trainer as Trainer
 
 _HOMES = {
-    "Callback": "training.callbacks",
+    "Callback": "training.callbacks.base",
     "CheckpointStore": "checkpoint.store",
     "Compute": "kernels.compute",
-    "EarlyStopping": "training.callbacks",
+    "EarlyStopping": "training.callbacks.base",
     "InputError": "errors",
     "LanguageModel": "models.base",
     "Layout": "parallel.layout",
     "Loss": "objectives.loss",
-    "MLflow": "training.trackers",
+    "MLflow": "training.callbacks.trackers",
     "ModelDef": "models.definition",
-    "Report": "report.viewer",
+    "Report": "tools.report.viewer",
     "TrainState": "training.state",
     "Trainer": "training.trainer",
     "TrainingError": "errors",
-    "WandB": "training.trackers",
-    "convert": "interop.export",
+    "WandB": "training.callbacks.trackers",
+    "convert": "pretrained.export",
     "default_config": "config.loading",
     "init_state": "training.state",
-    "load": "training.inference",
+    "load": "inference.model",
     "load_config": "config.loading",
     "make_train_step": "training.step",
     "register_kernel": "kernels.dispatch",

@@ -3,6 +3,8 @@
 Built-in parts are import paths until first used, so a config is checked without loading JAX.
 """
 
+import dataclasses
+import enum
 import functools
 import hashlib
 import inspect
@@ -64,9 +66,12 @@ class Registry:
 
         return add
 
-    def get(self, name: str) -> Any:
+    def _check_known(self, name: str) -> None:
         if name not in self._parts:
             raise InputError(f"There is no {self.kind} named {name!r}. {suggest(name, self)}")
+
+    def get(self, name: str) -> Any:
+        self._check_known(name)
         part = self._parts[name]
         return pkgutil.resolve_name(part) if isinstance(part, str) else part
 
@@ -89,9 +94,82 @@ class Registry:
         return functools.partial(part, **options)
 
 
+class Rows(enum.StrEnum):
+    """The kinds of rows that an objective can read. `docs/python.md` gives the batch of each."""
+
+    TEXT = "text"  # Running text, in which each token's target is the next.
+    MASKED = "masked"  # Running text in which some tokens are hidden.
+    LABELLED = "labelled"  # A text and its class.
+    CHAT = "chat"  # Dialogues, with their replies marked.
+    PAIRS = "pairs"  # A prompt, with a chosen and a rejected reply.
+
+    @property
+    def has_replies(self) -> bool:
+        return self in (Rows.CHAT, Rows.PAIRS)
+
+    @property
+    def is_running_text(self) -> bool:
+        """Whether documents may be cut across rows. The other kinds keep each example whole."""
+        return self in (Rows.TEXT, Rows.MASKED)
+
+
+@dataclasses.dataclass(frozen=True)
+class Needs:
+    """What an objective asks of a run: its kind of rows, and whether a frozen reference model is beside the model."""
+
+    rows: Rows = Rows.TEXT
+    reference: bool = False
+
+
+class Objectives(Registry):
+    """The objectives, each with its `Needs`. Code elsewhere asks for those, and never tests an objective's name."""
+
+    def __init__(self, **built_in: tuple[str, Needs]) -> None:
+        super().__init__("objective", "objectives", **{name: path for name, (path, _) in built_in.items()})
+        self._built_in_needs = {name: needs for name, (_, needs) in built_in.items()}
+        self._needs = dict(self._built_in_needs)
+
+    def register(self, name: str, *, data: str | None = None, reference: bool | None = None) -> Callable[[Part], Part]:
+        """Add a function `(model, batch) -> maxtrn.Loss` as the objective `name`, for `train.objective` to choose.
+
+        Args:
+            name: The objective's name. One that is already registered is replaced.
+            data: The rows that it reads: `"text"` (the default), `"masked"`, `"labelled"`, `"chat"` or `"pairs"`.
+            reference: Whether it compares the model with a frozen copy of the one that the run started from. That
+                copy is `model.reference`.
+
+        Under the name of a built-in objective, `data` and `reference` default to those of that objective.
+
+        Example:
+            @maxtrn.register_objective("simpo", data="pairs")
+            def simpo(model, batch, *, beta=2.0): ...
+        """
+        add_function = super().register(name)
+        usual = self._built_in_needs.get(name, Needs())
+        if data is not None and data not in list(Rows):
+            raise InputError(f"The objective {name!r} cannot read data={data!r}. {suggest(str(data), Rows)}")
+        if not isinstance(reference, bool | None):
+            raise InputError(f"The objective {name!r} has reference={reference!r}. Give True or False.")
+        needs = Needs(Rows(data or usual.rows), usual.reference if reference is None else reference)
+
+        def add(part: Part) -> Part:
+            self._needs[name] = needs
+            return add_function(part)
+
+        return add
+
+    def needs(self, name: str) -> Needs:
+        self._check_known(name)
+        return self._needs[name]
+
+    def usual(self, rows: Rows) -> str:
+        """The name of the first built-in objective that reads `rows`."""
+        return next(name for name, needs in self._built_in_needs.items() if needs.rows is rows)
+
+
 MODELS = Registry(
     "model",
-    "models",
+    "models.families",
     llama=".llama:Llama",
     mistral=".mistral:Mistral",
     mixtral=".mixtral:Mixtral",
@@ -102,15 +180,13 @@ MODELS = Registry(
     bert=".bert:Bert",
 )
 SOURCES = Registry("source", "data", stdlib=".stdlib:source_files")
-OBJECTIVES = Registry(
-    "objective",
-    "objectives",
-    lm=".lm:language_modelling",
-    sft=".lm:language_modelling",
-    dpo=".preference:dpo",
-    orpo=".preference:orpo",
-    mlm=".mlm:masked_language_modelling",
-    classify=".classify:classification",
+OBJECTIVES = Objectives(
+    lm=(".lm:language_modelling", Needs(Rows.TEXT)),
+    sft=(".lm:language_modelling", Needs(Rows.CHAT)),
+    dpo=(".dpo:dpo", Needs(Rows.PAIRS, reference=True)),
+    orpo=(".orpo:orpo", Needs(Rows.PAIRS)),
+    mlm=(".mlm:masked_language_modelling", Needs(Rows.MASKED)),
+    classify=(".classify:classification", Needs(Rows.LABELLED)),
 )
 OPTIMIZERS = Registry("optimizer", "optim.optimizers", adamw=":adamw", muon=":muon", sgd=":sgd")
 SCHEDULES = Registry(
@@ -127,9 +203,13 @@ SCHEDULES = Registry(
 KERNELS = {
     operation: Registry(f"{operation} kernel", "kernels.", xla=f"{operation}:XLA", **others)
     for operation, others in {
-        "attention": {"cudnn": "cudnn:ATTENTION", "nki": "neuron:ATTENTION", "nkilib": "nkilib:ATTENTION"},
-        "norm": {"nki": "neuron:NORM"},
-        "loss": {"nki": "neuron:LOSS"},
+        "attention": {
+            "cudnn": "backends.cudnn:ATTENTION",
+            "nki": "backends.neuron:ATTENTION",
+            "nkilib": "backends.nkilib:ATTENTION",
+        },
+        "norm": {"nki": "backends.neuron:NORM"},
+        "loss": {"nki": "backends.neuron:LOSS"},
         "mlp": {},
     }.items()
 }

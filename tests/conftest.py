@@ -32,11 +32,11 @@ from maxtrn.hardware.chips import MACHINES  # noqa: E402
 # The CPU stays the default, and this process alone opens the accelerator, for the tests that ask for it.
 if found := host.installed_accelerator():
     os.environ |= environment.defaults(
-        found.vendor, environment.local_machine(os.environ), os.environ, environment.Wishes()
+        found.vendor, environment.local_machine(os.environ), os.environ, environment.RuntimeOptions()
     )
     jax.config.update("jax_platforms", f"cpu,{found.vendor}")
 if os.environ.get("MAXTRN_TEST_GPU_COMPILER"):  # `make test-compile`. XLA reads its flags only once.
-    from maxtrn.checks.compiling import start_compiler
+    from maxtrn.tools.check.compiling import start_compiler
 
     start_compiler(MACHINES["h100"])
 jax.config.update("jax_num_cpu_devices", 8)

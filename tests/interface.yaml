@@ -752,17 +752,17 @@ maxtrn.models.transformer.Transformer.post_norm: {is: value}
 maxtrn.models.transformer.Transformer.qkv_bias: {is: value}
 maxtrn.models.transformer.Transformer.scales_lone_gate: {is: value}
 maxtrn.models.transformer.Transformer.summed_loss: {is: function, order: [tokens, positions, segments, targets, weights], takes: [tokens, positions, segments, targets, weights], needs: [tokens, positions, segments, targets, weights]}
-maxtrn.training.inference.Model: {is: class}
-maxtrn.training.inference.Model.__init__: {is: function, order: [config, tokenizer, definition, params, frozen, layout, compute, source], takes: [config, tokenizer, definition, params, frozen, layout, compute, source], needs: [config, tokenizer, definition, params, frozen, layout, compute]}
-maxtrn.training.inference.Model.compute: {is: value}
-maxtrn.training.inference.Model.config: {is: value}
-maxtrn.training.inference.Model.definition: {is: value}
-maxtrn.training.inference.Model.evaluate: {is: function, order: [data], takes: [data, objective, reference, '**'], needs: [data]}
-maxtrn.training.inference.Model.frozen: {is: value}
-maxtrn.training.inference.Model.generate: {is: function, order: [prompt, max_tokens, temperature, seed], takes: [prompt, max_tokens, temperature, seed, top_k, top_p, stop, batch_size]}
-maxtrn.training.inference.Model.layout: {is: value}
-maxtrn.training.inference.Model.logits: {is: function, order: [token_ids, token_types], takes: [token_ids, token_types], needs: [token_ids]}
-maxtrn.training.inference.Model.params: {is: value}
-maxtrn.training.inference.Model.shape: {is: value}
-maxtrn.training.inference.Model.source: {is: value}
-maxtrn.training.inference.Model.tokenizer: {is: value}
+maxtrn.inference.model.Model: {is: class}
+maxtrn.inference.model.Model.__init__: {is: function, order: [config, tokenizer, definition, params, frozen, layout, compute, source], takes: [config, tokenizer, definition, params, frozen, layout, compute, source], needs: [config, tokenizer, definition, params, frozen, layout, compute]}
+maxtrn.inference.model.Model.compute: {is: value}
+maxtrn.inference.model.Model.config: {is: value}
+maxtrn.inference.model.Model.definition: {is: value}
+maxtrn.inference.model.Model.evaluate: {is: function, order: [data], takes: [data, objective, reference, '**'], needs: [data]}
+maxtrn.inference.model.Model.frozen: {is: value}
+maxtrn.inference.model.Model.generate: {is: function, order: [prompt, max_tokens, temperature, seed], takes: [prompt, max_tokens, temperature, seed, top_k, top_p, stop, batch_size]}
+maxtrn.inference.model.Model.layout: {is: value}
+maxtrn.inference.model.Model.logits: {is: function, order: [token_ids, token_types], takes: [token_ids, token_types], needs: [token_ids]}
+maxtrn.inference.model.Model.params: {is: value}
+maxtrn.inference.model.Model.shape: {is: value}
+maxtrn.inference.model.Model.source: {is: value}
+maxtrn.inference.model.Model.tokenizer: {is: value}

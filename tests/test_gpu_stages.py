@@ -4,12 +4,12 @@ import json
 import os
 import sys
 
-import gpu_stages
 import pytest
 
+import gpu_stages
 from helpers import ROOT, python
 
-SCRIPT = ROOT / "tests/gpu_stages.py"
+SCRIPT = ROOT / "tests/support/gpu_stages.py"
 
 
 def rehearse(folder, devices, *stages):

@@ -2,8 +2,9 @@
 
 import argparse
 
-import interface
 import pytest
+
+import interface
 
 
 def test_every_pinned_command_flag_key_and_name_still_works():

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-
 from maxtrn.kernels.interpreter import dtypes
 from maxtrn.kernels.interpreter.chips import PARTITIONS, PSUM_BYTES
 from maxtrn.kernels.interpreter.constants import ON_CHIP, SBUF, SHARED_HBM, MemoryRegion

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-
 from maxtrn.kernels.interpreter.allocation import ndarray
 from maxtrn.kernels.interpreter.constants import ON_CHIP, Engine
 from maxtrn.kernels.interpreter.core import Core, instruction

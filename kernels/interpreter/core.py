@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-
 from maxtrn.kernels.interpreter.chips import Chip
 from maxtrn.kernels.interpreter.constants import TRN1, Engine, MemoryRegion, NcVersion
 from maxtrn.kernels.interpreter.errors import KernelError, Site, broken

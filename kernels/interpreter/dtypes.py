@@ -4,7 +4,6 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-
 from maxtrn.kernels.interpreter.errors import broken
 
 INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32")

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-
 from maxtrn.kernels.interpreter.allocation import holding
 from maxtrn.kernels.interpreter.chips import current_chip, target
 from maxtrn.kernels.interpreter.constants import SHARED_HBM, TRN1

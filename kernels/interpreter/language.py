@@ -5,7 +5,6 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-
 from maxtrn.kernels.interpreter.allocation import holding, ndarray
 from maxtrn.kernels.interpreter.constants import HBM, ON_CHIP, PSUM, SBUF, MemoryRegion
 from maxtrn.kernels.interpreter.core import Core, current, instruction

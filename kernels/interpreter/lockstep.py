@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-
 from maxtrn.kernels.interpreter.core import Core, running
 from maxtrn.kernels.interpreter.errors import broken
 

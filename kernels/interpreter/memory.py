@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-
 from maxtrn.kernels.interpreter.core import Core
 from maxtrn.kernels.interpreter.dtypes import ITEMSIZE, NUMPY, convert, fp32
 from maxtrn.kernels.interpreter.errors import site

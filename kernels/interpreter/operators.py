@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-
 from maxtrn.kernels.interpreter.errors import broken
 
 Functions = dict[str, Callable[..., Any]]

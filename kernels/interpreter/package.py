@@ -8,7 +8,6 @@ import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from maxtrn.errors import nearest
 from maxtrn.kernels.interpreter import allocation, arithmetic, dtypes, kernel, language, loops
 from maxtrn.kernels.interpreter.chips import TileSize, current_chip
 from maxtrn.kernels.interpreter.constants import ENUMS, HBM, ON_CHIP, PRIVATE_HBM, PSUM, SBUF, Engine, MemoryRegion
@@ -31,6 +30,8 @@ from maxtrn.kernels.interpreter.isa import (
 from maxtrn.kernels.interpreter.objects import NkiInstruction, NKIObject, VirtualRegister
 from maxtrn.kernels.interpreter.operators import Token
 from maxtrn.kernels.interpreter.tensor import NkiTensor
+
+from maxtrn.errors import nearest
 
 _REPLACEMENTS = {
     "nki.simulate_kernel": "Use nki.simulate(kernel)(...).",

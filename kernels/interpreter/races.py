@@ -7,7 +7,6 @@ import types
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-
 from maxtrn.kernels.interpreter.errors import broken
 from maxtrn.kernels.interpreter.shapes import span
 from maxtrn.kernels.interpreter.storage import Access, Storage

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-
 from maxtrn.kernels.interpreter.allocation import capacity
 from maxtrn.kernels.interpreter.chips import BANK_BYTES
 from maxtrn.kernels.interpreter.constants import PSUM, SBUF, MemoryRegion

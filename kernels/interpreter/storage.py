@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import numpy as np
-
 from maxtrn.kernels.interpreter.constants import ON_CHIP, MemoryRegion
 from maxtrn.kernels.interpreter.dtypes import ITEMSIZE
 from maxtrn.kernels.interpreter.errors import Site, site

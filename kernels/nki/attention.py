@@ -18,7 +18,6 @@ from dataclasses import dataclass
 import nki
 import nki.isa as nisa
 import nki.language as nl
-
 from maxtrn.kernels.nki.tiles import (
     BANK,
     MASKED,

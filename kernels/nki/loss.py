@@ -7,7 +7,6 @@ sharded vocabulary: the pieces' log-sum-exps and picked logits are combined afte
 import nki
 import nki.isa as nisa
 import nki.language as nl
-
 from maxtrn.kernels.nki.tiles import (
     MASKED,
     ROWS,

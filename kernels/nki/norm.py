@@ -5,7 +5,6 @@ from typing import Any
 import nki
 import nki.isa as nisa
 import nki.language as nl
-
 from maxtrn.kernels.nki.tiles import BANK, ROWS, Tile, filled, load, own_rows, pieces, psum, result, sbuf
 
 CHUNK = 2048  # Columns that are widened to fp32 at once.

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from maxtrn.errors import InputError
-from maxtrn.remote import Place, Url, client
+from maxtrn.storage.s3 import Place, Url, client
 
 Index = tuple[slice, ...]  # A start and a stop on every axis.
 

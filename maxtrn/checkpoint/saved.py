@@ -16,15 +16,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxtrn import remote
 from maxtrn.checkpoint import chunks
 from maxtrn.checkpoint.steps import METADATA, TOKENIZER, saved_steps
-from maxtrn.data.tokenizer import Conventions, Tokenizer
 from maxtrn.errors import InputError
-from maxtrn.files import fingerprint
 from maxtrn.logs import warn_once
-from maxtrn.remote import Place
-from maxtrn.remote.urls import for_each
+from maxtrn.storage import s3
+from maxtrn.storage.files import fingerprint
+from maxtrn.storage.s3 import Place
+from maxtrn.storage.s3.urls import for_each
+from maxtrn.tokenizers.tokenizer import Conventions, Tokenizer
 
 FORMAT_VERSION = 2
 _ALIGNMENT = 64  # XLA's CPU back end takes memory that starts so without copying it.
@@ -128,7 +128,7 @@ class Checkpoint:
 
     @classmethod
     def find(cls, model: str | os.PathLike[str]) -> "Checkpoint":
-        if found := cls.at(path := remote.place(model)):
+        if found := cls.at(path := s3.place(model)):
             return found
         problem = "holds no checkpoint" if path.exists() else "does not exist"
         raise InputError(f"{path} {problem}. Give a run directory, or one of its checkpoints/STEP folders.")

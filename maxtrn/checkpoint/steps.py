@@ -14,8 +14,8 @@ import time
 from pathlib import Path
 
 from maxtrn.errors import InputError
-from maxtrn.remote import Place, Url
-from maxtrn.remote.urls import for_each
+from maxtrn.storage.s3 import Place, Url
+from maxtrn.storage.s3.urls import for_each
 
 METADATA, TOKENIZER, COMMITTED = "metadata/metadata.json", "tokenizer/tokenizer.json", "commit_success.txt"
 _SEEN_SECONDS = 60  # For which NFS may deny that another host's new folder exists.

@@ -10,14 +10,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from maxtrn import remote
 from maxtrn.checkpoint import chunks, saved, steps
 from maxtrn.checkpoint.saved import Checkpoint
-from maxtrn.data.tokenizer import Tokenizer
 from maxtrn.errors import InputError, MaxtrnError, TrainingError
-from maxtrn.files import fingerprint, finite, write_text
 from maxtrn.hardware import processes
 from maxtrn.logs import log
+from maxtrn.storage import s3
+from maxtrn.storage.files import fingerprint, finite, write_text
+from maxtrn.tokenizers.tokenizer import Tokenizer
 from maxtrn.version import __version__
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class CheckpointStore:
     ) -> None:
         if keep < 1:
             raise InputError(f"keep must be at least 1, not {keep}.")
-        place = remote.place(directory, "directory")
+        place = s3.place(directory, "directory")
         self.directory = place.absolute() if isinstance(place, Path) else place
         self._keep, self._keep_best, self._check, self._before_commit = keep, keep_best, check, before_commit
         self._saving: tuple[Save, Future[None]] | None = None

@@ -19,9 +19,9 @@ import orbax.checkpoint as ocp
 
 from maxtrn.checkpoint import chunks, steps
 from maxtrn.errors import TrainingError
-from maxtrn.files import write_text
 from maxtrn.hardware import processes
-from maxtrn.remote import Place, Url, client, mirror
+from maxtrn.storage.files import write_text
+from maxtrn.storage.s3 import Place, Url, client, mirror
 
 _AT_ONCE = 16  # Chunks in flight.
 _LONGEST_SECONDS = 7200  # For which a process waits for the others' writing, besides an outage.

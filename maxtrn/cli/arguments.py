@@ -8,17 +8,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from maxtrn.config.checking import resolve
 from maxtrn.config.dialects import is_foreign
 from maxtrn.config.imports import import_parts
 from maxtrn.config.loading import default_config, load_config, load_foreign
 from maxtrn.config.overrides import apply_overrides, gather_flags, shorten
 from maxtrn.config.schema import Config
 from maxtrn.errors import InputError
-from maxtrn.files import make_folder
+from maxtrn.pretrained.resolving import resolve
+from maxtrn.storage.files import make_folder
 
 if TYPE_CHECKING:
-    from maxtrn.training.inference import Model
+    from maxtrn.inference.model import Model
 
 
 def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
@@ -127,7 +127,7 @@ def read_model(arguments: argparse.Namespace, data_keys: tuple[str, ...] = ()) -
             raise InputError(f"{section}.{name} cannot be set here. This command takes: {allowed}.")
         given[section][name] = config[section][name]
     import_parts(arguments.imports)
-    from maxtrn.training.inference import load
+    from maxtrn.inference.model import load
 
     options = {name: getattr(arguments, name) for name in ("precision", "base", "model_config")}
     return load(arguments.model, **options, kernels=given["kernels"], **given["mesh"]), given["data"]

@@ -8,9 +8,9 @@ from pathlib import Path
 from maxtrn.cli.arguments import add_overrides, at_least, printable, read_config, read_nodes
 from maxtrn.config.layouts import check_layout
 from maxtrn.errors import InputError
-from maxtrn.files import to_json
 from maxtrn.hardware.chips import MACHINES, find_machine
 from maxtrn.hardware.environment import as_configured
+from maxtrn.storage.files import to_json
 
 _MOST_DEVICES = 4096
 
@@ -48,17 +48,17 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if not fits_rows:
         check_layout(config)
-    from maxtrn.checks.elsewhere import check_for
-    from maxtrn.checks.here import check_here
     from maxtrn.cli import check_compile
     from maxtrn.hardware.absent_gpus import check_can_compile
     from maxtrn.parallel.mesh import find_devices
-    from maxtrn.training.setup import wishes_of
+    from maxtrn.tools.check.elsewhere import check_for
+    from maxtrn.tools.check.here import check_here
+    from maxtrn.training.setup import runtime_options
 
     if arguments.compile:
         check_can_compile(machine)
     if fits_rows:
-        count = machine.devices * nodes if machine else len(find_devices(config.mesh, wishes=wishes_of(config)))
+        count = machine.devices * nodes if machine else len(find_devices(config.mesh, options=runtime_options(config)))
         arguments.overrides = [*arguments.overrides, f"data.batch_size={math.lcm(config.data.batch_size, count)}"]
         config = read_config(arguments)
     report = check_for(config, machine, nodes, will_compile=arguments.compile) if machine else check_here(config)

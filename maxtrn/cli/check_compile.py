@@ -8,16 +8,16 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from maxtrn.checks import compiling
-from maxtrn.checks.elsewhere import sizes_to_check
-from maxtrn.checks.report import Finding, Report
-from maxtrn.config.checking import resolve
 from maxtrn.config.loading import load_config
 from maxtrn.errors import InputError
 from maxtrn.hardware import absent_gpus
 from maxtrn.hardware.chips import MACHINES
 from maxtrn.logs import log
 from maxtrn.planning.plan import with_vocabulary
+from maxtrn.pretrained.resolving import resolve
+from maxtrn.tools.check import compiling
+from maxtrn.tools.check.elsewhere import sizes_to_check
+from maxtrn.tools.check.report import Finding, Report
 
 _REMEDY = "Try kernels.attention=xla, then a smaller mesh, to see which is to blame."
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from maxtrn.cli.arguments import add_overrides, read_config, write_new
 from maxtrn.config.loading import packaged_recipes, recipe_summary
 from maxtrn.errors import InputError, suggest
-from maxtrn.files import to_json
-from maxtrn.validation.suites import config_summary, copies, packaged_configs
+from maxtrn.storage.files import to_json
+from maxtrn.tools.validate.suites import config_summary, copies, packaged_configs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     runtime.stay_on_cpu(1)
     import_parts(arguments.imports)
-    from maxtrn.interop.export import convert
+    from maxtrn.pretrained.export import convert
 
     names = ("precision", "shard_gb", "merge", "base", "model_config", "format", "tensor", "stage", "transformer_impl")
     options = {name: getattr(arguments, name) for name in names}

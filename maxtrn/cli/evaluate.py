@@ -3,7 +3,7 @@
 import argparse
 
 from maxtrn.cli.arguments import add_model, add_overrides, at_least, read_model
-from maxtrn.files import to_json
+from maxtrn.storage.files import to_json
 
 _DATA_KEYS = (
     *("text_field", "pair_field", "label_field", "format", "encoding"),

@@ -11,17 +11,17 @@ from pathlib import Path
 
 from maxtrn.cli import launch_checks
 from maxtrn.cli.launch_flags import add_arguments as add_arguments
-from maxtrn.cluster import chores, kubernetes, slurm, variables
-from maxtrn.cluster.cluster_file import Cluster, read_cluster
-from maxtrn.cluster.commands import Command
-from maxtrn.cluster.containers import Container
-from maxtrn.cluster.hosts import LOCAL, Host, parse_host, parse_hosts
-from maxtrn.cluster.jobs import Job
-from maxtrn.cluster.supervisor import Ending, Output, supervise
 from maxtrn.errors import EXIT_STOPPED, InputError, MaxtrnError, listing
-from maxtrn.files import make_folder
 from maxtrn.hardware import deadlines, ranks
 from maxtrn.logs import log
+from maxtrn.storage.files import make_folder
+from maxtrn.tools.launch import host_tasks, kubernetes, slurm, variables
+from maxtrn.tools.launch.cluster_file import Cluster, read_cluster
+from maxtrn.tools.launch.commands import Command
+from maxtrn.tools.launch.containers import Container
+from maxtrn.tools.launch.hosts import LOCAL, Host, parse_host, parse_hosts
+from maxtrn.tools.launch.jobs import Job
+from maxtrn.tools.launch.supervisor import Ending, Output, supervise
 
 Flags = argparse.Namespace
 _RETRY_SECONDS = 5
@@ -177,7 +177,7 @@ def _ssh(flags: Flags) -> int:
     def commands_for(restart: int) -> list[Command]:
         if job.container and job.container.name:
             with contextlib.suppress(*[InputError] * bool(restart)):  # A host that is down is found next.
-                chores.NamedContainer(listed(), job.container).start()
+                host_tasks.NamedContainer(listed(), job.container).start()
         return job.commands(_answering(flags, job, listed, restart))
 
     return _status(_watch(flags, commands_for))

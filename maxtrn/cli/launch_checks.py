@@ -7,13 +7,13 @@ from pathlib import PurePosixPath
 
 from maxtrn.cli.arguments import read_config
 from maxtrn.cli.main import read_verb
-from maxtrn.cluster import variables
-from maxtrn.cluster.jobs import Job
 from maxtrn.config.layouts import check_layout
 from maxtrn.config.schema import Config
 from maxtrn.errors import InputError
-from maxtrn.files import SHORTEST_KEY, has_key_in_url, without_secrets
 from maxtrn.logs import log
+from maxtrn.storage.files import SHORTEST_KEY, has_key_in_url, without_secrets
+from maxtrn.tools.launch import variables
+from maxtrn.tools.launch.jobs import Job
 
 
 def check(flags: argparse.Namespace, job: Job, bindings: Sequence[tuple[str, str, str]] | None) -> None:

@@ -4,8 +4,8 @@ import argparse
 from typing import Any
 
 from maxtrn.cli.arguments import at_least
-from maxtrn.cluster.containers import RUNTIMES
 from maxtrn.hardware.deadlines import DEFAULTS
+from maxtrn.tools.launch.containers import RUNTIMES
 
 _LAUNCHERS = {
     "local": "Start processes on this machine, and watch them.",

@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from maxtrn.cli.arguments import add_overrides, printable, write_new
-from maxtrn.config.checking import flatten, resolve
+from maxtrn.config.checking import flatten
 from maxtrn.config.dialects import report
 from maxtrn.config.layouts import check_layout, nearest_layouts
 from maxtrn.config.loading import default_config, load_foreign
 from maxtrn.config.schema import Config
 from maxtrn.errors import InputError
-from maxtrn.files import to_json
 from maxtrn.hardware.chips import MACHINES
 from maxtrn.hardware.environment import as_configured
 from maxtrn.hardware.wiring import Wiring
+from maxtrn.pretrained.resolving import resolve
+from maxtrn.storage.files import to_json
 
 _MORE = """more options:
   --accept KEYS    go on without these unsupported keys, which have commas between them; or all

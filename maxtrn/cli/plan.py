@@ -6,11 +6,11 @@ import os
 from maxtrn.cli.arguments import add_config, at_least, read_config, read_nodes
 from maxtrn.config.layouts import check_layout
 from maxtrn.errors import InputError
-from maxtrn.files import to_json
 from maxtrn.hardware.chips import MACHINES, find_machine
 from maxtrn.hardware.environment import as_configured
 from maxtrn.hardware.wiring import Wiring
 from maxtrn.logs import log
+from maxtrn.storage.files import to_json
 
 _MOST_DEVICES, _MOST_COMPILED = 2**20, 4096
 _RANKED = 10
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
         facts["overrides_to_fit"] = changes = overrides_to_fit(best)
         text.append(f"To fit on this mesh, add: {' '.join(changes)}" if changes else _NO_FIT)
     if arguments.compile:
-        from maxtrn.training.rehearsal import Rehearsal
+        from maxtrn.training.compile_ahead import Rehearsal
 
         log.info(f"Compiling the step for {devices:,} virtual devices")
         facts["compiled"] = Rehearsal.of(best.config, best.work.sizes).figures()

@@ -9,12 +9,12 @@ import re
 import shlex
 from typing import Any
 
-from maxtrn import remote
 from maxtrn.cli.arguments import add_config, at_least, read_config
 from maxtrn.config.checking import bpe_size
 from maxtrn.errors import InputError
 from maxtrn.logs import log
-from maxtrn.remote import mirror
+from maxtrn.storage import s3
+from maxtrn.storage.s3 import mirror
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -39,9 +39,9 @@ def _shown(tokenizer: Any, ids: Any, marks: Any) -> dict[str, Any]:
 
 def _write(corpus: Any, prefix: str, with_tokenizer: bool) -> list[str]:
     """The settings that name the files written."""
-    from maxtrn.data.megatron_writer import write_corpus
+    from maxtrn.data.formats.megatron_writer import write_corpus
 
-    if not isinstance(url := remote.place(prefix, "--output"), remote.Url):
+    if not isinstance(url := s3.place(prefix, "--output"), s3.Url):
         return write_corpus(corpus, prefix, with_tokenizer=with_tokenizer)
     if prefix.endswith("/") or not url.key:
         raise InputError(f"--output {prefix} is a folder. Give the start of the files' names, as in {url}/corpus.")
@@ -58,14 +58,14 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.shard and (arguments.show is not None or arguments.output):
         raise InputError(f"{'--output' if arguments.output else '--show'} needs every file. Use it without --shard.")
     config = read_config(arguments)
+    from maxtrn.data.cache.token_stream import FileStream, documents
+    from maxtrn.data.chat.tuning import accounts
     from maxtrn.data.corpus import prepare, prepare_shard
     from maxtrn.data.sources import cache_folder
-    from maxtrn.data.token_stream import FileStream, documents
-    from maxtrn.data.tuning import accounts
 
     tokenizer = None
     if config.model.init_from:  # Its family's file loads JAX, which `prepare` otherwise does without.
-        from maxtrn.interop import starting
+        from maxtrn.pretrained import starting
 
         tokenizer = starting.tokenizer(config)
     if arguments.shard:

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from maxtrn.report.viewer import Report
+    from maxtrn.tools.report.viewer import Report
 
     files = Report(*arguments.runs).save(arguments.html)
     log.info(printable(f"To compare a later report with this one, give it {files.results} as its baseline."))

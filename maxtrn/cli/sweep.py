@@ -6,10 +6,10 @@ import dataclasses
 from maxtrn.cli.arguments import add_config, at_least, printable
 from maxtrn.cli.job import process_count
 from maxtrn.errors import EXIT_STOPPED, InputError, MaxtrnError
-from maxtrn.files import to_json
 from maxtrn.logs import log
-from maxtrn.sweeps.ledger import as_table
-from maxtrn.sweeps.sweep import DEFAULT_TRIALS, Request, Sweep
+from maxtrn.storage.files import to_json
+from maxtrn.tools.sweep.ledger import as_table
+from maxtrn.tools.sweep.sweep import DEFAULT_TRIALS, Request, Sweep
 
 _GUIDE = r"""overrides:
   KEY=VALUE          the same in every trial

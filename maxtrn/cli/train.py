@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from maxtrn.cli.arguments import add_config, printable, read_config
 from maxtrn.cli.job import process_count
-from maxtrn.cluster import watchdog
 from maxtrn.config.layouts import check_layout
 from maxtrn.config.schema import Config
 from maxtrn.errors import EXIT_STOPPED, InputError
+from maxtrn.hardware import watchdog
 
 if TYPE_CHECKING:
-    from maxtrn.training.progress import Result
+    from maxtrn.training.run.progress import Result
     from maxtrn.training.trainer import Trainer
 
 

@@ -12,19 +12,19 @@ from pathlib import Path
 
 from maxtrn.cli.arguments import at_least, printable
 from maxtrn.errors import InputError, suggest
-from maxtrn.files import make_folder
 from maxtrn.logs import log, logging_to
-from maxtrn.remote import is_url
-from maxtrn.report.results import Results
-from maxtrn.report.writing import destination, write_report
-from maxtrn.validation import telling
-from maxtrn.validation.gates.calibration import MARGIN_PCT
-from maxtrn.validation.gates.existing import validate_log
-from maxtrn.validation.gates.rules import Rules
-from maxtrn.validation.plan import Plan, Request
-from maxtrn.validation.running import run_suite
-from maxtrn.validation.session import Session
-from maxtrn.validation.suites import STAGES, SUITES, find_suite
+from maxtrn.storage.files import make_folder
+from maxtrn.storage.s3 import is_url
+from maxtrn.tools.report.results import Results
+from maxtrn.tools.report.writing import destination, write_report
+from maxtrn.tools.validate import formatting
+from maxtrn.tools.validate.gates.calibration import MARGIN_PCT
+from maxtrn.tools.validate.gates.existing import validate_log
+from maxtrn.tools.validate.gates.rules import Rules
+from maxtrn.tools.validate.plan import Plan, Request
+from maxtrn.tools.validate.running import run_suite
+from maxtrn.tools.validate.session import Session
+from maxtrn.tools.validate.suites import STAGES, SUITES, find_suite
 
 _USAGE = """maxtrn validate list [SUITE]
        maxtrn validate run SUITE [STAGE ...] [KEY=VALUE ...] [--cluster_file F] [--config_file F] [--html F]
@@ -104,7 +104,7 @@ def _unknown(action: str) -> int:
 
 
 def _worker(task: str, details: str) -> int:
-    from maxtrn.validation.worker.tasks import perform
+    from maxtrn.tools.validate.worker.tasks import perform
 
     perform(task, json.loads(details))
     return 0
@@ -119,7 +119,7 @@ def _list(words: list[str], arguments: argparse.Namespace) -> int:
 
 
 def _conclude(results: Results) -> int:
-    print(printable(f"{telling.table(results)}\n\n{telling.verdict(results)}".lstrip()))
+    print(printable(f"{formatting.table(results)}\n\n{formatting.verdict(results)}".lstrip()))
     return int(results.verdict == "FAIL")
 
 
@@ -165,7 +165,7 @@ def _run(words: list[str], arguments: argparse.Namespace) -> int:
     beside = Path(arguments.html).parent if arguments.html else "runs/validation"
     workspace = Path(arguments.workspace or beside).expanduser().absolute()
     if arguments.dry_run:
-        print(printable("\n".join(telling.rehearsal(Session(plan, workspace / suite))).lstrip()))
+        print(printable("\n".join(formatting.rehearsal(Session(plan, workspace / suite))).lstrip()))
         return 0
     html = destination(arguments.html).html if arguments.html else None
     with contextlib.ExitStack() as stack:

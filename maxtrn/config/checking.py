@@ -1,11 +1,9 @@
 """From editable settings to a checked `Config`."""
 
 import difflib
-import os
-import pkgutil
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
@@ -13,11 +11,11 @@ from maxtrn.config.fields import check_value
 from maxtrn.config.imports import import_parts
 from maxtrn.config.picking import check_budget, unset_picks, with_stand_ins
 from maxtrn.config.presets import check_length, fill_sizes
-from maxtrn.config.schema import FIELDS, ROW_FIELDS, SECTIONS, TUNING, Config
+from maxtrn.config.schema import FIELDS, ROW_FIELDS, SECTIONS, Config
 from maxtrn.errors import InputError, suggest
-from maxtrn.logs import warn_once
-from maxtrn.registry import KERNELS
+from maxtrn.registry import KERNELS, Rows
 
+Settings: TypeAlias = Config | ConfigDict | Mapping[str, Any]
 MIN_BPE_SIZE = 259  # The 256 bytes, two special tokens and one merge.
 
 
@@ -50,11 +48,8 @@ def flatten(settings: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def resolve(settings: Config | ConfigDict | Mapping[str, Any]) -> Config:
-    """Check `settings`, import `run.imports`, and fill in the defaults and the preset's or `init_from`'s sizes.
-
-    Whether the mesh suits them depends on the devices: `check_layout` says.
-    """
+def check_settings(settings: Settings) -> Config:
+    """Check each key by itself, import `run.imports`, and fill in the defaults. `complete` does the rest."""
     if isinstance(settings, Config):
         picked, settings = settings.train.pick, settings.to_dict(with_keys=True)
         for section, name in (key.split(".") for key in picked):
@@ -68,26 +63,13 @@ def resolve(settings: Config | ConfigDict | Mapping[str, Any]) -> Config:
         name: {key: value for key, value in settings.get(name, {}).items() if f"{name}.{key}" not in unset}
         for name in SECTIONS
     }
-    config = with_stand_ins(Config(**{name: check_section(name, given[name]) for name in SECTIONS}), unset)
-    if config.model.init_from:
-        config = _with_shape(config)
+    return with_stand_ins(Config(**{name: check_section(name, given[name]) for name in SECTIONS}), unset)
+
+
+def complete(config: Config) -> Config:
+    """Fill in the model's sizes that follow from its preset, and check the keys against each other."""
     config = config.replace("model", **vars(fill_sizes(config.model)))
     _check_together(config)
-    return config
-
-
-def _with_shape(config: Config) -> Config:
-    """With the shape of `model.init_from`, unless that is absent and may wait."""
-    name = str(config.model.init_from)
-    may_wait = config.run.defer_init and not os.path.exists(os.path.expanduser(name))
-    if not may_wait or re.fullmatch(r"\w[\w.-]*/[\w.-]+|s3://.*", name):  # The Hub or a bucket may have it.
-        try:
-            # By name, since a model's files are read in a later tier.
-            return pkgutil.resolve_name("maxtrn.interop.starting:with_shape")(config)
-        except InputError:
-            if not may_wait:
-                raise
-    warn_once(f"model.init_from={name} is not on this machine. Training will need it; the shape is the config's.")
     return config
 
 
@@ -116,7 +98,7 @@ def _check_together(config: Config) -> None:
     data, optimizer = config.data, config.optimizer
     bpe_size(data.tokenizer)
     check_length(config.model, data.seq_len, "data.seq_len")
-    if config.model.labels and config.train.objective != "classify":
+    if config.model.labels and config.train.needs.rows is not Rows.LABELLED:
         raise InputError("model.labels makes the model a classifier. Set train.objective=classify, or unset it.")
     for name, column in data.fields.items():
         if name not in ROW_FIELDS:
@@ -127,6 +109,12 @@ def _check_together(config: Config) -> None:
             raise InputError(f"data.fields.{name} must be the name of a column, not {column!r}.")
     if config.train.reference == "base" and not config.lora.rank:
         raise InputError("train.reference=base needs adapters to leave out. Set lora.rank, or train.reference=live.")
+    needs = config.train.needs
+    if config.train.reference == "precomputed" and needs.reference and needs.rows is not Rows.PAIRS:
+        raise InputError(
+            f"train.reference=precomputed keeps the scores of pairs, and {config.train.objective} reads "
+            f"{needs.rows} rows. Set train.reference=live."
+        )
     try:
         b"text".decode(data.encoding, "replace")
     except (LookupError, ValueError):
@@ -147,7 +135,7 @@ def _check_together(config: Config) -> None:
 
 def _check_sampling(config: Config) -> None:
     data = config.data
-    if data.sampling != "fixed" and config.train.objective in (*TUNING, "classify"):
+    if data.sampling != "fixed" and not config.train.needs.rows.is_running_text:
         raise InputError(f"data.sampling={data.sampling} is for running text, not examples. Set it to fixed.")
     if data.ramp_stages > 1 and (config.train.epochs or not config.train.steps) and not config.train.budget_seconds:
         raise InputError("With data.ramp_stages a step has no one size. Give train.steps in place of train.epochs.")

@@ -14,8 +14,8 @@ from typing import Any, NewType
 from ml_collections import ConfigDict
 
 from maxtrn.errors import InputError, suggest
-from maxtrn.files import without_secrets
-from maxtrn.remote.urls import check_no_secret
+from maxtrn.storage.files import without_secrets
+from maxtrn.storage.s3.urls import check_no_secret
 
 PathName = NewType("PathName", str)
 # One path, several paths read as one, or (path, weight) pairs.

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from maxtrn.errors import InputError
-from maxtrn.files import fingerprint
+from maxtrn.storage.files import fingerprint
 
 _imported: dict[Path, bytes] = {}
 
@@ -29,7 +29,7 @@ def run_file(path: Path) -> types.ModuleType:
         sys.path.append(folder)
     if re.search(rb"^\s*(import|from) nki\b", source, re.MULTILINE):
         # So that one file of kernels loads on a laptop too. By name, since kernels are a later tier.
-        pkgutil.resolve_name("maxtrn.kernels.sdk:provide_nki")()
+        pkgutil.resolve_name("maxtrn.kernels.backends.sdk:provide_nki")()
     try:
         exec(compile(source, str(path), "exec"), vars(module))
     except Exception as error:

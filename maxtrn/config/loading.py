@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from ml_collections import ConfigDict, FieldReference
 
 import maxtrn
-from maxtrn.config.checking import flatten, resolve, unknown_key
+from maxtrn.config.checking import check_settings, complete, flatten, unknown_key
 from maxtrn.config.dialects import is_foreign
 from maxtrn.config.fields import Options, kind_of
 from maxtrn.config.imports import located, run_file
@@ -34,7 +34,7 @@ def default_config() -> ConfigDict:
         for field in dataclasses.fields(section):
             kind, _ = kind_of(field)
             # A typed reference keeps its type while the value is None. Paths, mixes and options
-            # have several forms, so `resolve` checks those.
+            # have several forms, so `check_settings` checks those.
             config[name][field.name] = FieldReference(
                 {} if kind == Options else field.default, field_type=kind if kind in (bool, int, float, str) else object
             )
@@ -54,7 +54,9 @@ def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     else:
         config = _run_recipe(find_recipe(os.fspath(path)))
         apply_overrides(config, overrides)
-    resolve(config)
+    checked = check_settings(config)
+    if not checked.model.init_from:  # With it, the model's sizes are not known until that model is opened.
+        complete(checked)
     return config
 
 

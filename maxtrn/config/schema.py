@@ -11,13 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from maxtrn.config.fields import DataSpec, Names, Options, PathName, Resume, setting
-from maxtrn.files import hide_keys
-from maxtrn.registry import KERNELS, OBJECTIVES, OPTIMIZERS, SCHEDULES
+from maxtrn.registry import KERNELS, OBJECTIVES, OPTIMIZERS, SCHEDULES, Needs
+from maxtrn.storage.files import hide_keys
 
 FIXED, LEARNING, BY_CONTENT = Resume.FIXED, Resume.LEARNING, Resume.BY_CONTENT
 SYNTHETIC = "synthetic"
-PAIRED = ("dpo", "orpo")  # The objectives that read preference pairs.
-TUNING = ("sft", *PAIRED)  # Those that read prompts and replies.
 PICKABLE = (  # What `train.pick` may name.
     *(f"model.{size}" for size in ("layers", "width", "heads", "kv_heads", "head_dim", "mlp_width", "ngram_rows")),
     *("model.ngrams", "model.dropout", "model.embedding_dropout"),
@@ -255,7 +253,7 @@ class TrainConfig:
     )
     reference: str = setting(
         "live",
-        "For `dpo`: the starting model, run at each step or `precomputed`; or the LoRA `base` with no adapter.",
+        "What `dpo` compares with: the starting model, run at each step or `precomputed`; or the LoRA `base` alone.",
         FIXED,
         choices=("live", "precomputed", "base"),
     )
@@ -291,6 +289,11 @@ class TrainConfig:
     options: Options = setting(
         {}, "Keyword arguments for the objective, such as [DPO's](finetuning.md#dpo-and-orpo).", LEARNING
     )
+
+    @property
+    def needs(self) -> Needs:
+        """What the objective declares: its kind of rows, and whether it has a reference model."""
+        return OBJECTIVES.needs(self.objective)
 
 
 @dataclass(frozen=True)

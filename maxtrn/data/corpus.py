@@ -7,25 +7,26 @@ from typing import Any
 
 from maxtrn.config.checking import bpe_size
 from maxtrn.config.fields import DataSpec, PathName
-from maxtrn.config.schema import PAIRED, SYNTHETIC, TUNING, Config, DataConfig
-from maxtrn.data.bpe import corpus_bpe
-from maxtrn.data.buckets import described_copy
-from maxtrn.data.cache import cached_tokens
+from maxtrn.config.schema import SYNTHETIC, Config, DataConfig
+from maxtrn.data.batching.examples import Examples
+from maxtrn.data.cache.bpe import corpus_bpe
+from maxtrn.data.cache.entries import cached_tokens
+from maxtrn.data.cache.token_file import TokenFile
+from maxtrn.data.cache.token_stream import FileStream, Stream, SyntheticStream
+from maxtrn.data.chat.replies import Chat
+from maxtrn.data.chat.tuning import as_text, cached_dialogues
 from maxtrn.data.discovery import blend
-from maxtrn.data.examples import Examples
-from maxtrn.data.in_place import PlacedFile, beyond_vocabulary, in_place
-from maxtrn.data.labelled import cached_examples, class_numbers, classes_in
-from maxtrn.data.replies import Chat
+from maxtrn.data.formats.in_place import PlacedFile, beyond_vocabulary, in_place
+from maxtrn.data.formats.labelled import cached_examples, class_numbers, classes_in
 from maxtrn.data.sources import Source, cache_folder, find_sources, memory_source
 from maxtrn.data.splitting import divide, split_ends
-from maxtrn.data.token_file import TokenFile
-from maxtrn.data.token_stream import FileStream, Stream, SyntheticStream
-from maxtrn.data.tokenizer import ByteTokenizer, Tokenizer
-from maxtrn.data.tokenizer_files import read_tokenizer
-from maxtrn.data.tuning import as_text, cached_dialogues
 from maxtrn.errors import InputError, counted, listing
 from maxtrn.logs import log
-from maxtrn.remote.mirror import naming_urls
+from maxtrn.registry import Rows
+from maxtrn.storage.buckets import described_copy
+from maxtrn.storage.s3.mirror import naming_urls
+from maxtrn.tokenizers.loading import read_tokenizer
+from maxtrn.tokenizers.tokenizer import ByteTokenizer, Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +125,7 @@ def _splits(config: DataConfig, train_rows: Any, valid_rows: Any) -> tuple[list[
 
 def _tokenizer(whole: Config, train: Sequence[Input], valid: Sequence[Input], given: Tokenizer | None) -> Tokenizer:
     tokenizer = given or _named_tokenizer(whole, train, valid)
-    return tokenizer.with_mask() if whole.train.objective == "mlm" else tokenizer
+    return tokenizer.with_mask() if whole.train.needs.rows is Rows.MASKED else tokenizer
 
 
 def _named_tokenizer(whole: Config, train: Sequence[Input], valid: Sequence[Input]) -> Tokenizer:
@@ -139,8 +140,8 @@ def _named_tokenizer(whole: Config, train: Sequence[Input], valid: Sequence[Inpu
             f"data.tokenizer={config.tokenizer} has no text to train on. "
             f"With {SYNTHETIC} data, set model.vocab_size={size}."
         )
-    if whole.train.objective in TUNING:
-        sources = [as_text(source, config, whole.train.objective) for source in sources]
+    if whole.train.needs.rows.has_replies:
+        sources = [as_text(source, config, whole.train.needs.rows) for source in sources]
     elif ids := [source.name for source in sources if source.stored() is not None]:
         raise InputError(
             f"data.tokenizer={config.tokenizer} makes new ids, but {ids[0]} already holds another tokenizer's. "
@@ -150,10 +151,10 @@ def _named_tokenizer(whole: Config, train: Sequence[Input], valid: Sequence[Inpu
 
 
 def _tokenise(
-    sources: Sequence[Source], tokenizer: Tokenizer, vocab_size: int, config: DataConfig, objective: str
+    sources: Sequence[Source], tokenizer: Tokenizer, vocab_size: int, config: DataConfig, kind: Rows
 ) -> list[TokenFile]:
     files, announced = [], 0.0
-    if objective in TUNING:
+    if kind.has_replies:
         template = PathName(described_copy(config.chat_template, "data.chat_template"))
         config = dataclasses.replace(config, chat_template=template)
     for number, source in enumerate(sources, 1):
@@ -161,15 +162,15 @@ def _tokenise(
         if due := len(sources) <= 10 or time.monotonic() - announced > 5:
             announced = time.monotonic()
         line = f"Tokenising {source.name}" + (f" ({number} of {len(sources)})" if len(sources) > 1 else "")
-        if objective in TUNING:
-            files.append(cached_dialogues(source, tokenizer, config, objective, line if due else None))
-        elif objective == "classify":
+        if kind.has_replies:
+            files.append(cached_dialogues(source, tokenizer, config, kind, line if due else None))
+        elif kind is Rows.LABELLED:
             files.append(cached_examples(source, tokenizer, config, line if due else None))
         elif (stored := source.stored()) is not None:
             files.append(in_place(stored, source, tokenizer, vocab_size))
         else:
             files.append(cached_tokens(source, tokenizer, cache_folder(config), line if due else None))
-    if objective not in TUNING and (count := sum(file.footer.truncated for file in files)):
+    if not kind.has_replies and (count := sum(file.footer.truncated for file in files)):
         log.warning(f"Cut {counted(count, 'example')} short, to fit data.seq_len={config.seq_len}.")
     if blank := [file for file in files if file.footer.blank_rows]:
         count = sum(file.footer.blank_rows for file in blank)
@@ -184,21 +185,21 @@ def read_parts(
     tokenizer: Tokenizer,
     vocab_size: int,
     config: DataConfig,
-    objective: str = "lm",
+    kind: Rows = Rows.TEXT,
     labels: Sequence[str] = (),
 ) -> list[Part]:
     """The tokens of `inputs`, from the cache or put there now. With no `labels`, the classes are those found."""
-    parts, tokenised = [], [_tokenise(part.sources, tokenizer, vocab_size, config, objective) for part in inputs]
-    if objective in TUNING and not all(tokenised):
+    parts, tokenised = [], [_tokenise(part.sources, tokenizer, vocab_size, config, kind) for part in inputs]
+    if kind.has_replies and not all(tokenised):
         raise InputError(f"{SYNTHETIC} data has no replies. Give a file of prompts and their replies.")
-    if objective == "classify" and inputs:
+    if kind is Rows.LABELLED and inputs:
         if not all(tokenised):
             raise InputError(f"{SYNTHETIC} data has no classes. Give a table of texts and their labels.")
         labels = labels or classes_in([file for files in tokenised for file in files])
     for part, files in zip(inputs, tokenised, strict=True):
         cached = [file for file in files if not isinstance(file, PlacedFile)]  # The others check each read.
         # Only ids that were given as numbers have a largest one on record.
-        if (objective == "mlm" or not all(file.footer.largest_id for file in cached)) and vocab_size < tokenizer.size:
+        if (kind is Rows.MASKED or not all(file.footer.largest_id for file in cached)) and vocab_size < tokenizer.size:
             raise InputError(
                 f"The tokenizer gives token ids up to {tokenizer.size - 1}, beyond model.vocab_size={vocab_size}. "
                 f"Set model.vocab_size to {tokenizer.size} or more, or choose the model's own data.tokenizer."
@@ -208,15 +209,15 @@ def read_parts(
                 raise beyond_vocabulary(file.name + file.footer.largest_id_at, file.footer.largest_id, vocab_size)
             if tokenizer.definition is None and vocab_size < tokenizer.size:
                 file.footer.largest_id = tokenizer.size  # As `in_place` marks ids that are no known text.
-        if objective == "classify" or objective in TUNING:
+        if not kind.is_running_text:
             classes = [class_numbers(file, labels) for file in files]
-            examples = Examples.of(files, classes, tuple(labels), objective in PAIRED)
+            examples = Examples.of(files, classes, tuple(labels), kind is Rows.PAIRS)
             parts.append(Part(part.name, part.weight, examples, files))
             continue
         stream: Stream = FileStream(files) if files else SyntheticStream(vocab_size)
         if len(stream) < 2:
             raise InputError(f"{part.name} is empty: it holds nothing to predict. Add text to it, or leave it out.")
-        parts.append(Part(part.name, part.weight, stream, files, masked=objective == "mlm"))
+        parts.append(Part(part.name, part.weight, stream, files, masked=kind is Rows.MASKED))
     return parts
 
 
@@ -225,16 +226,18 @@ def prepare(
     config: Config, train_rows: Any = None, valid_rows: Any = None, tokenizer: Tokenizer | None = None
 ) -> Corpus:
     """The corpus of `config`. Rows given here replace `data.train` and `data.valid`."""
-    data, objective, labels = config.data, config.train.objective, config.model.labels or ()
-    if objective in TUNING and data.train == "stdlib" and train_rows is None:
-        raise InputError(f"train.objective={objective} needs your own prompts and replies. Set data.train=FILE.")
+    data, kind, labels = config.data, config.train.needs.rows, config.model.labels or ()
+    if kind.has_replies and data.train == "stdlib" and train_rows is None:
+        raise InputError(
+            f"train.objective={config.train.objective} needs your own prompts and replies. Set data.train=FILE."
+        )
     ends = split_ends(data.split) if data.split else None
     inputs = _splits(data, train_rows, valid_rows)
     tokenizer = _tokenizer(config, *inputs, tokenizer)
     vocab_size = config.model.vocab_size or tokenizer.size
-    train = read_parts(inputs[0], tokenizer, vocab_size, data, objective, labels)
-    labels = train[0].stream.labels if objective == "classify" else ()
-    valid = read_parts(inputs[1], tokenizer, vocab_size, data, objective, labels)
+    train = read_parts(inputs[0], tokenizer, vocab_size, data, kind, labels)
+    labels = train[0].stream.labels if kind is Rows.LABELLED else ()
+    valid = read_parts(inputs[1], tokenizer, vocab_size, data, kind, labels)
     if data.max_examples:
         train, valid = ([_first(part, data.max_examples) for part in parts] for parts in (train, valid))
     has_own = bool(valid)
@@ -260,4 +263,4 @@ def prepare_shard(config: Config, index: int, count: int, *, tokenizer: Tokenize
     sources = [source for part in (*train, *valid) for source in part.sources]
     tokenizer = _tokenizer(config, train, valid, tokenizer)
     vocab_size = config.model.vocab_size or tokenizer.size
-    return _tokenise(sources[index::count], tokenizer, vocab_size, config.data, config.train.objective)
+    return _tokenise(sources[index::count], tokenizer, vocab_size, config.data, config.train.needs.rows)

@@ -8,18 +8,17 @@ import shlex
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from maxtrn import remote
 from maxtrn.config.fields import DataSpec
 from maxtrn.config.schema import SYNTHETIC, DataConfig
-from maxtrn.data import buckets
-from maxtrn.data.arrow import saved_files
-from maxtrn.data.megatron import data_file
-from maxtrn.data.readers import FORMATS, ID_FORMATS, named_format
-from maxtrn.data.streams import COMPRESSED_SUFFIXES, reading
+from maxtrn.data.formats.arrow import saved_files
+from maxtrn.data.formats.megatron import data_file
+from maxtrn.data.formats.readers import FORMATS, ID_FORMATS, named_format
 from maxtrn.errors import InputError, listing, nearest
 from maxtrn.logs import log
 from maxtrn.registry import SOURCES
-from maxtrn.remote import mirror
+from maxtrn.storage import buckets, s3
+from maxtrn.storage.s3 import mirror
+from maxtrn.storage.text_files import COMPRESSED_SUFFIXES, reading
 
 # Hidden files, editors' and Spark's leftovers, and the papers that come with a dataset.
 _NOT_DATA = re.compile(r"\.|~\$|_SUCCESS$|__MACOSX$|__pycache__$|(README|LICEN[CS]E|dataset_infos?)(\.\w+)?$", re.I)
@@ -30,7 +29,7 @@ def blend(spec: DataSpec, setting: str) -> DataSpec:
     """Megatron's `"0.3 a 0.7 b"` as a mix and its `"a b"` as a list. Anything else stays as it is."""
 
     def exists(name: str) -> bool:
-        if not remote.is_url(name):
+        if not s3.is_url(name):
             return bool(_matches(name))
         return name.count("://") == 1 and bool(buckets.matches(name, setting))
 
@@ -73,7 +72,7 @@ def _matches(name: str) -> list[Path]:
 
 def find_files(name: str, setting: str, config: DataConfig) -> list[Path]:
     """The files of `name`, the value of `setting`, in an order that no file system changes."""
-    place = remote.place(name, setting)
+    place = s3.place(name, setting)
     path = place if isinstance(place, Path) else mirror.local(place)
     with reading(path):
         if isinstance(place, Path):
@@ -107,7 +106,7 @@ def _may_be_data(path: PurePosixPath, config: DataConfig) -> bool:
 
 
 def _missing(name: str, setting: str) -> InputError:
-    if remote.is_url(name):
+    if s3.is_url(name):
         return InputError(f"{setting}={name} matches no object. Check the URL; `aws s3 ls` shows what is there.")
     path = Path(name).expanduser()
     if re.search(r"[*?]", name):

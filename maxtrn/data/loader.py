@@ -12,14 +12,14 @@ import numpy as np
 from grain.experimental import index_shuffle
 
 from maxtrn.config.schema import DataConfig
+from maxtrn.data.batching.example_rows import ExampleRows, ReplyRows
+from maxtrn.data.batching.examples import Examples
+from maxtrn.data.batching.masking import Masker
+from maxtrn.data.batching.mixing import MovingMix
+from maxtrn.data.batching.packing import Batch, PackedRows
 from maxtrn.data.corpus import Corpus, Part
-from maxtrn.data.example_rows import ExampleRows, ReplyRows
-from maxtrn.data.examples import Examples
-from maxtrn.data.masking import Masker
-from maxtrn.data.mixing import MovingMix
-from maxtrn.data.packing import Batch, PackedRows
-from maxtrn.data.tokenizer import Tokenizer
 from maxtrn.errors import InputError
+from maxtrn.tokenizers.tokenizer import Tokenizer
 
 
 def rows_of(part: Part, tokenizer: Tokenizer, config: DataConfig, weight: float = 1.0) -> Any:

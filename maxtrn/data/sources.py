@@ -8,20 +8,20 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from maxtrn import remote
 from maxtrn.config.schema import DataConfig
-from maxtrn.data.arrow import open_ids
+from maxtrn.data.cache.token_stream import Stream
 from maxtrn.data.discovery import find_files
-from maxtrn.data.megatron import IndexedTokens
-from maxtrn.data.readers import file_rows, format_of, memory_rows, read_file, read_rows
-from maxtrn.data.records import Piece, Row, Wanted
-from maxtrn.data.streams import reading
-from maxtrn.data.token_shards import open_shard
-from maxtrn.data.token_stream import Stream
+from maxtrn.data.formats.arrow import open_ids
+from maxtrn.data.formats.megatron import IndexedTokens
+from maxtrn.data.formats.readers import file_rows, format_of, memory_rows, read_file, read_rows
+from maxtrn.data.formats.records import Piece, Row, Wanted
+from maxtrn.data.formats.token_shards import open_shard
 from maxtrn.errors import InputError
-from maxtrn.files import cache_home, fingerprint, write_text
 from maxtrn.registry import SOURCES
-from maxtrn.remote import mirror
+from maxtrn.storage import s3
+from maxtrn.storage.files import cache_home, fingerprint, write_text
+from maxtrn.storage.s3 import mirror
+from maxtrn.storage.text_files import reading
 
 _REMEMBER_FROM = 2**24  # Bytes. Smaller files are quicker to hash than to keep track of.
 
@@ -40,7 +40,7 @@ class Source:
 
 
 def cache_folder(config: DataConfig) -> Path:
-    if remote.is_url(config.cache_dir):
+    if s3.is_url(config.cache_dir):
         raise InputError(f"data.cache_dir={config.cache_dir} is a URL. Give a folder on a local or mounted disk.")
     return Path(config.cache_dir).expanduser() if config.cache_dir else cache_home() / "tokens"
 
@@ -51,7 +51,7 @@ def find_sources(name: str, setting: str, config: DataConfig) -> list[Source]:
         make = SOURCES.bind(name, {} if name == "stdlib" else config.options, "data.options")
         return [_of_rows(make, name, config)]
     files = find_files(name, setting, config)
-    named: Callable[[Any], Any] = _naming_urls if remote.is_url(name) else lambda reader: reader
+    named: Callable[[Any], Any] = _naming_urls if s3.is_url(name) else lambda reader: reader
     return [
         Source(
             mirror.as_urls(str(path)),

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from maxtrn.config.schema import DataConfig
-from maxtrn.data.examples import Examples
-from maxtrn.data.in_place import PlacedFile
-from maxtrn.data.megatron import IndexedTokens
-from maxtrn.data.token_file import TokenFile
-from maxtrn.data.token_stream import FileStream, Slice, Stream, hold_out, next_start
+from maxtrn.data.batching.examples import Examples
+from maxtrn.data.cache.token_file import TokenFile
+from maxtrn.data.cache.token_stream import FileStream, Slice, Stream, hold_out, next_start
+from maxtrn.data.formats.in_place import PlacedFile
+from maxtrn.data.formats.megatron import IndexedTokens
 from maxtrn.errors import InputError
 from maxtrn.logs import log
 

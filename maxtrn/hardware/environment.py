@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from maxtrn.errors import InputError
-from maxtrn.files import cache_home
 from maxtrn.hardware import deadlines, host, ranks
 from maxtrn.hardware.chips import CHIPS, MACHINES, Machine
+from maxtrn.storage.files import cache_home
 
 Variables = Mapping[str, str]
 _LNC = "NEURON_LOGICAL_NC_CONFIG"
@@ -18,7 +18,7 @@ _EFA = {"FI_PROVIDER": "efa", "FI_EFA_USE_DEVICE_RDMA": "1", "FI_EFA_FORK_SAFE":
 _LEAST_EFA_GBITS = 800  # The one-chip instances have no EFA.
 
 
-class Wishes(NamedTuple):
+class RuntimeOptions(NamedTuple):
     """The settings that reach an accelerator's runtime and compiler."""
 
     precision: str = "auto"  # train.precision
@@ -65,9 +65,9 @@ def as_configured(machine: Machine, environ: Variables, neuron_cores: int | None
     return dataclasses.replace(machine, chip=single, link_gbytes=machine.link_gbytes / 2, devices=2 * machine.devices)
 
 
-def defaults(vendor: str, machine: Machine | None, environ: Variables, wishes: Wishes) -> dict[str, str]:
+def defaults(vendor: str, machine: Machine | None, environ: Variables, options: RuntimeOptions) -> dict[str, str]:
     """The value that each variable which we set should have, given the user's `environ`."""
-    found = _neuron(machine, environ, wishes) if vendor == "neuron" else _gpu(vendor, environ, wishes)
+    found = _neuron(machine, environ, options) if vendor == "neuron" else _gpu(vendor, environ, options)
     return {name: value if name.endswith("_FLAGS") else environ.get(name, value) for name, value in found.items()}
 
 
@@ -78,7 +78,7 @@ def _with_flags(variable: str, environ: Variables, ours: Mapping[str, str]) -> s
     return " ".join([*missing, theirs]).strip()
 
 
-def _neuron(machine: Machine | None, environ: Variables, wishes: Wishes) -> dict[str, str]:
+def _neuron(machine: Machine | None, environ: Variables, options: RuntimeOptions) -> dict[str, str]:
     flags = {
         "--model-type=transformer": "model-type",
         "--distribution-strategy=llm-training": "distribution-strategy",
@@ -93,20 +93,20 @@ def _neuron(machine: Machine | None, environ: Variables, wishes: Wishes) -> dict
         if chip.target != "trn1":
             flags[f"--logical-nc-config={chip.cores}"] = "logical-nc-config|lnc"
             found[_LNC] = str(chip.cores)
-    if wishes.compile_cache:
+    if options.compile_cache:
         found["NEURON_COMPILE_CACHE_URL"] = str(cache_home() / "neuron")
     else:
         flags["--no_cache"] = "no_cache|cache_dir"
     found["NEURON_CC_FLAGS"] = _with_flags("NEURON_CC_FLAGS", environ, flags)
     # The runtime gives a program 30 s. A large step takes longer, and so does a wait for a process that is tokenising.
     found["NEURON_RT_EXEC_TIMEOUT"] = str(max(deadlines.DEFAULTS.values()))
-    found["NEURON_RT_STOCHASTIC_ROUNDING_EN"] = str(int(wishes.precision == "bf16_sr"))
-    if wishes.precision == "bf16_sr":
-        found["NEURON_RT_STOCHASTIC_ROUNDING_SEED"] = str(wishes.seed)
-    if wishes.profile_folder:
+    found["NEURON_RT_STOCHASTIC_ROUNDING_EN"] = str(int(options.precision == "bf16_sr"))
+    if options.precision == "bf16_sr":
+        found["NEURON_RT_STOCHASTIC_ROUNDING_SEED"] = str(options.seed)
+    if options.profile_folder:
         if environ.get("NEURON_RT_INSPECT_ENABLE") == "1":
             raise InputError("NEURON_RT_INSPECT_ENABLE=1 conflicts with train.profile_start. Unset one of them.")
-        found |= {"NEURON_RT_INSPECT_DEVICE_PROFILE": "1", PROFILE_FOLDER: wishes.profile_folder}
+        found |= {"NEURON_RT_INSPECT_DEVICE_PROFILE": "1", PROFILE_FOLDER: options.profile_folder}
     return found | _neuron_processes(machine, environ)
 
 
@@ -146,7 +146,7 @@ def _visible_devices(machine: Machine | None, environ: Variables) -> int:
     return machine.devices
 
 
-def _gpu(vendor: str, environ: Variables, wishes: Wishes) -> dict[str, str]:
+def _gpu(vendor: str, environ: Variables, options: RuntimeOptions) -> dict[str, str]:
     # XLA aborts on a flag that it does not know, so only long-lived ones are here.
     settings = {
         "enable_latency_hiding_scheduler": "true",
@@ -165,7 +165,7 @@ def _gpu(vendor: str, environ: Variables, wishes: Wishes) -> dict[str, str]:
     flags["--xla_disable_hlo_passes=rematerialization"] = "xla_disable_hlo_passes"
     # O1 moves a loop's collectives into the turn before or after, where there is work to overlap. That suits scanned
     # layers and a ring. In a pipeline's loop it only adds copies.
-    found = {"JAX_OPTIMIZATION_LEVEL": "O1" if wishes.stages == 1 else "O0"}
+    found = {"JAX_OPTIMIZATION_LEVEL": "O1" if options.stages == 1 else "O0"}
     # Unless it begins with a dash, the variable names a file of flags.
     if environ.get("XLA_FLAGS", "").strip()[:1] in ("", "-"):
         found["XLA_FLAGS"] = _with_flags("XLA_FLAGS", environ, flags)

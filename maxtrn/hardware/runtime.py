@@ -13,11 +13,11 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from maxtrn.errors import InputError
-from maxtrn.files import cache_home, make_folder
 from maxtrn.hardware import environment, host
 from maxtrn.hardware.chips import Chip, Machine, find_chip
-from maxtrn.hardware.environment import Wishes
+from maxtrn.hardware.environment import RuntimeOptions
 from maxtrn.logs import log
+from maxtrn.storage.files import cache_home, make_folder
 
 Device = Any  # JAX exports no usable type for a device.
 
@@ -72,7 +72,7 @@ def _user_cpu_devices() -> int:
 _USER_CPU_DEVICES = _user_cpu_devices()
 
 
-def start(cpu_devices: int = 1, wishes: Wishes | None = None) -> list[Device]:
+def start(cpu_devices: int = 1, options: RuntimeOptions | None = None) -> list[Device]:
     """All the devices. A lone process has one for each core of a CPU, and `cpu_devices` at the least.
 
     JAX fixes the count when it first runs; later calls return what there is.
@@ -80,9 +80,9 @@ def start(cpu_devices: int = 1, wishes: Wishes | None = None) -> list[Device]:
     if not (accelerator := host.installed_accelerator()) or _asked_for_cpu():
         host.keep_freed_memory()
     else:
-        wishes = wishes or Wishes()
-        machine = environment.local_machine(os.environ, wishes.neuron_cores)
-        set_variables(environment.defaults(accelerator.vendor, machine, os.environ, wishes))
+        options = options or RuntimeOptions()
+        machine = environment.local_machine(os.environ, options.neuron_cores)
+        set_variables(environment.defaults(accelerator.vendor, machine, os.environ, options))
         if accelerator.vendor == "neuron":
             _put_own_programs_on_path()
     alone = not jax.distributed.is_initialized()

@@ -1,6 +1,6 @@
 """The operations that have hardware-specific forms, and the dispatch among them.
 
-The modules are in the repository's top-level `kernels/`; a wheel holds them here.
+The NKI kernels and their interpreter are in the repository's top-level `kernels/`. A wheel holds them here.
 """
 
 from pathlib import Path

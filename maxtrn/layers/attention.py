@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax
 from flax import nnx
 
-from maxtrn.kernels.attention import attention, cached_attention, for_each_device, thinned_attention
-from maxtrn.kernels.remat import kept
+from maxtrn.kernels.attention import attention, attention_with_dropout, cached_attention, for_each_device
+from maxtrn.kernels.remat import save_for_backward
 from maxtrn.layers.dropout import Dropout
 from maxtrn.layers.linear import Linear, project
 from maxtrn.layers.norm import RMSNorm
@@ -87,7 +87,7 @@ class Attention(nnx.Module):
             q, k = self.query_norm(q), self.key_norm(k)
         if rotation is not None:
             q, k = rotation.apply(q), rotation.apply(k)
-        q, k, v = map(kept, (q, k, v))
+        q, k, v = map(save_for_backward, (q, k, v))
         if cache is not None:
             write = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0))
             cache = KVCache(write(cache.keys, k, cache.start), write(cache.values, v, cache.start), cache.start)
@@ -95,9 +95,9 @@ class Attention(nnx.Module):
         elif (key := self.dropout.key()) is None:
             mixed = attention(q, k, v, segments, causal=self.causal, window=window)
         else:
-            mixed = thinned_attention(q, k, v, segments, key, self.dropout.rate, causal=self.causal, window=window)
+            mixed = attention_with_dropout(q, k, v, segments, key, self.dropout.rate, causal=self.causal, window=window)
         out = constrain(self.out(mixed.reshape(*x.shape[:2], -1)), "batch", "residual", "embed")
-        return kept(out), cache
+        return save_for_backward(out), cache
 
     def _by_head(self, x: jax.Array) -> jax.Array:
         """`[batch, length, heads x head_dim] -> [batch, length, heads, head_dim]`, with no head cut among devices."""

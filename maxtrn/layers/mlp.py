@@ -9,7 +9,7 @@ from flax import nnx
 from maxtrn.errors import InputError
 from maxtrn.kernels import compute
 from maxtrn.kernels.mlp import swiglu
-from maxtrn.kernels.remat import kept
+from maxtrn.kernels.remat import save_for_backward
 from maxtrn.layers.dropout import Dropout
 from maxtrn.layers.linear import Linear, project
 from maxtrn.parallel.layout import constrain
@@ -54,9 +54,9 @@ def _feed_forward(
 ) -> jax.Array:
     x, activate = constrain(x, "batch", "seq", "embed"), ACTIVATIONS[activation]
     if gate is None:
-        hidden = activate(kept(up(x), "mlp"))
+        hidden = activate(save_for_backward(up(x), "mlp"))
     else:
-        gated, linear = (kept(y, "mlp") for y in project(x, gate, up))
+        gated, linear = (save_for_backward(y, "mlp") for y in project(x, gate, up))
         hidden = activate(gated) * linear
     return constrain(down(constrain(hidden, "batch", "seq", "mlp")), "batch", "residual", "embed")
 

@@ -12,7 +12,7 @@ from maxtrn.kernels import mlp
 from maxtrn.kernels.experts import apply_experts, running_sum
 from maxtrn.layers.linear import parameter
 from maxtrn.parallel.layout import constrain, gathered, per_device
-from maxtrn.parallel.ordering import balance, is_balanced, unbalance
+from maxtrn.parallel.zigzag import from_zigzag, is_zigzag, to_zigzag
 
 _IN, _OUT = ("experts", "embed", "mlp"), ("experts", "mlp", "embed")
 
@@ -104,6 +104,6 @@ class MixtureOfExperts(nnx.Module):
 
 def _running_count(wanted: jax.Array) -> jax.Array:
     """Along each whole row in its own order, however it is spread among devices."""
-    whole = constrain(unbalance(wanted, None) if is_balanced() else wanted, "batch", None, None)
+    whole = constrain(from_zigzag(wanted, None) if is_zigzag() else wanted, "batch", None, None)
     counts = constrain(running_sum(whole, 1), "batch", None, None)
-    return balance(counts, None) if is_balanced() else counts
+    return to_zigzag(counts, None) if is_zigzag() else counts

@@ -29,7 +29,7 @@ from maxtrn.layers import (
 )
 from maxtrn.layers.ngrams import row_width
 from maxtrn.models.base import LanguageModel, whole_rows, written
-from maxtrn.parallel.ordering import balance, in_balanced_order, unbalance
+from maxtrn.parallel.zigzag import from_zigzag, in_zigzag_order, to_zigzag
 
 
 def make_norm(shape: Shape) -> RMSNorm:
@@ -173,12 +173,12 @@ class Transformer(LanguageModel):
         `hashes` are those of `ngrams`, where `tokens` are not the whole row.
         """
         if self.ngrams is not None:
-            hashes = [balance(rows) for rows in hashes or self.ngrams.hashes(tokens, positions)]
-        tokens, positions, segments = balance(tokens), balance(positions), balance(segments)
+            hashes = [to_zigzag(rows) for rows in hashes or self.ngrams.hashes(tokens, positions)]
+        tokens, positions, segments = to_zigzag(tokens), to_zigzag(positions), to_zigzag(segments)
         x = self.embedding(tokens)
         if self.token_types is not None:
             last = len(self.token_types.table[...]) - 1
-            x += self.token_types(jnp.zeros_like(tokens) if types is None else jnp.minimum(balance(types), last))
+            x += self.token_types(jnp.zeros_like(tokens) if types is None else jnp.minimum(to_zigzag(types), last))
         if self.positions is not None:
             x += self.positions(positions)
         if self.ngrams is not None and hashes:
@@ -194,7 +194,7 @@ class Transformer(LanguageModel):
         rotation = (
             Rotation.at(positions, self.rotated, self.rope_theta, dict(self.rope_scaling)) if self.rotated else None
         )
-        with in_balanced_order():
+        with in_zigzag_order():
             x, (cache, routing) = self.layers.scan(Block.__call__, x, cache, rotation, segments, lookups, kinds=kinds)
         if routing:
             report("balance_loss", routing.balance_loss.mean(0), self.balance_weight)
@@ -216,11 +216,11 @@ class Transformer(LanguageModel):
 
     def __call__(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array) -> jax.Array:
         hidden, bias = self.for_tokens(self.hidden(tokens, positions, segments)[0])
-        return self.output.logits(unbalance(hidden, None), bias)
+        return self.output.logits(from_zigzag(hidden, None), bias)
 
     def losses(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array, targets: jax.Array) -> jax.Array:
         hidden, bias = self.for_tokens(self.hidden(tokens, positions, segments)[0])
-        return unbalance(self.output.losses(hidden, balance(targets), bias))
+        return from_zigzag(self.output.losses(hidden, to_zigzag(targets), bias))
 
     def summed_loss(
         self, tokens: jax.Array, positions: jax.Array, segments: jax.Array, targets: jax.Array, weights: jax.Array
@@ -228,13 +228,13 @@ class Transformer(LanguageModel):
         if type(self).losses is not Transformer.losses:  # A subclass's own losses are the ones to learn from.
             return super().summed_loss(tokens, positions, segments, targets, weights)
         hidden, bias = self.for_tokens(self.hidden(tokens, positions, segments)[0])
-        total, losses = self.output.summed_loss(hidden, balance(targets), balance(weights), bias)
-        return total, unbalance(losses)
+        total, losses = self.output.summed_loss(hidden, to_zigzag(targets), to_zigzag(weights), bias)
+        return total, from_zigzag(losses)
 
     def classify(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array, types: jax.Array) -> jax.Array:
         # An encoder sums up a row in its first token. In a decoder, only the last has seen it all.
         place = (segments >= 0).sum(1, jnp.float32, keepdims=True) - 1 if self.causal else 0
-        picked = balance(jnp.broadcast_to(jnp.arange(tokens.shape[1]) == place, tokens.shape).astype(jnp.float32))
+        picked = to_zigzag(jnp.broadcast_to(jnp.arange(tokens.shape[1]) == place, tokens.shape).astype(jnp.float32))
         hidden = self.hidden(tokens, positions, segments, types=types)[0]
         pooled = constrain((hidden * picked[..., None]).sum(1).astype(hidden.dtype), "batch", "embed")
         pooled, bias = self.for_labels(pooled)

@@ -47,6 +47,28 @@ class WithReference(ModelDef):
         return module
 
 
+class BesideReference(ModelDef):
+    """`policy`, whose module has another model as its `reference`. It is for scoring, and cannot be initialised.
+
+    The reference's arrays travel among the frozen ones, with `REFERENCE` before their names.
+    """
+
+    def __init__(self, policy: ModelDef, reference: ModelDef) -> None:
+        self.policy = policy
+        self.reference = reference
+        self.module_type = policy.module_type
+        self.params = policy.params
+        theirs = reference.params | reference.frozen
+        self.frozen = policy.frozen | {REFERENCE + name: info for name, info in theirs.items()}
+
+    def bind(self, params: Arrays, frozen: Arrays, key: jax.Array | None = None) -> Any:
+        module = self.policy.bind(params, {name: frozen[name] for name in self.policy.frozen}, key)
+        groups = self.reference.params, self.reference.frozen
+        theirs = [{name: frozen[REFERENCE + name] for name in group} for group in groups]
+        module.reference = self.reference.bind(theirs[0], theirs[1])
+        return module
+
+
 def model_to_train(config: Config, precision: str) -> ModelDef:
     """`config`'s sizes must all be filled in, and `precision` is what `lora.base_precision=auto` follows."""
     model, lora, train = ModelDef.from_config(config.model), config.lora, config.train
@@ -55,6 +77,6 @@ def model_to_train(config: Config, precision: str) -> ModelDef:
         model = LoraDef(model, Shape(**vars(config.model)), lora, jnp.float32 if is_wide else jnp.bfloat16)
     elif idle := [f"lora.{key}" for key in ("alpha", "targets", "dropout", "rslora") if getattr(lora, key)]:
         log.warning(f"lora.rank is 0, so all the weights are trained, whatever {', '.join(idle)}. Set it for adapters.")
-    if train.objective == "dpo" and train.reference != "precomputed":
+    if train.needs.reference and train.reference != "precomputed":
         model = WithReference(model, train.reference == "base")
     return model

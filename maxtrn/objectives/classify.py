@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 
 from maxtrn.models.base import LanguageModel
-from maxtrn.objectives.loss import Loss
+from maxtrn.objectives.loss import Batch, Loss
 
 
-def classification(model: LanguageModel, batch: dict[str, jax.Array]) -> Loss:
+def classification(model: LanguageModel, batch: Batch) -> Loss:
     """Cross entropy in nats over the weighted rows, with their `accuracy` and macro `f1`."""
     logits = model.classify(batch["tokens"], batch["positions"], batch["segments"], batch["types"])
     classes, weights = jnp.arange(logits.shape[-1], dtype=jnp.float32), batch["weights"][:, None]

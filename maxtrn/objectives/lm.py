@@ -6,22 +6,22 @@ import jax
 import jax.numpy as jnp
 
 from maxtrn.models.base import LanguageModel
-from maxtrn.objectives.loss import Loss
+from maxtrn.objectives.loss import Batch, Loss
 
 
-def language_modelling(model: LanguageModel, batch: dict[str, jax.Array]) -> Loss:
+def language_modelling(model: LanguageModel, batch: Batch) -> Loss:
     """Cross entropy in nats over the weighted targets, and bits per byte over those that are text."""
     inputs = (batch[name] for name in ("tokens", "positions", "segments", "targets", "weights"))
     return _with_bits_per_byte(*model.summed_loss(*inputs), batch)
 
 
-def from_logits_alone(model: LanguageModel, batch: dict[str, jax.Array]) -> Loss:
+def from_logits_alone(model: LanguageModel, batch: Batch) -> Loss:
     """`language_modelling` that does not take a model's word for its losses. It holds the logits whole."""
     losses = LanguageModel.losses(model, batch["tokens"], batch["positions"], batch["segments"], batch["targets"])
     return _with_bits_per_byte((batch["weights"] * losses).sum(), losses, batch)
 
 
-def _with_bits_per_byte(total: jax.Array, losses: jax.Array, batch: dict[str, jax.Array]) -> Loss:
+def _with_bits_per_byte(total: jax.Array, losses: jax.Array, batch: Batch) -> Loss:
     weights, sizes = batch["weights"], batch["target_bytes"]
     bits = jnp.where(sizes > 0, weights * losses, 0).sum() / math.log(2)
     return Loss(total, weights.sum(), {"bpb": (bits, (weights * sizes).sum())})

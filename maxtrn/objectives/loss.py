@@ -7,6 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+Batch = dict[str, jax.Array]  # Arrays whose first axis is the rows. `docs/python.md` names those of each kind.
+Metrics = dict[str, jax.Array | tuple[jax.Array, jax.Array]]  # Each is a sum, or a sum and its own divisor.
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,7 @@ AXIS = "context"
 
 
 class Plan(NamedTuple):
-    """How one attention runs. `own` and `others` are kernels' passes, whose signatures `kernels/attention.py` gives."""
+    """How one attention runs. `own` and `others` are kernels' passes, whose signatures `kernels.attention` gives."""
 
     causal: bool
     window: int | None

@@ -242,7 +242,7 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, NamedSharding(layout.mesh, layout.spec(*axes)))
 
 
-def deal(x: jax.Array, count: int) -> jax.Array:
+def split_microbatches(x: jax.Array, count: int) -> jax.Array:
     """`[rows, ...] -> [count, rows / count, ...]`, dealt like cards so that no row changes device."""
     return x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1)
 

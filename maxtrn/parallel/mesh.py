@@ -13,14 +13,14 @@ from maxtrn.config.layouts import Sizes, given_sizes, replicas
 from maxtrn.config.schema import MeshConfig
 from maxtrn.errors import InputError
 from maxtrn.hardware import processes, runtime
-from maxtrn.hardware.environment import Wishes
+from maxtrn.hardware.environment import RuntimeOptions
 from maxtrn.hardware.runtime import Device
 from maxtrn.hardware.wiring import Wiring
 from maxtrn.logs import log
 
 
 def find_devices(
-    config: MeshConfig, suits: Callable[[int], bool] = lambda replicas: True, wishes: Wishes | None = None
+    config: MeshConfig, suits: Callable[[int], bool] = lambda replicas: True, options: RuntimeOptions | None = None
 ) -> list[Device]:
     """Start JAX, and return the devices that the run will use.
 
@@ -30,7 +30,7 @@ def find_devices(
     count, sizes = processes.join(), given_sizes(config)
     least = math.prod(sizes.values())
     each = config.cpu_devices or math.lcm(least, count) // count
-    devices = runtime.start(each, wishes or Wishes(stages=config.stage, neuron_cores=config.neuron_cores))
+    devices = runtime.start(each, options or RuntimeOptions(stages=config.stage, neuron_cores=config.neuron_cores))
     if devices[0].platform != "cpu":
         return devices
     # Several processes may share the cores, and must all choose alike.

@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from maxtrn.config.layouts import pipeline_microbatches
 from maxtrn.errors import InputError
-from maxtrn.parallel.layout import Axes, Layout, constrain, deal, per_device
+from maxtrn.parallel.layout import Axes, Layout, constrain, per_device, split_microbatches
 
 _STREAM = ("stage", "batch", "residual", "embed")
 
@@ -120,11 +120,13 @@ def run_pipeline(
 
     def for_each_tick(array: jax.Array) -> jax.Array:
         spec = PartitionSpec(*layout.spec(None, "stage", "batch"), *[PartitionSpec.UNCONSTRAINED] * (array.ndim - 1))
-        return jax.lax.with_sharding_constraint(deal(array, count)[schedule.table(0)], NamedSharding(layout.mesh, spec))
+        return jax.lax.with_sharding_constraint(
+            split_microbatches(array, count)[schedule.table(0)], NamedSharding(layout.mesh, spec)
+        )
 
     entering = np.zeros((schedule.ticks, stages), bool)
     entering[when[:, 0, 0], 0] = True
-    dealt = deal(x, count)
+    dealt = split_microbatches(x, count)
     # Given a stage axis before the loop, so that its gradient is summed over the stages once, after it.
     fed = constrain(jnp.broadcast_to(dealt[:, None], (count, stages, *dealt.shape[1:])), None, *_STREAM)
     repeats = schedule.table(1)

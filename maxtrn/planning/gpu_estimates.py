@@ -2,13 +2,14 @@
 
 import math
 
-from maxtrn.config.schema import PAIRED
 from maxtrn.hardware.chips import Machine
-from maxtrn.kernels import compute, cudnn
+from maxtrn.kernels import compute
+from maxtrn.kernels.backends import cudnn
 from maxtrn.kernels.blockwise import tile_length
 from maxtrn.kernels.loss import chunk_bytes
 from maxtrn.planning.gpu_speeds import GpuSpeeds
 from maxtrn.planning.workload import Workload
+from maxtrn.registry import Rows
 
 # Bytes that XLA's tiled attention moves for each score, forward and backward. Flash attention moves none.
 _BYTES_PER_SCORE = 49
@@ -143,7 +144,7 @@ def _other_bytes(work: Workload) -> float:
     # FP8 finds each tensor's largest value, and writes it both ways round.
     layer *= (1 + work.recomputed / 8) * (2 if work.precision == "fp8" else 1)
     logits = split.microbatches * work.tokens * shape.vocab_size / (sizes["tensor"] * sizes["stage"])
-    loss = logits * (18 if work.config.train.objective in PAIRED else 10)
+    loss = logits * (18 if work.config.train.needs.rows is Rows.PAIRS else 10)
     weights = work.weights.stored * (6 + 12 * (split.accumulation > 1))  # Narrowing them, and adding to their gradient.
     update = work.weights.optimizer * 4 * work.state_bytes
     return split.accumulation * (work.layer_runs * layer + loss + weights) + update

@@ -4,7 +4,7 @@ import json
 import math
 from typing import NamedTuple
 
-from maxtrn.kernels.cudnn import WORKSPACE_BYTES_PER_VALUE
+from maxtrn.kernels.backends.cudnn import WORKSPACE_BYTES_PER_VALUE
 from maxtrn.planning.gpu_speeds import GpuSpeeds
 from maxtrn.planning.hlo import Array, Instruction, Program, numbers
 
@@ -77,7 +77,7 @@ def _flash_attention(instruction: Instruction, operands: list[Instruction], move
     reads_mask, is_backward = "Bias" in target, target.endswith("Backward")
     form = "packed" if settings["max_seg_per_batch"] > 1 else "with a mask" if reads_mask else "with no mask"
     if reads_mask and "PADDING" in settings["mask_type"]:
-        # `kernels/cudnn.py` makes this call for the short documents that the packed one leaves. Here there are none.
+        # Our back end makes this call for the short documents that the packed one leaves. Here there are none.
         form, keys_seen = "for short documents", 0
     flops = 2 * queries.size * keys_seen * (_BACKWARD_PRODUCTS if is_backward else _FORWARD_PRODUCTS)
     name = f"cuDNN flash attention {form}, {'backward' if is_backward else 'forward'}"

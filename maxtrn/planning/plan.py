@@ -17,9 +17,6 @@ from maxtrn.config.layouts import (
     working_layouts,
 )
 from maxtrn.config.schema import Config
-from maxtrn.data.buckets import described_copy
-from maxtrn.data.tokenizer import ByteTokenizer
-from maxtrn.data.tokenizer_files import read_tokenizer
 from maxtrn.errors import InputError
 from maxtrn.hardware.chips import Machine
 from maxtrn.hardware.wiring import Wiring
@@ -29,6 +26,10 @@ from maxtrn.planning.instructions import HIGHEST_LIMIT, instructions_per_core, s
 from maxtrn.planning.memory import memory_by_kind
 from maxtrn.planning.traffic import traffic_by_axis
 from maxtrn.planning.workload import Subject, Workload
+from maxtrn.registry import Rows
+from maxtrn.storage.buckets import described_copy
+from maxtrn.tokenizers.loading import read_tokenizer
+from maxtrn.tokenizers.tokenizer import ByteTokenizer
 
 _UNKNOWN_VOCABULARY = 32_768
 _LEAST_CONTEXT_TOKENS = 1024  # The search cuts a row no finer; small tiles waste an accelerator.
@@ -36,11 +37,11 @@ _LEAST_CONTEXT_TOKENS = 1024  # The search cuts a row no finer; small tiles wast
 
 def with_vocabulary(config: Config) -> Config:
     """`config` with `model.vocab_size` filled in, without reading any data. Unknown classes count as two."""
-    if config.train.objective == "classify" and not config.model.labels:
+    if config.train.needs.rows is Rows.LABELLED and not config.model.labels:
         config = config.replace("model", labels=("0", "1"))
     if config.model.vocab_size:
         return config
-    name, masks = config.data.tokenizer, config.train.objective == "mlm"
+    name, masks = config.data.tokenizer, config.train.needs.rows is Rows.MASKED
     if size := bpe_size(name):
         size += masks
     else:

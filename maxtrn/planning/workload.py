@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh
 
 from maxtrn.config.layouts import BatchSplit, Sizes, split_batch
 from maxtrn.config.presets import Shape
-from maxtrn.config.schema import PAIRED, Config
+from maxtrn.config.schema import Config
 from maxtrn.hardware.chips import Chip
 from maxtrn.kernels.experts import dropless_blocks
 from maxtrn.layers.moe import expert_capacity
@@ -22,6 +22,7 @@ from maxtrn.optim.optimizers import group_of, make_optimizer
 from maxtrn.optim.placement import optimizer_shapes, owner_of
 from maxtrn.parallel.layout import Layout, Placed
 from maxtrn.parallel.pipeline import Schedule
+from maxtrn.registry import Rows
 
 # Bytes of: a stored weight, a weight in a product, an activation.
 _BYTES = {"fp32": (4, 4, 4), "bf16": (4, 2, 2), "bf16_sr": (2, 2, 2), "fp8": (4, 1, 2)}
@@ -152,7 +153,7 @@ class Workload:
         products = linear * passes + experts * (passes + again + (not shape.capacity_factor) * 2 / 3)
         products += again * (linear - mlp / 2 if full else mlp * (self.remat != "light"))
         # A pair's gradient is not known until both replies are scored, so its logits are made twice.
-        head_passes = passes + (self.config.train.objective in PAIRED)
+        head_passes = passes + (self.config.train.needs.rows is Rows.PAIRS)
         head = 2 * head_passes * self.tokens * shape.vocab_size * shape.width / (sizes["tensor"] * sizes["stage"])
         return Flops(
             linear=runs * products,

@@ -19,7 +19,7 @@ from maxtrn.layers.auxiliary import collecting_reports
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.objectives.loss import Loss, Objective
 from maxtrn.optim.rounding import widened
-from maxtrn.parallel.layout import Layout, active_layout, constrain, deal
+from maxtrn.parallel.layout import Layout, active_layout, constrain, split_microbatches
 from maxtrn.training.state import TrainState
 
 
@@ -167,4 +167,4 @@ def _sum_over_replicas(model: ModelDef, name: str, each: jax.Array, accumulation
 def _micro_batches(x: jax.Array, count: int) -> jax.Array:
     if len(x) % (count * active_layout.value.shards("batch")):
         raise InputError(f"Each replica's rows must divide into accumulation={count} micro-batches.")
-    return constrain(deal(x, count), None, "batch")
+    return constrain(split_microbatches(x, count), None, "batch")

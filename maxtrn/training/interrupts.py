@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from maxtrn.cluster.signals import SAME_PRESS_SECONDS, handling
 from maxtrn.errors import EXIT_STOPPED
+from maxtrn.hardware.signals import SAME_PRESS_SECONDS, handling
 
 _ENDING = (signal.SIGTERM, signal.SIGUSR1)  # Slurm sends the second before a time limit. It counts as the first.
 

@@ -10,19 +10,18 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from maxtrn.cluster import tether, watchdog
-from maxtrn.data.packing import Batch
+from maxtrn.data.batching.packing import Batch
 from maxtrn.errors import EXIT_STOPPED
-from maxtrn.hardware import host, processes
+from maxtrn.hardware import host, processes, tether, watchdog
 from maxtrn.logs import log
-from maxtrn.training import summaries
-from maxtrn.training.callbacks import Callback
-from maxtrn.training.clock import Clock
+from maxtrn.training.budget.clock import Clock
+from maxtrn.training.callbacks.base import Callback
+from maxtrn.training.callbacks.progress_bar import ProgressDisplay
+from maxtrn.training.callbacks.recorders import Curves, Profile
 from maxtrn.training.interrupts import Interrupts
 from maxtrn.training.out_of_memory import explaining_memory
-from maxtrn.training.progress_bar import ProgressDisplay
-from maxtrn.training.recorders import Curves, Profile
-from maxtrn.training.run_state import RunState
+from maxtrn.training.run import summaries
+from maxtrn.training.run.run_state import RunState
 
 if TYPE_CHECKING:
     from maxtrn.training.trainer import Trainer

@@ -9,12 +9,12 @@ import numpy as np
 from maxtrn.config.schema import DataConfig
 from maxtrn.data.corpus import Part
 from maxtrn.data.loader import rows_of, validation_batches
-from maxtrn.data.tokenizer import Tokenizer
 from maxtrn.kernels.compute import Compute, running
 from maxtrn.logs import log
 from maxtrn.models.definition import Arrays, ModelDef
-from maxtrn.objectives.preference import reply_scores
+from maxtrn.objectives.pairs import reply_scores
 from maxtrn.parallel.layout import Layout
+from maxtrn.tokenizers.tokenizer import Tokenizer
 
 
 def make_scorer(model: ModelDef, weights: tuple[Arrays, Arrays], layout: Layout, compute: Compute) -> Any:

@@ -12,33 +12,34 @@ from jax.sharding import NamedSharding
 from maxtrn.config.fields import Resume
 from maxtrn.config.layouts import Sizes, check_layout, split_batch
 from maxtrn.config.presets import Shape
-from maxtrn.config.schema import FIELDS, TUNING, Config
-from maxtrn.data.packing import batch_shapes
+from maxtrn.config.schema import FIELDS, Config
+from maxtrn.data.batching.packing import batch_shapes
 from maxtrn.errors import InputError
 from maxtrn.hardware import processes, runtime
-from maxtrn.hardware.environment import Wishes
+from maxtrn.hardware.environment import RuntimeOptions
 from maxtrn.hardware.wiring import Wiring
+from maxtrn.inference.scoring import make_evaluator
 from maxtrn.kernels.compute import Compute, packs_documents, scans_layers
-from maxtrn.models.definition import Arrays, ModelDef
+from maxtrn.models.definition import Arrays
 from maxtrn.models.tuned import model_to_train
+from maxtrn.objectives.matching import check_objective
 from maxtrn.optim.optimizers import make_optimizer
 from maxtrn.optim.schedules import make_schedule
 from maxtrn.parallel.layout import Layout
 from maxtrn.parallel.mesh import find_devices, make_mesh, wiring_of
 from maxtrn.planning.plan import routing_advice
 from maxtrn.registry import KERNELS, OBJECTIVES
-from maxtrn.training.evaluation import make_evaluator
-from maxtrn.training.run_directory import profile_folder
+from maxtrn.training.run.directory import profile_folder
 from maxtrn.training.state import TrainState, abstract_state
 from maxtrn.training.step import make_train_step
 
 _PLACES = ("run.dir", "run.imports", "data.cache_dir", "model.init_from", "lora.base")
 
 
-def wishes_of(config: Config) -> Wishes:
+def runtime_options(config: Config) -> RuntimeOptions:
     run, mesh = config.run, config.mesh
     folder = str(profile_folder(run.dir)) if config.train.profile_start else None
-    return Wishes(config.train.precision, run.seed, run.compile_cache, mesh.stage, mesh.neuron_cores, folder)
+    return RuntimeOptions(config.train.precision, run.seed, run.compile_cache, mesh.stage, mesh.neuron_cores, folder)
 
 
 def make_layout(config: Config) -> Layout:
@@ -50,7 +51,7 @@ def make_layout(config: Config) -> Layout:
         // (data.micro_batch_size or 1)
         // ((mesh.stage > 1 and mesh.microbatches) or 1)
     )
-    devices = find_devices(mesh, lambda replicas: shares % replicas == 0 and shares > 0, wishes_of(config))
+    devices = find_devices(mesh, lambda replicas: shares % replicas == 0 and shares > 0, runtime_options(config))
     # Hosts may keep the same files in different places; the data is compared by content.
     shared = (key for key, field in FIELDS.items() if field.metadata["rules"].resume is not Resume.BY_CONTENT)
     processes.check_same({key: operator.attrgetter(key)(config) for key in shared if key not in _PLACES})
@@ -69,19 +70,6 @@ def layout_on(
     wiring = Wiring.of(stand_in.machine) if stand_in and stand_in.machine else wiring_of(devices)
     is_tied = bool(config.model.tie_embeddings)
     return Layout(make_mesh(devices, sizes), options, stand_in=stand_in, tied_table=is_tied, wiring=wiring)
-
-
-def own_objective(model: ModelDef, labels: Sequence[str] | None) -> str:
-    """The one of the built-in objectives that suits the model's attention and head."""
-    return "classify" if labels else "lm" if model.module_type.causal else "mlm"
-
-
-def check_objective(name: str, model: ModelDef, labels: Sequence[str] | None) -> None:
-    """An encoder would see the next token, and a decoder only half of what surrounds a masked one."""
-    kinds = {"lm": "a decoder", "mlm": "an encoder", "classify": "a classifier"}
-    kind = "lm" if name in TUNING else name
-    if kind in kinds and kind != (own := own_objective(model, labels)):
-        raise InputError(f"The objective {name} is for {kinds[kind]}, and this model is {kinds[own]}. Use {own}.")
 
 
 class Setup:
@@ -138,7 +126,7 @@ class Setup:
         """The state and a batch, as shapes with their shardings. Evaluation takes one pass's rows at a time."""
         layout, data = self.layout, self.config.data
         count = data.batch_size // (self.accumulation if evaluating else 1)
-        shapes = batch_shapes(self.config.train.objective, count, data.seq_len)
+        shapes = batch_shapes(self.config.train.needs.rows, count, data.seq_len)
         rows = NamedSharding(layout.mesh, layout.spec("batch"))
         batch = {name: jax.ShapeDtypeStruct(*shape, sharding=rows) for name, shape in shapes.items()}
         return abstract_state(self.model, self.optimizer, layout, self.compute.state_dtype), batch

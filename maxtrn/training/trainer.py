@@ -14,27 +14,28 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxtrn.checkpoint.store import CheckpointStore
-from maxtrn.cluster import watchdog
-from maxtrn.config.checking import resolve
+from maxtrn.data.batching.packing import Batch
 from maxtrn.data.corpus import prepare
 from maxtrn.data.loader import TrainingData, rows_of, validation_batches
-from maxtrn.data.packing import Batch
 from maxtrn.errors import InputError
-from maxtrn.hardware import host, processes
-from maxtrn.interop import starting
+from maxtrn.hardware import host, processes, watchdog
+from maxtrn.inference.model import Model
 from maxtrn.kernels.dispatch import recording_choices
 from maxtrn.logs import log
 from maxtrn.models.definition import Arrays
-from maxtrn.training import inspection, sizing, trackers
-from maxtrn.training.callbacks import Callback, check_callback
-from maxtrn.training.inference import Model
+from maxtrn.pretrained import starting
+from maxtrn.pretrained.resolving import resolve
+from maxtrn.training import inspection
+from maxtrn.training.budget import sizing
+from maxtrn.training.callbacks import trackers
+from maxtrn.training.callbacks.base import Callback, check_callback
 from maxtrn.training.interrupts import Interrupts
 from maxtrn.training.loop import Loop, Metrics
 from maxtrn.training.out_of_memory import check_host_memory, explaining_memory
-from maxtrn.training.progress import Progress, Result
-from maxtrn.training.resuming import check_one_disk, trained_bpe
-from maxtrn.training.run_directory import RunDirectory
-from maxtrn.training.run_state import RunState
+from maxtrn.training.run.directory import RunDirectory
+from maxtrn.training.run.progress import Progress, Result
+from maxtrn.training.run.resuming import check_one_disk, trained_bpe
+from maxtrn.training.run.run_state import RunState
 from maxtrn.training.setup import Setup, make_layout
 from maxtrn.training.state import TrainState
 from maxtrn.training.step import programs_of

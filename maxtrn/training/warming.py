@@ -2,10 +2,9 @@
 
 import jax
 
-from maxtrn.cluster import watchdog
 from maxtrn.config.schema import Config
-from maxtrn.hardware import runtime
-from maxtrn.training.run_state import all_finite
+from maxtrn.hardware import runtime, watchdog
+from maxtrn.training.run.run_state import all_finite
 from maxtrn.training.trainer import Trainer
 
 

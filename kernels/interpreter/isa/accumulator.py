@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-
 from maxtrn.kernels.interpreter.chips import PARTITIONS
 from maxtrn.kernels.interpreter.constants import Engine, ReduceCmd
 from maxtrn.kernels.interpreter.core import Core

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-
 from maxtrn.kernels.interpreter.constants import TRN2, TRN3, Engine, ReduceCmd
 from maxtrn.kernels.interpreter.core import Core, instruction
 from maxtrn.kernels.interpreter.dtypes import NUMPY

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-
 from maxtrn.kernels.interpreter.constants import ON_CHIP, PSUM, TRN3, Engine, MemoryRegion
 from maxtrn.kernels.interpreter.core import Core
 from maxtrn.kernels.interpreter.dtypes import PACKED

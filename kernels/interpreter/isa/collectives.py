@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-
 from maxtrn.kernels.interpreter.constants import HBM, SBUF, SHARED_HBM, TRN2, TRN3, MemoryRegion
 from maxtrn.kernels.interpreter.core import Core, instruction
 from maxtrn.kernels.interpreter.dtypes import fp32

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-
 from maxtrn.kernels.interpreter.constants import (
     HBM,
     PRIVATE_HBM,

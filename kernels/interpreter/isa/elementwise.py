@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-
 from maxtrn.kernels.interpreter.constants import PSUM, TRN1, TRN2, TRN3, Engine, ReduceCmd
 from maxtrn.kernels.interpreter.core import Core, instruction
 from maxtrn.kernels.interpreter.dtypes import FLOATS, INTEGERS, NUMPY, PACKED

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-
 from maxtrn.kernels.interpreter.chips import BANK_BYTES, PARTITIONS, PSUM_BYTES
 from maxtrn.kernels.interpreter.constants import PSUM, SBUF, TRN1, TRN2, TRN3, Engine, MatmulPerfMode
 from maxtrn.kernels.interpreter.core import Core, instruction

@@ -4,7 +4,6 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-
 from maxtrn.kernels.interpreter.chips import PARTITIONS, PSUM_BYTES
 from maxtrn.kernels.interpreter.constants import PSUM, SBUF, TRN3
 from maxtrn.kernels.interpreter.core import Core, instruction

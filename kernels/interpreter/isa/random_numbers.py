@@ -7,7 +7,6 @@ since AWS does not say how its generators use their state.
 from typing import Any
 
 import numpy as np
-
 from maxtrn.kernels.interpreter.chips import PARTITIONS
 from maxtrn.kernels.interpreter.constants import ON_CHIP, SBUF, TRN2, TRN3, Engine
 from maxtrn.kernels.interpreter.core import Core, instruction

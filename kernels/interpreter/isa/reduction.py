@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-
 from maxtrn.kernels.interpreter.constants import SBUF, Engine, ReduceCmd
 from maxtrn.kernels.interpreter.core import Core, instruction
 from maxtrn.kernels.interpreter.dtypes import INTEGERS, NUMPY

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
-
 from maxtrn.kernels.interpreter.constants import HBM, SBUF, Engine
 from maxtrn.kernels.interpreter.core import Core, instruction
 from maxtrn.kernels.interpreter.dtypes import INTEGERS, NUMPY

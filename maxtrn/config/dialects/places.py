@@ -7,7 +7,7 @@ from typing import Any
 
 from maxtrn.config.dialects.job import Job, Unresolved, is_here, local
 from maxtrn.errors import InputError
-from maxtrn.remote import is_url
+from maxtrn.storage.s3 import is_url
 
 _OWN_FOLDER = "maxtrn"
 

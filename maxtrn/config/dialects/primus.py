@@ -20,7 +20,7 @@ from maxtrn.config.dialects.primus_keys import RULES
 from maxtrn.config.dialects.rules import Kind
 from maxtrn.config.dialects.trackers import note_tracker
 from maxtrn.errors import InputError, listing
-from maxtrn.remote import is_url
+from maxtrn.storage.s3 import is_url
 
 TOOL = "Primus"
 _SCHEDULES = {

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping
 
 from maxtrn.config.dialects.job import Job
-from maxtrn.files import without_secrets
+from maxtrn.storage.files import without_secrets
 
 
 def note_tracker(job: Job, package: str, variables: Mapping[str, str]) -> None:

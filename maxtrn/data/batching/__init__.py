@@ -1,0 +1,1 @@
+"""From tokens to rows of one length, and from rows to batches."""

@@ -1,0 +1,1 @@
+"""The token cache, which holds each input after it has been tokenised once."""

@@ -1,0 +1,40 @@
+"""Mixtral: Mistral with a mixture of SwiGLU experts, whose gates always sum to 1."""
+
+import dataclasses
+
+from maxtrn.config.presets import Shape
+from maxtrn.models.families import llama
+from maxtrn.models.families.mistral import MISTRAL
+from maxtrn.models.mapping import Option, Rotary, Weight
+from maxtrn.models.transformer import Transformer
+
+
+def weights(shape: Shape) -> list[Weight]:
+    mixture = f"{llama.LAYER}.block_sparse_moe"
+    experts = [
+        Weight(f"layers.block.mlp.{ours}", f"{mixture}.experts.{{}}.{theirs}.weight", transposed=True)
+        for ours, theirs in (("gate", "w1"), ("down", "w2"), ("up", "w3"))
+    ]
+    router = Weight("layers.block.mlp.router", f"{mixture}.gate.weight", transposed=True)
+    return [*(weight for weight in llama.weights(shape) if ".mlp." not in weight.ours), router, *experts]
+
+
+class Mixtral(Transformer):
+    scales_lone_gate = True
+    hugging_face = dataclasses.replace(
+        MISTRAL,
+        model_type="mixtral",
+        stem="Mixtral",
+        options={
+            **MISTRAL.options,
+            "sliding_window": MISTRAL.options["sliding_window"]._replace(default=None),
+            "rms_norm_eps": Option("norm_eps", 1e-5),
+            "num_local_experts": Option("experts", 8),
+            "num_experts_per_tok": Option("experts_per_token", 2),
+        },
+        weights=weights,
+        rotary=Rotary(theta=1e6),
+        fixed={"router_jitter_noise": 0.0},
+        # The router's losses belong to a run: they are `model.balance_weight` and `model.router_z_weight`.
+        inert=("output_router_logits", "router_aux_loss_coef"),
+    )

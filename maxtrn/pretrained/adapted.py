@@ -1,0 +1,80 @@
+"""A base model and an adapter, read as the one model that they add up to."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from maxtrn.config.schema import LoraConfig
+from maxtrn.models import lora
+from maxtrn.models.definition import ModelDef
+from maxtrn.pretrained.source import Index, ModelSource
+from maxtrn.tokenizers.tokenizer import Tokenizer
+
+
+class AdaptedModel(ModelSource):
+    """`own` has the factors, and any whole arrays that replace the base's. With no base it has all of those."""
+
+    def __init__(self, own: ModelSource, config: LoraConfig, open_base: Callable[[], ModelSource | None]) -> None:
+        self.own, self.config, self._open_base = own, config, open_base
+        self.name, self.location, self.settings = own.name, own.location, own.settings
+        self.run, self.origins, self.has_tokenizer = own.run, own.origins, own.has_tokenizer
+
+    @functools.cached_property
+    def base(self) -> ModelSource | None:
+        return self._open_base()
+
+    def digests(self) -> list[str]:
+        return [*self.own.digests(), *(self.base.digests() if self.base else ())]
+
+    @functools.cached_property
+    def targets(self) -> dict[str, lora.Target]:
+        return lora.find_targets(ModelDef.from_config(self.shape), self.shape, self.config.targets)
+
+    def tokenizer(self) -> Tokenizer | None:
+        return self.own.tokenizer()
+
+    def generation(self) -> dict[str, Any]:
+        return self.base.generation() if self.base else {}
+
+    @functools.cached_property
+    def arrays(self) -> dict[str, tuple[int, ...]]:
+        factors = {name for target in self.targets.values() for name in target}
+        return {name: shape for name, shape in Unmerged(self).arrays.items() if name not in factors}
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        whole = Unmerged(self).read(name, index)
+        if (target := self.targets.get(name)) is None:
+            return whole
+        inputs, outputs = index[-2:][:: -1 if lora.is_table(name) else 1]
+        rank = slice(0, self.config.rank)
+        a, b = (
+            self.own.read(target.a, (*index[:-2], inputs, rank)),
+            self.own.read(target.b, (*index[:-2], rank, outputs)),
+        )
+        return whole + lora.change(name, a, b, self.config.scale, np)
+
+    def settled(self, config: LoraConfig) -> LoraConfig:
+        """`config` with what this adapter's arrays determine."""
+        return dataclasses.replace(
+            config, **{key: getattr(self.config, key) for key in ("rank", "alpha", "targets", "rslora")}
+        )
+
+
+class Unmerged(ModelSource):
+    """The same arrays with the factors apart, to be trained further."""
+
+    def __init__(self, model: AdaptedModel) -> None:
+        self._own, self._base, self.name, self.settings = model.own, model.base, model.name, model.settings
+
+    def tokenizer(self) -> Tokenizer | None:
+        return self._own.tokenizer()
+
+    @property
+    def arrays(self) -> dict[str, tuple[int, ...]]:
+        return {**(self._base.arrays if self._base else {}), **self._own.arrays}
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        return (self._base if self._base and name not in self._own.arrays else self._own).read(name, index)

@@ -1,0 +1,191 @@
+"""Writing a model as a folder that Transformers loads, or that Megatron-LM does."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from maxtrn.config.presets import Shape
+from maxtrn.errors import InputError, TrainingError, listing
+from maxtrn.logs import log
+from maxtrn.models.definition import ModelDef
+from maxtrn.models.mapping import Architecture
+from maxtrn.pretrained import configs, peft
+from maxtrn.pretrained.adapted import AdaptedModel
+from maxtrn.pretrained.foreign.megatron import TRACKER
+from maxtrn.pretrained.foreign.megatron_export import megatron_writer
+from maxtrn.pretrained.opening import open_model
+from maxtrn.pretrained.shards import DTYPES, write_shards
+from maxtrn.pretrained.source import ModelSource
+from maxtrn.pretrained.tensors import their_tensors
+from maxtrn.storage import s3
+from maxtrn.storage.files import cache_home, make_folder, to_json, write_text
+from maxtrn.storage.s3 import Place, Url, mirror
+from maxtrn.tokenizers.tokenizer import Tokenizer, spelling
+
+_SCRATCH = ".partial-"
+_LAST = ("config.json", peft.CONFIG, TRACKER)  # Without one of these a folder is no model.
+
+
+def convert(
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    *,
+    precision: str = "fp32",
+    shard_gb: float = 5.0,
+    merge: bool = False,
+    base: str | os.PathLike[str] | None = None,
+    model_config: str | os.PathLike[str] | None = None,
+    format: str = "hf",
+    tensor: int = 1,
+    stage: int = 1,
+    transformer_impl: str = "local",
+) -> Place:
+    """Write what `maxtrn.load` would open as a Hugging Face folder, and return that. It holds one tensor at a time.
+
+    An adapter is written for PEFT or, with `merge`, added to its base. With `format="megatron"` the folder is a legacy
+    checkpoint of the whole model, for `tensor` tensor-parallel ranks, `stage` pipeline stages and that implementation.
+    """
+    folder = s3.place(destination, "DEST")
+    folder = folder.resolve() if isinstance(folder, Path) else folder
+    if precision not in DTYPES:
+        raise InputError(f"precision cannot be {precision!r}. Choose from: {', '.join(DTYPES)}.")
+    if format not in ("hf", "megatron"):
+        raise InputError(f"format cannot be {format!r}. Choose from: hf, megatron.")
+    if format == "hf" and (tensor, stage, transformer_impl) != (1, 1, "local"):
+        raise InputError("--tensor, --stage and --transformer-impl are for Megatron-LM. Add --format megatron.")
+    if folder.exists() and (not folder.is_dir() or any(_SCRATCH not in path.name for path in folder.iterdir())):
+        raise InputError(f"{folder} exists, and is not an empty folder. Choose another, or delete it.")
+    model = open_model(source, base, model_config)
+    shape, definition = model.shape, model.whole()
+    if format == "megatron":
+        return _to_megatron(model, folder, precision, tensor, stage, transformer_impl)
+    if (form := vars(definition.module_type.exported_as(shape)).get("hugging_face")) is None:
+        raise InputError(f"The model {shape.name!r} has no Hugging Face form. Give its class a `hugging_face`.")
+    tokenizer = model.tokenizer()
+    generation = _generation_config(tokenizer, shape) if tokenizer else model.generation()
+    # Another program's adapter that was saved with its base has no base apart to name.
+    if isinstance(model, AdaptedModel) and not merge and (model.run or model.base):
+        config, write = peft.adapter_writer(model, precision)
+        files, kind = {peft.CONFIG: config}, "a PEFT adapter"
+    else:
+        config, write = _model_writer(model, definition, form, precision, shard_gb)
+        config |= {key: generation.get(key) for key in configs.TOKEN_KEYS}
+        files, kind = {"config.json": config}, config["architectures"][0]
+    log.info(f"Writing {model.name} as {kind}, in {precision}")
+    with _whole_or_absent(folder) as scratch:
+        write(scratch)
+        if tokenizer:
+            _write_tokenizer(scratch, tokenizer, shape, generation)
+        if definition.module_type.causal and not shape.labels:
+            files["generation_config.json"] = generation
+        for name, content in files.items():
+            write_text(scratch / name, to_json(content, indent=2) + "\n")
+    return folder
+
+
+def _to_megatron(model: ModelSource, folder: Place, precision: str, tensor: int, stage: int, layers: str) -> Place:
+    write = megatron_writer(model, precision, tensor, stage, layers)
+    log.info(
+        f"Writing {model.name} for Megatron-LM, in {precision}. Load it with --ckpt-format torch --no-load-optim "
+        f"--no-load-rng --transformer-impl {layers} --tensor-model-parallel-size {tensor} "
+        f"--pipeline-model-parallel-size {stage}"
+    )
+    with _whole_or_absent(folder) as scratch:
+        write(scratch)
+        if tokenizer := model.tokenizer():
+            _write_tokenizer(scratch, tokenizer, model.shape, _generation_config(tokenizer, model.shape))
+    return folder
+
+
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer, shape: Shape, generation: dict[str, Any]) -> None:
+    settings = _tokenizer_config(tokenizer, shape, generation)
+    write_text(folder / "tokenizer.json", tokenizer.framing.to_str())
+    write_text(folder / "tokenizer_config.json", to_json(settings, indent=2) + "\n")
+    if isinstance(template := settings.get("chat_template"), str):
+        write_text(folder / "chat_template.jinja", template)
+
+
+def _model_writer(
+    model: ModelSource, definition: ModelDef, form: Architecture, precision: str, shard_gb: float
+) -> tuple[dict[str, Any], Callable[[Path], None]]:
+    """Its `config.json`, and a function that writes its tensors in a folder."""
+    config = configs.write_config(model.shape, form) | {
+        "dtype": (name := DTYPES[precision][1].name),
+        "torch_dtype": name,
+    }
+    weights = form.weights(model.shape)
+    shapes = {name: info.shape for name, info in (definition.params | definition.frozen).items()}
+    if unmapped := shapes.keys() - {weight.ours for weight in weights}:
+        raise InputError(f"Transformers' {form.stem} has no place for {listing(sorted(unmapped))}.")
+    # Layer by layer, as other programs read them.
+    tensors = sorted(their_tensors(weights, shapes), key=lambda tensor: tensor.at)
+    return config, lambda folder: write_shards(
+        folder, tensors, lambda tensor: tensor.gather(model.read), precision, shard_gb * 1e9
+    )
+
+
+def _generation_config(tokenizer: Tokenizer, shape: Shape) -> dict[str, Any]:
+    conventions = tokenizer.conventions
+    own = {} if conventions.published else {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eos}
+    generation = own | conventions.generation
+    if (pad := tokenizer.special("pad_token")) is not None and (shape.labels or "pad_token_id" not in generation):
+        generation["pad_token_id"] = pad
+    elif shape.labels:  # Transformers finds a row's end by its padding.
+        generation["pad_token_id"] = tokenizer.eos
+    # A model may have been trained on ids alone, with a vocabulary smaller than its tokenizer's.
+    ids = {key: generation[key] for key in configs.TOKEN_KEYS if isinstance(generation.get(key), int)}
+    return {key: value for key, value in generation.items() if 0 <= ids.get(key, 0) < shape.vocab_size}
+
+
+def _tokenizer_config(tokenizer: Tokenizer, shape: Shape, generation: dict[str, Any]) -> dict[str, Any]:
+    settings = {key: value for key, value in tokenizer.conventions.config.items() if not key.endswith("_file")}
+    ids = {"pad_token": generation.get("pad_token_id") if shape.labels else None}
+    if not tokenizer.conventions.published:
+        # This class takes tokenizer.json as it is. The others make theirs anew, and may leave out BOS.
+        settings = {key: value for key, value in settings.items() if key not in ("add_bos_token", "add_eos_token")}
+        settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": shape.max_positions}
+        settings["model_input_names"] = ["input_ids", *["token_type_ids"] * (shape.token_types > 1), "attention_mask"]
+        ids = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos, "mask_token": tokenizer.special("mask_token")}
+        ids["pad_token"] = generation.get("pad_token_id")
+    for key, index in ids.items():
+        if index is not None and not spelling(settings.get(key)):
+            settings[key] = tokenizer.framing.id_to_token(index)
+    return settings
+
+
+@contextlib.contextmanager
+def _whole_or_absent(folder: Place) -> Iterator[Path]:
+    """A scratch folder whose files become `folder`'s if the block ends well, and are otherwise removed."""
+    try:
+        with _sent_to(folder) if isinstance(folder, Url) else _moved_to(folder) as scratch:
+            yield scratch
+    except OSError as error:
+        where = f", staged in {cache_home()}" * isinstance(folder, Url)
+        raise TrainingError(f"Could not write {folder}{where}: {error.strerror}. Nothing was left there.") from None
+
+
+@contextlib.contextmanager
+def _sent_to(folder: Url) -> Iterator[Path]:
+    with mirror.staging() as scratch:
+        yield scratch
+        mirror.upload_folder(scratch, folder, last=_LAST)
+
+
+@contextlib.contextmanager
+def _moved_to(folder: Path) -> Iterator[Path]:
+    # A folder that exists may be a mount point or the working directory, so it is filled, not replaced.
+    exists = folder.exists()
+    scratch = (folder if exists else folder.parent) / f".{folder.name[:100]}{_SCRATCH}{uuid.uuid4().hex[:8]}"
+    make_folder(scratch, "DEST")
+    try:
+        yield scratch
+        if not exists:
+            scratch.rename(folder)
+        for path in sorted(scratch.iterdir(), key=lambda path: path.name in _LAST) if exists else ():
+            path.rename(folder / path.name)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

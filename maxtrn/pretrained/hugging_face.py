@@ -1,0 +1,149 @@
+"""A Hugging Face model, in a folder or on the Hub."""
+
+import dataclasses
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maxtrn.errors import InputError, listing
+from maxtrn.logs import log, warn_once
+from maxtrn.models.definition import ModelDef
+from maxtrn.pretrained import configs
+from maxtrn.pretrained.shards import SINGLE, Shards, listed_tensors
+from maxtrn.pretrained.source import Index, ModelSource
+from maxtrn.pretrained.tensors import read_part, their_tensors
+from maxtrn.storage import buckets
+from maxtrn.tokenizers.loading import read_object, read_tokenizer
+from maxtrn.tokenizers.tokenizer import Tokenizer
+
+_OLDER_TOKENIZERS = ("tokenizer.model", "vocab.txt", "merges.txt")
+
+
+class HuggingFaceModel(ModelSource):
+    """With `hub_name`, `folder` is a copy from the Hub or a bucket, and the weights are fetched when first needed."""
+
+    def __init__(self, folder: Path, hub_name: str | None = None) -> None:
+        self._folder, self._hub_name, self.name = folder, hub_name, hub_name or str(folder)
+        if not (folder / "config.json").exists():
+            raise InputError(f"{self.name} has no config.json. Give a whole model, or a PEFT adapter with no {SINGLE}.")
+        self.location = hub_name or str(folder.absolute())
+        self._config = config = read_object(folder / "config.json")
+        try:
+            self.settings = configs.read_config(config)
+            self._form = configs.family_of(config)[1]
+            self._weights = {weight.ours: weight for weight in self._form.weights(self.shape)}
+        except InputError as error:
+            raise InputError(f"{self.name}/config.json: {error}") from None
+        if unknown := configs.unknown_keys(config, self._form):
+            warn_once(f"{self.name}/config.json has {listing(unknown)}: no option of {self._form.stem}, so not used.")
+        self.has_tokenizer = any((folder / file).exists() for file in ("tokenizer.json", *_OLDER_TOKENIZERS))
+
+    def tokenizer(self) -> Tokenizer | None:
+        if not self.has_tokenizer:
+            return None
+        if not (self._folder / "tokenizer.json").exists():
+            raise InputError(
+                f"{self.name} has its tokenizer only in an older form, with no tokenizer.json. Transformers writes "
+                "one: AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
+            )
+        tokenizer = read_tokenizer(str(self._folder.absolute()))
+        tokenizer.conventions = dataclasses.replace(tokenizer.conventions, generation=self.generation(), published=True)
+        return tokenizer
+
+    def generation(self) -> dict[str, Any]:
+        ids = {key: self._config[key] for key in configs.TOKEN_KEYS if self._config.get(key) is not None}
+        own = read_object(self._folder / "generation_config.json")
+        # With that mark, Transformers would follow an export's config.json instead.
+        return ids | {key: value for key, value in own.items() if key != "_from_model_config"}
+
+    @functools.cached_property
+    def _shards(self) -> Shards:
+        if self._hub_name:
+            buckets.add_files(self._hub_name, sorted(set(listed_tensors(self._folder).values())) or [SINGLE])
+        return Shards(self._folder, self.name)
+
+    @functools.cached_property
+    def files(self) -> list[Path]:  # type: ignore[override]
+        return sorted(set(self._shards.files.values()))
+
+    @functools.cached_property
+    def _stored(self) -> dict[str, str]:
+        """The name in the files of each tensor, by the name that a whole model has for it today."""
+        form, names = self._form, self._shards.shapes
+        prefix = "" if any(name.startswith(form.prefix) for name in names) else form.prefix
+        older = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+        return {
+            prefix + re.sub(r"LayerNorm\.(gamma|beta)$", lambda match: older[match[0]], name): name
+            for name in names
+            if not re.search(form.buffers, name)
+        }
+
+    @functools.cached_property
+    def arrays(self) -> dict[str, tuple[int, ...]]:
+        if self.shape.layers * max(1, self.shape.experts) > 4 * (count := len(self._shards.shapes)) + 1000:
+            raise InputError(
+                f"{self.name} has {count:,} tensors, too few for the {self.shape.layers:,} layers of its config."
+            )
+        own = ModelDef.from_config(self.shape)
+        # A file may also hold the head of the other task, as BERT's has a pooler.
+        other = ModelDef.from_config(dataclasses.replace(self.shape, labels=() if self.shape.labels else ("0", "1")))
+        shapes = {name: info.shape for model in (other, own) for name, info in (model.params | model.frozen).items()}
+        is_bare = configs.task_of(self._config, self._form) == "Model"
+        needed = {name for name in own.params | own.frozen if not (is_bare and own.is_head(name))}
+        if unmapped := needed - self._weights.keys():
+            raise InputError(f"The weights of {self.shape.name}'s Architecture leave out {listing(sorted(unmapped))}.")
+        tensors = list(their_tensors(self._weights.values(), shapes))
+        repeats = self._settle_copies({tensor.name for tensor in tensors})
+        stored, files = self._stored, self._shards
+        absent = [tensor for tensor in tensors if tensor.name not in stored]
+        missing = [tensor.name for tensor in absent if tensor.weights[0].ours in needed]
+        extra = sorted(stored[name] for name in stored.keys() - {tensor.name for tensor in tensors} - repeats)
+        spare = [name for name in extra if re.search(self._form.other_heads, name)]
+        extra = [name for name in extra if name not in spare]
+        faults = [f"{what} {listing(names, 5)}" for what, names in (("lacks", missing), ("has", extra)) if names]
+        if faults:
+            unplaced = f", for which its config's {self._form.stem} has no place" if extra else ""
+            raise InputError(f"{self.name} {' and '.join(faults)}{unplaced}. Check that its files belong together.")
+        for tensor in tensors:
+            if (name := stored.get(tensor.name)) is None:
+                continue
+            if files.types[name] not in ("F64", "F32", "F16", "BF16"):
+                raise InputError(f"{self.name}: {name} is of the type {files.types[name]}. Use a model not quantised.")
+            if files.shapes[name] != tensor.shape:
+                raise InputError(
+                    f"{self.name}: {name} has the shape {list(files.shapes[name])}, and config.json makes it "
+                    f"{list(tensor.shape)}. Check that its files belong together."
+                )
+        if spare:
+            log.info(f"Not used, as maxtrn has no such task: {listing(spare)}")
+        lacking = {weight.ours for tensor in absent for weight in tensor.weights}
+        return {name: shape for name, shape in shapes.items() if name in self._weights and name not in lacking}
+
+    def _settle_copies(self, wanted: set[str]) -> set[str]:
+        """Let a tied tensor stand in for its original, and return the names of those that only repeat one."""
+        stored, repeats = self._stored, set()
+        for copy, original in reversed(list(self._form.copies.items())):
+            if copy in wanted or copy not in stored:
+                continue
+            if original not in stored:
+                stored[original] = stored.pop(copy)
+            elif self._are_equal(stored[copy], stored[original]):
+                repeats.add(copy)
+            else:
+                raise InputError(
+                    f"{self.name}: {copy} differs from {original}, though config.json ties them. "
+                    "If both were trained, set tie_word_embeddings to false there."
+                )
+        return repeats
+
+    def _are_equal(self, first: str, second: str) -> bool:
+        shape, other, read = self._shards.shapes[first], self._shards.shapes[second], self._shards.read
+        blocks = ((slice(start, min(start + 4096, shape[0])),) for start in range(0, shape[0], 4096))
+        return shape == other and all(np.array_equal(read(first, at), read(second, at)) for at in blocks)
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        shape = self.arrays[name]
+        return read_part(self._weights[name], shape, index, lambda key, at: self._shards.read(self._stored[key], at))

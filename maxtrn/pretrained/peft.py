@@ -1,0 +1,232 @@
+"""LoRA adapters as PEFT keeps them, in both directions."""
+
+import dataclasses
+import functools
+import json
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from maxtrn.config.checking import check_section
+from maxtrn.config.fields import Resume
+from maxtrn.config.schema import FIELDS
+from maxtrn.errors import InputError, listing
+from maxtrn.logs import log
+from maxtrn.models import lora
+from maxtrn.models.definition import ModelDef
+from maxtrn.models.mapping import Weight
+from maxtrn.pretrained.adapted import AdaptedModel
+from maxtrn.pretrained.shards import DTYPES, Shards
+from maxtrn.pretrained.source import Index, ModelSource
+from maxtrn.pretrained.tensors import read_part, their_tensors
+from maxtrn.storage import buckets
+from maxtrn.tokenizers.loading import read_object, read_tokenizer
+from maxtrn.tokenizers.tokenizer import Tokenizer
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+# Keys that are read, or that only say which tensors there are. Any other that is set asks for something else than LoRA.
+_UNDERSTOOD = (
+    *("peft_type", "task_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "base_model_name_or_path"),
+    *("target_modules", "exclude_modules", "modules_to_save", "fan_in_fan_out", "inference_mode", "auto_mapping"),
+    *("peft_version", "megatron_core", "qalora_group_size", "layers_pattern", "eva_config", "runtime_config"),
+)
+# The other ways to start an adapter also change its base.
+_ALLOWED: dict[str, list[Any]] = {
+    "bias": ["none"],
+    "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
+    "revision": ["main"],
+}
+
+
+def _stem(weight: Weight) -> str:
+    return weight.theirs.removesuffix(".weight")
+
+
+def _factor_weights(theirs: Mapping[str, Weight], targets: Mapping[str, lora.Target]) -> list[Weight]:
+    found = []
+    for name, target in targets.items():
+        stem = _PREFIX + _stem(theirs[name])
+        found.append(Weight(target.a, f"{stem}.lora_A.weight", transposed=True))
+        found.append(theirs[name]._replace(ours=target.b, theirs=f"{stem}.lora_B.weight", transposed=True))
+    return list(dict.fromkeys(found))
+
+
+def _with_fused(theirs: Mapping[str, Weight], stems: set[str]) -> tuple[str, ...]:
+    """As `lora.targets`, all of our matrices that lie in their tensors `stems`."""
+    return tuple(lora.stem(name) for name, weight in theirs.items() if _stem(weight) in stems)
+
+
+class _Files(ModelSource):
+    """What the adapter's own folder holds."""
+
+    def __init__(self, folder: Path, hub_name: str | None, base: ModelSource, task: Any) -> None:
+        self._folder, self._base, self.name = folder, base, hub_name or str(folder)
+        self.location, self.files = hub_name or str(folder.absolute()), [folder / WEIGHTS]
+        if hub_name:
+            buckets.add_files(hub_name, [WEIGHTS])
+        self._shards = shards = Shards(folder, self.name, WEIGHTS)
+        self.has_tokenizer = base.has_tokenizer or (folder / "tokenizer.json").exists()
+        self.settings = dict(base.settings)
+        if task == "SEQ_CLS":
+            self.settings["labels"] = self._labels()
+        model = ModelDef.from_config(self.shape)
+        self._model, self._theirs = model, lora.their_weights(model, self.shape)
+        # An adapter on a table comes with a copy of that table.
+        self._stored = {name.replace(".base_layer.", "."): name for name in shards.shapes}
+        found = {re.sub(r"\.\d+\.", ".{}.", name).removeprefix(_PREFIX) for name in self._stored}
+        self.targets = _with_fused(self._theirs, {name.rpartition(".lora_")[0] for name in found})
+        self._whole = [
+            weight for weight in self._theirs.values() if weight.theirs in found and "{}" not in weight.theirs
+        ]
+
+    def _labels(self) -> tuple[str, ...]:
+        heads = [
+            shape for name, shape in self._shards.shapes.items() if re.search(r"\.(score|classifier)\.weight$", name)
+        ]
+        count, known = heads[0][0] if heads else 0, self._base.shape.labels
+        known = tuple(json.loads(self._shards.metadata["labels"])) if "labels" in self._shards.metadata else known
+        return known if count in (0, len(known)) else tuple(f"LABEL_{index}" for index in range(count))
+
+    def match(self, rank: int) -> None:
+        """Find the place of every tensor, and a tensor for every place."""
+        targets = lora.find_targets(self._model, self.shape, self.targets) if self.targets else {}
+        weights = [
+            *_factor_weights(self._theirs, targets),
+            *(one._replace(theirs=_PREFIX + one.theirs) for one in self._whole),
+        ]
+        infos = lora.factors(self._model, targets, rank) | self._model.params
+        self._weights, self._arrays = (
+            {one.ours: one for one in weights},
+            {one.ours: infos[one.ours].shape for one in weights},
+        )
+        wanted = {tensor.name: tensor.shape for tensor in their_tensors(weights, self._arrays)}
+        has = {name: self._shards.shapes[stored] for name, stored in self._stored.items()}
+        is_tied = self.shape.tie_embeddings and not self.shape.labels
+        faults = {
+            "has tensors that maxtrn has no place for:": has.keys() - wanted.keys(),
+            "lacks": wanted.keys() - has.keys() if targets else ["lora_A"],
+            f"has other shapes than r={rank} and its base give, for": [
+                name for name in has if has[name] != wanted.get(name)
+            ],
+            # In PEFT the head goes on using the base's table.
+            "unties the output head from the embedding, by replacing": [
+                one.theirs for one in self._whole if is_tied and one.ours == "embedding.table"
+            ],
+        }
+        for fault, names in faults.items():
+            if names:
+                raise InputError(
+                    f"{self.name} {fault} {listing(sorted(names), 3)}. Check that its base is {self._base.name}, "
+                    "or merge it into that with PEFT."
+                )
+
+    def tokenizer(self) -> Tokenizer | None:
+        tokenizer = self._base.tokenizer()
+        if not (self._folder / "tokenizer.json").exists():
+            return tokenizer
+        own, generation = (
+            read_tokenizer(str(self._folder.absolute())),
+            read_object(self._folder / "generation_config.json"),
+        )
+        generation = generation or (tokenizer.conventions.generation if tokenizer else {})
+        return own.under(dataclasses.replace(own.conventions, generation=generation, published=True))
+
+    @property
+    def arrays(self) -> dict[str, tuple[int, ...]]:
+        return self._arrays
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        return read_part(
+            self._weights[name], self._arrays[name], index, lambda key, at: self._shards.read(self._stored[key], at)
+        )
+
+
+def read_adapter(folder: Path, hub_name: str | None, open_base: Callable[[Any], ModelSource]) -> AdaptedModel:
+    """`open_base` opens the base, given what the adapter calls it."""
+    config, where = read_object(folder / CONFIG), f"{hub_name or folder}/{CONFIG}"
+    allowed = {**_ALLOWED, "peft_type": ["LORA"], "task_type": ["CAUSAL_LM", "SEQ_CLS"]}
+    for key, value in config.items():
+        if value and value not in allowed.get(key, [value] if key in _UNDERSTOOD else []):
+            raise InputError(
+                f"{where}: {key} is {value!r:.60}, which maxtrn does not implement. Merge the adapter with PEFT."
+            )
+    try:
+        given = {"rank": config["r"], "alpha": config.get("lora_alpha", 8), "rslora": config.get("use_rslora") or False}
+        settings = check_section("lora", given)
+    except (KeyError, InputError) as error:
+        raise InputError(f"{where}: r, lora_alpha or use_rslora is missing or wrong ({error}). Correct it.") from None
+    base = open_base(config.get("base_model_name_or_path"))
+    files = _Files(folder, hub_name, base, config.get("task_type"))
+    files.match(settings.rank)
+    return AdaptedModel(files, dataclasses.replace(settings, targets=files.targets), lambda: base)
+
+
+def adapter_writer(model: AdaptedModel, precision: str) -> tuple[dict[str, Any], Callable[[Path], None]]:
+    """Its `adapter_config.json`, and a function that writes its tensors in a folder."""
+    shape, definition, base, config = model.shape, model.whole(), model.base, model.config
+    theirs = lora.their_weights(definition, shape)
+    if base is None:
+        raise InputError(f"The base of {model.name} is random, and exists nowhere else. Use --merge.")
+    fixed = [key for key in vars(shape) if FIELDS[f"model.{key}"].metadata["rules"].resume is Resume.FIXED]
+    odd = [
+        f"model.{key}"
+        for key in fixed
+        if getattr(shape, key) != getattr(base.shape, key) and key not in ("labels", "max_positions")
+    ]
+    if odd := odd + [lora.stem(name) for name in model.targets if not name.endswith((".kernel", ".table"))]:
+        raise InputError(f"A PEFT adapter cannot change {listing(odd)}. Use --merge.")
+    if base.run is not None:
+        log.warning(f"The base is the run {base.name}. For PEFT, convert that too, and load the adapter onto it.")
+    # PEFT adapts a fused tensor whole. The parts that were not adapted get a second factor of 0.
+    stems = {_stem(theirs[name]) for name in model.targets}
+    targets = lora.find_targets(definition, shape, _with_fused(theirs, stems))
+    firsts = {targets[name].a: target.a for name, target in model.targets.items()}
+    whole = [weight for name, weight in theirs.items() if name in model.own.arrays]
+    inner = {weight.theirs: f"{_stem(weight)}.base_layer.weight" for weight in whole if weight.ours in targets}
+    weights = [
+        *_factor_weights(theirs, targets),
+        *(one._replace(theirs=_PREFIX + inner.get(one.theirs, one.theirs)) for one in whole),
+    ]
+    shapes = {
+        name: info.shape for name, info in (lora.factors(definition, targets, config.rank) | definition.params).items()
+    }
+
+    @functools.cache
+    def array(name: str) -> np.ndarray:
+        own = firsts.get(name, name)
+        index = tuple(slice(0, size) for size in shapes[name])
+        return model.own.read(own, index) if own in model.own.arrays else np.zeros(shapes[name], np.float32)
+
+    def write(folder: Path) -> None:
+        tensors = {
+            tensor.name: np.ascontiguousarray(tensor.gather(lambda name, at: array(name)[at]), DTYPES[precision][1])
+            for tensor in their_tensors(weights, shapes)
+        }
+        notes = {"format": "pt", **({"labels": json.dumps(shape.labels)} if shape.labels else {})}
+        (folder / WEIGHTS).write_bytes(safetensors.numpy.save(tensors, notes))
+
+    every = {_stem(weight) for weight in definition.module_type.exported_as(shape).hugging_face.weights(shape)}
+    ends = sorted({stem.rpartition(".")[2] for stem in stems})
+    is_exact = stems == {stem for stem in every if stem.rpartition(".")[2] in ends}
+    return {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if shape.labels else "CAUSAL_LM" if definition.module_type.causal else None,
+        "base_model_name_or_path": base.location,
+        "r": config.rank,
+        "lora_alpha": int(alpha) if (alpha := config.alpha or 2 * config.rank) == int(alpha) else alpha,
+        "lora_dropout": config.dropout,
+        "use_rslora": config.rslora,
+        # PEFT takes a list of the names' ends, or else one pattern.
+        "target_modules": ends
+        if is_exact
+        else "|".join(re.escape(stem).replace(r"\{\}", r"\d+") for stem in sorted(stems)),
+        "modules_to_save": sorted({weight.theirs.rpartition(".")[0] for weight in whole} - stems) or None,
+        "bias": "none",
+        "fan_in_fan_out": not all(theirs[name].transposed or lora.is_table(name) for name in targets),
+        "inference_mode": True,
+    }, write

@@ -1,0 +1,39 @@
+"""From a user's settings to the `Config` of a run, which takes its shape from `model.init_from` if that is set."""
+
+import os
+import re
+
+from maxtrn.config.checking import Settings, check_settings, complete
+from maxtrn.config.schema import Config
+from maxtrn.errors import InputError
+from maxtrn.logs import warn_once
+
+_MAY_BE_REMOTE = re.compile(r"\w[\w.-]*/[\w.-]+|s3://.*")  # A name on the Hugging Face Hub, or a bucket.
+
+
+def resolve(settings: Settings) -> Config:
+    """Check `settings`, and fill in the defaults and the model's sizes.
+
+    The sizes are those of `model.init_from`, which is opened for them, or else those of the preset. Whether the mesh
+    suits them depends on the devices, and is for `check_layout` to say.
+    """
+    config = check_settings(settings)
+    if config.model.init_from:
+        config = _with_starting_shape(config)
+    return complete(config)
+
+
+def _with_starting_shape(config: Config) -> Config:
+    """`config` with the shape of `model.init_from`. Under `run.defer_init`, that model may be absent for now."""
+    name = str(config.model.init_from)
+    may_wait = config.run.defer_init and not os.path.exists(os.path.expanduser(name))
+    if not may_wait or _MAY_BE_REMOTE.fullmatch(name):
+        from maxtrn.pretrained.starting import with_shape  # It loads JAX, which a config without a model does not need.
+
+        try:
+            return with_shape(config)
+        except InputError:
+            if not may_wait:
+                raise
+    warn_once(f"model.init_from={name} is not on this machine. Training will need it; the shape is the config's.")
+    return config

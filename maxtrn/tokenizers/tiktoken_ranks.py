@@ -1,0 +1,104 @@
+"""A tiktoken rank file as a `tokenizers` BPE that gives the same ids."""
+
+import base64
+import re
+from pathlib import Path
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
+
+from maxtrn.errors import InputError
+from maxtrn.logs import log
+from maxtrn.tokenizers.tokenizer import BOS, EOS, byte_characters
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _UPPER, _LOWER = (r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]")
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+# How each family splits text before merging. A rank file does not record it.
+PATTERNS = {
+    "gpt2": r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",
+    "cl100k": _CONTRACTION + "|" + _LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES,
+    "o200k": f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?|"
+    + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
+    + _SPACES,
+}
+# Llama 3's file has 128,000 ranks.
+_PATTERN_BY_SIZE = {50_256: "gpt2", 50_280: "gpt2", 100_256: "cl100k", 128_000: "cl100k", 199_998: "o200k"}
+MAX_RANK = 2**24
+# An escape, a class or a character, and a count with a "+" if one follows.
+_ATOM = re.compile(r"(\\[pP]\{[^}]*\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.)(\{[\d,]+\}\+)?", re.DOTALL)
+
+
+def _read_ranks(text: str, path: Path) -> dict[bytes, int]:
+    ranks = {}
+    for number, line in enumerate(text.splitlines(), 1):
+        if not line.strip():
+            continue
+        try:
+            token, rank = line.split()
+            if not 0 <= int(rank) < MAX_RANK:
+                raise ValueError
+            ranks[base64.b64decode(token, validate=True)] = int(rank)
+        except ValueError:
+            raise InputError(
+                f"{path}, line {number}: expected a tokenizer.json, or tiktoken's lines of base64 and a rank. "
+                "Set data.tokenizer to one of those."
+            ) from None
+    return ranks
+
+
+def spelt_ranks(ranks: dict[bytes, int], path: Path) -> dict[str, int]:
+    """`ranks` with each token spelt as a byte-level BPE spells it."""
+    spelling = byte_characters()
+    spelt = {token.decode("latin-1").translate(spelling): rank for token, rank in ranks.items()}
+    if missing := set(pre_tokenizers.ByteLevel.alphabet()) - set(spelt):
+        raise InputError(f"{path} has no rank for {len(missing)} of the 256 bytes. Copy or download it again.")
+    return spelt
+
+
+def _for_oniguruma(pattern: str) -> str:
+    """To tiktoken `x{1,3}+` is possessive and `$` ends the text. Here they would repeat, and end a line."""
+
+    def respell(match: re.Match[str]) -> str:
+        atom, count = match.groups()
+        if count and atom == ")":
+            raise ValueError(f"a group's {count} is not supported")
+        return f"(?>{atom}{count[:-1]})" if count else {"$": r"\z", "^": r"\A"}.get(atom, atom)
+
+    return _ATOM.sub(respell, pattern)
+
+
+def from_ranks(text: str, path: Path, pattern: str | None) -> tokenizers.Tokenizer:
+    """The tokenizer of the rank file `text`, with BOS and EOS after its last rank."""
+    ranks = spelt_ranks(_read_ranks(text, path), path)
+    if not (pattern := pattern or _PATTERN_BY_SIZE.get(len(ranks))):
+        pattern = "cl100k"
+        log.warning(
+            f"{path} is no known rank file, so text is split as for cl100k. data.tokenizer_pattern changes that."
+        )
+    if pattern not in PATTERNS and pattern.isidentifier():
+        raise InputError(f"data.tokenizer_pattern cannot be {pattern!r}. Choose from: {', '.join(PATTERNS)}.")
+    size = max(ranks.values()) + 1
+    return build(ranks, PATTERNS.get(pattern, pattern), {BOS: size, EOS: size + 1}, "data.tokenizer_pattern")
+
+
+def build(ranks: dict[str, int], pattern: str, special: dict[str, int], origin: str) -> tokenizers.Tokenizer:
+    """What tiktoken makes of the same three. `origin` is where `pattern` came from, for a message."""
+    try:
+        splitter = tokenizers.Regex(_for_oniguruma(pattern))
+    except Exception as error:
+        raise InputError(f"{origin} is not a regular expression ({error}). Correct it.") from None
+    # tiktoken joins whichever two neighbours make the lowest rank, so every split of a token is a merge.
+    merges = [
+        (token[:at], token[at:])
+        for token in sorted(ranks, key=ranks.__getitem__)
+        for at in range(1, len(token))
+        if token[:at] in ranks and token[at:] in ranks
+    ]
+    tokenizer = tokenizers.Tokenizer(models.BPE(ranks | special, merges, ignore_merges=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(splitter, "isolated"), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(special))
+    return tokenizer

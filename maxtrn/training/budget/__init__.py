@@ -1,0 +1,1 @@
+"""Training for a set time, and choosing the sizes that suit it."""

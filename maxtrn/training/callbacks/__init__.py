@@ -1,0 +1,1 @@
+"""The hooks into the training loop, and the built-in callbacks."""

@@ -1,0 +1,1 @@
+"""A run's folder, its progress, and whether it may be resumed."""

@@ -1,0 +1,36 @@
+"""What earlier releases stored still opens. Each folder of `formats/` is frozen: add one, never edit one."""
+
+import json
+import shutil
+
+import pytest
+
+import maxtrn
+from helpers import ROOT, cli
+from maxtrn.tools.sweep import runs
+
+
+@pytest.mark.parametrize("stored", sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda path: path.name)
+@pytest.mark.core
+def test_stored_run_and_cache_open_and_go_on(stored, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))
+    expected = json.loads((stored / "expected.json").read_text())
+    logits = maxtrn.load("run").logits([[0, 70, 71, 72]])[0, -1, :8]
+    assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-4)
+    trainer = maxtrn.Trainer(maxtrn.load_config("recipe.py"))
+    assert trainer.step == 3
+    assert trainer.fit().val_loss == pytest.approx(expected["val_loss"], 1e-4)
+    assert [row["loss"] for row in trainer.history()[:-1]] == pytest.approx(expected["losses"], 1e-4)
+    assert "Tokenising" not in capsys.readouterr().err
+
+
+def test_stored_sweep_opens_and_runs_only_what_is_new(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "stored" / "1", tmp_path / "copy"))
+    monkeypatch.setattr(runs, "train", lambda *_: ("done", None, {"val_bpb": 8.0}))
+    status, out, err = cli(capsys, "sweep", "sweep_recipe.py", "optimizer.lr=0.1,1e30,0.2", "--seeds", 2, "--json")
+    assert status == 0, err
+    rows = json.loads(out)["trials"]
+    found = [(row["trial"], row["overrides"]["optimizer.lr"], row["status"]) for row in rows]
+    assert found == [(1, 0.1, "done"), (3, 0.2, "done"), (2, 1e30, "diverged")]
+    assert [run["score"] for run in rows[0]["runs"]] == pytest.approx([7.516694, 7.571688])
+    assert rows[0]["commit"].startswith("be28cf5") and "not finite" in rows[2]["runs"][0]["cause"]

@@ -1,0 +1,238 @@
+"""Which back end an operation gets: trials, their memory, refusals, and users' own kernels."""
+
+import copy
+import sys
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import maxtrn
+from backends import TRAINIUMS, assert_near, attention_inputs, check_attention, on_cpu, on_trainium, run
+from helpers import ROOT, python, refused, tiny
+from maxtrn.config.imports import run_file
+from maxtrn.errors import InputError
+from maxtrn.kernels import attention, loss, mlp, norm, trial
+from maxtrn.kernels.backends import nkilib, sdk
+from maxtrn.kernels.dispatch import recording_choices
+from maxtrn.registry import KERNELS
+from meshes import answerer, assert_agree, make_batch
+
+X, SCALE = np.random.default_rng(0).normal(size=(1, 4, 8)).astype("f4"), np.linspace(1, 2, 8, dtype="f4")
+
+
+@pytest.fixture(autouse=True)
+def own_registry_and_verdicts(monkeypatch, tmp_path):
+    monkeypatch.setenv("MAXTRN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(trial, "_verdicts", {})
+    for registry in KERNELS.values():
+        monkeypatch.setattr(registry, "_parts", copy.copy(registry._parts))
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    monkeypatch.setattr(trial.log, "warning", (said := []).append)
+    return said
+
+
+def normalise(where=None, x=X):
+    """The name of the back end that RMSNorm got. Whichever it is, the result must be right."""
+    with recording_choices() as choices:
+        out = run(where or on_cpu(), lambda x, scale: norm.rms_norm(x, scale, 1e-5), x, SCALE)
+    assert_near(out, x * SCALE / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5), "fp32")
+    return next(iter(choices.made.values())).name
+
+
+def right(x, scale, *, eps):
+    return x * scale / jnp.sqrt((x * x).mean(-1, keepdims=True) + eps)
+
+
+def broken(x, scale, *, eps):
+    raise RuntimeError("NCC_XXXX001: internal error")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "fault"),
+    [
+        (broken, "failed to compile or run (RuntimeError: NCC_XXXX001"),
+        (lambda x, scale, eps: right(x, scale, eps=0), "in result 1"),
+        (lambda x, scale, eps: right(x, jax.lax.stop_gradient(scale), eps=eps), "in the gradient of argument 2"),
+        (lambda x, scale, eps: right(x, scale, eps=eps).at[0, 1].set(jnp.nan), "not finite"),
+        (lambda x, scale, eps: right(x, scale, eps=eps)[:, 1:], "gives the shapes"),
+        (lambda x, scale, eps: right(x, scale, eps=eps).astype(jnp.float16), "gives the type float16"),
+    ],
+)
+@pytest.mark.core
+def test_auto_falls_back_loudly_from_a_kernel_that_fails_its_trial(kernel, fault, warnings):
+    maxtrn.register_kernel("norm", "mine")(kernel)
+    assert normalise() == "xla"
+    assert len(warnings) == 1 and "'mine' is not used" in warnings[0] and fault in warnings[0]
+
+
+def test_a_bf16_argument_in_an_fp32_run_is_held_to_bf16s_tolerance():
+    maxtrn.register_kernel("norm", "mine")(lambda x, scale, eps: (1.004 * right(x, scale, eps=eps)).astype(x.dtype))
+    for dtype, name in ((jnp.bfloat16, "mine"), (jnp.float32, "xla")):
+        with recording_choices() as choices:
+            run(on_cpu(), lambda x, scale: norm.rms_norm(x, scale, 1e-5), X, SCALE.astype(dtype))
+        assert str(choices).startswith(f"norm={name}")
+
+
+def test_a_verdict_is_remembered_until_the_software_the_code_or_the_shapes_change(monkeypatch, tmp_path, warnings):
+    trials, compare = [], trial.compare
+    monkeypatch.setattr(trial, "compare", lambda *given: trials.append(1) or compare(*given))
+
+    def in_a_new_process(**options):
+        trial._verdicts.clear()
+        return normalise(**options), len(trials)
+
+    maxtrn.register_kernel("norm", "mine")(right)
+    assert in_a_new_process() == in_a_new_process() == ("mine", 1)
+    assert in_a_new_process(x=X[:, :2]) == ("mine", 2)
+    monkeypatch.setattr(sdk, "versions", lambda: {"neuronx-cc": "2.28"})
+    assert in_a_new_process() == ("mine", 3)
+    for path in (tmp_path / "cache/kernels").iterdir():
+        path.write_text('{"fau')
+    assert in_a_new_process() == ("mine", 4)
+    maxtrn.register_kernel("norm", "mine")(lambda x, scale, eps: x)
+    assert in_a_new_process() == in_a_new_process() == ("xla", 5)
+    assert len(warnings) == 2  # A remembered failure is as loud as a new one.
+
+
+def test_a_change_to_a_file_that_a_kernel_imports_is_tried(tmp_path, warnings):
+    (tmp_path / "mine.py").write_text(
+        "import maxtrn, its_helper\nfrom maxtrn.kernels import norm\n"
+        "maxtrn.register_kernel('norm', 'mine')(lambda *given, eps: norm.XLA(*given, eps=eps) * its_helper.FACTOR)"
+    )
+    for factor, chosen in (("1", "mine"), ("3.0", "xla")):
+        (tmp_path / "its_helper.py").write_text(f"FACTOR = {factor}")
+        sys.modules.pop("its_helper", None)
+        run_file(tmp_path / "mine.py")
+        assert normalise() == chosen
+
+
+def test_trials_have_padding_and_large_logits(warnings):
+    @maxtrn.register_kernel("attention", "mine")
+    def nan_on_padding(q, k, v, segments, **options):
+        return jnp.where(segments[..., None, None] < 0, jnp.nan, attention.XLA(q, k, v, segments, **options))
+
+    @maxtrn.register_kernel("loss", "mine")
+    def with_no_shift(hidden, table, *others):
+        return jnp.log(jnp.exp(hidden @ table.T).sum(-1)), loss.XLA(hidden, table, *others)[1]
+
+    q, k, v, segments = attention_inputs("fp32", 1, 8, 1, 1, 8)
+    run(on_cpu(), lambda: loss.cross_entropy(attention.attention(q, k, v, segments)[:, :, 0], np.eye(64, 8), segments))
+    assert ["not finite" in warning for warning in warnings] == [True, True]
+
+
+@pytest.mark.slow
+def test_a_loaded_run_keeps_its_ways_round_a_fault(config):
+    trainer = maxtrn.Trainer(
+        config("kernels.norm=xla", "kernels.one_hot_embedding=true", "train.steps=1", "data.holdout=0")
+    )
+    kernels = maxtrn.load(trainer.fit().run_dir, kernels={"loss": "xla"}).compute.kernels
+    assert (kernels.norm, kernels.one_hot_embedding, kernels.loss, kernels.attention) == ("xla", True, "xla", "auto")
+
+
+@pytest.mark.core
+def test_auto_takes_nki_on_a_trainium_and_never_the_interpreter_by_itself():
+    assert (normalise(on_trainium(TRAINIUMS[1])), normalise(on_cpu())) == ("nki", "xla")
+
+
+def test_a_refusal_is_passed_over_by_auto_and_is_an_error_by_name():
+    maxtrn.register_kernel("norm", "mine", lambda x, scale, eps: f"it is not for {x.shape[-1]} values")(broken)
+    assert normalise() == "xla"
+    with pytest.raises(InputError, match="norm=mine cannot run here: it is not for 8 values"):
+        normalise(on_cpu(norm="mine"))
+    with pytest.raises(InputError, match="heads of up to 128 values, not 136"):
+        run(on_cpu(attention="nki", interpret=True), attention.attention, *attention_inputs("fp32", 1, 4, 1, 1, 136))
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [
+        *((f"{name}=nki", "needs a Neuron device, not a CPU") for name in ("attention", "norm", "loss")),
+        ("attention=cudnn", "needs an NVIDIA GPU"),
+    ],
+)
+def test_training_with_a_kernel_that_cannot_run_says_why(setting, reason, corpus, tmp_path, capsys):
+    assert reason in refused(capsys, "train", "base", *tiny(corpus, tmp_path / "run"), f"kernels.{setting}")
+
+
+@pytest.mark.parametrize(("operation", "name", "message"), [("mpl", "a", "mlp"), ("mlp", "xla", "is taken")])
+def test_a_bad_registration_is_refused(operation, name, message):
+    with pytest.raises(InputError, match=message):
+        maxtrn.register_kernel(operation, name)
+
+
+def test_a_users_mlp_kernel_is_right_on_a_tensor_mesh():
+    calls = []
+    maxtrn.register_kernel("mlp", "mine")(lambda *arrays: calls.append(arrays[1].shape) or mlp.on_one_device(*arrays))
+    small, batch = "model.layers=2 data.batch_size=2", make_batch(rows=2)
+    got = answerer(f"{small} mesh.tensor=2 mesh.fsdp=2 mesh.sequence_parallel=true kernels.mlp=mine")(batch)
+    assert_agree(got, answerer(f"{small} kernels.mlp=xla")(batch))
+    assert set(calls) == {(16, 12)}
+
+
+@pytest.mark.parametrize("chip", TRAINIUMS[:2], ids=["lnc1", "lnc2"])
+def test_the_example_kernel_matches_numpy(chip):
+    example, random = run_file(ROOT / "examples/nki_mlp.py"), np.random.default_rng(0)
+    x, gate, up, down = (random.normal(0, 0.2, s).astype("f4") for s in ((2, 300, 256), *[(256, 128)] * 2, (128, 256)))
+    expected = (x @ gate / (1 + np.exp(-x @ gate)) * (x @ up)) @ down
+    assert_near(run(on_trainium(chip), example.swiglu, x, gate, up, down), expected, "fp32")
+
+
+@pytest.mark.slow
+def test_the_example_trains_as_its_docstring_says(tmp_path):
+    """With a device for each core, every thread of XLA's is in the interpreter at once."""
+    command = (ROOT / "examples/nki_mlp.py").read_text().partition("maxtrn train ")[2].splitlines()[0]
+    done = python("-m", "maxtrn.train", *command.split(), f"run.dir={tmp_path}/run", cwd=ROOT, timeout=300)
+    assert "attention=nki, loss=nki, mlp=fused, norm=nki" in done.stderr
+
+
+def as_aws_documents_it(name, *arrays, bound_min, bound_max, **options):
+    """The library's two kernels in JAX, from their documented layouts and defaults."""
+    if name == "attention_cte":
+        assert options["cache_softmax"] and options["tp_out"] and not (options["tp_q"] or options["tp_k"])
+        scale, causal = options.get("scale", 1.0), options.get("causal_mask", True)
+        q, k, v = arrays[0][None], arrays[1][None], arrays[2][None].swapaxes(2, 3)
+        first, after = bound_min[None], bound_max[None]
+    else:
+        (q, k, v), causal = arrays[:3], options.get("use_causal_mask", False)
+        scale = options.get("softmax_scale") or q.shape[2] ** -0.5
+        first, after = bound_min[:, None, :, None], bound_max[:, None, :, None]
+    places, group = np.arange(q.shape[-1]), q.shape[1] // k.shape[1]
+    behind = places[:, None] - places
+    visible = (first <= places) & (places < after) & ((behind >= 0) | (not causal))
+    visible &= behind < (options["sliding_window"] or len(places))
+
+    def forward(q, k, v):
+        scores = jnp.where(visible, scale * jnp.einsum("bhdq,bhdk->bhqk", q, k.repeat(group, 1)), -jnp.inf)
+        return jnp.einsum("bhqk,bhdk->bhdq", jax.nn.softmax(scores), v.repeat(group, 1)), scores
+
+    out, backward, scores = jax.vjp(forward, *(x.astype("f4") for x in (q, k, v)), has_aux=True)
+    top = scores.max(-1)
+    sums = jnp.exp(scores - top[..., None]).sum(-1)
+    minus_max, reciprocal = (x.reshape(*x.shape[:2], -1, 128).swapaxes(2, 3) for x in (-top, 1 / sums))
+    if name == "attention_cte":
+        return out[0], minus_max[0], reciprocal[0]
+    # Wrong sums would scale the gradients.
+    return [
+        x * jnp.exp(jnp.abs(arrays[5] + minus_max + jnp.log(reciprocal)).max())
+        for x in backward(arrays[4] * jnp.float32(1))
+    ]
+
+
+@pytest.mark.parametrize("mask", [(True, None), (False, None), (True, 100)])
+def test_nkilib_is_called_in_its_documented_layouts(monkeypatch, mask):
+    for name in ("attention_cte", "attention_bwd"):
+        monkeypatch.setitem(sys.modules, f"nkilib.core.attention.{name}", types.SimpleNamespace(**{name: name}))
+    monkeypatch.setattr(nkilib, "launch", as_aws_documents_it)
+    check_attention(on_cpu("bf16"), nkilib.ATTENTION, "bf16", (2, 256, 2, 2, 8), mask)
+
+
+@pytest.mark.skipif(not sdk.importable("nkilib.core.attention.attention_bwd"), reason="needs AWS's nkilib")
+@pytest.mark.accelerator
+def test_nkilib_attention_matches_xla():
+    check_attention(on_trainium(TRAINIUMS[1], "bf16"), nkilib.ATTENTION, "bf16", (2, 512, 1, 2, 64), (True, None))
