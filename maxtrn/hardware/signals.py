@@ -1,26 +1,43 @@
-"""Taking over signals for a while."""
+"""Takes over the process's signals for the length of a block, and gives them back."""
 
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
 
-# A terminal, make and a launcher may each pass on the same key press; only a later one insists.
+# A terminal, make and a launcher may each pass on the same Ctrl-C. One that arrives later than this is a second press.
 SAME_PRESS_SECONDS = 1
+
+# A function, `signal.SIG_IGN` or `signal.SIG_DFL`. Python reports None for a handler that C code installed.
+Handler = Callable[[int, FrameType | None], object] | int | None
+
+
+def install(handlers: Mapping[int, Handler]) -> dict[int, Handler]:
+    """Installs `handlers`, by signal number, for good. Returns the handlers that they replace.
+
+    It does nothing outside the main thread, which is the only one that Python delivers signals to.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return {}
+    return {number: signal.signal(number, handler or signal.SIG_DFL) for number, handler in handlers.items()}
 
 
 @contextlib.contextmanager
-def handling(handlers: Mapping[int, Any]) -> Iterator[dict[int, Any]]:
-    """This block has `handlers`, by signal. It is given those that they replace."""
+def handling(handlers: Mapping[int, Handler]) -> Iterator[dict[int, Handler]]:
+    """Installs `handlers`, by signal number, until the block ends. Yields the handlers that they replace.
 
-    def install(table: Mapping[int, Any]) -> dict[int, Any]:
-        if threading.current_thread() is not threading.main_thread():
-            return {}  # Python delivers signals to the main thread alone.
-        return {number: signal.signal(number, handler or signal.SIG_DFL) for number, handler in table.items()}
-
+    Example:
+        with handling({signal.SIGTERM: signal.default_int_handler}):
+            work()  # SIGTERM raises KeyboardInterrupt here.
+    """
     previous = install(handlers)
     try:
         yield previous
     finally:
         install(previous)
+
+
+def is_ignored(number: int) -> bool:
+    """Whether the process ignores a signal, as it does SIGHUP under `nohup`. Such a signal is best left alone."""
+    return signal.getsignal(number) == signal.SIG_IGN

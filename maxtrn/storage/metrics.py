@@ -1,0 +1,55 @@
+"""Reads a run's `metrics.jsonl`, which holds one JSON object for each logged step or validation."""
+
+import io
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+METRICS_FILE = "metrics.jsonl"
+
+Row = dict[str, Any]  # `step` is an int. Objectives and callbacks may add any JSON value.
+
+_MAX_LINE_CHARACTERS = 2**20
+_MAX_STEP = 2**53  # Above this a float, which is what charts hold, cannot tell one step from the next.
+
+
+def read_metrics(path: Path, on_damaged: Callable[[int], object] | None = None) -> Iterator[Row]:
+    """Yields the rows of a `metrics.jsonl` in order, holding one line in memory at a time.
+
+    A row is a JSON object whose `step` is a whole number. Other lines are left out. A last line that is no row and has
+    no newline is not counted as damage: the run is still writing it, or was when it died.
+
+    Args:
+        path: A local file, in UTF-8, UTF-16 or UTF-32.
+        on_damaged: Called with the number, counted from 1, of each whole line that is neither blank nor a row.
+
+    Raises:
+        OSError: If the file cannot be read.
+    """
+    with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="replace") as file:
+        number = 0
+        while line := file.readline(_MAX_LINE_CHARACTERS):
+            number += 1
+            row = _parse_row(line)
+            if row is not None:
+                yield row
+                continue
+            is_blank = line.isspace()
+            while line and not line.endswith("\n"):  # Pass over the rest of a line that is too long.
+                line = file.readline(_MAX_LINE_CHARACTERS)
+            if line and not is_blank and on_damaged:
+                on_damaged(number)
+
+
+def _parse_row(line: str) -> Row | None:
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(row, dict):
+        return None
+    step = row.get("step")
+    if type(step) is float and step.is_integer():  # A table that went through pandas has steps such as 3.0.
+        step = row["step"] = int(step)
+    return row if type(step) is int and abs(step) < _MAX_STEP else None
