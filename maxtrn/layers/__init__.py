@@ -1,7 +1,7 @@
 """Layers that name their logical axes, and so run on any mesh."""
 
 from maxtrn.layers.attention import Attention, KVCache
-from maxtrn.layers.auxiliary import report
+from maxtrn.layers.auxiliary import record_statistic, report, running_state
 from maxtrn.layers.dropout import Dropout
 from maxtrn.layers.linear import Embedding, Linear, parameter, project
 from maxtrn.layers.mlp import MLP, SwiGLU
@@ -31,5 +31,7 @@ __all__ = [
     "parameter",
     "probe",
     "project",
+    "record_statistic",
     "report",
+    "running_state",
 ]

@@ -14,7 +14,7 @@ from maxtrn.errors import InputError
 from maxtrn.kernels import compute
 from maxtrn.kernels.overlap import one_layer_ahead
 from maxtrn.kernels.remat import policy
-from maxtrn.layers import probes
+from maxtrn.layers import auxiliary, probes
 from maxtrn.layers.linear import axes_of
 from maxtrn.parallel import pipeline
 from maxtrn.parallel.layout import active_layout, constrain, shards
@@ -52,13 +52,20 @@ class Stack(nnx.Module):
         `kinds` has keyword arguments for each layer's `apply`, which are not arrays. Only like neighbours share a scan.
         """
         kinds = kinds or [{}] * self.count
-        if shards("stage") > 1 and inputs is None:
-            return self._pipelined(apply, x, shared, kinds)
+
+        def capturing(*arguments: Any, **kind: Any) -> Any:
+            (y, output), captured = auxiliary.capture(lambda: apply(*arguments, **kind))
+            return y, (output, captured)
 
         def layer(x: jax.Array, own: Any, **kind: Any) -> Any:
-            return apply(own[0], x, own[1], *shared, **kind)
+            return capturing(own[0], x, own[1], *shared, **kind)
 
-        return _run(layer, x, (self.block, inputs), kinds)
+        if shards("stage") > 1 and inputs is None:
+            x, (outputs, captured) = self._pipelined(capturing, x, shared, kinds)
+        else:
+            x, (outputs, captured) = _run(layer, x, (self.block, inputs), kinds)
+        auxiliary.release([captured])
+        return x, outputs
 
     def _pipelined(self, apply: Callable[..., Any], x: jax.Array, shared: Any, kinds: Kinds) -> tuple[jax.Array, Any]:
         layout = active_layout.value

@@ -12,6 +12,7 @@ from flax import nnx
 from maxtrn.config.presets import Shape, lookup
 from maxtrn.config.schema import ModelConfig
 from maxtrn.errors import InputError
+from maxtrn.layers.auxiliary import Statistics, UpdateRule
 from maxtrn.layers.linear import axes_of
 from maxtrn.models.base import LanguageModel
 from maxtrn.parallel.layout import Layout
@@ -46,6 +47,12 @@ class ModelDef:
                 "micro-batch. Use LayerNorm or RMSNorm."
             )
         self.module_type: Any = type(module)
+        self._update_rules: dict[str, UpdateRule] = {}
+        for path, node in nnx.iter_graph(module):
+            if isinstance(node, nnx.Variable) and "update_rule" in node.get_metadata():
+                # `record_statistic` has only the variable, so the variable carries its own name.
+                node.set_metadata(array_name=_name(path))
+                self._update_rules[_name(path)] = node.get_metadata()["update_rule"]
         self._graph, params, self._rng_state, frozen = _split(module)
         self._paths = {_name(path): path for state in (params, frozen) for path, _ in nnx.to_flat_state(state)}
         self.params, self.frozen = _describe(params), _describe(frozen)
@@ -94,8 +101,28 @@ class ModelDef:
             else:
                 values[path] = jnp.zeros(like.shape, like.dtype)
         module = nnx.merge(self._graph, nnx.from_flat_state(values))
-        module.eval() if key is None else module.train()
+        if key is None:
+            module.eval()
+            # A reference model runs inside the training step, and must add nothing to the trained model's statistics.
+            for _, node in nnx.iter_graph(module):
+                if isinstance(node, nnx.Variable) and "update_rule" in node.get_metadata():
+                    node.set_metadata(array_name=None)
+        else:
+            module.train()
         return module
+
+    def updated_state(self, frozen: Arrays, statistics: Statistics) -> Arrays:
+        """Returns `frozen` after each `running_state` in it has been updated by its own rule. Call it once a step.
+
+        `statistics` are those of `collecting_statistics`, summed over all the step's micro-batches and replicas.
+        """
+        updated = dict(frozen)
+        for name, statistic in statistics.items():
+            update = self._update_rules[name]
+            if self.frozen[name].axes[:1] == ("layers",):
+                update = jax.vmap(update)
+            updated[name] = update(frozen[name], statistic).astype(frozen[name].dtype)
+        return updated
 
     def abstract(self, layout: Layout, dtype: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
         """What `init` returns, as shapes with their shardings on `layout`, and the parameters in `dtype` if given."""

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from maxtrn.config.presets import Shape
 from maxtrn.config.schema import LoraConfig
 from maxtrn.errors import InputError, listing, suggest
+from maxtrn.layers.auxiliary import Statistics
 from maxtrn.layers.linear import Adapter, Linear, parameter
 from maxtrn.models.definition import Arrays, ModelDef, ParameterInfo, count
 from maxtrn.models.mapping import Weight
@@ -119,6 +120,10 @@ class LoraDef(ModelDef):
                 jax.random.fold_in(key, 2**30 + index), info.shape, info.dtype, -bound, bound
             )
         return {name: arrays[name] for name in self.params}, {name: arrays[name] for name in self.frozen}
+
+    def updated_state(self, frozen: Arrays, statistics: Statistics) -> Arrays:
+        # Only the adapters are saved and exported, so all of the base must stay as it is.
+        return frozen
 
     def bind_base(self, params: Arrays, frozen: Arrays, key: jax.Array | None = None) -> Any:
         """The module without its adapters."""

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from maxtrn.config.presets import Shape
 from maxtrn.config.schema import Config
+from maxtrn.layers.auxiliary import Statistics
 from maxtrn.logs import log
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.models.lora import LoraDef
@@ -34,6 +35,9 @@ class WithReference(ModelDef):
     def init(self, key: jax.Array) -> tuple[Arrays, Arrays]:
         params, frozen = self.policy.init(key)
         return params, frozen | {copy: params[name] for copy, name in self._copies.items()}
+
+    def updated_state(self, frozen: Arrays, statistics: Statistics) -> Arrays:
+        return self.policy.updated_state(frozen, statistics)
 
     def abstract(self, layout: Layout, dtype: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
         params, frozen = self.policy.abstract(layout, dtype)
