@@ -17,8 +17,8 @@ from maxtrn.errors import InputError, listing, nearest
 from maxtrn.logs import log
 from maxtrn.registry import SOURCES
 from maxtrn.storage import buckets, s3
+from maxtrn.storage.files import COMPRESSED_SUFFIXES, reading
 from maxtrn.storage.s3 import mirror
-from maxtrn.storage.text_files import COMPRESSED_SUFFIXES, reading
 
 # Hidden files, editors' and Spark's leftovers, and the papers that come with a dataset.
 _NOT_DATA = re.compile(r"\.|~\$|_SUCCESS$|__MACOSX$|__pycache__$|(README|LICEN[CS]E|dataset_infos?)(\.\w+)?$", re.I)

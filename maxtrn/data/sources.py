@@ -14,14 +14,13 @@ from maxtrn.data.discovery import find_files
 from maxtrn.data.formats.arrow import open_ids
 from maxtrn.data.formats.megatron import IndexedTokens
 from maxtrn.data.formats.readers import file_rows, format_of, memory_rows, read_file, read_rows
-from maxtrn.data.formats.records import Piece, Row, Wanted
+from maxtrn.data.formats.records import NoTextColumn, Piece, Row, Wanted
 from maxtrn.data.formats.token_shards import open_shard
 from maxtrn.errors import InputError
 from maxtrn.registry import SOURCES
 from maxtrn.storage import s3
-from maxtrn.storage.files import cache_home, fingerprint, write_text
+from maxtrn.storage.files import cache_home, fingerprint, reading, write_text
 from maxtrn.storage.s3 import mirror
-from maxtrn.storage.text_files import reading
 
 _REMEMBER_FROM = 2**24  # Bytes. Smaller files are quicker to hash than to keep track of.
 
@@ -55,7 +54,7 @@ def find_sources(name: str, setting: str, config: DataConfig) -> list[Source]:
     return [
         Source(
             mirror.as_urls(str(path)),
-            functools.partial(named(read_file), path, config),
+            functools.partial(_read_as, mirror.as_urls(str(path)), named(read_file), path, config),
             functools.partial(named(file_rows), path, config),
             functools.cache(functools.partial(_identify_file, path, config)),
             path.resolve(),
@@ -65,6 +64,14 @@ def find_sources(name: str, setting: str, config: DataConfig) -> list[Source]:
         )
         for path in files
     ]
+
+
+def _read_as(name: str, read: Callable[..., Iterator[Piece]], *arguments: Any) -> Iterator[Piece]:
+    try:
+        yield from read(*arguments)
+    except NoTextColumn as error:
+        error.source = name
+        raise
 
 
 def _naming_urls(read: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
@@ -98,7 +105,7 @@ def memory_source(rows: Any, name: str, config: DataConfig) -> Source:
 
 def _of_rows(make: Callable[[], Any], name: str, config: DataConfig) -> Source:
     def read() -> Iterator[Piece]:
-        return read_rows(make(), name, config.text_field)
+        return _read_as(name, read_rows, make(), name, config.text_field)
 
     @functools.cache
     def identify() -> str:

@@ -8,7 +8,7 @@ import tokenizers
 
 from maxtrn.errors import InputError
 from maxtrn.storage import hub
-from maxtrn.storage.text_files import open_text
+from maxtrn.storage.files import open_text
 from maxtrn.tokenizers.tiktoken_pickle import from_pickle, is_pickle
 from maxtrn.tokenizers.tiktoken_ranks import from_ranks
 from maxtrn.tokenizers.tokenizer import EOS, Conventions, SubwordTokenizer, special_id

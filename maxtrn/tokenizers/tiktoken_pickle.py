@@ -5,8 +5,8 @@ from typing import Any
 
 from maxtrn.errors import InputError
 from maxtrn.logs import log
+from maxtrn.storage.files import open_bytes
 from maxtrn.storage.pickles import StandIn, read_pickle
-from maxtrn.storage.text_files import open_bytes
 from maxtrn.tokenizers.tiktoken_ranks import MAX_RANK, build, spelt_ranks
 from maxtrn.tokenizers.tokenizer import BOS, ENDS_DOCUMENTS, Conventions, SubwordTokenizer
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from maxtrn.errors import InputError
-from maxtrn.storage.text_files import reading
+from maxtrn.storage.files import reading
 
 _BLOCK = 512  # Numbers that cost no more to read than one.
 _MOST_PROBES = 2**18  # Kept for each search tree: 2 MiB.

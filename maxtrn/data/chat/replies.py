@@ -14,7 +14,7 @@ from maxtrn.data.chat.dialogues import Dialogue, shared_length
 from maxtrn.data.chat.turns import BadRow, Message
 from maxtrn.data.formats.records import Piece, check_text
 from maxtrn.errors import InputError
-from maxtrn.storage.text_files import open_text
+from maxtrn.storage.files import open_text
 from maxtrn.tokenizers.chat_templates import chat_template, render_chat
 from maxtrn.tokenizers.tokenizer import CHARS_A_TOKEN, Tokenizer
 

@@ -14,7 +14,7 @@ from maxtrn.data.cache.token_stream import FileStream, Stream
 from maxtrn.data.formats.records import pick_column
 from maxtrn.errors import InputError, listing
 from maxtrn.logs import log
-from maxtrn.storage.text_files import reading
+from maxtrn.storage.files import reading
 from maxtrn.tokenizers.loading import read_object
 
 _VALIDATION_NAMES = ("validation", "valid", "val", "dev", "eval", "test")

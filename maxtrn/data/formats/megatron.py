@@ -13,7 +13,7 @@ import numpy as np
 from maxtrn.data.cache.disk import File, Numbers, Sorted, damaged, spots
 from maxtrn.data.cache.token_file import Run
 from maxtrn.errors import InputError
-from maxtrn.storage.text_files import reading
+from maxtrn.storage.files import reading
 
 MAGIC, VERSION = b"MMIDIDX\0\0", 1
 HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type, the count of sequences, and that of documents plus one.

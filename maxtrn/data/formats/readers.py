@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import io
 import itertools
 import shutil
 import tempfile
@@ -18,7 +17,7 @@ from maxtrn.data.formats.megatron import has_index
 from maxtrn.data.formats.records import PIECE_CHARS, Piece, Row, Wanted, cut, from_row, from_value, pick_column
 from maxtrn.data.formats.token_shards import has_header
 from maxtrn.errors import InputError
-from maxtrn.storage.text_files import COMPRESSED_SUFFIXES, open_bytes, open_text
+from maxtrn.storage.files import COMPRESSED_SUFFIXES, open_bytes, open_text
 
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
@@ -129,10 +128,10 @@ def _open_parquet(path: Path) -> Iterator[Any]:
     import pyarrow.parquet
 
     with open_bytes(path) as stream, contextlib.ExitStack() as stack:
-        if not isinstance(getattr(stream, "raw", None), io.FileIO):
+        if not stream.seekable():
             # Parquet is read from its end, which a compressed stream cannot do.
             shutil.copyfileobj(stream, copy := stack.enter_context(tempfile.TemporaryFile()))
-            stream = copy
+            stream = copy  # type: ignore[assignment]
         try:
             yield pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
         except (pyarrow.ArrowException, UnicodeError) as error:

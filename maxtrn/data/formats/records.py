@@ -19,6 +19,16 @@ _DEFAULT_COLUMNS = ("text", "input_ids")
 _LAST_GAP = re.compile(r".*[^\W_](?= [^\W_])", re.DOTALL)
 
 
+class NoTextColumn(InputError):
+    """A table has no column of text to train on.
+
+    Attributes:
+        source: The `name` of the `Source` that was being read.
+    """
+
+    source: str = ""
+
+
 class Piece(NamedTuple):
     """All of a document, or a part of a long one."""
 
@@ -87,7 +97,8 @@ def _content(setting: str) -> str:
 
 
 def no_column(names: Iterable[Any], wanted: Wanted, where: str, setting: str = "data.text_field") -> InputError:
-    return InputError(
+    error_class = NoTextColumn if setting == "data.text_field" else InputError
+    return error_class(
         f"{where}: there is no {_choices(wanted)[0]!r} column. Found: {listing(names) or 'none'}. "
         f"Set {setting} to the one that holds the {_content(setting)}."
     )

@@ -12,7 +12,7 @@ import numpy as np
 from maxtrn.data.cache.disk import File, Numbers, damaged
 from maxtrn.data.cache.token_file import Run
 from maxtrn.errors import InputError
-from maxtrn.storage.text_files import reading
+from maxtrn.storage.files import reading
 
 _HEADER_BYTES = 1024
 # For each magic number: the version, the type of an id, and the id that opens a document (GPT-2's, Llama 3's).

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from maxtrn.errors import InputError, TrainingError
 from maxtrn.logs import log
-from maxtrn.storage.files import without_secrets
+from maxtrn.redaction import redact
 from maxtrn.storage.s3 import restarts
 
 T = TypeVar("T")
@@ -113,7 +113,7 @@ class Bucket:
         except Outage as outage:
             if not (self.endpoint and str(outage).startswith("HTTP ")):
                 raise InputError(
-                    f"Cannot reach s3://{name} at {without_secrets(self.endpoint)} ({outage}). "
+                    f"Cannot reach s3://{name} at {redact(self.endpoint)} ({outage}). "
                     "Check the network, and AWS_ENDPOINT_URL."
                 ) from None
             first = self.do(prefix, listing)
@@ -165,7 +165,7 @@ class Bucket:
             code = str(cause.response.get("Error", {}).get("Code"))
             status = cause.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             if code == "NoSuchBucket":
-                where = without_secrets(self.endpoint)
+                where = redact(self.endpoint)
                 return InputError(f"There is no bucket {self.name} at {where}. Create it, or correct its name.")
             if status == 404 and code != "NoSuchUpload":
                 return FileNotFoundError(2, "No such object", url)
@@ -185,7 +185,7 @@ class Bucket:
         if isinstance(cause, (*lost, aiohttp.ClientError, ConnectionError, TimeoutError)):
             return Outage(type(cause).__name__)
         if isinstance(cause, exceptions.BotoCoreError | ValueError):
-            reason = without_secrets(str(cause)).partition("\n")[0][:200]
+            reason = redact(str(cause)).partition("\n")[0][:200]
             return InputError(f"Cannot use {url}: {reason}. Check the AWS_* variables and ~/.aws/config.")
         return error  # Such as a full local disk.
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from maxtrn.errors import InputError
-from maxtrn.storage.files import without_secrets
+from maxtrn.redaction import redact_urls
 from maxtrn.storage.s3 import client
 
 T = TypeVar("T")
@@ -147,7 +147,7 @@ def is_url(name: object) -> bool:
 
 def check_no_secret(name: str, setting: str) -> None:
     """A setting is written to `config.json`, to checkpoints and to logs."""
-    if "://" in name and (shown := without_secrets(name, variables=False)) != name:
+    if "://" in name and (shown := redact_urls(name)) != name:
         raise InputError(
             f"{setting}={shown} holds a key or a signature, which would be written to the run's files. "
             "Give s3://BUCKET/KEY, with the keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
