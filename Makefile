@@ -56,12 +56,13 @@ lint: $(VENV)/.dev
 	cd build/wheel && "$(BIN)/mypy" --config-file ../../pyproject.toml --cache-dir ../mypy maxtrn
 	cd build/wheel && "$(BIN)/lint-imports" ../../pyproject.toml --no-cache --no-logo
 
-docs: $(VENV)/.run
+docs: $(VENV)/.dev
+	"$(BIN)/python" tests/support/reference.py > docs/reference.md
 	"$(BIN)/python" -m maxtrn.config.reference > docs/config.md
 	"$(BIN)/python" -m maxtrn.config.dialects.report docs/migrating.md
 
 # Adds what is new to the pinned public interface.
-interface: $(VENV)/.run
+interface: $(VENV)/.dev
 	"$(BIN)/python" tests/support/interface.py
 
 $(VENV)/.run: pyproject.toml

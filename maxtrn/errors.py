@@ -13,17 +13,17 @@ class MaxtrnError(Exception):
 
 
 class InputError(MaxtrnError):
-    """A config, file or argument that cannot be used."""
+    """A config, file or argument cannot be used. The message names the cause and the fix. A command exits with 2."""
 
     exit_status = 2
 
 
 class TrainingError(MaxtrnError):
-    """The input was sound but the work failed."""
+    """The input was sound but the work failed, as when a run diverges or a disk is full. A command exits with 1."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """XLA has no class for it, and each back end its own words."""
+    """Whether `error` says that memory ran out. XLA has no class for that, and each back end has its own words."""
     signs = ("resource_exhausted", "out of memory", "failed to allocate")
     return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
 

@@ -16,33 +16,43 @@ from typing import Any, TypeVar
 from maxtrn.errors import InputError, suggest
 
 Part = TypeVar("Part", bound=Callable[..., Any])
+_DEEPEST_HELPER = 3  # How many calls deep a part's digest follows its helpers.
 
 
-def _code(value: Any, depth: int = 0) -> str:
-    """The instructions and constants of a function or class, without comments, line numbers or addresses."""
+def _describe_code(value: object, depth: int = 0) -> str:
+    """The instructions and constants of a function or class, without comments, line numbers or addresses.
+
+    Checkpoints hold a digest of this text, so a change to its form would make every stored part look redefined.
+    """
     if isinstance(value, types.CodeType):
-        return f"{value.co_code.hex()}{value.co_names}{_code(value.co_consts, depth)}"
+        return f"{value.co_code.hex()}{value.co_names}{_describe_code(value.co_consts, depth)}"
     if isinstance(value, tuple | list | frozenset):
-        items = [_code(item, depth) for item in value]
+        items = [_describe_code(item, depth) for item in value]
         return str(sorted(items) if isinstance(value, frozenset) else items)
     if isinstance(value, int | float | str | None):
         return repr(value)
-    if depth > 3:
+    if depth > _DEEPEST_HELPER:
         return ""
     if isinstance(value, types.FunctionType):
-        # Helpers and layers defined beside it are part of what it does.
+        # The helpers and layers that are defined in the same file are part of what it does.
         used = [value.__globals__.get(name) for name in value.__code__.co_names]
-        beside = [item for item in used if callable(item) and getattr(item, "__module__", None) == value.__module__]
+        helpers = [item for item in used if callable(item) and getattr(item, "__module__", None) == value.__module__]
         defaults = [value.__defaults__, [*(value.__kwdefaults__ or {}).values()]]
-        return _code([value.__code__, defaults, beside], depth + 1)
+        return _describe_code([value.__code__, defaults, helpers], depth + 1)
     if isinstance(value, type):
-        own = [item for item in vars(value).values() if getattr(item, "__module__", None) == value.__module__]
-        return _code([getattr(item, "__func__", item) for item in own], depth)
+        methods = [item for item in vars(value).values() if getattr(item, "__module__", None) == value.__module__]
+        return _describe_code([getattr(item, "__func__", item) for item in methods], depth)
     return ""
 
 
 class Registry:
-    """Parts of one kind, by name."""
+    """The parts of one kind, such as the optimizers, by name.
+
+    Args:
+        kind: What a part is called in messages.
+        module: What the paths of the built-in parts begin with, after `maxtrn.`.
+        built_in: The rest of each built-in part's import path, by name.
+    """
 
     def __init__(self, kind: str, module: str, **built_in: str) -> None:
         self.kind = kind
@@ -79,10 +89,12 @@ class Registry:
         return isinstance(self._parts.get(name), str)
 
     def code_digest(self, name: str) -> str | None:
-        """What changes when a user's part is redefined to do something else. None for a built-in one."""
+        """A digest of a user's part, which changes when the part is redefined. A built-in part has None."""
         part = self._parts.get(name)
-        part = getattr(part, "run", part)  # A kernel's function.
-        return None if part is None or isinstance(part, str) else hashlib.sha256(_code(part).encode()).hexdigest()[:12]
+        if part is None or isinstance(part, str):
+            return None
+        function = getattr(part, "run", part)  # A kernel's back end keeps its function there.
+        return hashlib.sha256(_describe_code(function).encode()).hexdigest()[:12]
 
     def bind(self, name: str, options: Mapping[str, Any], setting: str) -> Callable[..., Any]:
         """The part with `options`, the value of the config key `setting`, as keyword arguments."""
@@ -130,20 +142,7 @@ class Objectives(Registry):
         self._needs = dict(self._built_in_needs)
 
     def register(self, name: str, *, data: str | None = None, reference: bool | None = None) -> Callable[[Part], Part]:
-        """Add a function `(model, batch) -> maxtrn.Loss` as the objective `name`, for `train.objective` to choose.
-
-        Args:
-            name: The objective's name. One that is already registered is replaced.
-            data: The rows that it reads: `"text"` (the default), `"masked"`, `"labelled"`, `"chat"` or `"pairs"`.
-            reference: Whether it compares the model with a frozen copy of the one that the run started from. That
-                copy is `model.reference`.
-
-        Under the name of a built-in objective, `data` and `reference` default to those of that objective.
-
-        Example:
-            @maxtrn.register_objective("simpo", data="pairs")
-            def simpo(model, batch, *, beta=2.0): ...
-        """
+        """A decorator that adds an objective. `register_objective` describes the arguments."""
         add_function = super().register(name)
         usual = self._built_in_needs.get(name, Needs())
         if data is not None and data not in list(Rows):
@@ -214,8 +213,58 @@ KERNELS = {
     }.items()
 }
 
-register_model = MODELS.register
-register_source = SOURCES.register
-register_objective = OBJECTIVES.register
-register_optimizer = OPTIMIZERS.register
-register_schedule = SCHEDULES.register
+
+def register_model(name: str) -> Callable[[Part], Part]:
+    """Add a `maxtrn.LanguageModel` class, for `model.name` to choose.
+
+    It is built as `Model(shape, rngs=rngs, **model.options)`. `shape` has the `model.*` settings, with every size
+    filled in.
+    """
+    return MODELS.register(name)
+
+
+def register_source(name: str) -> Callable[[Part], Part]:
+    """Add a function that gives training data, for `data.train` or `data.valid` to name.
+
+    It is called with `data.options` as keyword arguments. It returns a finite iterable of texts, rows or lists of token
+    ids, which must be the same at each call.
+    """
+    return SOURCES.register(name)
+
+
+def register_objective(name: str, *, data: str | None = None, reference: bool | None = None) -> Callable[[Part], Part]:
+    """Add a function `(model, batch, **train.options) -> maxtrn.Loss`, for `train.objective` to choose.
+
+    Under the name of a built-in objective, which it then replaces, `data` and `reference` default to that objective's.
+
+    Args:
+        name: The objective's name.
+        data: The rows that it reads: `"text"` (the default), `"masked"`, `"labelled"`, `"chat"` or `"pairs"`.
+        reference: Whether it compares the model with a frozen copy of the one that the run started from. That copy is
+            `model.reference`.
+
+    Example:
+        @maxtrn.register_objective("chosen_only", data="pairs")
+        def chosen_only(model, batch):
+            chosen = reply_scores(model, batch)[..., 0]
+            return maxtrn.Loss(-(batch["weights"] * chosen).sum(), batch["weights"].sum())
+    """
+    return OBJECTIVES.register(name, data=data, reference=reference)
+
+
+def register_optimizer(name: str) -> Callable[[Part], Part]:
+    """Add a function that makes an optax transformation, for `optimizer.name` to choose.
+
+    It is called as `(config, learning_rate, params, **optimizer.options)`. `config` has the `optimizer.*` settings,
+    `learning_rate` is this step's rate as a traced scalar, and `params` describes each parameter, by name.
+    """
+    return OPTIMIZERS.register(name)
+
+
+def register_schedule(name: str) -> Callable[[Part], Part]:
+    """Add a learning-rate schedule, for `optimizer.schedule` to choose.
+
+    It is called as `(config, progress, **optimizer.schedule_options)`, and returns a share of `optimizer.lr`.
+    `progress` runs from 0 at the end of the warm-up to 1 at the end of the run.
+    """
+    return SCHEDULES.register(name)

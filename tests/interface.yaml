@@ -395,374 +395,194 @@ lora.base_precision: {default: str, takes: [str], only: [auto, bf16, fp32]}
 lora.base: {default: NoneType, takes: [PathName, None]}
 recipes: {takes: [base, bert_base, budget, classify, dpo, frontier, gpt2_zero1, llama3_3_70b, llama3_3_70b_fp8, llama3_70b, llama3_8b, llama3_8b_dpo, llama3_8b_lora, llama3_8b_orpo, llama3_8b_sft, long_context, mixtral_8x7b, sft]}
 presets: {takes: [bert_base, bert_large, gpt2_124m, gpt2_sized, llama2_13b, llama2_70b, llama2_7b, llama3_1_405b, llama3_1_70b, llama3_1_8b, llama3_2_1b, llama3_2_3b, llama3_3_70b, llama3_70b, llama3_8b, mistral_7b, mixtral_8x7b, qwen2_7b, qwen3_8b, small, tiny]}
-maxtrn.Callback: {is: class}
-maxtrn.Callback.load_state_dict: {is: function, order: [state], takes: [state], needs: [state]}
-maxtrn.Callback.on_epoch_end: {is: function, order: [trainer, epoch], takes: [trainer, epoch], needs: [trainer, epoch]}
-maxtrn.Callback.on_eval_end: {is: function, order: [trainer, metrics], takes: [trainer, metrics], needs: [trainer, metrics]}
-maxtrn.Callback.on_eval_start: {is: function, order: [trainer], takes: [trainer], needs: [trainer]}
-maxtrn.Callback.on_exception: {is: function, order: [trainer, error], takes: [trainer, error], needs: [trainer, error]}
-maxtrn.Callback.on_fit_end: {is: function, order: [trainer], takes: [trainer], needs: [trainer]}
-maxtrn.Callback.on_fit_start: {is: function, order: [trainer], takes: [trainer], needs: [trainer]}
-maxtrn.Callback.on_gradients: {is: function, order: [grads], takes: [grads], needs: [grads]}
-maxtrn.Callback.on_log: {is: function, order: [trainer, row], takes: [trainer, row], needs: [trainer, row]}
-maxtrn.Callback.on_save: {is: function, order: [trainer, step], takes: [trainer, step], needs: [trainer, step]}
-maxtrn.Callback.on_step_end: {is: function, order: [trainer, metrics], takes: [trainer, metrics], needs: [trainer, metrics]}
-maxtrn.Callback.on_step_start: {is: function, order: [trainer, batch], takes: [trainer, batch], needs: [trainer, batch]}
-maxtrn.Callback.state_dict: {is: function}
-maxtrn.CheckpointStore: {is: class}
-maxtrn.CheckpointStore.__init__: {is: function, order: [directory], takes: [directory, keep, keep_best, check, before_commit], needs: [directory]}
-maxtrn.CheckpointStore.amend: {is: function, order: [step], takes: [step, val_loss, metadata], needs: [step, val_loss, metadata]}
-maxtrn.CheckpointStore.close: {is: function}
-maxtrn.CheckpointStore.restore: {is: function, order: [like, step], takes: [like, step], needs: [like]}
-maxtrn.CheckpointStore.save: {is: function, order: [state], takes: [state, val_loss, tokenizer, metadata], needs: [state]}
-maxtrn.CheckpointStore.steps: {is: function}
-maxtrn.CheckpointStore.wait: {is: function}
-maxtrn.Compute: {is: class}
-maxtrn.Compute.__init__: {is: function, order: [precision, remat, scan_layers, kernels, remat_layers, packed], takes: [precision, remat, scan_layers, kernels, remat_layers, packed]}
-maxtrn.Compute.kernels: {is: value}
-maxtrn.Compute.packed: {is: value}
-maxtrn.Compute.precision: {is: value}
-maxtrn.Compute.remat: {is: value}
-maxtrn.Compute.remat_layers: {is: value}
-maxtrn.Compute.scan_layers: {is: value}
-maxtrn.Compute.state_dtype: {is: value}
-maxtrn.EarlyStopping: {is: class}
-maxtrn.EarlyStopping.__init__: {is: function, order: [patience, min_delta, monitor], takes: [patience, min_delta, monitor]}
-maxtrn.EarlyStopping.load_state_dict: {is: function, order: [state], takes: [state], needs: [state]}
-maxtrn.EarlyStopping.on_epoch_end: {is: function, order: [trainer, epoch], takes: [trainer, epoch], needs: [trainer, epoch]}
-maxtrn.EarlyStopping.on_eval_end: {is: function, order: [trainer, metrics], takes: [trainer, metrics], needs: [trainer, metrics]}
-maxtrn.EarlyStopping.on_eval_start: {is: function, order: [trainer], takes: [trainer], needs: [trainer]}
-maxtrn.EarlyStopping.on_exception: {is: function, order: [trainer, error], takes: [trainer, error], needs: [trainer, error]}
-maxtrn.EarlyStopping.on_fit_end: {is: function, order: [trainer], takes: [trainer], needs: [trainer]}
-maxtrn.EarlyStopping.on_fit_start: {is: function, order: [trainer], takes: [trainer], needs: [trainer]}
-maxtrn.EarlyStopping.on_gradients: {is: function, order: [grads], takes: [grads], needs: [grads]}
-maxtrn.EarlyStopping.on_log: {is: function, order: [trainer, row], takes: [trainer, row], needs: [trainer, row]}
-maxtrn.EarlyStopping.on_save: {is: function, order: [trainer, step], takes: [trainer, step], needs: [trainer, step]}
-maxtrn.EarlyStopping.on_step_end: {is: function, order: [trainer, metrics], takes: [trainer, metrics], needs: [trainer, metrics]}
-maxtrn.EarlyStopping.on_step_start: {is: function, order: [trainer, batch], takes: [trainer, batch], needs: [trainer, batch]}
-maxtrn.EarlyStopping.state_dict: {is: function}
-maxtrn.InputError: {is: class}
-maxtrn.InputError.exit_status: {is: value}
-maxtrn.LanguageModel: {is: class}
-maxtrn.LanguageModel.__call__: {is: function, order: [tokens, positions, segments], takes: [tokens, positions, segments], needs: [tokens, positions, segments]}
-maxtrn.LanguageModel.causal: {is: value}
-maxtrn.LanguageModel.classify: {is: function, order: [tokens, positions, segments, types], takes: [tokens, positions, segments, types], needs: [tokens, positions, segments, types]}
-maxtrn.LanguageModel.defaults: {is: value}
-maxtrn.LanguageModel.exported_as: {is: function, order: [shape], takes: [shape], needs: [shape]}
-maxtrn.LanguageModel.extend: {is: function, order: [cache, tokens, start, last], takes: [cache, tokens, start, last], needs: [cache, tokens, start, last]}
-maxtrn.LanguageModel.flops_per_token: {is: function, order: [shape, parameters, seq_len], takes: [shape, parameters, seq_len], needs: [shape, parameters, seq_len]}
-maxtrn.LanguageModel.heads: {is: value}
-maxtrn.LanguageModel.hugging_face: {is: value}
-maxtrn.LanguageModel.losses: {is: function, order: [tokens, positions, segments, targets], takes: [tokens, positions, segments, targets], needs: [tokens, positions, segments, targets]}
-maxtrn.LanguageModel.new_cache: {is: function, order: [batch, capacity], takes: [batch, capacity], needs: [batch, capacity]}
-maxtrn.LanguageModel.summed_loss: {is: function, order: [tokens, positions, segments, targets, weights], takes: [tokens, positions, segments, targets, weights], needs: [tokens, positions, segments, targets, weights]}
-maxtrn.Layout: {is: class}
-maxtrn.Layout.__init__: {is: function, order: [mesh, options, in_replica, any_rows, stand_in, tied_table, wiring], takes: [mesh, options, in_replica, any_rows, stand_in, tied_table, wiring], needs: [mesh]}
-maxtrn.Layout.alone: {is: function, order: [device, stand_in], takes: [device, stand_in], needs: [device]}
-maxtrn.Layout.any_rows: {is: value}
-maxtrn.Layout.context_ring: {is: value}
-maxtrn.Layout.create: {is: function, takes: [batch_size, '**']}
-maxtrn.Layout.cuts_vocabulary: {is: value}
-maxtrn.Layout.describe: {is: function}
-maxtrn.Layout.device: {is: value}
-maxtrn.Layout.for_any_rows: {is: function}
-maxtrn.Layout.in_replica: {is: value}
-maxtrn.Layout.mesh: {is: value}
-maxtrn.Layout.mesh_axes: {is: function, order: [axis], takes: [axis], needs: [axis]}
-maxtrn.Layout.optimizer_sharding: {is: function, order: [name, shape, axes], takes: [name, shape, axes], needs: [name, shape, axes]}
-maxtrn.Layout.options: {is: value}
-maxtrn.Layout.own_rows: {is: function, order: [rows], takes: [rows], needs: [rows]}
-maxtrn.Layout.parameter_sharding: {is: function, order: [name, shape, axes], takes: [name, shape, axes], needs: [name, shape, axes]}
-maxtrn.Layout.place_in_use: {is: function, order: [shape, axes], takes: [shape, axes], needs: [shape, axes]}
-maxtrn.Layout.place_optimizer: {is: function, order: [name, shape, axes], takes: [name, shape, axes], needs: [name, shape, axes]}
-maxtrn.Layout.place_parameter: {is: function, order: [name, shape, axes], takes: [name, shape, axes], needs: [name, shape, axes]}
-maxtrn.Layout.replicated: {is: value}
-maxtrn.Layout.shard_batch: {is: function, order: [batch, rows], takes: [batch, rows], needs: [batch]}
-maxtrn.Layout.sharding: {is: function, order: [placed], takes: [placed], needs: [placed]}
-maxtrn.Layout.shards: {is: function, order: [axis], takes: [axis], needs: [axis]}
-maxtrn.Layout.size: {is: function, order: [mesh_axes], takes: [mesh_axes], needs: [mesh_axes]}
-maxtrn.Layout.spec: {is: function, takes: ['*']}
-maxtrn.Layout.stand_in: {is: value}
-maxtrn.Layout.tied_table: {is: value}
-maxtrn.Layout.wiring: {is: value}
-maxtrn.Loss: {is: class}
-maxtrn.Loss.__init__: {is: function, order: [total, weight, metrics], takes: [total, weight, metrics], needs: [total, weight]}
-maxtrn.Loss.divisor: {is: value}
-maxtrn.Loss.metrics: {is: value}
-maxtrn.Loss.ratios: {is: function}
-maxtrn.Loss.total: {is: value}
-maxtrn.Loss.weight: {is: value}
-maxtrn.MLflow: {is: class}
-maxtrn.MLflow.__init__: {is: function, order: [experiment, tracking_uri], takes: [experiment, tracking_uri]}
-maxtrn.MLflow.close: {is: function, order: [failed], takes: [failed], needs: [failed]}
-maxtrn.MLflow.closing_seconds: {is: value}
-maxtrn.MLflow.load_state_dict: {is: function, order: [state], takes: [state], needs: [state]}
-maxtrn.MLflow.on_epoch_end: {is: function, order: [trainer, epoch], takes: [trainer, epoch], needs: [trainer, epoch]}
-maxtrn.MLflow.on_eval_end: {is: function, order: [trainer, metrics], takes: [trainer, metrics], needs: [trainer, metrics]}
-maxtrn.MLflow.on_eval_start: {is: function, order: [trainer], takes: [trainer], needs: [trainer]}
-maxtrn.MLflow.on_exception: {is: function, order: [trainer, error], takes: [trainer, error], needs: [trainer, error]}
-maxtrn.MLflow.on_fit_end: {is: function, order: [trainer], takes: [trainer], needs: [trainer]}
-maxtrn.MLflow.on_fit_start: {is: function, order: [trainer], takes: [trainer], needs: [trainer]}
-maxtrn.MLflow.on_gradients: {is: function, order: [grads], takes: [grads], needs: [grads]}
-maxtrn.MLflow.on_log: {is: function, order: [trainer, row], takes: [trainer, row], needs: [trainer, row]}
-maxtrn.MLflow.on_save: {is: function, order: [trainer, step], takes: [trainer, step], needs: [trainer, step]}
-maxtrn.MLflow.on_step_end: {is: function, order: [trainer, metrics], takes: [trainer, metrics], needs: [trainer, metrics]}
-maxtrn.MLflow.on_step_start: {is: function, order: [trainer, batch], takes: [trainer, batch], needs: [trainer, batch]}
-maxtrn.MLflow.open: {is: function, order: [name, config], takes: [name, config], needs: [name, config]}
-maxtrn.MLflow.package: {is: value}
-maxtrn.MLflow.retry_seconds: {is: value}
-maxtrn.MLflow.send: {is: function, order: [rows], takes: [rows], needs: [rows]}
-maxtrn.MLflow.state_dict: {is: function}
-maxtrn.ModelDef: {is: class}
-maxtrn.ModelDef.__init__: {is: function, order: [build], takes: [build], needs: [build]}
-maxtrn.ModelDef.abstract: {is: function, order: [layout, dtype], takes: [layout, dtype], needs: [layout]}
-maxtrn.ModelDef.bind: {is: function, order: [params, frozen, key], takes: [params, frozen, key], needs: [params, frozen]}
-maxtrn.ModelDef.flops_per_token: {is: function, order: [shape, seq_len], takes: [shape, seq_len], needs: [shape, seq_len]}
-maxtrn.ModelDef.from_config: {is: function, order: [config], takes: [config], needs: [config]}
-maxtrn.ModelDef.init: {is: function, order: [key], takes: [key], needs: [key]}
-maxtrn.ModelDef.is_head: {is: function, order: [name], takes: [name], needs: [name]}
-maxtrn.ModelDef.owner: {is: function, order: [module, name], takes: [module, name], needs: [module, name]}
-maxtrn.ModelDef.parameter_count: {is: value}
+maxtrn.load_config: {is: function, order: [path, overrides], takes: [path, overrides], needs: [path]}
+maxtrn.default_config: {is: function}
+maxtrn.Trainer: {is: class}
+maxtrn.Trainer.__init__: {is: function, order: [config, callbacks], takes: [config, callbacks, data, valid], needs: [config]}
+maxtrn.Trainer.fit: {is: function}
+maxtrn.Trainer.steps: {is: function}
+maxtrn.Trainer.parameters: {is: function}
+maxtrn.Trainer.gradients: {is: function, order: [batch], takes: [batch]}
+maxtrn.Trainer.activations: {is: function, order: [batch], takes: [batch]}
+maxtrn.Trainer.next_batch: {is: function}
+maxtrn.Trainer.evaluate: {is: function, takes: [until]}
+maxtrn.Trainer.generate: {is: function, takes: ['*', '**']}
+maxtrn.Trainer.history: {is: function}
+maxtrn.Trainer.save: {is: function}
+maxtrn.Trainer.stop: {is: function}
+maxtrn.Trainer.step: {is: value}
+maxtrn.Trainer.state: {is: value}
+maxtrn.Trainer.config: {is: value}
+maxtrn.Trainer.layout: {is: value}
+maxtrn.Trainer.tokenizer: {is: value}
+maxtrn.Trainer.store: {is: value}
+maxtrn.Trainer.fit(): {is: class}
+maxtrn.Trainer.fit().steps: {is: value}
+maxtrn.Trainer.fit().loss: {is: value}
+maxtrn.Trainer.fit().val_loss: {is: value}
+maxtrn.Trainer.fit().val_bpb: {is: value}
+maxtrn.Trainer.fit().tokens_per_second: {is: value}
+maxtrn.Trainer.fit().train_seconds: {is: value}
+maxtrn.Trainer.fit().run_dir: {is: value}
+maxtrn.Trainer.fit().interrupted: {is: value}
+maxtrn.load: {is: function, order: [model], takes: [model, precision, base, model_config, kernels, '**'], needs: [model]}
+maxtrn.load(): {is: class}
+maxtrn.load().logits: {is: function, order: [token_ids, token_types], takes: [token_ids, token_types], needs: [token_ids]}
+maxtrn.load().generate: {is: function, order: [prompt, max_tokens, temperature, seed], takes: [prompt, max_tokens, temperature, seed, top_k, top_p, stop, batch_size]}
+maxtrn.load().evaluate: {is: function, order: [data], takes: [data, objective, reference, '**'], needs: [data]}
+maxtrn.load().config: {is: value}
+maxtrn.load().shape: {is: value}
+maxtrn.convert: {is: function, order: [source, destination], takes: [source, destination, precision, shard_gb, merge, base, model_config, format, tensor, stage, transformer_impl], needs: [source, destination]}
 maxtrn.Report: {is: class}
 maxtrn.Report.__init__: {is: function, takes: ['*', height]}
 maxtrn.Report.save: {is: function, order: [html], takes: [html], needs: [html]}
-maxtrn.TrainState: {is: class}
-maxtrn.TrainState.__init__: {is: function, order: [step, params, frozen, opt_state, seed], takes: [step, params, frozen, opt_state, seed], needs: [step, params, frozen, opt_state, seed]}
-maxtrn.TrainState.averaged: {is: function}
-maxtrn.TrainState.frozen: {is: value}
-maxtrn.TrainState.opt_state: {is: value}
-maxtrn.TrainState.params: {is: value}
-maxtrn.TrainState.seed: {is: value}
-maxtrn.TrainState.step: {is: value}
-maxtrn.Trainer: {is: class}
-maxtrn.Trainer.__init__: {is: function, order: [config, callbacks], takes: [config, callbacks, data, valid], needs: [config]}
-maxtrn.Trainer.activations: {is: function, order: [batch], takes: [batch]}
-maxtrn.Trainer.close: {is: function}
-maxtrn.Trainer.compile: {is: function}
-maxtrn.Trainer.evaluate: {is: function, takes: [until]}
-maxtrn.Trainer.fit: {is: function}
-maxtrn.Trainer.generate: {is: function, takes: ['*', '**']}
-maxtrn.Trainer.gradients: {is: function, order: [batch], takes: [batch]}
-maxtrn.Trainer.history: {is: function}
-maxtrn.Trainer.next_batch: {is: function}
-maxtrn.Trainer.notices: {is: value}
-maxtrn.Trainer.parameters: {is: function}
-maxtrn.Trainer.progress: {is: value}
-maxtrn.Trainer.result: {is: function}
-maxtrn.Trainer.save: {is: function}
-maxtrn.Trainer.state: {is: value}
-maxtrn.Trainer.step: {is: value}
-maxtrn.Trainer.step_for: {is: function, order: [rows], takes: [rows], needs: [rows]}
-maxtrn.Trainer.steps: {is: function}
-maxtrn.Trainer.stop: {is: function}
-maxtrn.Trainer.store: {is: value}
-maxtrn.Trainer.time_validation: {is: function}
+maxtrn.Report.results: {is: value}
+maxtrn.InputError: {is: class}
 maxtrn.TrainingError: {is: class}
-maxtrn.TrainingError.exit_status: {is: value}
+maxtrn.Callback: {is: class}
+maxtrn.Callback.on_fit_start: {is: function, order: [trainer], takes: [trainer], needs: [trainer]}
+maxtrn.Callback.on_step_start: {is: function, order: [trainer, batch], takes: [trainer, batch], needs: [trainer, batch]}
+maxtrn.Callback.on_gradients: {is: function, order: [grads], takes: [grads], needs: [grads]}
+maxtrn.Callback.on_step_end: {is: function, order: [trainer, metrics], takes: [trainer, metrics], needs: [trainer, metrics]}
+maxtrn.Callback.on_epoch_end: {is: function, order: [trainer, epoch], takes: [trainer, epoch], needs: [trainer, epoch]}
+maxtrn.Callback.on_eval_start: {is: function, order: [trainer], takes: [trainer], needs: [trainer]}
+maxtrn.Callback.on_eval_end: {is: function, order: [trainer, metrics], takes: [trainer, metrics], needs: [trainer, metrics]}
+maxtrn.Callback.on_log: {is: function, order: [trainer, row], takes: [trainer, row], needs: [trainer, row]}
+maxtrn.Callback.on_save: {is: function, order: [trainer, step], takes: [trainer, step], needs: [trainer, step]}
+maxtrn.Callback.on_exception: {is: function, order: [trainer, error], takes: [trainer, error], needs: [trainer, error]}
+maxtrn.Callback.on_fit_end: {is: function, order: [trainer], takes: [trainer], needs: [trainer]}
+maxtrn.Callback.state_dict: {is: function}
+maxtrn.Callback.load_state_dict: {is: function, order: [state], takes: [state], needs: [state]}
+maxtrn.EarlyStopping: {is: class}
+maxtrn.EarlyStopping.__init__: {is: function, order: [patience, min_delta, monitor], takes: [patience, min_delta, monitor]}
+maxtrn.MLflow: {is: class}
+maxtrn.MLflow.__init__: {is: function, order: [experiment, tracking_uri], takes: [experiment, tracking_uri]}
 maxtrn.WandB: {is: class}
 maxtrn.WandB.__init__: {is: function, takes: ['**']}
-maxtrn.WandB.close: {is: function, order: [failed], takes: [failed], needs: [failed]}
-maxtrn.WandB.closing_seconds: {is: value}
-maxtrn.WandB.load_state_dict: {is: function, order: [state], takes: [state], needs: [state]}
-maxtrn.WandB.on_epoch_end: {is: function, order: [trainer, epoch], takes: [trainer, epoch], needs: [trainer, epoch]}
-maxtrn.WandB.on_eval_end: {is: function, order: [trainer, metrics], takes: [trainer, metrics], needs: [trainer, metrics]}
-maxtrn.WandB.on_eval_start: {is: function, order: [trainer], takes: [trainer], needs: [trainer]}
-maxtrn.WandB.on_exception: {is: function, order: [trainer, error], takes: [trainer, error], needs: [trainer, error]}
-maxtrn.WandB.on_fit_end: {is: function, order: [trainer], takes: [trainer], needs: [trainer]}
-maxtrn.WandB.on_fit_start: {is: function, order: [trainer], takes: [trainer], needs: [trainer]}
-maxtrn.WandB.on_gradients: {is: function, order: [grads], takes: [grads], needs: [grads]}
-maxtrn.WandB.on_log: {is: function, order: [trainer, row], takes: [trainer, row], needs: [trainer, row]}
-maxtrn.WandB.on_save: {is: function, order: [trainer, step], takes: [trainer, step], needs: [trainer, step]}
-maxtrn.WandB.on_step_end: {is: function, order: [trainer, metrics], takes: [trainer, metrics], needs: [trainer, metrics]}
-maxtrn.WandB.on_step_start: {is: function, order: [trainer, batch], takes: [trainer, batch], needs: [trainer, batch]}
-maxtrn.WandB.open: {is: function, order: [name, config], takes: [name, config], needs: [name, config]}
-maxtrn.WandB.package: {is: value}
-maxtrn.WandB.retry_seconds: {is: value}
-maxtrn.WandB.send: {is: function, order: [rows], takes: [rows], needs: [rows]}
-maxtrn.WandB.state_dict: {is: function}
-maxtrn.convert: {is: function, order: [source, destination], takes: [source, destination, precision, shard_gb, merge, base, model_config, format, tensor, stage, transformer_impl], needs: [source, destination]}
-maxtrn.default_config: {is: function}
-maxtrn.init_state: {is: function, order: [model, optimizer, layout, seed, dtype, given], takes: [model, optimizer, layout, seed, dtype, given], needs: [model, optimizer, layout]}
-maxtrn.load: {is: function, order: [model], takes: [model, precision, base, model_config, kernels, '**'], needs: [model]}
-maxtrn.load_config: {is: function, order: [path, overrides], takes: [path, overrides], needs: [path]}
-maxtrn.make_train_step: {is: function, order: [model, objective, optimizer, layout], takes: [model, objective, optimizer, layout, compute, accumulation, clip_norm, on_gradients], needs: [model, objective, optimizer, layout]}
-maxtrn.register_kernel: {is: function, order: [operation, name, refusal], takes: [operation, name, refusal], needs: [operation, name]}
 maxtrn.register_model: {is: function, order: [name], takes: [name], needs: [name]}
-maxtrn.register_objective: {is: function, order: [name], takes: [name], needs: [name]}
+maxtrn.register_source: {is: function, order: [name], takes: [name], needs: [name]}
+maxtrn.register_objective: {is: function, order: [name], takes: [name, data, reference], needs: [name]}
 maxtrn.register_optimizer: {is: function, order: [name], takes: [name], needs: [name]}
 maxtrn.register_schedule: {is: function, order: [name], takes: [name], needs: [name]}
-maxtrn.register_source: {is: function, order: [name], takes: [name], needs: [name]}
-maxtrn.layers.MLP: {is: class}
-maxtrn.layers.MLP.__call__: {is: function, order: [x], takes: [x], needs: [x]}
-maxtrn.layers.MLP.__init__: {is: function, order: [width, hidden, activation], takes: [width, hidden, activation, rngs, std, out_std, bias, dropout], needs: [width, hidden, activation, rngs, std, out_std, bias]}
-maxtrn.layers.Attention: {is: class}
-maxtrn.layers.Attention.__call__: {is: function, order: [x, rotation, segments, cache], takes: [x, rotation, segments, cache, values, windowed], needs: [x, rotation, segments]}
-maxtrn.layers.Attention.__init__: {is: function, order: [width, heads, kv_heads, head_dim], takes: [width, heads, kv_heads, head_dim, rngs, std, out_std, causal, window, bias, out_bias, head_norm_eps, dropout, adds_values], needs: [width, heads, kv_heads, head_dim, rngs, std, out_std]}
-maxtrn.layers.Dropout: {is: class}
-maxtrn.layers.Dropout.__call__: {is: function, order: [x], takes: [x], needs: [x]}
-maxtrn.layers.Dropout.__init__: {is: function, order: [rate], takes: [rate, rngs], needs: [rate, rngs]}
-maxtrn.layers.Dropout.key: {is: function}
-maxtrn.layers.Embedding: {is: class}
-maxtrn.layers.Embedding.__call__: {is: function, order: [tokens], takes: [tokens], needs: [tokens]}
-maxtrn.layers.Embedding.__init__: {is: function, order: [vocab_size, width], takes: [vocab_size, width, rngs, std, cap], needs: [vocab_size, width, rngs]}
-maxtrn.layers.Embedding.logits: {is: function, order: [hidden, bias], takes: [hidden, bias], needs: [hidden]}
-maxtrn.layers.Embedding.losses: {is: function, order: [hidden, targets, bias], takes: [hidden, targets, bias], needs: [hidden, targets]}
-maxtrn.layers.Embedding.summed_loss: {is: function, order: [hidden, targets, weights, bias], takes: [hidden, targets, weights, bias], needs: [hidden, targets, weights]}
-maxtrn.layers.KVCache: {is: class}
-maxtrn.layers.KVCache.__new__: {is: function, order: [keys, values, start], takes: [keys, values, start], needs: [keys, values, start]}
-maxtrn.layers.KVCache.keys: {is: value}
-maxtrn.layers.KVCache.start: {is: value}
-maxtrn.layers.KVCache.values: {is: value}
-maxtrn.layers.LayerNorm: {is: class}
-maxtrn.layers.LayerNorm.__call__: {is: function, order: [x], takes: [x], needs: [x]}
-maxtrn.layers.LayerNorm.__init__: {is: function, order: [width, eps, axis], takes: [width, eps, axis], needs: [width]}
+maxtrn.register_kernel: {is: function, order: [operation, name, refusal], takes: [operation, name, refusal], needs: [operation, name]}
+maxtrn.LanguageModel: {is: class}
+maxtrn.LanguageModel.__call__: {is: function, order: [tokens, positions, segments], takes: [tokens, positions, segments], needs: [tokens, positions, segments]}
+maxtrn.LanguageModel.losses: {is: function, order: [tokens, positions, segments, targets], takes: [tokens, positions, segments, targets], needs: [tokens, positions, segments, targets]}
+maxtrn.LanguageModel.classify: {is: function, order: [tokens, positions, segments, types], takes: [tokens, positions, segments, types], needs: [tokens, positions, segments, types]}
+maxtrn.Loss: {is: class}
+maxtrn.Loss.__init__: {is: function, order: [total, weight, metrics], takes: [total, weight, metrics], needs: [total, weight]}
+maxtrn.Loss.total: {is: value}
+maxtrn.Loss.weight: {is: value}
+maxtrn.Loss.metrics: {is: value}
+maxtrn.Layout: {is: class}
+maxtrn.Layout.create: {is: function, takes: [batch_size, '**']}
+maxtrn.Layout.shard_batch: {is: function, order: [batch, rows], takes: [batch, rows], needs: [batch]}
+maxtrn.ModelDef: {is: class}
+maxtrn.ModelDef.__init__: {is: function, order: [build], takes: [build], needs: [build]}
+maxtrn.TrainState: {is: class}
+maxtrn.TrainState.step: {is: value}
+maxtrn.TrainState.params: {is: value}
+maxtrn.TrainState.frozen: {is: value}
+maxtrn.TrainState.opt_state: {is: value}
+maxtrn.init_state: {is: function, order: [model, optimizer, layout, seed, dtype, given], takes: [model, optimizer, layout, seed, dtype, given], needs: [model, optimizer, layout]}
+maxtrn.make_train_step: {is: function, order: [model, objective, optimizer, layout], takes: [model, objective, optimizer, layout, compute, accumulation, clip_norm, on_gradients], needs: [model, objective, optimizer, layout]}
+maxtrn.Compute: {is: class}
+maxtrn.Compute.__init__: {is: function, order: [precision, remat, scan_layers, kernels, remat_layers, packed], takes: [precision, remat, scan_layers, kernels, remat_layers, packed]}
+maxtrn.CheckpointStore: {is: class}
+maxtrn.CheckpointStore.__init__: {is: function, order: [directory], takes: [directory, keep, keep_best, check, before_commit], needs: [directory]}
+maxtrn.CheckpointStore.save: {is: function, order: [state], takes: [state, val_loss, tokenizer, metadata], needs: [state]}
+maxtrn.CheckpointStore.restore: {is: function, order: [like, step], takes: [like, step], needs: [like]}
+maxtrn.CheckpointStore.steps: {is: function}
+maxtrn.CheckpointStore.wait: {is: function}
+maxtrn.objectives.pairs.reply_scores: {is: function, order: [model, batch], takes: [model, batch], needs: [model, batch]}
+maxtrn.objectives.pairs.reply_lengths: {is: function, order: [batch], takes: [batch], needs: [batch]}
+maxtrn.objectives.pairs.reference_scores: {is: function, order: [model, batch], takes: [model, batch], needs: [model, batch]}
 maxtrn.layers.Linear: {is: class}
-maxtrn.layers.Linear.__call__: {is: function, order: [x], takes: [x], needs: [x]}
 maxtrn.layers.Linear.__init__: {is: function, order: [inputs, outputs, axes], takes: [inputs, outputs, axes, rngs, std, bias], needs: [inputs, outputs, axes, rngs]}
-maxtrn.layers.Linear.adapter: {is: value}
-maxtrn.layers.MixtureOfExperts: {is: class}
-maxtrn.layers.MixtureOfExperts.__call__: {is: function, order: [x, real], takes: [x, real], needs: [x, real]}
-maxtrn.layers.MixtureOfExperts.__init__: {is: function, order: [width, hidden, experts, k, capacity_factor], takes: [width, hidden, experts, k, capacity_factor, rngs, std, out_std, scales_lone_gate], needs: [width, hidden, experts, k, rngs, std, out_std]}
-maxtrn.layers.NGrams: {is: class}
-maxtrn.layers.NGrams.__call__: {is: function, order: [hashes], takes: [hashes], needs: [hashes]}
-maxtrn.layers.NGrams.__init__: {is: function, order: [longest, rows, width], takes: [longest, rows, width, rngs], needs: [longest, rows, width, rngs]}
-maxtrn.layers.NGrams.hashes: {is: function, order: [tokens, positions], takes: [tokens, positions], needs: [tokens, positions]}
+maxtrn.layers.Linear.__call__: {is: function, order: [x], takes: [x], needs: [x]}
+maxtrn.layers.Embedding: {is: class}
+maxtrn.layers.Embedding.__init__: {is: function, order: [vocab_size, width], takes: [vocab_size, width, rngs, std, cap], needs: [vocab_size, width, rngs]}
+maxtrn.layers.Embedding.__call__: {is: function, order: [tokens], takes: [tokens], needs: [tokens]}
+maxtrn.layers.Embedding.logits: {is: function, order: [hidden, bias], takes: [hidden, bias], needs: [hidden]}
 maxtrn.layers.RMSNorm: {is: class}
-maxtrn.layers.RMSNorm.__call__: {is: function, order: [x], takes: [x], needs: [x]}
 maxtrn.layers.RMSNorm.__init__: {is: function, order: [width, eps, axis], takes: [width, eps, axis], needs: [width]}
-maxtrn.layers.Rotation: {is: class}
-maxtrn.layers.Rotation.__new__: {is: function, order: [cos, sin], takes: [cos, sin], needs: [cos, sin]}
-maxtrn.layers.Rotation.apply: {is: function, order: [x], takes: [x], needs: [x]}
-maxtrn.layers.Rotation.at: {is: function, order: [positions, width, theta, scaling], takes: [positions, width, theta, scaling], needs: [positions, width, theta]}
-maxtrn.layers.Rotation.cos: {is: value}
-maxtrn.layers.Rotation.sin: {is: value}
-maxtrn.layers.Stack: {is: class}
-maxtrn.layers.Stack.__call__: {is: function, order: [x], takes: [x, '*'], needs: [x]}
-maxtrn.layers.Stack.__init__: {is: function, order: [make_block, count], takes: [make_block, count, rngs], needs: [make_block, count, rngs]}
-maxtrn.layers.Stack.scan: {is: function, order: [apply, x, inputs], takes: [apply, x, inputs, '*', kinds], needs: [apply, x, inputs]}
+maxtrn.layers.RMSNorm.__call__: {is: function, order: [x], takes: [x], needs: [x]}
+maxtrn.layers.LayerNorm: {is: class}
+maxtrn.layers.LayerNorm.__init__: {is: function, order: [width, eps, axis], takes: [width, eps, axis], needs: [width]}
+maxtrn.layers.LayerNorm.__call__: {is: function, order: [x], takes: [x], needs: [x]}
+maxtrn.layers.Dropout: {is: class}
+maxtrn.layers.Dropout.__init__: {is: function, order: [rate], takes: [rate, rngs], needs: [rate, rngs]}
+maxtrn.layers.Dropout.__call__: {is: function, order: [x], takes: [x], needs: [x]}
+maxtrn.layers.Attention: {is: class}
+maxtrn.layers.Attention.__init__: {is: function, order: [width, heads, kv_heads, head_dim], takes: [width, heads, kv_heads, head_dim, rngs, std, out_std, causal, window, bias, out_bias, head_norm_eps, dropout, adds_values], needs: [width, heads, kv_heads, head_dim, rngs, std, out_std]}
+maxtrn.layers.Attention.__call__: {is: function, order: [x, rotation, segments, cache], takes: [x, rotation, segments, cache, values, windowed], needs: [x, rotation, segments]}
+maxtrn.layers.MLP: {is: class}
+maxtrn.layers.MLP.__init__: {is: function, order: [width, hidden, activation], takes: [width, hidden, activation, rngs, std, out_std, bias, dropout], needs: [width, hidden, activation, rngs, std, out_std, bias]}
+maxtrn.layers.MLP.__call__: {is: function, order: [x], takes: [x], needs: [x]}
 maxtrn.layers.SwiGLU: {is: class}
-maxtrn.layers.SwiGLU.__call__: {is: function, order: [x], takes: [x], needs: [x]}
 maxtrn.layers.SwiGLU.__init__: {is: function, order: [width, hidden], takes: [width, hidden, rngs, std, out_std], needs: [width, hidden, rngs, std, out_std]}
-maxtrn.layers.constrain: {is: function, order: [x], takes: [x, '*'], needs: [x]}
+maxtrn.layers.SwiGLU.__call__: {is: function, order: [x], takes: [x], needs: [x]}
+maxtrn.layers.MixtureOfExperts: {is: class}
+maxtrn.layers.MixtureOfExperts.__init__: {is: function, order: [width, hidden, experts, k, capacity_factor], takes: [width, hidden, experts, k, capacity_factor, rngs, std, out_std, scales_lone_gate], needs: [width, hidden, experts, k, rngs, std, out_std]}
+maxtrn.layers.MixtureOfExperts.__call__: {is: function, order: [x, real], takes: [x, real], needs: [x, real]}
+maxtrn.layers.Stack: {is: class}
+maxtrn.layers.Stack.__init__: {is: function, order: [make_block, count], takes: [make_block, count, rngs], needs: [make_block, count, rngs]}
+maxtrn.layers.Stack.__call__: {is: function, order: [x], takes: [x, '*'], needs: [x]}
 maxtrn.layers.parameter: {is: function, order: [value, axes], takes: [value, axes], needs: [value, axes]}
+maxtrn.layers.constrain: {is: function, order: [x], takes: [x, '*'], needs: [x]}
 maxtrn.layers.probe: {is: function, order: [name, x], takes: [name, x], needs: [name, x]}
-maxtrn.layers.project: {is: function, order: [x], takes: [x, '*'], needs: [x]}
 maxtrn.layers.report: {is: function, order: [name, per_row, weight], takes: [name, per_row, weight], needs: [name, per_row]}
-maxtrn.config.presets.Shape: {is: class}
-maxtrn.config.presets.Shape.__init__: {is: function, order: [name, init_from, layers, width, heads, kv_heads, head_dim, mlp_width, vocab_size, tie_embeddings, rope_theta, rope_scaling, rotary_fraction, max_positions, sliding_window, window_pattern, token_types, norm, norm_eps, activation, qk_norm, embedding_norm, residual_scalars, value_embeddings, ngrams, ngram_rows, logit_cap, attention_bias, mlp_bias, parallel_residual, dropout, attention_dropout, mlp_dropout, embedding_dropout, classifier_dropout, labels, init_std, zero_init, experts, experts_per_token, capacity_factor, balance_weight, router_z_weight, options], takes: [name, init_from, layers, width, heads, kv_heads, head_dim, mlp_width, vocab_size, tie_embeddings, rope_theta, rope_scaling, rotary_fraction, max_positions, sliding_window, window_pattern, token_types, norm, norm_eps, activation, qk_norm, embedding_norm, residual_scalars, value_embeddings, ngrams, ngram_rows, logit_cap, attention_bias, mlp_bias, parallel_residual, dropout, attention_dropout, mlp_dropout, embedding_dropout, classifier_dropout, labels, init_std, zero_init, experts, experts_per_token, capacity_factor, balance_weight, router_z_weight, options]}
-maxtrn.config.presets.Shape.activation: {is: value}
-maxtrn.config.presets.Shape.attention_bias: {is: value}
-maxtrn.config.presets.Shape.attention_dropout: {is: value}
-maxtrn.config.presets.Shape.balance_weight: {is: value}
-maxtrn.config.presets.Shape.capacity_factor: {is: value}
-maxtrn.config.presets.Shape.classifier_dropout: {is: value}
-maxtrn.config.presets.Shape.dropout: {is: value}
-maxtrn.config.presets.Shape.embedding_dropout: {is: value}
-maxtrn.config.presets.Shape.embedding_norm: {is: value}
-maxtrn.config.presets.Shape.experts: {is: value}
-maxtrn.config.presets.Shape.experts_per_token: {is: value}
-maxtrn.config.presets.Shape.head_dim: {is: value}
-maxtrn.config.presets.Shape.heads: {is: value}
-maxtrn.config.presets.Shape.init_from: {is: value}
-maxtrn.config.presets.Shape.init_std: {is: value}
-maxtrn.config.presets.Shape.kv_heads: {is: value}
-maxtrn.config.presets.Shape.labels: {is: value}
-maxtrn.config.presets.Shape.layers: {is: value}
-maxtrn.config.presets.Shape.logit_cap: {is: value}
-maxtrn.config.presets.Shape.max_positions: {is: value}
-maxtrn.config.presets.Shape.mlp_bias: {is: value}
-maxtrn.config.presets.Shape.mlp_dropout: {is: value}
-maxtrn.config.presets.Shape.mlp_width: {is: value}
-maxtrn.config.presets.Shape.name: {is: value}
-maxtrn.config.presets.Shape.ngram_rows: {is: value}
-maxtrn.config.presets.Shape.ngrams: {is: value}
-maxtrn.config.presets.Shape.norm: {is: value}
-maxtrn.config.presets.Shape.norm_eps: {is: value}
-maxtrn.config.presets.Shape.of: {is: function, order: [settings], takes: [settings], needs: [settings]}
-maxtrn.config.presets.Shape.options: {is: value}
-maxtrn.config.presets.Shape.parallel_residual: {is: value}
-maxtrn.config.presets.Shape.qk_norm: {is: value}
-maxtrn.config.presets.Shape.residual_scalars: {is: value}
-maxtrn.config.presets.Shape.rope_scaling: {is: value}
-maxtrn.config.presets.Shape.rope_theta: {is: value}
-maxtrn.config.presets.Shape.rotary_fraction: {is: value}
-maxtrn.config.presets.Shape.router_z_weight: {is: value}
-maxtrn.config.presets.Shape.sliding_window: {is: value}
-maxtrn.config.presets.Shape.tie_embeddings: {is: value}
-maxtrn.config.presets.Shape.token_types: {is: value}
-maxtrn.config.presets.Shape.value_embeddings: {is: value}
-maxtrn.config.presets.Shape.vocab_size: {is: value}
-maxtrn.config.presets.Shape.width: {is: value}
-maxtrn.config.presets.Shape.window_pattern: {is: value}
-maxtrn.config.presets.Shape.zero_init: {is: value}
-maxtrn.kernels.launch.launch: {is: function, order: [kernel], takes: [kernel, '*', '**'], needs: [kernel]}
-maxtrn.kernels.launch.nki_refusal: {is: function}
-maxtrn.models.mapping.SIZES: {is: value}
-maxtrn.models.mapping.UNGATED: {is: value}
+maxtrn.models.transformer.Transformer: {is: class}
+maxtrn.models.transformer.Transformer.defaults: {is: value}
+maxtrn.models.transformer.Transformer.hugging_face: {is: value}
+maxtrn.models.transformer.Transformer.post_norm: {is: value}
+maxtrn.models.transformer.Transformer.qkv_bias: {is: value}
+maxtrn.models.transformer.Transformer.head_norm: {is: value}
+maxtrn.models.transformer.Transformer.causal: {is: value}
 maxtrn.models.mapping.Architecture: {is: class}
 maxtrn.models.mapping.Architecture.__init__: {is: function, order: [model_type, stem, prefix, options, weights, language_models, rotary, fixed, inert, copies, buffers, other_heads, read, write], takes: [model_type, stem, prefix, options, weights, language_models, rotary, fixed, inert, copies, buffers, other_heads, read, write], needs: [model_type, stem, prefix, options, weights]}
-maxtrn.models.mapping.Architecture.buffers: {is: value}
-maxtrn.models.mapping.Architecture.copies: {is: value}
-maxtrn.models.mapping.Architecture.fixed: {is: value}
-maxtrn.models.mapping.Architecture.inert: {is: value}
-maxtrn.models.mapping.Architecture.language_models: {is: value}
-maxtrn.models.mapping.Architecture.model_type: {is: value}
-maxtrn.models.mapping.Architecture.options: {is: value}
-maxtrn.models.mapping.Architecture.other_heads: {is: value}
-maxtrn.models.mapping.Architecture.prefix: {is: value}
-maxtrn.models.mapping.Architecture.read: {is: function}
-maxtrn.models.mapping.Architecture.rotary: {is: value}
-maxtrn.models.mapping.Architecture.stem: {is: value}
-maxtrn.models.mapping.Architecture.weights: {is: value}
-maxtrn.models.mapping.Architecture.write: {is: function}
 maxtrn.models.mapping.Option: {is: class}
-maxtrn.models.mapping.Option.__new__: {is: function, order: [ours, default, values, 'null'], takes: [ours, default, values, 'null'], needs: [ours]}
-maxtrn.models.mapping.Option.default: {is: value}
-maxtrn.models.mapping.Option.null: {is: value}
-maxtrn.models.mapping.Option.ours: {is: value}
-maxtrn.models.mapping.Option.values: {is: value}
+maxtrn.models.mapping.Option.__init__: {is: function, order: [ours, default, values, 'null'], takes: [ours, default, values, 'null'], needs: [ours]}
 maxtrn.models.mapping.Rotary: {is: class}
-maxtrn.models.mapping.Rotary.__new__: {is: function, order: [theta, theta_key, fraction, fraction_key], takes: [theta, theta_key, fraction, fraction_key]}
-maxtrn.models.mapping.Rotary.fraction: {is: value}
-maxtrn.models.mapping.Rotary.fraction_key: {is: value}
-maxtrn.models.mapping.Rotary.theta: {is: value}
-maxtrn.models.mapping.Rotary.theta_key: {is: value}
+maxtrn.models.mapping.Rotary.__init__: {is: function, order: [theta, theta_key, fraction, fraction_key], takes: [theta, theta_key, fraction, fraction_key]}
 maxtrn.models.mapping.linear: {is: function, order: [ours, theirs, transposed], takes: [ours, theirs, transposed, '**'], needs: [ours, theirs]}
 maxtrn.models.mapping.norm: {is: function, order: [ours, theirs], takes: [ours, theirs], needs: [ours, theirs]}
 maxtrn.models.mapping.table: {is: function, order: [ours, theirs], takes: [ours, theirs], needs: [ours, theirs]}
-maxtrn.models.transformer.Transformer: {is: class}
-maxtrn.models.transformer.Transformer.__call__: {is: function, order: [tokens, positions, segments], takes: [tokens, positions, segments], needs: [tokens, positions, segments]}
-maxtrn.models.transformer.Transformer.__init__: {is: function, order: [shape], takes: [shape, rngs], needs: [shape, rngs]}
-maxtrn.models.transformer.Transformer.causal: {is: value}
-maxtrn.models.transformer.Transformer.classify: {is: function, order: [tokens, positions, segments, types], takes: [tokens, positions, segments, types], needs: [tokens, positions, segments, types]}
-maxtrn.models.transformer.Transformer.defaults: {is: value}
-maxtrn.models.transformer.Transformer.exported_as: {is: function, order: [shape], takes: [shape], needs: [shape]}
-maxtrn.models.transformer.Transformer.extend: {is: function, order: [cache, tokens, start, last], takes: [cache, tokens, start, last], needs: [cache, tokens, start, last]}
-maxtrn.models.transformer.Transformer.flops_per_token: {is: function, order: [shape, parameters, seq_len], takes: [shape, parameters, seq_len], needs: [shape, parameters, seq_len]}
-maxtrn.models.transformer.Transformer.for_labels: {is: function, order: [pooled], takes: [pooled], needs: [pooled]}
-maxtrn.models.transformer.Transformer.for_tokens: {is: function, order: [hidden], takes: [hidden], needs: [hidden]}
-maxtrn.models.transformer.Transformer.head_norm: {is: value}
-maxtrn.models.transformer.Transformer.heads: {is: value}
-maxtrn.models.transformer.Transformer.hidden: {is: function, order: [tokens, positions, segments, cache, types, hashes], takes: [tokens, positions, segments, cache, types, hashes], needs: [tokens, positions, segments]}
-maxtrn.models.transformer.Transformer.hugging_face: {is: value}
-maxtrn.models.transformer.Transformer.losses: {is: function, order: [tokens, positions, segments, targets], takes: [tokens, positions, segments, targets], needs: [tokens, positions, segments, targets]}
-maxtrn.models.transformer.Transformer.new_cache: {is: function, order: [batch, capacity], takes: [batch, capacity], needs: [batch, capacity]}
-maxtrn.models.transformer.Transformer.output: {is: value}
-maxtrn.models.transformer.Transformer.post_norm: {is: value}
-maxtrn.models.transformer.Transformer.qkv_bias: {is: value}
-maxtrn.models.transformer.Transformer.scales_lone_gate: {is: value}
-maxtrn.models.transformer.Transformer.summed_loss: {is: function, order: [tokens, positions, segments, targets, weights], takes: [tokens, positions, segments, targets, weights], needs: [tokens, positions, segments, targets, weights]}
-maxtrn.inference.model.Model: {is: class}
-maxtrn.inference.model.Model.__init__: {is: function, order: [config, tokenizer, definition, params, frozen, layout, compute, source], takes: [config, tokenizer, definition, params, frozen, layout, compute, source], needs: [config, tokenizer, definition, params, frozen, layout, compute]}
-maxtrn.inference.model.Model.compute: {is: value}
-maxtrn.inference.model.Model.config: {is: value}
-maxtrn.inference.model.Model.definition: {is: value}
-maxtrn.inference.model.Model.evaluate: {is: function, order: [data], takes: [data, objective, reference, '**'], needs: [data]}
-maxtrn.inference.model.Model.frozen: {is: value}
-maxtrn.inference.model.Model.generate: {is: function, order: [prompt, max_tokens, temperature, seed], takes: [prompt, max_tokens, temperature, seed, top_k, top_p, stop, batch_size]}
-maxtrn.inference.model.Model.layout: {is: value}
-maxtrn.inference.model.Model.logits: {is: function, order: [token_ids, token_types], takes: [token_ids, token_types], needs: [token_ids]}
-maxtrn.inference.model.Model.params: {is: value}
-maxtrn.inference.model.Model.shape: {is: value}
-maxtrn.inference.model.Model.source: {is: value}
-maxtrn.inference.model.Model.tokenizer: {is: value}
+maxtrn.models.mapping.SIZES: {is: value}
+maxtrn.models.mapping.UNGATED: {is: value}
+maxtrn.config.presets.Shape: {is: class}
+maxtrn.config.presets.Shape.vocab_size: {is: value}
+maxtrn.config.presets.Shape.width: {is: value}
+maxtrn.config.presets.Shape.layers: {is: value}
+maxtrn.config.presets.Shape.labels: {is: value}
+maxtrn.config.schema.OptimizerConfig: {is: class}
+maxtrn.config.schema.PICKABLE: {is: value}
+maxtrn.kernels.launch.launch: {is: function, order: [kernel], takes: [kernel, '*', '**'], needs: [kernel]}
+maxtrn.kernels.launch.nki_refusal: {is: function}
+maxtrn.kernels.mlp.on_one_device: {is: function, order: [x, gate, up, down], takes: [x, gate, up, down], needs: [x, gate, up, down]}
+maxtrn.kernels.interpreter.install: {is: function}
+maxtrn.kernels.interpreter.is_installed: {is: function}
+maxtrn.kernels.interpreter.profile: {is: function, order: [kernel], takes: ['*', '**'], needs: [kernel]}
+maxtrn.kernels.interpreter.measure: {is: function, order: [kernel], takes: ['*', '**'], needs: [kernel]}
+maxtrn.kernels.interpreter.simulate_ranks: {is: function, order: [kernel, arguments], takes: ['**'], needs: [kernel, arguments]}
+maxtrn.kernels.interpreter.target: {is: function, order: [name], takes: [name], needs: [name]}
+maxtrn.kernels.interpreter.KernelError: {is: class}
+maxtrn.kernels.interpreter.Report: {is: class}
+maxtrn.kernels.interpreter.Report.outputs: {is: value}
+maxtrn.kernels.interpreter.Report.instructions: {is: value}
+maxtrn.kernels.interpreter.Report.by_instruction: {is: value}
+maxtrn.kernels.interpreter.Report.sbuf_bytes: {is: value}
+maxtrn.kernels.interpreter.Report.psum_bytes: {is: value}
+maxtrn.kernels.interpreter.Report.sbuf_capacity: {is: value}
+maxtrn.kernels.interpreter.Report.psum_capacity: {is: value}
+maxtrn.kernels.interpreter.Report.estimate: {is: value}
+maxtrn.kernels.interpreter.Report.hbm_bytes: {is: value}
+maxtrn.kernels.interpreter.Report.dma_bytes: {is: value}
+maxtrn.kernels.interpreter.Report.matmul_flops: {is: value}
+maxtrn.kernels.interpreter.Report.transpose_flops: {is: value}
+maxtrn.kernels.interpreter.Estimate: {is: class}
+maxtrn.kernels.interpreter.Estimate.busy_seconds: {is: value}
+maxtrn.kernels.interpreter.Estimate.assumed_seconds: {is: value}
+maxtrn.kernels.interpreter.Estimate.bound_engine: {is: value}
+maxtrn.kernels.interpreter.Estimate.bound_seconds: {is: value}
+maxtrn.kernels.interpreter.Estimate.lines: {is: value}

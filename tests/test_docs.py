@@ -5,6 +5,8 @@ import re
 import pytest
 
 import maxtrn
+import public
+import reference
 from helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -43,3 +45,15 @@ def test_every_key_that_is_named_exists(page):
     named = re.findall(rf"[` ']({'|'.join(config)})\.([a-z_0-9]+)[`=]", page.read_text())
     others = {"train.log", "model.logits"}  # A file, and a method.
     assert {f"{section}.{key}" for section, key in named if key not in config[section]} <= others
+
+
+def test_the_python_reference_is_what_the_docstrings_say():
+    assert (ROOT / "docs" / "reference.md").read_text() == reference.render() + "\n", "Run `make docs`."
+
+
+def test_every_public_class_function_and_method_has_a_docstring():
+    bare = []
+    for name, value, members in public.names():
+        methods = {f"{name}.{key}": getattr(value, key, None) for key in members if not key.startswith("_")}
+        bare += [key for key, one in {name: value, **methods}.items() if callable(one) and not reference.docstring(one)]
+    assert bare == []

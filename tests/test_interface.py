@@ -1,16 +1,38 @@
 """What users' scripts rely on stays."""
 
 import argparse
+import re
 
 import pytest
 
 import interface
+import maxtrn
+import maxtrn.layers
+import public
+from helpers import ROOT
 
 
 def test_every_pinned_command_flag_key_and_name_still_works():
     pinned = interface.read()
     assert {"maxtrn train", "maxtrn eval --data", "optimizer.lr", "maxtrn.Trainer.fit"} < set(pinned)
     assert interface.broken(pinned, interface.current()) == []
+
+
+def test_all_that_is_public_is_pinned_and_nothing_else_is_exported():
+    assert interface.current().keys() == interface.read().keys(), "Run `make interface`."
+    for package in (maxtrn, maxtrn.layers):
+        assert set(package.__all__) == {name for name in public.PUBLIC[package.__name__] if "(" not in name}
+
+
+def test_every_name_that_the_manual_imports_is_public():
+    files = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.*"), *ROOT.glob("configs/*.py")]
+    shown = set()
+    for path in files:
+        for module, names in re.findall(r"from (maxtrn[\w.]*) import (\([^)]*|.*)", path.read_text()):
+            shown |= {f"{module}.{name}" for name in re.findall(r"\w+", names.partition("#")[0])}
+    promised = {name for name, _, _ in public.names()} | set(public.PUBLIC)
+    promised |= {f"maxtrn.configs.{name}" for name in interface.read()["recipes"]["takes"]}
+    assert "maxtrn.layers.Linear" in shown and shown - promised == set()
 
 
 @pytest.mark.parametrize(

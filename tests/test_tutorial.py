@@ -1,8 +1,9 @@
-"""The fine-tuning tutorial, as it is written, and every sample file."""
+"""The two tutorials, as they are written, and every sample file."""
 
 import json
 import re
 import shlex
+import shutil
 
 import numpy as np
 import pytest
@@ -12,6 +13,28 @@ from helpers import ROOT, cli, python, sample_path
 from tuning import chat_model, trainer
 
 pytestmark = pytest.mark.slow
+
+
+def test_the_tutorial_works_in_the_order_written(tmp_path, monkeypatch, capsys):
+    """It is made quick with a fiftieth of the steps, and a smaller model and validation set."""
+    for folder in ("docs", "examples"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/tutorial.md").read_text()
+    page = re.sub(r"train\.steps=(\d+)", lambda found: f"train.steps={max(1, int(found[1]) // 50)}", page)
+    small = ["mesh.cpu_devices=1", "model.layers=1", "data.batch_size=4", "data.holdout_max_tokens=512"]
+    small += ["train.sample_tokens=0", "optimizer.name=adamw"]
+    page = page.replace('["run.dir=runs/python"', f'[*{small}, "run.dir=runs/python"')
+    commands = [line for block in re.findall(r"```sh\n(.*?)```", page, re.DOTALL) for line in block.splitlines()]
+    for _, verb, recipe, *words in map(shlex.split, commands):
+        defaults = ["train.steps=6", *small] if verb == "train" else []
+        given = [word.partition("=")[0] for word in words]
+        more = [word for word in defaults if word.partition("=")[0] not in given]
+        status, _, err = cli(capsys, verb, recipe, *words, *more)
+        assert status == 0, err
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], made := {})
+    assert made["result"].steps == 1 and json.loads((tmp_path / "runs/base/summary.json").read_text())["steps"] == 8
+    assert (tmp_path / "compare.html").exists() and (tmp_path / "my_model/config.json").exists()
 
 
 def shrink(name):
@@ -30,7 +53,7 @@ def shrink(name):
     tokenizer.save_pretrained(name)
 
 
-def test_the_tutorial_runs_at_a_small_size(tmp_path, monkeypatch, capsys):
+def test_the_fine_tuning_tutorial_runs_at_a_small_size(tmp_path, monkeypatch, capsys):
     import torch
 
     for name, sample in (("chats", "sgd_chat"), ("pairs", "preference")):

@@ -16,12 +16,16 @@ def language_modelling(model: LanguageModel, batch: Batch) -> Loss:
 
 
 def from_logits_alone(model: LanguageModel, batch: Batch) -> Loss:
-    """`language_modelling` that does not take a model's word for its losses. It holds the logits whole."""
+    """The same loss as `language_modelling`, computed from the whole logits and not by the model's own `losses`.
+
+    Scoring uses it, so that a model cannot report a better loss than its logits earn.
+    """
     losses = LanguageModel.losses(model, batch["tokens"], batch["positions"], batch["segments"], batch["targets"])
     return _with_bits_per_byte((batch["weights"] * losses).sum(), losses, batch)
 
 
 def _with_bits_per_byte(total: jax.Array, losses: jax.Array, batch: Batch) -> Loss:
-    weights, sizes = batch["weights"], batch["target_bytes"]
+    weights = batch["weights"]
+    sizes = batch["target_bytes"]
     bits = jnp.where(sizes > 0, weights * losses, 0).sum() / math.log(2)
     return Loss(total, weights.sum(), {"bpb": (bits, (weights * sizes).sum())})

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -14,37 +15,51 @@ Metrics = dict[str, jax.Array | tuple[jax.Array, jax.Array]]  # Each is a sum, o
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Loss:
-    """A summed loss and the weight that it was summed over, such as a count of tokens.
+    """What an objective returns: a summed loss, and the weight that it was summed over.
 
-    Sums add up across micro-batches, devices and validation batches, so every token counts the same
-    however the rows were grouped. Each of `metrics` is a sum to divide by `weight`, or a pair of a sum
-    and its own divisor. A pair of vectors stands for the mean of their ratios, as in an average over classes.
+    Sums add up across micro-batches, devices and validation batches, and are divided once at the end. So every token
+    counts the same, however the rows were grouped.
+
+    Attributes:
+        total: The loss summed over the rows that the objective was given, as a scalar.
+        weight: What the total is to be divided by, such as the number of tokens that were learned.
+        metrics: Other figures to log, by name. Each is a sum to divide by `weight`, or a pair of a sum and its own
+            divisor. A pair of vectors stands for the mean of their ratios, as in an average over classes.
+
+    Example:
+        def squared_error(model, batch):
+            errors = (model(batch["x"]) - batch["y"]) ** 2
+            return maxtrn.Loss(total=errors.sum(), weight=len(errors))
     """
 
-    total: Any
+    total: Any  # A scalar: of JAX in a step, of NumPy once on the host, or a number that a user gave.
     weight: Any
-    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    metrics: Metrics = dataclasses.field(default_factory=dict)
 
     def __add__(self, other: "Loss") -> "Loss":
         return jax.tree.map(lambda a, b: a + b, self, other)
 
     @property
-    def divisor(self) -> Any:
-        """`weight`, or 1 where there is none, and so nothing to divide."""
+    def divisor(self) -> jax.Array:
+        """The weight, or 1 if the weight is 0 and there is nothing to divide."""
         return jnp.where(self.weight > 0, self.weight, 1)
 
-    def ratios(self) -> dict[str, tuple[Any, Any]]:
-        """`loss` and each metric, as (sum, divisor)."""
+    def ratios(self) -> dict[str, tuple[jax.Array, jax.Array]]:
+        """The loss, under the name `loss`, and each metric, as a sum and its divisor."""
         sums = {"loss": self.total, **self.metrics}
         return {name: value if isinstance(value, tuple) else (value, self.weight) for name, value in sums.items()}
 
 
-def divide(total: Any, divisor: Any, library: Any = jnp) -> Any:
-    """One of `Loss.ratios`, as a number. Entries with nothing to divide by are left out of a mean."""
+def divide(total: jax.Array, divisor: jax.Array, library: ModuleType = jnp) -> jax.Array:
+    """One of `Loss.ratios` as a scalar. Entries whose divisor is 0 are left out of the mean.
+
+    `library` is `jax.numpy` inside a step, and `numpy` on the host.
+    """
     counted = divisor != 0
     return library.sum(total / library.where(counted, divisor, 1) * counted) / library.sum(counted * 1.0)
 
 
-# (module, batch) -> Loss. One that needs a count over the whole batch has an attribute `before_splitting`, a function
-# that adds it to the batch as an array with a value for each row.
+# A function `(module, batch) -> Loss`. In a user's own loop, the module and the batch may be of any type.
+# An objective that needs a count over the whole batch has the attribute `before_splitting`. That is a function which
+# adds the count to the batch, as an array with a value for each row.
 Objective = Callable[[Any, Any], Loss]

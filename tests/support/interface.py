@@ -1,6 +1,7 @@
 """The public interface, which `interface.yaml` pins. `make interface` adds what is new, and drops nothing."""
 
 import argparse
+import functools
 import importlib
 import inspect
 import re
@@ -10,7 +11,7 @@ from pathlib import Path
 import yaml
 
 import maxtrn
-from maxtrn import layers
+import public
 from maxtrn.cli.main import VERBS
 from maxtrn.config.fields import kind_of
 from maxtrn.config.loading import packaged_recipes
@@ -24,14 +25,6 @@ HEADER = """\
 #   default  its default's type, likewise   takes   names, types or counts of values, which may grow
 #   needs    what is required: may shrink   only    the values allowed, which may grow or be unlimited
 """
-# Besides what the two packages export: what their functions return, and what the manual and the examples import.
-OTHER_NAMES = {
-    "config.presets": ["Shape"],
-    "kernels.launch": ["launch", "nki_refusal"],
-    "models.mapping": ["SIZES", "UNGATED", "Architecture", "Option", "Rotary", "linear", "norm", "table"],
-    "models.transformer": ["Transformer"],
-    "inference.model": ["Model"],
-}
 COUNTS = {0: ["none"], None: ["one"], "?": ["none", "one"], "+": ["one", "many"], "*": ["none", "one", "many"]}
 # Whether a new value keeps the promise of the old one.
 KEEPS = {
@@ -94,26 +87,20 @@ def function(value, skipped=0):
     }
 
 
-def python_name(name, value):
-    if not inspect.isclass(value):
-        yield name, function(value) if callable(value) else {"is": "value"}
-        return
-    yield name, {"is": "class"}
-    members = {}
-    for parent in reversed([one for one in value.__mro__ if one.__module__.startswith("maxtrn")]):
-        members |= dict.fromkeys(inspect.get_annotations(parent)) | dict(vars(parent))
-    for key, member in sorted(members.items()):
-        if not key.startswith("_") or key in ("__new__", "__init__", "__call__"):
-            is_method = inspect.isfunction(member) or isinstance(member, classmethod | staticmethod)
-            has_self = inspect.isfunction(member) or key == "__new__"
-            yield f"{name}.{key}", function(getattr(value, key), has_self) if is_method else {"is": "value"}
-
-
 def python_names():
-    homes = {"maxtrn": maxtrn.__all__, "maxtrn.layers": layers.__all__}
-    for home, names in (homes | {f"maxtrn.{module}": names for module, names in OTHER_NAMES.items()}).items():
-        for name in names:
-            yield from python_name(f"{home}.{name}", getattr(importlib.import_module(home), name))
+    for name, value, members in public.names():
+        if not inspect.isclass(value):
+            yield name, function(value) if callable(value) else {"is": "value"}
+            continue
+        yield name, {"is": "class"}
+        for key in filter(functools.partial(public.has_member, value), members):
+            member = inspect.getattr_static(value, key, None)
+            is_method = inspect.isfunction(member) or isinstance(member, classmethod | staticmethod)
+            if key == "__init__":
+                yield f"{name}.{key}", function(value.__new__ if issubclass(value, tuple) else member, 1)
+            else:
+                has_self = inspect.isfunction(member)
+                yield f"{name}.{key}", function(getattr(value, key), has_self) if is_method else {"is": "value"}
 
 
 def current():
