@@ -1,4 +1,7 @@
-"""What earlier releases stored still opens. Each folder of `formats/` is frozen: add one, never edit one."""
+"""What earlier releases stored still opens. Each folder of `tests/stored/` is frozen: add one, never edit one.
+
+Each holds a run that was stopped at step 3. Its `expected.json` is what the release that stored it gave on going on.
+"""
 
 import json
 import shutil
@@ -9,23 +12,37 @@ import maxtrn
 from helpers import ROOT, cli
 from maxtrn.tools.sweep import runs
 
+STORED = ROOT / "tests" / "stored"
+SLOW = ("2-budget", "2-classifier", "2-dpo")
 
-@pytest.mark.parametrize("stored", sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda path: path.name)
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(path.name, marks=pytest.mark.slow if path.name in SLOW else ()) for path in sorted(STORED.iterdir())],
+)
 @pytest.mark.core
-def test_stored_run_and_cache_open_and_go_on(stored, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))
-    expected = json.loads((stored / "expected.json").read_text())
-    logits = maxtrn.load("run").logits([[0, 70, 71, 72]])[0, -1, :8]
-    assert logits.tolist() == pytest.approx(expected["logits"], abs=1e-4)
+def test_stored_run_and_cache_open_and_go_on(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(STORED / name, tmp_path / "copy"))
+    expected = json.loads((STORED / name / "expected.json").read_text())
+    logits = maxtrn.load("run").logits([[0, 70, 71, 72]])[0]
+    is_classifier = logits.ndim == 1
+    assert (logits if is_classifier else logits[-1, :8]).tolist() == pytest.approx(expected["logits"], abs=1e-4)
     trainer = maxtrn.Trainer(maxtrn.load_config("recipe.py"))
     assert trainer.step == 3
-    assert trainer.fit().val_loss == pytest.approx(expected["val_loss"], 1e-4)
+    if trainer.config.train.budget_seconds:
+        assert trainer.progress.train_seconds == expected["train_seconds"]
+        assert expected["picks"].items() <= vars(trainer.config.optimizer).items()
+    for metrics in trainer.steps():
+        if metrics["step"] == 6 and trainer.config.train.budget_seconds:
+            trainer.stop()
+    assert trainer.result().val_loss == pytest.approx(expected["val_loss"], 1e-4)
     assert [row["loss"] for row in trainer.history()[:-1]] == pytest.approx(expected["losses"], 1e-4)
-    assert "Tokenising" not in capsys.readouterr().err
+    log = capsys.readouterr().err
+    assert "Tokenising" not in log and "Scoring" not in log
 
 
 def test_stored_sweep_opens_and_runs_only_what_is_new(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "stored" / "1", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(STORED / "1", tmp_path / "copy"))
     monkeypatch.setattr(runs, "train", lambda *_: ("done", None, {"val_bpb": 8.0}))
     status, out, err = cli(capsys, "sweep", "sweep_recipe.py", "optimizer.lr=0.1,1e30,0.2", "--seeds", 2, "--json")
     assert status == 0, err
