@@ -1,8 +1,8 @@
-"""Lines laid out as each trainer's logging code lays them out, and short ways to gate them."""
+"""Builds log lines as each trainer's own logging code lays them out, and applies the gates to them."""
 
-from maxtrn.tools.validate.gates.reading import read_log
-from maxtrn.tools.validate.gates.rules import Rules
-from maxtrn.tools.validate.gates.verdicts import gate
+from maxtrn.tools.validate.gate_settings import GateSettings
+from maxtrn.tools.validate.gates.training import gate_run
+from maxtrn.tools.validate.parsing.reading import read_log
 
 
 def maxtext(step, loss, seconds=1.25, speed=3400.0):
@@ -14,7 +14,7 @@ def maxtext(step, loss, seconds=1.25, speed=3400.0):
 
 
 def megatron(step, loss, total=4, ms=800.0, tflops=400.0, skipped=0, nans=0):
-    shown = f" lm loss: {loss:.6E} |" if loss >= 0 else ""
+    shown = f" lm loss: {loss:.6E} |" if loss >= 0 else ""  # Megatron leaves out a loss that is NaN or negative.
     return (
         f" [2026-08-21 12:42:22.123456] iteration {step:8d}/{total:8d} | consumed samples: {step * 128:12d} | "
         f"elapsed time per iteration (ms): {ms:.1f} | throughput per GPU (TFLOP/s/GPU): {tflops:.1f} | "
@@ -23,7 +23,7 @@ def megatron(step, loss, total=4, ms=800.0, tflops=400.0, skipped=0, nans=0):
     )
 
 
-def titan(step, loss, speed=11767, rank=0):
+def torchtitan(step, loss, speed=11767, rank=0):
     return (
         f"[rank{rank}]:[titan] 2026-08-21 12:42:22,123 - root - INFO - \x1b[31mstep: {step:2}  "
         f"\x1b[32mloss: {loss:8.5f}  \x1b[38;2;180;60;0mgrad_norm:  1.2040  "
@@ -32,7 +32,8 @@ def titan(step, loss, speed=11767, rank=0):
     )
 
 
-def titan_start(total, at=1):
+def torchtitan_start(total, at=1):
+    """Returns the lines that TorchTitan prints as it starts a run of `total` steps at step `at`."""
     return [
         "[rank0]:[titan] - INFO - Building 2-D device mesh with ['dp_shard', 'tp'], [4, 2]",
         "[rank0]:[titan] - INFO - Trainer is initialized with local batch size 2, global batch size 8, "
@@ -41,18 +42,20 @@ def titan_start(total, at=1):
     ]
 
 
-def written(folder, lines, name="job.log"):
+def write_log(folder, lines, name="job.log"):
+    """Writes `lines` to a file in `folder`, and returns its path."""
     path = folder / name
     path.write_text("".join(line + "\n" for line in lines))
     return path
 
 
-def rows(source, specs=None, rules=None):
-    """The gates' rows, by their names without `training.`."""
-    rules = rules or Rules()
-    cell = gate("cell", read_log(source, rules), specs or {}, rules)
+def gates_of(source, thresholds=None, settings=None):
+    """Applies every gate to a log. Returns them by name, without the prefix `training.`."""
+    settings = settings or GateSettings()
+    cell = gate_run("cell", read_log(source, settings), thresholds or {}, settings)
     return {row.name.removeprefix("training."): row for row in cell.metrics}
 
 
 def failed(found):
+    """Returns the names of the gates that failed, among those that `gates_of` found."""
     return {name for name, row in found.items() if row.status == "FAIL"}

@@ -1,105 +1,117 @@
-"""A plan and its results in words: for the report's notices, and for a terminal."""
+"""Puts a plan and its results into words, for the report's run card and for a terminal."""
 
 import json
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from maxtrn.errors import counted
-from maxtrn.storage.files import HIDDEN
-from maxtrn.tools.launch.variables import is_secret
+from maxtrn.redaction import HIDDEN, is_secret
+from maxtrn.tables import format_table
 from maxtrn.tools.report.gauges import Gauge
-from maxtrn.tools.report.results import Results
+from maxtrn.tools.report.results import Cell, Node, Results
 from maxtrn.tools.report.text import visible
-from maxtrn.tools.validate.plan import Plan, Request
-from maxtrn.tools.validate.session import Session, slug
+from maxtrn.tools.validate.engine import Workload
+from maxtrn.tools.validate.frameworks.base import ROWS_PER_DEVICE
+from maxtrn.tools.validate.plan import SuitePlan, SuiteRequest
+from maxtrn.tools.validate.session import Session, training_name
 
 
-def command(request: Request) -> str:
-    """With the overrides, since one of them can loosen any gate. The files have rows of their own."""
+def command_line(request: SuiteRequest) -> str:
+    """Returns the command for the run card, with its secrets hidden.
+
+    It has the overrides, since one of them can loosen any gate. The files have rows of their own.
+    """
     words = ["maxtrn", "validate", "run", request.suite, *request.stages]
-    for key, _, text in (override.partition("=") for override in request.overrides):
-        words.append(f"{key}={HIDDEN if is_secret(key.replace('.', '_'), text) else text}")
-    words += [f"--cell={key}" for key in request.cells] + [f"--engine={request.engine}"] * bool(request.engine)
+    for override in request.overrides:
+        key, _, value = override.partition("=")
+        words.append(f"{key}={HIDDEN if is_secret(key.replace('.', '_'), value) else value}")
+    words += [f"--cell={key}" for key in request.cells]
+    if request.engine:
+        words.append(f"--engine={request.engine}")
     switches = {"--shrink": request.shrink, "--no-container": request.no_container, "--calibrate": request.calibrate}
-    return shlex.join(words + [name for name, is_on in switches.items() if is_on])
+    words += [name for name, is_on in switches.items() if is_on]
+    return shlex.join(words)
 
 
-def notices(plan: Plan) -> list[str]:
-    found = []
-    if plan.swapped:
-        found.append(f"This ran on maxtrn in place of {plan.framework.title}, and says nothing of that framework.")
+def notices(plan: SuitePlan) -> list[str]:
+    """Returns what a reader must know so as not to take the verdict for more than it is."""
+    sentences = []
+    if plan.replaces_framework:
+        sentences.append(f"This ran on maxtrn in place of {plan.framework.title}, and says nothing of that framework.")
     if plan.request.shrink:
-        found.append("The workload was shrunk, so its speeds and losses are not those of the config's own.")
-    elif any(work.job and work.job.changes for work in plan.cells):
-        found.append("The workload was changed by overrides, which the run card lists.")
-    if plan.request.stages:
-        found.append(f"Only these stages were asked for: {', '.join(dict.fromkeys(plan.stages))}.")
+        sentences.append("The workload was shrunk, so its speeds and losses are not those of the config's own.")
+    elif any(cell.workload and cell.workload.changes for cell in plan.cells):
+        sentences.append("The workload was changed by overrides, which the run card lists.")
+    if plan.named_stages:
+        sentences.append(f"Only these stages were asked for: {', '.join(dict.fromkeys(plan.named_stages))}.")
     if len(plan.cells) < plan.sweep_size:
-        found.append(f"Only {len(plan.cells)} of the sweep's {plan.sweep_size} cells ran.")
-    found += [f"{work.trial.key} was not run. {work.refusal}" for work in plan.cells if work.refusal]
-    return [*found, *plan.notices, *plan.limits.notices]
+        sentences.append(f"Only {len(plan.cells)} of the sweep's {plan.sweep_size} cells ran.")
+    sentences += [f"{cell.key} was not run. {cell.refusal}" for cell in plan.cells if cell.refusal]
+    return [*sentences, *plan.notices, *plan.thresholds.notices]
 
 
-def differences(plan: Plan) -> dict[str, str]:
-    """How what ran differs from the config, as rows of the run card."""
-    jobs = [work.job for work in plan.cells if work.job]
+def differences_from_config(plan: SuitePlan) -> dict[str, str]:
+    """Returns the rows of the run card that say how what runs differs from the config. A row may be empty."""
+    workloads = [cell.workload for cell in plan.cells if cell.workload]
     rows = {
-        "Data": ["generated text, as bytes" for job in jobs if "data.train" not in job.settings],
-        "Shrunk or overridden": [change for job in jobs for change in job.changes],
-        "Not carried over to maxtrn": [key for work in plan.cells for key in work.dropped],
-        "Keys not used": plan.unused,
+        "Data": ["generated text, as bytes" for workload in workloads if "data.train" not in workload.settings],
+        "Shrunk or overridden": [change for workload in workloads for change in workload.changes],
+        "Not carried over to maxtrn": [key for cell in plan.cells for key in cell.dropped],
+        "Keys not used": plan.unused_keys,
     }
     return {name: ", ".join(dict.fromkeys(values)) for name, values in rows.items()}
 
 
-def rehearsal(session: Session) -> Iterator[str]:
-    """What each cell would run."""
+def dry_run_lines(session: Session) -> Iterator[str]:
+    """Yields the output of `--dry-run`: the notices as comments, and then what each cell would run."""
     plan = session.plan
-    yield from (f"# {line}" for line in notices(plan))
-    yield from (f"# {name}: {value}" for name, value in differences(plan).items() if value)
-    for work in plan.cells:
-        name = f"training-{slug(work.trial.key)}"
-        if work.job:
-            rows = {"rows_per_device": work.job.rows_per_device} if work.job.rows_per_device else {}
-            values = (
-                (key, x if isinstance(x, str) else json.dumps(x)) for key, x in (work.job.settings | rows).items()
-            )
-            yield f"\n# {work.trial.key}, on maxtrn\n{shlex.join(f'{key}={text}' for key, text in values)}"
-        for rank, node in enumerate(session.nodes if not plan.on_maxtrn else ()):
-            script = plan.framework.script(work.trial, session.place(rank, name))
-            where = f", in {plan.container.image}" if plan.container else ""
-            yield f"\n# {work.trial.key}, on {node.name}{where}\n{script}"
+    yield from (f"# {notice}" for notice in notices(plan))
+    yield from (f"# {name}: {value}" for name, value in differences_from_config(plan).items() if value)
+    in_container = f", in {plan.container.image}" if plan.container else ""
+    for cell in plan.cells:
+        if cell.workload:
+            yield f"\n# {cell.key}, on maxtrn\n{_as_overrides(cell.workload)}"
+        elif not plan.on_maxtrn:
+            for rank, node in enumerate(session.nodes):
+                script = plan.framework.script(cell.config, session.host_context(training_name(cell.key), rank))
+                yield f"\n# {cell.key}, on {node.name}{in_container}\n{script}"
 
 
-def _columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+def _as_overrides(workload: Workload) -> str:
+    settings = dict(workload.settings)
+    if workload.rows_per_device:
+        settings[ROWS_PER_DEVICE] = workload.rows_per_device
+    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in settings.items()}
+    return shlex.join(f"{key}={text}" for key, text in texts.items())
 
 
-def table(results: Results) -> str:
-    """Each metric of each node and cell, under its owner's name."""
-    lines = []
-    owners = [(node.name, node.metrics) for node in results.nodes] + [(c.key, c.metrics) for c in results.cells]
-    for name, metrics in owners:
-        gauges = [Gauge.of(metric, metrics) for metric in metrics]
-        rows = [(g.metric.status, g.metric.name, g.actual, g.metric.unit, g.expected) for g in gauges]
-        lines += [name, *_columns(rows), ""] if rows else []
-    return visible("\n".join(lines).rstrip())
+def metric_tables(results: Results) -> str:
+    """Returns a table of metrics for each node and each cell, under its name."""
+    owners: list[tuple[str, Node | Cell]] = [(node.name, node) for node in results.nodes]
+    owners += [(cell.key, cell) for cell in results.cells]
+    tables = []
+    for name, owner in owners:
+        rows = []
+        for metric in owner.metrics:
+            gauge = Gauge.of(metric, owner.metrics)
+            rows.append((metric.status, metric.name, gauge.actual, metric.unit, gauge.expected))
+        if rows:
+            tables.append(f"{name}\n{format_table(rows, indent=2)}")
+    return visible("\n\n".join(tables))
 
 
 def verdict(results: Results) -> str:
-    """The notices, the verdict and its reasons. A stage repeats those of its gates, which are given only once."""
+    """Returns the notices, the verdict, and the reason for each failure."""
     checks = list(results.checks())
-    stages = [check for check in checks if check.group == "stage" and check.status == "FAIL"]
-    failed = stages or [check for check in checks if check.status == "FAIL"]
-    reasons = [f"  {check.name}{f'[{check.owner}]' * bool(check.owner)}: {check.message}" for check in failed]
-    counts = {status: sum(check.status == status for check in checks) for status in ("PASS", "FAIL", "SKIP")}
-    tally = f"{counted(counts['PASS'], 'check')} passed, {counts['FAIL']} failed, {counts['SKIP']} skipped"
-    flagged = [f"  {node.name} is {node.flag}." for node in results.nodes if node.flag]
-    lines = [
-        *results.card.notices,
-        f"{results.verdict}: {tally}.",
-        *flagged,
-        *(r.replace("\n", "\n    ") for r in reasons),
-    ]
+    statuses = [check.status for check in checks]
+    passed = counted(statuses.count("PASS"), "check")
+    tally = f"{results.verdict}: {passed} passed, {statuses.count('FAIL')} failed, {statuses.count('SKIP')} skipped."
+    lines = [*results.card.notices, tally]
+    lines += [f"  {node.name} is {node.flag}." for node in results.nodes if node.flag]
+    failures = [check for check in checks if check.status == "FAIL"]
+    # A failed stage repeats the reasons of its gates, so where there are stages, only they are listed.
+    failed_stages = [check for check in failures if check.group == "stage"]
+    for check in failed_stages or failures:
+        title = f"{check.name}[{check.owner}]" if check.owner else check.name
+        lines.append(f"  {title}: {check.message}".replace("\n", "\n    "))
     return visible("\n".join(lines))

@@ -1,8 +1,7 @@
-"""From a request to all that a suite will do. Whatever can be refused is refused here, before anything starts."""
+"""Works out everything that a suite will do. Whatever can be refused is refused here, before anything starts."""
 
 import dataclasses
 import getpass
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from maxtrn.config.checking import unknown_key
-from maxtrn.config.dialects.yaml_files import Tree, merged, nested
+from maxtrn.config.dialects.yaml_files import merged
 from maxtrn.config.schema import SECTIONS
 from maxtrn.errors import InputError, listing, suggest
 from maxtrn.hardware.host import installed_accelerator
@@ -19,27 +18,37 @@ from maxtrn.tools.launch import slurm, variables
 from maxtrn.tools.launch.cluster_file import Cluster, container_from, read_cluster
 from maxtrn.tools.launch.containers import Container
 from maxtrn.tools.launch.hosts import LOCAL, Host
-from maxtrn.tools.validate import documents, engine, nodes
-from maxtrn.tools.validate.documents import Block
-from maxtrn.tools.validate.engine import Job
+from maxtrn.tools.validate.config_files import has_key, load_suite_config
+from maxtrn.tools.validate.config_section import ConfigSection
+from maxtrn.tools.validate.diagnosis import ProbeSettings
+from maxtrn.tools.validate.engine import Workload, is_maxtrn_override, make_workload
 from maxtrn.tools.validate.frameworks.aorta import Aorta
-from maxtrn.tools.validate.frameworks.base import Framework, Place, Trial
-from maxtrn.tools.validate.frameworks.own import Maxtrn
+from maxtrn.tools.validate.frameworks.base import CellConfig, Framework, HostContext
+from maxtrn.tools.validate.frameworks.maxtrn_suites import Maxtrn
+from maxtrn.tools.validate.gate_settings import GATE_KEYS, GateSettings
 from maxtrn.tools.validate.gates import calibration
-from maxtrn.tools.validate.gates.rules import BLOCKS, Rules
-from maxtrn.tools.validate.gates.thresholds import same_cell
-from maxtrn.tools.validate.limits import Limits
+from maxtrn.tools.validate.gates.thresholds import normalize_key
+from maxtrn.tools.validate.suite_thresholds import SuiteThresholds
 from maxtrn.tools.validate.suites import FRAMEWORKS, Suite, find_suite, packaged_configs
 
-# The suite gives these their values, for each host and each start.
-_RENDEZVOUS = re.compile(r"NNODES|NODE_RANK|MASTER_ADDR|JAX_(COORDINATOR_\w+|PROCESS_\w+|NUM_PROCESSES)")
-_COUNTING = "verify_network_errors"
-_LABELS = ("schema_version", "framework", "gpu_arch", "gpu_name", "container", "docker", "scripts_dir", "nnodes")
+# The suite sets these variables itself, for each host and each start, so a config's values for them are dropped.
+_RENDEZVOUS_VARIABLE = re.compile(r"NNODES|NODE_RANK|MASTER_ADDR|JAX_(COORDINATOR_\w+|PROCESS_\w+|NUM_PROCESSES)")
+# These keys are never reported as unused. They only describe the config, or are read in some set-ups alone.
+_ALWAYS_ACCEPTED = (
+    "schema_version",
+    "framework",
+    "gpu_arch",
+    "gpu_name",
+    "container",
+    "docker",
+    "scripts_dir",
+    "nnodes",
+)
 
 
 @dataclass(frozen=True)
-class Request:
-    """The arguments of `maxtrn validate run`."""
+class SuiteRequest:
+    """The arguments of `maxtrn validate run`. From `cluster_file` on, each field is the flag of that name."""
 
     suite: str
     stages: Sequence[str] = ()
@@ -54,171 +63,252 @@ class Request:
     no_container: bool = False
     python: str | None = None
     calibrate: bool = False
-    margin: float = calibration.MARGIN_PCT
+    margin: float = calibration.DEFAULT_MARGIN_PCT
 
 
 @dataclass
-class Work:
-    """A trial as it will be run: with a `job` by maxtrn, with a `refusal` not at all, else by its own framework."""
+class PlannedCell:
+    """A cell as it will be run. With neither a `workload` nor a `refusal`, its own framework runs it."""
 
-    trial: Trial
-    job: Job | None = None
-    refusal: str = ""
-    dropped: list[str] = field(default_factory=list)
+    config: CellConfig
+    workload: Workload | None = None  # What maxtrn trains, if it is the engine.
+    refusal: str = ""  # Why maxtrn cannot train it. The cell is then skipped.
+    dropped: list[str] = field(default_factory=list)  # The keys that were not carried over to maxtrn.
+
+    @property
+    def key(self) -> str:
+        return self.config.key
 
     @property
     def steps(self) -> int:
-        return self.job.steps if self.job else self.trial.steps
+        return self.workload.steps if self.workload else self.config.steps
 
 
-class Plan:
-    def __init__(self, request: Request) -> None:
-        self.request, self.suite = request, find_suite(request.suite)
+class SuitePlan:
+    """All that a suite will do: on which hosts, with which engine, for which cells, and by which thresholds.
+
+    Making a plan reads and checks the files, and starts nothing. The engine is the program that trains: the suite's own
+    framework, or maxtrn in its place.
+
+    Attributes:
+        on_maxtrn: Whether maxtrn is the engine.
+        replaces_framework: Whether maxtrn runs a config that was written for another framework to run.
+        hosts: The hosts, with the config's environment variables.
+        container: The container that commands run in, if any.
+        log_dir: The folder on the hosts for their output, if the config names one.
+        named_stages: The stages that the request names. If it names none, all of them run.
+        cells: The cells that were asked for.
+        sweep_size: How many cells the config itself would run.
+        smoke_cell: The smoke test, if the framework has one.
+        resume_cell: The run of the checkpoint stage, whose settings are `resume_check`.
+        unused_keys: The config's keys that have no effect.
+        notices: What the report should say about the hosts.
+
+    Example:
+        plan = SuitePlan(SuiteRequest("maxtrn_single", stages=["smoke"], overrides=["model.layers=2"]))
+        results = run_suite(plan, folder, folder / "report.html")
+    """
+
+    def __init__(self, request: SuiteRequest) -> None:
+        self.request = request
+        self.suite = find_suite(request.suite)
         self.notices: list[str] = []
         calibration.check_margin(request.margin)
-        self.path = _config_path(request, self.suite)
-        cluster = read_cluster(Path(request.cluster_file).expanduser()) if request.cluster_file else None
-        if not cluster and len(allocated := slurm.allocated_hosts()) > 1:
-            cluster = Cluster(tuple(allocated))
-        self._ours = [override for override in request.overrides if engine.is_ours(override)]
-        user = (cluster and cluster.hosts[0].user) or getpass.getuser()
-        self.config, added = _read(self.path, [one for one in request.overrides if one not in self._ours], user)
-        _check_framework(self.config, self.suite)
-        self.framework = framework = self.suite.framework(self.config, self.suite.distributed)
-        framework.env |= self.config.texts("env_vars")
-        self.on_maxtrn = self._chooses_maxtrn()
-        is_for_maxtrn = isinstance(framework, Maxtrn) or self.config.text("engine", "").lower() == "maxtrn"
-        self.swapped = self.on_maxtrn and not is_for_maxtrn
-        self._place(cluster)
 
-        self.rules = Rules(nodes=len(self.hosts), framework=self.suite.name)
-        # A key at the top, where an override puts it, comes before its twin in a framework's own block.
-        for block in (framework.checks, self.config):
-            self.rules = self.rules.with_blocks(block.values, block.source)
-            block.skip(*BLOCKS)
-        self.probes = nodes.ProbeLimits.read(self.config.block("probes"))
-        self.timeout = self.config.number("timeout_seconds", 0) or None
-        self.quiet_seconds = self.config.number("quiet_seconds", 3600, least=1)
-        self.log_dir = _log_dir(framework.paths)
-        self.counts_errors = self.config.flag(_COUNTING, framework.network.flag(_COUNTING, False))
+        # The config, and the framework's reading of it.
+        self.config_path = _find_config(request, self.suite)
+        cluster = _find_cluster(request)
+        self._maxtrn_overrides = [override for override in request.overrides if is_maxtrn_override(override)]
+        config_overrides = [override for override in request.overrides if not is_maxtrn_override(override)]
+        user = cluster.hosts[0].user if cluster else None
+        config, added_keys = load_suite_config(self.config_path, config_overrides, user or getpass.getuser())
+        _check_framework(config, self.suite)
+        framework = self.suite.framework(config, self.suite.distributed)
+        framework.env |= config.text_mapping("env_vars")
+        self.config = config
+        self.framework = framework
+
+        # The engine, and where it runs.
+        self.on_maxtrn = self._runs_on_maxtrn()
+        is_written_for_maxtrn = isinstance(framework, Maxtrn) or config.text("engine", "").lower() == "maxtrn"
+        self.replaces_framework = self.on_maxtrn and not is_written_for_maxtrn
+        env = self._config_variables()
+        self.hosts = self._choose_hosts(cluster, env)
+        self.container = self._choose_container(cluster, env)
+        if isinstance(framework, Aorta) and not self.container:
+            framework.root = framework.host_path
+
+        # The settings of the stages.
+        gate_settings = self._read_gate_settings()
+        self.probe_settings = ProbeSettings.read(config.section("probes"))
+        self.timeout_seconds = config.number("timeout_seconds", 0) or None
+        self.quiet_seconds = config.number("quiet_seconds", 3600, minimum=1)
+        self.log_dir = _read_log_dir(framework.paths)
+        framework_default = framework.network.boolean("verify_network_errors", False)
+        self.verify_network_errors = config.boolean("verify_network_errors", framework_default)
         self.needs_rdma = self._needs_rdma()
 
-        self.sweep_size = len(framework.trials)
-        self.stages, chosen = self._choose()
-        self.cells = [self._work(trial) for trial in chosen]
-        if not (runnable := [work for work in self.cells if not work.refusal]):
+        # The training runs.
+        self.sweep_size = len(framework.cells)
+        self.named_stages, chosen_cells = self._choose_stages_and_cells()
+        self.cells = [self._plan_cell(cell) for cell in chosen_cells]
+        framework.cells = [cell.config for cell in self.cells if not cell.refusal]
+        if not framework.cells:
             raise InputError(f"{self.cells[0].refusal} Override model.name or train.precision, or leave out --engine.")
-        framework.trials = [work.trial for work in runnable]
-        smoke, self.smokes = framework.smoke(), self.config.block("smoke").flag("enabled", True)
-        self.smoke = smoke and self._work(smoke, is_cell=False)
-        self.resume = framework.resume_plan()
-        self.resumed = self._work(self.resume.trial, is_cell=False)
-        self.limits = Limits(self.config, self.path, framework, self.rules, request.thresholds, request.calibrate)
-        self.rules = self.limits.rules
-        self.tokenizer = None if self.on_maxtrn else framework.tokenizer_script()
-        self.build = framework.build_script() if isinstance(framework, Aorta) and not self.on_maxtrn else None
-        self.unused = self._unused(added)
+        smoke = framework.smoke_cell()
+        self.smoke_enabled = config.section("smoke").boolean("enabled", True)
+        self.smoke_cell = self._plan_fixed_length(smoke) if smoke else None
+        self.resume_check = framework.resume_check()
+        self.resume_cell = self._plan_fixed_length(self.resume_check.cell)
 
-    def _chooses_maxtrn(self) -> bool:
-        kind, request = self.suite.framework, self.request
-        known = {"maxtrn": True, **dict.fromkeys(("native", kind.name, kind.title.lower()), kind is Maxtrn)}
-        written = self.config.text("engine", "native")
-        if (name := (request.engine or written).lower()) not in known:
-            raise InputError(f"The suite {self.suite.name} has no engine {name!r}. {suggest(name, known)}")
-        if not known[name] and (own := [*self._ours, *["--shrink"] * request.shrink]):
+        self.thresholds = SuiteThresholds(
+            framework, self.config_path, gate_settings, request.thresholds, request.calibrate
+        )
+        self.gate_settings = self.thresholds.settings
+        self.tokenizer_script = None if self.on_maxtrn else framework.tokenizer_script()
+        self.build_script = framework.build_script() if isinstance(framework, Aorta) and not self.on_maxtrn else None
+        # This comes last, when everything that reads the config has done so.
+        self.unused_keys = self._check_unused_keys(added_keys)
+
+    def _runs_on_maxtrn(self) -> bool:
+        framework = self.framework
+        native_names = {"native", framework.name, framework.title.lower()}
+        in_config = self.config.text("engine", "native")
+        engine = (self.request.engine or in_config).lower()
+        if engine != "maxtrn" and engine not in native_names:
+            advice = suggest(engine, {"maxtrn", *native_names})
+            raise InputError(f"The suite {self.suite.name} has no engine {engine!r}. {advice}")
+        if engine == "maxtrn" or isinstance(framework, Maxtrn):
+            return True
+        if self._maxtrn_overrides or self.request.shrink:
+            argument = self._maxtrn_overrides[0] if self._maxtrn_overrides else "--shrink"
             raise InputError(
-                f"{own[0]} is for maxtrn, and {kind.title} is to run. Add --engine maxtrn, or leave it out."
+                f"{argument} is for maxtrn, and {framework.title} is to run. Add --engine maxtrn, or leave it out."
             )
-        return known[name]
+        return False
 
-    def _place(self, cluster: Cluster | None) -> None:
-        """Choose the hosts and their container, and give both the config's variables."""
-        request, framework = self.request, self.framework
+    def _config_variables(self) -> dict[str, str]:
+        env = {variables.check_name(name): value for name, value in self.framework.env.items()}
+        env = {name: value for name, value in env.items() if not _RENDEZVOUS_VARIABLE.fullmatch(name)}
+        if self.replaces_framework:
+            env.pop("XLA_FLAGS", None)  # XLA stops at a flag that belongs to another of its releases.
+        return env
+
+    def _choose_hosts(self, cluster: Cluster | None, env: dict[str, str]) -> list[Host]:
         if cluster:
             hosts = list(cluster.hosts if self.suite.distributed else cluster.hosts[:1])
             if len(hosts) < len(cluster.hosts):
                 self.notices.append(f"Only {hosts[0]}, the first of {len(cluster.hosts)} hosts, was validated.")
         else:
-            # Two processes can share a CPU. One holds all of a machine's accelerators.
+            # Two processes can share a CPU. With accelerators, one process holds all of the machine's.
             on_cpu = not installed_accelerator() or os.environ.get("JAX_PLATFORMS", "").startswith("cpu")
-            hosts = [LOCAL] * (2 if self.suite.distributed and self.on_maxtrn and on_cpu else 1)
-        if (wanted := framework.network.whole("nnodes", len(hosts))) != len(hosts):
-            self.notices.append(f"The config is for {wanted} hosts, and ran on {len(hosts)}.")
+            hosts = [LOCAL, LOCAL] if self.suite.distributed and self.on_maxtrn and on_cpu else [LOCAL]
+        expected_hosts = self.framework.network.integer("nnodes", len(hosts))
+        if expected_hosts != len(hosts):
+            self.notices.append(f"The config is for {expected_hosts} hosts, and ran on {len(hosts)}.")
+        inherited = variables.passed_on(os.environ)
+        return [dataclasses.replace(host, env={**inherited, **host.env, **env}) for host in hosts]
 
-        block = self.config.mapping("container")
-        if isinstance(framework, Aorta) and "docker" in self.config:
-            block = framework.container()
-        if self.swapped and not request.image:
-            block = {}  # Its image is the other framework's.
-        is_asked = request.image or "image" in block or "lifetime" in block or (cluster and cluster.container)
-        block = merged(dict(cluster.container_block) if cluster else {}, block)
-        block |= {"image": request.image} if request.image else {}
-        self.container: Container | None = container_from(block) if is_asked and not request.no_container else None
-        if isinstance(framework, Aorta) and not self.container:
-            framework.root = framework.path
+    def _choose_container(self, cluster: Cluster | None, env: dict[str, str]) -> Container | None:
+        """Merges the config's container over the cluster file's, and `--image` over both."""
+        image = self.request.image
+        section = self.config.mapping("container")
+        if isinstance(self.framework, Aorta) and "docker" in self.config:
+            section = self.framework.container_config()
+        if self.replaces_framework and not image:
+            section = {}  # Its image is the other framework's.
+        is_wanted = image or "image" in section or "lifetime" in section or (cluster and cluster.container)
+        if not is_wanted or self.request.no_container:
+            return None
+        if cluster:
+            section = merged(dict(cluster.container_block), section)
+        if image:
+            section["image"] = image
+        return dataclasses.replace(container_from(section), env=env)
 
-        own = {variables.check_name(name): value for name, value in framework.env.items()}
-        own = {name: value for name, value in own.items() if not _RENDEZVOUS.fullmatch(name)}
-        if self.swapped:
-            own.pop("XLA_FLAGS", None)  # XLA stops at a flag of another release.
-        passed = variables.passed_on(os.environ)
-        self.hosts: list[Host] = [dataclasses.replace(host, env={**passed, **host.env, **own}) for host in hosts]
-        self.container = self.container and dataclasses.replace(self.container, env=own)
+    def _read_gate_settings(self) -> GateSettings:
+        settings = GateSettings(nodes=len(self.hosts), framework=self.suite.name)
+        # A key at the top, where an override puts it, takes precedence over the same key in a framework's own section.
+        for section in (self.framework.gate_config, self.config):
+            settings = settings.updated_from(section.values, section.source)
+            section.mark_read(*GATE_KEYS)
+        return settings
 
     def _needs_rdma(self) -> bool:
-        """The adapters that another framework's config names are those of the cluster that it was written for."""
-        env, kind = self.hosts[0].env, self.config.text("nic_type", self.framework.network.text("nic_type", "")).lower()
-        is_named = kind or env.get("NCCL_IB_HCA") or env.get("FI_PROVIDER") == "efa"
-        return bool(is_named) and kind != "none" and not self.swapped
+        """Whether every host must have RDMA ports.
 
-    def _choose(self) -> tuple[list[str], list[Trial]]:
-        """The stages that are asked for, and the cells."""
-        named = [self.suite.stage(name) for name in self.request.stages]
-        declared = {same_cell(trial.key): trial for trial in self.framework.declared}
-        keys = [*self.request.cells, *(cell for _, cell in named if cell)]
+        A config that maxtrn runs in place of its framework asks for none: the adapters that it names are those of the
+        cluster that it was written for.
+        """
+        env = self.hosts[0].env
+        nic_type = self.config.text("nic_type", self.framework.network.text("nic_type", "")).lower()
+        names_adapters = bool(nic_type or env.get("NCCL_IB_HCA") or env.get("FI_PROVIDER") == "efa")
+        return names_adapters and nic_type != "none" and not self.replaces_framework
+
+    def _choose_stages_and_cells(self) -> tuple[list[str], list[CellConfig]]:
+        """Returns the stages that the request names, and the cells that it names or else those that the config runs."""
+        stages = []
+        keys = list(self.request.cells)
+        for argument in self.request.stages:
+            stage, key = self.suite.parse_stage(argument)
+            stages.append(stage)
+            if key:
+                keys.append(key)
+        declared = {normalize_key(cell.key): cell for cell in self.framework.declared_cells}
         for key in keys:
-            if same_cell(key) not in declared:
-                cells = listing([trial.key for trial in declared.values()], 30)
-                raise InputError(f"{self.path} has no cell {key!r}. Choose from: {cells}.")
-        chosen = [declared[key] for key in dict.fromkeys(map(same_cell, keys))]
-        return [stage for stage, _ in named], chosen or self.framework.trials
+            if normalize_key(key) not in declared:
+                choices = listing([cell.key for cell in declared.values()], 30)
+                raise InputError(f"{self.config_path} has no cell {key!r}. Choose from: {choices}.")
+        cells = [declared[key] for key in dict.fromkeys(map(normalize_key, keys))]
+        return stages, cells or self.framework.cells
 
-    def _work(self, trial: Trial, is_cell: bool = True) -> Work:
+    def _plan_cell(self, cell: CellConfig) -> PlannedCell:
         if not self.on_maxtrn:
-            self.framework.script(trial, Place(0, len(self.hosts), "", ""))  # For what it refuses.
-            return Work(trial)
-        translation = self.framework.translate(trial)
-        given = {override.partition("=")[0] for override in self._ours}
-        if refusals := [reason for key, reason in translation.refusals.items() if key not in given]:
-            return Work(trial, refusal=refusals[0])
+            # The script is thrown away. Building it raises if anything is wrong with the cell.
+            self.framework.script(cell, HostContext(0, len(self.hosts), "", ""))
+            return PlannedCell(cell)
+        translation = self.framework.translate(cell)
+        overridden = {override.partition("=")[0] for override in self._maxtrn_overrides}
+        for setting, reason in translation.refusals.items():
+            if setting not in overridden:
+                return PlannedCell(cell, refusal=reason)
         try:
-            job = engine.make_job(translation, trial.steps, self._ours, self.request.shrink, len(self.hosts))
+            workload = make_workload(
+                translation, cell.steps, self._maxtrn_overrides, self.request.shrink, len(self.hosts)
+            )
         except InputError as error:
-            raise InputError(f"{self.path}, cell {trial.key}: {error}") from None
-        return Work(trial, job if is_cell else job.changed(trial.steps), dropped=translation.dropped)
+            raise InputError(f"{self.config_path}, cell {cell.key}: {error}") from None
+        return PlannedCell(cell, workload, dropped=translation.dropped)
 
-    def _unused(self, added: Sequence[str]) -> list[str]:
-        """Another tool's config may have keys for what is not done here. In ours, or an override, it is a slip."""
-        for block in (self.config, self.framework.network, self.framework.paths):
-            block.skip(*_LABELS)
-        self.config.skip("paths")
-        unread = self.config.unread()
-        if stray := [key for key in unread if key in added or isinstance(self.framework, Maxtrn)]:
-            if stray[0].partition(".")[0] in SECTIONS and stray[0] in added:
-                raise unknown_key(stray[0])
-            raise InputError(f"{self.path} can have no key {stray[0]}. {suggest(stray[0], self.config.taken)}")
-        return unread
+    def _plan_fixed_length(self, cell: CellConfig) -> PlannedCell:
+        """Plans the smoke test or the resume check, whose length an override of `train.steps` does not change."""
+        planned = self._plan_cell(cell)
+        if planned.workload:
+            planned.workload = planned.workload.with_steps(cell.steps)
+        return planned
+
+    def _check_unused_keys(self, added_keys: Sequence[str]) -> list[str]:
+        """Returns the keys that nothing has read.
+
+        Another tool's config may have keys for things that are not done here. In a config of maxtrn's, or in an
+        override, such a key is a mistake, and is refused.
+        """
+        for section in (self.config, self.framework.network, self.framework.paths):
+            section.mark_read(*_ALWAYS_ACCEPTED)
+        self.config.mark_read("paths")
+        unused = self.config.unread()
+        for key in unused:
+            if key in added_keys and key.partition(".")[0] in SECTIONS:
+                raise unknown_key(key)
+            if key in added_keys or isinstance(self.framework, Maxtrn):
+                raise InputError(f"{self.config_path} can have no key {key}. {suggest(key, self.config.read_keys)}")
+        return unused
 
 
-def _log_dir(paths: Block) -> str:
-    """Whole, since a host's commands do not all start in one folder."""
-    if s3.is_url(folder := paths.text("log_dir", "")):
-        raise paths.refuse("log_dir", "a folder of the hosts")
-    return folder and os.path.abspath(folder)
-
-
-def _config_path(request: Request, suite: Suite) -> Path:
-    packaged, name = packaged_configs(), request.config_file
+def _find_config(request: SuiteRequest, suite: Suite) -> Path:
+    """Returns the file or the packaged config that `--config_file` names, or else the suite's default."""
+    packaged = packaged_configs()
+    name = request.config_file
     if name:
         return packaged[name] if name in packaged and not os.path.exists(name) else Path(name).expanduser()
     if suite.framework not in (Maxtrn, Aorta):
@@ -228,39 +318,38 @@ def _config_path(request: Request, suite: Suite) -> Path:
     return packaged["aorta" if suite.framework is Aorta else suite.name]
 
 
-def _read(path: Path, overrides: Sequence[str], user: str) -> tuple[Block, list[str]]:
-    """The config, and the keys that `overrides` add to it."""
-    tree: Tree = documents.read_document(path)
-    added = []
-    for key, _, text in (override.partition("=") for override in overrides):
-        added += [] if documents.has(tree, key) else [key]
-        try:
-            value = json.loads(text)
-        except (ValueError, RecursionError):
-            value = text
-        tree = merged(tree, nested(key, value))
-    if left := list(documents.placeholders(tree)):
-        lines = "".join(f"\n  {key}" for key in left)
-        raise InputError(f"{path} still has <changeme> in these. Fill each in, there or with KEY=VALUE:{lines}")
-    return Block(documents.substituted(tree, user, str(path)), str(path)), added
+def _find_cluster(request: SuiteRequest) -> Cluster | None:
+    """Returns the cluster file's hosts, or else those of a Slurm allocation, or else None for this machine."""
+    if request.cluster_file:
+        return read_cluster(Path(request.cluster_file).expanduser())
+    allocated = slurm.allocated_hosts()
+    return Cluster(tuple(allocated)) if len(allocated) > 1 else None
 
 
-def _check_framework(config: Block, suite: Suite) -> None:
-    """The later layouts do not name their framework, but their keys do."""
+def _read_log_dir(paths: ConfigSection) -> str:
+    """Returns `log_dir` as an absolute path, since a host's commands do not all start in the same folder."""
+    folder = paths.text("log_dir", "")
+    if s3.is_url(folder):
+        raise paths.invalid("log_dir", "a folder of the hosts")
+    return os.path.abspath(folder) if folder else ""
 
-    def is_marked(kind: type[Framework]) -> bool:
-        return any(documents.has(dict(config.values), mark) for mark in kind.marks)
 
-    kind, written = suite.framework, config.text("framework", "")
-    if (
-        written
-        and written.lower() not in (suite.name, kind.name)
-        and not (kind is Aorta and written.startswith("aorta"))
-    ):
-        advice = "Run that framework's suite, with --engine maxtrn to have maxtrn train, or give another config."
-        if written.lower().startswith(kind.name):
+def _check_framework(config: ConfigSection, suite: Suite) -> None:
+    """Refuses another suite's config. CVS's new layouts do not name their framework, but their keys show it."""
+
+    def has_keys_of(framework: type[Framework]) -> bool:
+        return any(has_key(config.values, key) for key in framework.identifying_keys)
+
+    framework = suite.framework
+    named = config.text("framework", "")
+    is_own_name = named.lower() in (suite.name, framework.name) or (framework is Aorta and named.startswith("aorta"))
+    if named and not is_own_name:
+        if named.lower().startswith(framework.name):
             advice = f"Run that suite, or add framework={suite.name}."
-        raise InputError(f"{config.source} has the framework {written!r}, and the suite is {suite.name}. {advice}")
-    if not is_marked(kind) and not (written and kind is Maxtrn):
-        other = next((f"one for {other.name}_*" for other in FRAMEWORKS if is_marked(other)), "no suite's")
-        raise InputError(f"{config.source} is not a config for {suite.name}: it lacks {kind.marks[0]}, and is {other}.")
+        else:
+            advice = "Run that framework's suite, with --engine maxtrn to have maxtrn train, or give another config."
+        raise InputError(f"{config.source} has the framework {named!r}, and the suite is {suite.name}. {advice}")
+    if not has_keys_of(framework) and not (named and framework is Maxtrn):
+        owner = next((f"one for {other.name}_*" for other in FRAMEWORKS if has_keys_of(other)), "no suite's")
+        missing = framework.identifying_keys[0]
+        raise InputError(f"{config.source} is not a config for {suite.name}: it lacks {missing}, and is {owner}.")

@@ -14,21 +14,27 @@ import pytest
 import maxtrn
 from helpers import python, sample_path
 from maxtrn.errors import InputError
-from maxtrn.tools.validate.gates.curve import loss_curve
-from maxtrn.tools.validate.gates.history import History, Series
-from maxtrn.tools.validate.gates.metrics import measure
-from maxtrn.tools.validate.gates.reading import read_log
-from maxtrn.tools.validate.gates.resume import checkpoint_times, resumed_exactly, resumed_no_worse, resumed_within
-from maxtrn.tools.validate.gates.rules import Rules
-from maxtrn.tools.validate.gates.scan import Scan
-from trainer_logs import failed, maxtext, megatron, rows, titan, titan_start, written
+from maxtrn.tools.validate.gate_settings import GateSettings
+from maxtrn.tools.validate.gates.loss_curve import check_loss_curve
+from maxtrn.tools.validate.gates.metrics import compute_metrics
+from maxtrn.tools.validate.gates.resume import (
+    check_checkpoint_times,
+    check_exact_resume,
+    check_loss_gap,
+    check_loss_no_worse,
+)
+from maxtrn.tools.validate.parsing.error_scan import ErrorScanner
+from maxtrn.tools.validate.parsing.history import History, Series
+from maxtrn.tools.validate.parsing.reading import read_log
+from trainer_logs import failed, gates_of, maxtext, megatron, torchtitan, torchtitan_start, write_log
 
-NAN, INF = math.nan, math.inf
+NAN = math.nan
+INF = math.inf
 # Each gives a whole log of four steps, or as many as there are losses.
 LOGS = {
     "maxtext": lambda losses: ["Config param steps: 4", *(maxtext(*pair) for pair in enumerate(losses))],
     "megatron": lambda losses: [megatron(*pair) for pair in enumerate(losses, 1)],
-    "torchtitan": lambda losses: [*titan_start(4), *(titan(*pair) for pair in enumerate(losses, 1))],
+    "torchtitan": lambda losses: [*torchtitan_start(4), *(torchtitan(*pair) for pair in enumerate(losses, 1))],
     "maxtrn": lambda losses: [
         f"2026-08-21 12:42:22,123 INFO step {step}/4  loss {loss:.4f}  6,385 tokens/s  MFU n/a  0:00:01 left"
         for step, loss in enumerate(losses, 1)
@@ -36,8 +42,8 @@ LOGS = {
 }
 
 
-def metrics(source, **rules):
-    found = measure(read_log(source, Rules(**rules)), Rules(**rules))
+def metrics(source, **settings):
+    found = compute_metrics(read_log(source, GateSettings(**settings)), GateSettings(**settings))
     return {name.removeprefix("training."): value for name, value in found.items() if value is not None}
 
 
@@ -66,8 +72,11 @@ def test_a_real_maxtext_log():
         steps_to_target=3,
         time_to_target_seconds=0.010 + 1.824 + 0.906 + 0.833,
     )
-    assert rows(path)["steps_finished"].status == "SKIP"
-    assert [failed(rows(path, rules=Rules(steps=steps))) for steps in (12, 13)] == [set(), {"steps_finished"}]
+    assert gates_of(path)["steps_finished"].status == "SKIP"
+    assert [failed(gates_of(path, settings=GateSettings(steps=steps))) for steps in (12, 13)] == [
+        set(),
+        {"steps_finished"},
+    ]
 
 
 @pytest.mark.parametrize(
@@ -86,13 +95,13 @@ def test_maxtexts_ramp_profiler_and_validation(tmp_path, line):
         "Completed eval step: 3, seconds: 0.100, running loss=1.000, running perplexity=2.718",
         "completed profiler activation/deactivation step: 3, total_weights: 8, loss: 3.000",
     ]
-    path = written(tmp_path, lines)
+    path = write_log(tmp_path, lines)
     found = metrics(path, target_loss=6)
     assert_has(found, step_time_mean_ms=1250, tokens_per_sec_total=16 * 3400, eval_loss=5.5, final_loss=4)
     assert_has(found, steps_to_target=2, time_to_target_seconds=62.5)
     assert metrics(path, target_loss=6, target_metric="train_loss")["steps_to_target"] == 1
     assert not {"steps_to_target", "scaling_efficiency_pct"} & metrics(path, target_loss=1, nodes=2).keys()
-    assert rows(path)["steps_finished"].status == "PASS"
+    assert gates_of(path)["steps_finished"].status == "PASS"
 
 
 def test_megatron_drops_its_first_line_and_prefers_a_summary(tmp_path):
@@ -104,11 +113,11 @@ def test_megatron_drops_its_first_line_and_prefers_a_summary(tmp_path):
         " validation loss at iteration 30 on validation set | lm loss value: 6.500000E+00 | lm loss PPL: 6.6E+02 | ",
         " validation loss at iteration 30 on test set | lm loss value: 1.000000E+00 | lm loss PPL: 2.7E+00 | ",
     ]
-    found = metrics(written(tmp_path, lines), target_loss=7, target_metric="train_loss")
+    found = metrics(write_log(tmp_path, lines), target_loss=7, target_metric="train_loss")
     assert_has(found, throughput_per_gpu=600, elapsed_time_per_iteration=750, tokens_per_gpu=1.5 * 128 * 8192 / 16)
     assert_has(found, eval_loss=6.5, mem_usage_gb=50, steps_to_target=20, time_to_target_seconds=100)
     lines += ["throughput per GPU: 1.5", "elapsed time per iteration: 2.5", "tokens/GPU/s: 3.5", "mem usages: 0.45"]
-    found = metrics(written(tmp_path, lines))
+    found = metrics(write_log(tmp_path, lines))
     assert_has(found, throughput_per_gpu=1.5, elapsed_time_per_iteration=2.5, tokens_per_gpu=3.5, mem_usage=0.45)
 
 
@@ -124,44 +133,44 @@ def test_megatron_drops_its_first_line_and_prefers_a_summary(tmp_path):
 )
 def test_primus(tmp_path, fields):
     line = f"[\x1b[32m20260821 12:42:22\x1b[0m][\x1b[36mrank-7/8\x1b[0m][INFO] iteration        1/       1 | {fields}"
-    found = metrics(written(tmp_path, [line]))
+    found = metrics(write_log(tmp_path, [line]))
     assert_has(found, elapsed_time_per_iteration=812.4, throughput_per_gpu=410.2, tokens_per_gpu=6759.1)
     assert_has(found, final_loss=7.12, mem_usage=0.5, mem_usage_gb=96)
 
 
 def test_megatron_may_skip_steps_to_find_its_loss_scale(tmp_path):
     lines = [megatron(1, 0, skipped=1), megatron(2, 9), megatron(3, -1, skipped=1), megatron(4, 8)]
-    found = rows(written(tmp_path, lines))
+    found = gates_of(write_log(tmp_path, lines))
     assert not failed(found) and found["loss_decreased"].actual == 1
     lines[2] = megatron(3, 0, skipped=1, nans=1)
-    assert failed(rows(written(tmp_path, lines))) == {"not_finite"}
+    assert failed(gates_of(write_log(tmp_path, lines))) == {"not_finite"}
 
 
 def test_torchtitan(tmp_path):
-    steps = [titan(1, 12.2, 1000), titan(10, 9, 8192), titan(20, 8, 16384)]
+    steps = [torchtitan(1, 12.2, 1000), torchtitan(10, 9, 8192), torchtitan(20, 8, 16384)]
     validation = "[rank0]:\x1b[33mvalidate step: 20  \x1b[32mloss:  8.5000  memory:  1.00GiB(1.00%)  tps: 99,999"
-    lines = [*titan_start(25), *steps, validation]
-    found = metrics(written(tmp_path, lines))
+    lines = [*torchtitan_start(25), *steps, validation]
+    found = metrics(write_log(tmp_path, lines))
     assert_has(found, loss=8, eval_loss=8.5, tokens_per_sec=16384, mem_usage_gb=41.2, mem_usage=0.521)
     assert_has(found, tflops_per_sec_per_gpu=1410.2, step_time_p50_ms=1000, tokens_per_sec_total=8 * 25576 / 3)
     assert_has(found, throughput_per_gpu=12288, tokens_per_gpu=8 * 12288)
     # Step 25 is never logged, so only the last word tells whether it was taken.
-    assert failed(rows(written(tmp_path, lines))) == {"steps_finished"}
+    assert failed(gates_of(write_log(tmp_path, lines))) == {"steps_finished"}
     done = "[rank0]:[titan] - INFO - Training completed"
-    assert not failed(rows(written(tmp_path, [*lines, done])))
-    assert failed(rows(written(tmp_path, [*lines, "Ran out of data; last step was canceled.", done])))
-    assert failed(rows(written(tmp_path, [*titan_start(30), *steps, done])))
+    assert not failed(gates_of(write_log(tmp_path, [*lines, done])))
+    assert failed(gates_of(write_log(tmp_path, [*lines, "Ran out of data; last step was canceled.", done])))
+    assert failed(gates_of(write_log(tmp_path, [*torchtitan_start(30), *steps, done])))
 
 
 def test_torchtitan_old_and_new(tmp_path):
     old = "2024-05-01 10:00:00,000 - root - INFO - step:  1  loss: 10.8424  memory: 28.24GiB(29.71%)  wps: 1,021"
-    assert_has(metrics(written(tmp_path, [old])), loss=10.8424, tokens_per_sec=1021)
+    assert_has(metrics(write_log(tmp_path, [old])), loss=10.8424, tokens_per_sec=1021)
     new = [
         "Building device mesh with parallelism: pp=2, dp_replicate=1, dp_shard=4, cp=1, tp=2, ep=4",
         "Trainer is initialized with 8 tokens per DP rank, 32000 tokens per train step, total steps 1 (warmup 2)",
-        *(titan(1, -1, 1000), titan(1, 7, 1000, rank=15)),
+        *(torchtitan(1, -1, 1000), torchtitan(1, 7, 1000, rank=15)),
     ]
-    assert_has(metrics(written(tmp_path, new)), loss=7, tokens_per_sec_total=16000, step_time_seconds=2)
+    assert_has(metrics(write_log(tmp_path, new)), loss=7, tokens_per_sec_total=16000, step_time_seconds=2)
 
 
 def test_maxtrns_own_files_agree(straight, tmp_path):
@@ -175,9 +184,9 @@ def test_maxtrns_own_files_agree(straight, tmp_path):
         assert found["step_time_mean_ms"] == pytest.approx(1000 * statistics.mean(r["step_seconds"] for r in steps))
     text = [line.partition(" INFO ")[2] or line for line in (run / "train.log").read_text().splitlines()]
     sample = ["Sample:", "ValueError: out of memory", "step 99/99  loss nan  1 tokens/s", f"Run directory: {run}"]
-    merged = written(tmp_path, [f"[rank 0] {line}" for line in text + sample])
-    for source in (run, run / "train.log", written(tmp_path, text, "stderr"), merged):
-        found = rows(source)
+    merged = write_log(tmp_path, [f"[rank 0] {line}" for line in text + sample])
+    for source in (run, run / "train.log", write_log(tmp_path, text, "stderr"), merged):
+        found = gates_of(source)
         assert not failed(found) and (found["steps_finished"].actual, found["steps_finished"].limit) == (12, 12)
         assert {name: found[name].actual for name in expected} == pytest.approx(expected, abs=1e-4)
         assert found["step_time_p50_ms"].actual > 0
@@ -185,7 +194,7 @@ def test_maxtrns_own_files_agree(straight, tmp_path):
         assert found["tflops_per_sec_per_gpu"].actual == pytest.approx(tflops, rel=1e-4)
     assert 0 < metrics(run)["mem_usage"] < 1 and metrics(run)["mem_usage_gb"] > 0.05
     interleaved = [*text, sample[0], "[rank 1] Fatal Python error: Aborted", *sample[1:]]
-    assert failed(rows(written(tmp_path, interleaved))) == {"error_patterns"}
+    assert failed(gates_of(write_log(tmp_path, interleaved))) == {"error_patterns"}
 
 
 def test_a_maxtrn_run_that_is_cut_short_or_not_finite(straight, tmp_path):
@@ -194,7 +203,7 @@ def test_a_maxtrn_run_that_is_cut_short_or_not_finite(straight, tmp_path):
 
     def failures(history, end=""):
         (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in history) + end)
-        return failed(rows(run))
+        return failed(gates_of(run))
 
     assert failures(whole[:11]) == failures(whole, '{"step": 13, "lo') == {"steps_finished"}
     assert failures(whole, '{"step": 13, "lo{"step": 14, "loss": 1}\n') == {"steps_finished"}
@@ -202,7 +211,7 @@ def test_a_maxtrn_run_that_is_cut_short_or_not_finite(straight, tmp_path):
     assert failures([*whole[:11], whole[11] | {"skipped_steps": 1}]) == {"not_finite"}
     assert not failures(whole)
     (run / "summary.json").unlink()
-    assert "no summary.json" in rows(run)["steps_finished"].reason
+    assert "no summary.json" in gates_of(run)["steps_finished"].reason
     with pytest.raises(InputError, match="not a maxtrn run directory"):
         read_log(tmp_path)
 
@@ -210,24 +219,24 @@ def test_a_maxtrn_run_that_is_cut_short_or_not_finite(straight, tmp_path):
 @pytest.mark.parametrize("name", LOGS)
 def test_nan_and_an_early_end_fail(tmp_path, name):
     make = LOGS[name]
-    assert read_log(written(tmp_path, make([9, 8, 7, 6]))).format == name
-    assert not failed(rows(written(tmp_path, make([9, 8, 7, 6]))))
+    assert read_log(write_log(tmp_path, make([9, 8, 7, 6]))).format == name
+    assert not failed(gates_of(write_log(tmp_path, make([9, 8, 7, 6]))))
     for losses in ([9, 8, 7, NAN], [9, NAN, 7, 6], [9, 8, 7, INF]):
-        found = rows(written(tmp_path, make(losses)), rules=Rules(enforce=False, enforce_curve=False))
+        found = gates_of(write_log(tmp_path, make(losses)), settings=GateSettings(enforce=False, enforce_curve=False))
         assert failed(found) == {"not_finite"} and repr(found["final_loss"].actual) == repr(float(losses[-1]))
-    assert "after 3 of 4 steps" in rows(written(tmp_path, make([9, 8, 7])))["steps_finished"].reason
+    assert "after 3 of 4 steps" in gates_of(write_log(tmp_path, make([9, 8, 7])))["steps_finished"].reason
     whole = "\n".join(make([9, 8, 7, 6]))
     for end in ("", "\n"):
         (tmp_path / "torn").write_text(whole[: whole.index("loss", whole.rindex("\n"))] + end)
-        assert "steps_finished" in failed(rows(tmp_path / "torn"))
+        assert "steps_finished" in failed(gates_of(tmp_path / "torn"))
 
 
 @pytest.mark.parametrize("name", LOGS)
 def test_however_a_log_was_saved(tmp_path, name):
     lines = LOGS[name]([9, 8, 7, 6])
-    expected, text = rows(written(tmp_path, lines)), "\n".join(lines)
+    expected, text = gates_of(write_log(tmp_path, lines)), "\n".join(lines)
     forms = [
-        *(text.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16")),
+        *(text.encode(encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32")),
         *(text.replace("\n", end).encode() for end in ("\r\n", "\r", "\n\n", "\n" + "\0" * 70_000)),
         text.encode().replace(b"\n", b"\n\xff\xfe caf\xe9\n"),
         gzip.compress(text.encode()),
@@ -236,32 +245,32 @@ def test_however_a_log_was_saved(tmp_path, name):
     ]
     for form in forms:
         (tmp_path / "saved").write_bytes(form)
-        assert rows(tmp_path / "saved") == expected, form[:80]
+        assert gates_of(tmp_path / "saved") == expected, form[:80]
 
 
 def test_a_rank_that_lags_is_no_restart(tmp_path):
     order = [0, 1, 2, 0, 3, 1, 2]
-    history = read_log(written(tmp_path, [maxtext(step, 9 - step) for step in order]))
+    history = read_log(write_log(tmp_path, [maxtext(step, 9 - step) for step in order]))
     assert (history.restarts, history.values("loss").tolist()) == (0, [9, 8, 7, 6])
 
 
 def test_after_a_restart_the_last_try_counts(tmp_path):
     lines = [megatron(*pair) for pair in [(1, 9), (2, 8), (3, 7), (2, 8.5), (3, 7.5), (4, 6)]]
-    history = read_log(written(tmp_path, lines))
+    history = read_log(write_log(tmp_path, lines))
     assert (history.restarts, history.values("loss").tolist()) == (1, [9, 8.5, 7.5, 6])
     # The same losses again, from a second run that dies.
     lines = LOGS["torchtitan"]([9, 8, 7, 6]) + LOGS["torchtitan"]([9, 8])
-    assert failed(rows(written(tmp_path, lines))) == {"steps_finished"}
+    assert failed(gates_of(write_log(tmp_path, lines))) == {"steps_finished"}
     with pytest.raises(InputError, match="mixes the steps of TorchTitan and of Megatron"):
-        read_log(written(tmp_path, [titan(1, 9), megatron(1, 9)]))
+        read_log(write_log(tmp_path, [torchtitan(1, 9), megatron(1, 9)]))
 
 
 def test_the_node_at_fault_is_named(tmp_path):
     logs = {
-        "node-a": written(tmp_path, LOGS["maxtext"]([9, 8, 7, 6]), "a"),
-        "node-b": written(tmp_path, [*LOGS["maxtext"]([9, NAN]), "[rank9]: Segmentation fault (core dumped)"], "b"),
+        "node-a": write_log(tmp_path, LOGS["maxtext"]([9, 8, 7, 6]), "a"),
+        "node-b": write_log(tmp_path, [*LOGS["maxtext"]([9, NAN]), "[rank9]: Segmentation fault (core dumped)"], "b"),
     }
-    found = rows(logs)
+    found = gates_of(logs)
     assert found["steps_finished"].reason == "The log of node-b ends early, at step 1 of 3."
     assert found["not_finite"].reason == "At step 1, loss is nan on node-b."
     assert found["error_patterns"].reason == "crash on node-b (rank9), line 4: Segmentation fault (core dumped)"
@@ -278,14 +287,14 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
 
 
 def matched(line, patterns=None):
-    scan = Scan(patterns)
-    scan.look(line, "node", 1)
-    return [hit.pattern for hit in scan.hits]
+    scanner = ErrorScanner(patterns)
+    scanner.scan(line, "node", 1)
+    return [match.pattern for match in scanner.matches]
 
 
 def test_the_scan_finds_all_that_cvs_looks_for():
     config = json.loads(sample_path("cvs/later/mi3xx_jaxmaxtext_llama-3.1-8b_distributed.json").read_text())
-    own = Rules().with_blocks(config, "config").error_patterns
+    own = GateSettings().updated_from(config, "config").error_patterns
     for name, pattern in config["error_patterns"].items():
         for sign in pattern.split("|"):
             assert matched(sign) and matched(sign.upper(), own) == [name], sign
@@ -310,11 +319,11 @@ def test_the_scan_finds_all_that_cvs_looks_for():
     ],
 )
 def test_the_built_in_patterns(line, pattern):
-    assert matched(line) == [pattern] * bool(pattern)
+    assert matched(line) == ([pattern] if pattern else [])
 
 
 @pytest.mark.parametrize(
-    ("holder", "message"),
+    ("config", "message"),
     [
         ({"error_patterns": {"mine": "NCCL ("}}, "'mine' is not a regular expression"),
         ({"error_patterns": {"mine": ["a"]}}, "'mine' is not a regular expression"),
@@ -324,15 +333,16 @@ def test_the_built_in_patterns(line, pattern):
         ({"scaling_baseline": {"num_nodes": "two"}}, "num_nodes is 'two'"),
     ],
 )
-def test_bad_rules_are_refused(holder, message):
+def test_bad_rules_are_refused(config, message):
     with pytest.raises(InputError, match=message):
-        Rules().with_blocks(holder, "config")
+        GateSettings().updated_from(config, "config")
 
 
-def curve(losses, **rules):
+def curve(losses, **settings):
     series = Series()
-    series.steps, series.values = np.arange(len(losses)), np.asarray(losses, float)
-    return {row.name: row for row in loss_curve(History(series={"loss": series}), Rules(**rules))}
+    series.steps = np.arange(len(losses))
+    series.values = np.asarray(losses, float)
+    return {row.name: row for row in check_loss_curve(History(series={"loss": series}), GateSettings(**settings))}
 
 
 def falling(count):
@@ -380,34 +390,34 @@ def test_a_resumed_maxtrn_run_must_agree_in_every_digit(straight, config, tmp_pa
             break
     maxtrn.Trainer(config()).fit()
     whole, resumed = read_log(straight.directory.path), read_log(tmp_path / "run")
-    assert [row.status for row in resumed_exactly(whole, resumed, 5)] == ["PASS"] * 3
-    assert failed(by_name(resumed_exactly(whole, whole, 5))) == {"resumed_from_step"}
-    assert "steps_after_resume" in failed(by_name(resumed_exactly(whole, resumed, 11)))
+    assert [row.status for row in check_exact_resume(whole, resumed, 5)] == ["PASS"] * 3
+    assert failed(by_name(check_exact_resume(whole, whole, 5))) == {"resumed_from_step"}
+    assert "steps_after_resume" in failed(by_name(check_exact_resume(whole, resumed, 11)))
     resumed.series["loss"].values[7] = math.nextafter(resumed.series["loss"].values[7], 0)
-    assert by_name(resumed_exactly(whole, resumed, 5))["resume_differences"].reason.startswith("At step 8, loss is")
+    assert by_name(check_exact_resume(whole, resumed, 5))["resume_differences"].reason.startswith("At step 8, loss is")
 
 
 def test_cvss_rules_for_other_resumed_runs(tmp_path):
     def log(*lines):
-        return read_log(written(tmp_path, lines))
+        return read_log(write_log(tmp_path, lines))
 
     before = log(*(maxtext(step, 9 - step / 10) for step in range(7)), "[sync] Finished save in 11.09 seconds @ /x/5")
     loaded = [f"/jax/orbax/read/worker/io throughput: 7 GiB/s (time elapsed: {time} s)" for time in (6.5, 2)]
     after = log(*loaded, maxtext(6, 8.5), maxtext(7, 1))
-    assert not failed(by_name(resumed_within(before, after)))
+    assert not failed(by_name(check_loss_gap(before, after)))
     for lines in ([maxtext(6, 8.29)], [maxtext(7, NAN)], [maxtext(7, 8.6)], [maxtext(5, 8.5), maxtext(6, 9)]):
-        assert failed(by_name(resumed_within(before, log(*lines)))) == {"resume_loss_gap"}
-    assert failed(by_name(resumed_within(before, before))) == {"first_resumed_step"}
-    times = checkpoint_times(before, after, max_save=11)
+        assert failed(by_name(check_loss_gap(before, log(*lines)))) == {"resume_loss_gap"}
+    assert failed(by_name(check_loss_gap(before, before))) == {"first_resumed_step"}
+    times = check_checkpoint_times(before, after, max_save=11)
     assert [(row.actual, row.status) for row in times] == [(11.09, "FAIL"), (6.5, "RECORD")]
-    assert [row.status for row in checkpoint_times(after, before, max_load=5)] == ["FAIL"]
+    assert [row.status for row in check_checkpoint_times(after, before, max_load=5)] == ["FAIL"]
 
     before = log(megatron(19, 9), megatron(20, 8), megatron(21, 1))
     cases = {(21, 8.4): set(), (21, 8.41): {"resume_loss"}, (21, NAN): {"resume_loss"}, (1, 8): {"resumed_from_step"}}
     for line, expected in cases.items():
-        assert failed(by_name(resumed_no_worse(before, log(megatron(*line)), 20))) == expected
+        assert failed(by_name(check_loss_no_worse(before, log(megatron(*line)), 20))) == expected
 
 
 def test_the_gates_need_no_jax():
-    modules = ", ".join(f"maxtrn.tools.validate.gates.{name}" for name in ("existing", "resume"))
+    modules = ", ".join(f"maxtrn.tools.validate.gates.{name}" for name in ("finished_run", "resume"))
     python("-c", f"import sys, {modules}; sys.exit('jax' in sys.modules)")

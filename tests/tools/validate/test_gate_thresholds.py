@@ -9,16 +9,17 @@ import pytest
 from helpers import sample_path
 from maxtrn.errors import InputError, TrainingError
 from maxtrn.tools.report.results import Cell, Metric
-from maxtrn.tools.validate.gates import scan
 from maxtrn.tools.validate.gates.calibration import calibrate
-from maxtrn.tools.validate.gates.existing import validate_log
-from maxtrn.tools.validate.gates.metrics import TRAINING
-from maxtrn.tools.validate.gates.thresholds import MAXTEXT_REQUIRED, Spec, judge, load_thresholds
+from maxtrn.tools.validate.gates.finished_run import validate_log
+from maxtrn.tools.validate.gates.metrics import TRAINING_METRICS
+from maxtrn.tools.validate.gates.thresholds import MAXTEXT_REQUIRED, Threshold, apply_thresholds, load_thresholds
+from maxtrn.tools.validate.parsing import error_scan
 from reports import write_run
 from s3_server import s3, s3_server  # noqa: F401
-from trainer_logs import maxtext, megatron, titan, titan_start, written
+from trainer_logs import maxtext, megatron, torchtitan, torchtitan_start, write_log
 
-LOSS, EVAL = "training.final_loss", "training.eval_loss"
+LOSS = "training.final_loss"
+EVAL = "training.eval_loss"
 LIMIT = {"kind": "max", "value": 15}
 
 
@@ -27,8 +28,8 @@ def saved(folder, tree):
     return folder / "limits.json"
 
 
-def status(actual, spec, reference=None, enforce=True):
-    return judge({LOSS: actual, EVAL: reference}, {LOSS: spec}, TRAINING, enforce)[0].status
+def status(actual, threshold, reference=None, enforce=True):
+    return apply_thresholds({LOSS: actual, EVAL: reference}, {LOSS: threshold}, TRAINING_METRICS, enforce)[0].status
 
 
 def failures(results):
@@ -36,28 +37,34 @@ def failures(results):
 
 
 @pytest.mark.parametrize(
-    ("spec", "passing", "failing"),
+    ("threshold", "passing", "failing"),
     [
-        (Spec("min", 5), [5, 6], [4.999]),
-        (Spec("min_tok_s", 5), [5], [4.999]),
-        (Spec("max", 0.3), [0.1 + 0.2, -1], [0.301]),
-        (Spec("max_ms", 5), [5], [5.001]),
-        (Spec("within", 100, 7), [93, 107], [92.99, 107.01]),
-        (Spec("within", -100, 7), [-93, -107], [-92.99, 100]),
-        (Spec("min_ratio", 0.5, reference=EVAL), [4, 9], [3.99]),
-        (Spec("info", 5), [-1, 1e9], []),
+        (Threshold("min", 5), [5, 6], [4.999]),
+        (Threshold("min_tok_s", 5), [5], [4.999]),
+        (Threshold("max", 0.3), [0.1 + 0.2, -1], [0.301]),
+        (Threshold("max_ms", 5), [5], [5.001]),
+        (Threshold("within", 100, 7), [93, 107], [92.99, 107.01]),
+        (Threshold("within", -100, 7), [-93, -107], [-92.99, 100]),
+        (Threshold("min_ratio", 0.5, reference=EVAL), [4, 9], [3.99]),
+        (Threshold("info", 5), [-1, 1e9], []),
     ],
 )
-def test_each_kind(spec, passing, failing):
-    assert {status(actual, spec, 8) for actual in passing} == {"RECORD" if spec.kind == "info" else "PASS"}
-    assert {status(actual, spec, 8) for actual in [*failing, math.nan, math.inf, -math.inf]} == {"FAIL"}
-    assert {status(actual, spec, 8, enforce=False) for actual in [*passing, *failing]} == {"RECORD"}
-    assert status(None, spec, 8) == ("SKIP" if spec.kind == "info" else "FAIL")
+def test_each_kind(threshold, passing, failing):
+    assert {status(actual, threshold, 8) for actual in passing} == {"RECORD" if threshold.kind == "info" else "PASS"}
+    assert {status(actual, threshold, 8) for actual in [*failing, math.nan, math.inf, -math.inf]} == {"FAIL"}
+    assert {status(actual, threshold, 8, enforce=False) for actual in [*passing, *failing]} == {"RECORD"}
+    assert status(None, threshold, 8) == ("SKIP" if threshold.kind == "info" else "FAIL")
 
 
 def test_what_is_missing():
-    assert {status(1, Spec("min_ratio", 0, reference=EVAL), each) for each in (None, 0, math.nan, math.inf)} == {"FAIL"}
-    assert [status(actual, Spec("min", 5, optional=True)) for actual in (None, 4, math.nan)] == ["SKIP", "FAIL", "FAIL"]
+    assert {status(1, Threshold("min_ratio", 0, reference=EVAL), each) for each in (None, 0, math.nan, math.inf)} == {
+        "FAIL"
+    }
+    assert [status(actual, Threshold("min", 5, optional=True)) for actual in (None, 4, math.nan)] == [
+        "SKIP",
+        "FAIL",
+        "FAIL",
+    ]
 
 
 def test_every_sample_loads():
@@ -86,7 +93,7 @@ def test_every_sample_loads():
         ({"expected_results": {"min_overlap_ratio": None}}, "has no thresholds"),
         ({"a": {"_comment": ""}}, "has no thresholds"),
         ({}, "has no thresholds"),
-        ([], "Give an object"),
+        ([], "is not a JSON object"),
         ('{"a": {}, "a": {}}', "the key 'a' twice"),
         ('{"a": {},\n}', "not valid JSON.*line 2"),
     ],
@@ -100,10 +107,10 @@ def test_cells(tmp_path):
     path = saved(tmp_path, {"MBS=1,PRECISION=fp8": {"final_loss": {"kind": "max", "value": "15"}}, "b": {LOSS: LIMIT}})
     path.write_text(path.read_text(), "utf-16")
     limits = load_thresholds(path)
-    assert limits.specs("PRECISION=FP8, MBS=1") == {LOSS: Spec("max", 15)}
+    assert limits.for_cell("PRECISION=FP8, MBS=1") == {LOSS: Threshold("max", 15)}
     for key in (None, "c"):
         with pytest.raises(InputError, match="--cell: 'MBS=1,PRECISION=fp8', 'b'"):
-            limits.choose(key)
+            limits.choose_key(key)
     assert not limits.mismatches(["B", "MBS=1,PRECISION=FP8", "c"], ["B"])
     stray, lacking, absent = limits.mismatches(["b", "c"], ["b", "c"], MAXTEXT_REQUIRED)
     assert "fp8' matches no cell" in stray and "loss_decreased" in lacking and "for the cell 'c'" in absent
@@ -112,12 +119,12 @@ def test_cells(tmp_path):
 def test_the_run_that_torchtitans_sample_was_set_from_passes_it(tmp_path):
     limits = sample_path("cvs/torchtitan/mi355_llama3_1_8b_single_threshold.json")
     for speed, expected in ((11767, set()), (10500, {"throughput_per_gpu", "tokens_per_gpu"})):
-        log = written(tmp_path, [titan(1, 12.2, 900), titan(10, 10.64, speed)])
+        log = write_log(tmp_path, [torchtitan(1, 12.2, 900), torchtitan(10, 10.64, speed)])
         assert failures(validate_log(log, limits, "MBS=1,GBS=8,PRECISION=BF16")) == expected
 
 
 def test_all_violations_are_collected(tmp_path):
-    log = written(tmp_path, [maxtext(step, 20 - step / 10, speed=100) for step in range(29)])
+    log = write_log(tmp_path, [maxtext(step, 20 - step / 10, speed=100) for step in range(29)])
     limits = sample_path("cvs/jaxmaxtext/mi300x_jaxmaxtext_llama-3.3-70b_single_threshold.json")
     results = validate_log(log, limits, "NNODES=1,STEPS=30,PRECISION=BF16,BATCH=5,GBS=40,SEQLEN=8192")
     assert failures(results) == {"steps_finished", "tflops_per_sec_per_gpu", "tokens_per_sec_per_gpu", "final_loss"}
@@ -126,7 +133,7 @@ def test_all_violations_are_collected(tmp_path):
 
 
 def test_a_threshold_file_may_hold_the_rules(tmp_path):
-    log = written(tmp_path, [megatron(step, 10 - step) for step in range(1, 5)])
+    log = write_log(tmp_path, [megatron(step, 10 - step) for step in range(1, 5)])
     tree = {"steps_to_target": {"kind": "max", "value": 2}}
     missing = next(check for check in validate_log(log, saved(tmp_path, tree)).checks() if check.status == "FAIL")
     assert "convergence.target_value" in missing.message
@@ -138,8 +145,8 @@ def test_a_threshold_file_may_hold_the_rules(tmp_path):
 
 def test_a_log_with_no_step(tmp_path):
     limits = saved(tmp_path, {LOSS: LIMIT})
-    for lines in ([], titan_start(4), ["ModuleNotFoundError: No module named 'megatron'"]):
-        assert {"steps_finished", "final_loss"} <= failures(validate_log(written(tmp_path, lines), limits))
+    for lines in ([], torchtitan_start(4), ["ModuleNotFoundError: No module named 'megatron'"]):
+        assert {"steps_finished", "final_loss"} <= failures(validate_log(write_log(tmp_path, lines), limits))
     with pytest.raises(InputError, match="has no training step of maxtrn, MaxText, Megatron, TorchTitan"):
         validate_log(limits, limits)
     with pytest.raises(InputError, match=r"Cannot read .*absent"):
@@ -149,17 +156,17 @@ def test_a_log_with_no_step(tmp_path):
 
 
 def test_a_pattern_that_backtracks_without_end_is_stopped(tmp_path, monkeypatch):
-    monkeypatch.setattr(scan, "_SEARCH_SECONDS", 0.05)
+    monkeypatch.setattr(error_scan, "_SEARCH_SECONDS", 0.05)
     limits = saved(tmp_path, {LOSS: LIMIT, "error_patterns": {"slow": r"^(\w+\s?)+!"}})
     with pytest.raises(InputError, match="The error pattern 'slow' took over"):
-        validate_log(written(tmp_path, ["a" * 80]), limits)
+        validate_log(write_log(tmp_path, ["a" * 80]), limits)
     assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
 
 
 @pytest.mark.slow
 def test_a_run_or_a_log_on_s3_is_gated_as_it_is_on_disk(s3, tmp_path):  # noqa: F811
     run, limits = write_run(tmp_path / "all" / "run", [30.0, 20.0]), saved(tmp_path, {LOSS: LIMIT})
-    log = written(run.parent, [maxtext(step, 9 - step) for step in range(3)])
+    log = write_log(run.parent, [maxtext(step, 9 - step) for step in range(3)])
     url = s3.sync_up(run.parent, "all")
     s3.put("all/run/checkpoints/2/weights", b"large")
     for name, failing in (("run", {"final_loss"}), ("run/metrics.jsonl", {"final_loss"}), (log.name, set())):
@@ -173,7 +180,7 @@ def test_a_run_or_a_log_on_s3_is_gated_as_it_is_on_disk(s3, tmp_path):  # noqa: 
 
 def test_calibration(tmp_path):
     def log(speed, last=6):
-        return written(tmp_path, [maxtext(step, loss, 4000 / speed, speed) for step, loss in enumerate([9, 8, last])])
+        return write_log(tmp_path, [maxtext(step, loss, 4000 / speed, speed) for step, loss in enumerate([9, 8, last])])
 
     path = saved(tmp_path, {"other": {LOSS: LIMIT}, "a=1": {EVAL: LIMIT}})
     before = path.read_bytes()
@@ -182,9 +189,9 @@ def test_calibration(tmp_path):
     assert "margin of 20%" in validate_log(log(4000), path, "A=1", calibrate=True, margin_pct=20).card.notices[0]
     assert (tmp_path / "limits.json.1.bak").read_bytes() == before
     limits = load_thresholds(path)
-    assert limits.specs("other") == {LOSS: Spec("max", 15)} and "20%" in path.read_text()
-    assert [limits.specs("a=1")[name] for name in MAXTEXT_REQUIRED] == [
-        *(Spec("min", 160), Spec("min", 3200), Spec("max", 7.2), Spec("min", 1))
+    assert limits.for_cell("other") == {LOSS: Threshold("max", 15)} and "20%" in path.read_text()
+    assert [limits.for_cell("a=1")[name] for name in MAXTEXT_REQUIRED] == [
+        *(Threshold("min", 160), Threshold("min", 3200), Threshold("max", 7.2), Threshold("min", 1))
     ]
     assert validate_log(log(3500), path, "a=1").verdict == "PASS"
     assert {"tokens_per_sec_per_gpu", "step_time_p50_ms"} <= failures(validate_log(log(3100), path, "a=1"))

@@ -1,4 +1,4 @@
-"""aorta's figures, against intervals worked out by hand, by brute force, and by the profilers themselves."""
+"""Compares Aorta's metrics with intervals worked out on paper, by brute force, and by the profilers themselves."""
 
 import gzip
 import json
@@ -18,10 +18,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from helpers import sample_path
 from maxtrn.errors import InputError
-from maxtrn.tools.validate.gates import intervals
 from maxtrn.tools.validate.gates.aorta import gate_traces, read_ranks
-from maxtrn.tools.validate.gates.existing import validate_log
-from maxtrn.tools.validate.gates.thresholds import aorta_specs
+from maxtrn.tools.validate.gates.finished_run import validate_log
+from maxtrn.tools.validate.gates.thresholds import parse_aorta_thresholds
+from maxtrn.tools.validate.parsing import intervals
 
 SPANS = st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30)), max_size=8)
 
@@ -38,7 +38,7 @@ def test_intervals_against_sets_of_ticks(a, b):
 
 
 def event(name, start, end, cat=None, pid=0, tid=7, **args):
-    """From milliseconds."""
+    """Returns an event of a Chrome trace. `start` and `end` are in milliseconds."""
     span = {"ph": "X", "name": name, "pid": pid, "tid": tid, "ts": 7e12 + start * 1000, "dur": (end - start) * 1000}
     return span | {"args": args} | ({"cat": cat} if cat else {})
 
@@ -86,7 +86,10 @@ def test_pytorch_on_gpus(tmp_path):
 
     limits = tmp_path / "limits"
     validate_log(tmp_path, limits, "expected_results", calibrate=True)
-    assert aorta_specs(json.loads(limits.read_text())["expected_results"], "")["aorta.overlap_ratio"].value == 0.15
+    assert (
+        parse_aorta_thresholds(json.loads(limits.read_text())["expected_results"], "")["aorta.overlap_ratio"].value
+        == 0.15
+    )
     assert validate_log(tmp_path, limits).verdict == "PASS"
 
 

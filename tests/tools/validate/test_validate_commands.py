@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from maxtrn.tools.validate import fabric, running, session
+from maxtrn.tools.validate import rdma, runner, session
 from servers import free_port, is_gone, until
 from suites import actuals, edit, failed, filled, flags, reported, stage, statuses, validate
 
@@ -33,13 +33,14 @@ done
 """
 
 
-def stand_in(path, text):
+def write_executable(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
     path.chmod(0o755)
 
 
 def recorded(path):
+    """Reads the environment that a stand-in saved with `env -0`."""
     return dict(line.split("=", 1) for line in path.read_text().split("\0") if line)
 
 
@@ -48,7 +49,7 @@ def megatron(tmp_path):
     """Makes the arguments that run the sample's FP8 cell with this `script` for ROCm's train_llama3.sh."""
 
     def arguments(script):
-        stand_in(tmp_path / "lm/examples/llama/train_llama3.sh", script)
+        write_executable(tmp_path / "lm/examples/llama/train_llama3.sh", script)
         config, root = filled(MEGATRON, tmp_path), f"config.megatron_root={tmp_path}/lm"
         return "megatron_distributed", root, "--config_file", config, "--cell", FP8, *NO_PROBES
 
@@ -83,7 +84,7 @@ def test_a_failed_smoke_test_skips_the_rest(megatron, capsys, tmp_path):
 
 def test_a_silent_job_is_ended(megatron, capsys, tmp_path, monkeypatch):
     arguments = (*megatron("echo $$ > pid; echo 'NCCL error'; exec sleep 900"), "config.nic_type=none", "smoke")
-    monkeypatch.setattr(session, "_QUIET_AFTER_ERROR", 1)  # Unlike quiet_seconds, it cannot end a slow start.
+    monkeypatch.setattr(session, "_QUIET_SECONDS_AFTER_ERROR", 1)  # Unlike quiet_seconds, it cannot end a slow start.
     results = validate(capsys, tmp_path, *arguments, status=1)
     assert "No host printed anything for 1 s" in stage(results, "smoke").message
     assert is_gone(int((tmp_path / "lm/pid").read_text()))
@@ -120,13 +121,13 @@ def test_the_configs_container_is_made_entered_and_removed(podman, megatron, cap
 
 
 def test_adapters_are_required_and_their_errors_counted(megatron, capsys, tmp_path, monkeypatch):
-    monkeypatch.setattr(fabric, "ADAPTERS", str(tmp_path / "infiniband"))
+    monkeypatch.setattr(rdma, "ADAPTERS", str(tmp_path / "infiniband"))
     port = tmp_path / "infiniband/lo/ports/1"
     arguments = (*megatron(f"echo 7 > {port}/hw_counters/rx_drops\n{STEPS}"), "training")
     assert "no active RDMA" in stage(validate(capsys, tmp_path, *arguments, status=1), "setup_rdma").message
     for name, text in {"state": "4: ACTIVE", "rate": "400 Gb/sec (4X NDR)", "hw_counters/rx_drops": "2"}.items():
-        stand_in(port / name, text + "\n")
-    stand_in(tmp_path / "bin/ibv_devinfo", "#!/bin/sh\necho 'hca_id: lo'")
+        write_executable(port / name, text + "\n")
+    write_executable(tmp_path / "bin/ibv_devinfo", "#!/bin/sh\necho 'hca_id: lo'")
     results = validate(capsys, tmp_path, *arguments, f"env_vars.PATH={tmp_path}/bin:$PATH", status=1)
     assert stage(results, "setup_rdma").message == "Each host has 1 RDMA port, 400 Gb/s."
     assert failed(results.cells[0]) == {"hosts_with_network_errors"} and "rx_drops by 5" in results.nodes[0].reason
@@ -134,12 +135,12 @@ def test_adapters_are_required_and_their_errors_counted(megatron, capsys, tmp_pa
 
 def test_an_interfaces_errors_are_counted_also_when_the_job_fails(megatron, capsys, tmp_path, monkeypatch):
     for name in ("ADAPTERS", "INTERFACES"):
-        monkeypatch.setattr(fabric, name, str(tmp_path / "net"))
+        monkeypatch.setattr(rdma, name, str(tmp_path / "net"))
     counter = tmp_path / "net/eth0/statistics/rx_errors"
     arguments = (*megatron(f"echo 9 > {counter}; exit 1"), "training", "nic_type=none")
     [cell] = validate(capsys, tmp_path, *arguments, status=1).cells
     assert (cell.metrics[-1].name, cell.metrics[-1].status) == ("hosts_with_network_errors", "SKIP")
-    stand_in(counter, "1\n")
+    write_executable(counter, "1\n")
     assert "eth0 rx_errors by 8" in validate(capsys, tmp_path, *arguments, status=1).nodes[0].reason
 
 
@@ -157,14 +158,14 @@ def test_calibration_needs_a_falling_loss_and_leaves_a_file_that_the_next_run_ta
 
 
 def test_a_signal_between_two_stages_is_no_pass(megatron, capsys, tmp_path, monkeypatch):
-    perform = running._perform
+    run_stage = runner._run_stage
 
-    def interrupted(session, stage, work):
+    def interrupted(session, stage, function):
         if stage.name == "smoke":
             raise KeyboardInterrupt
-        perform(session, stage, work)
+        run_stage(session, stage, function)
 
-    monkeypatch.setattr(running, "_perform", interrupted)
+    monkeypatch.setattr(runner, "_run_stage", interrupted)
     assert validate(capsys, tmp_path, *megatron(STEPS), "smoke", "nic_type=none", status=75).verdict == "FAIL"
 
 
@@ -173,7 +174,7 @@ def test_primus_saves_and_must_go_on_from_there(first, status, capsys, tmp_path)
     parsing = (
         f"while [ $# != 0 ]; do case $1 in --train_iters) TOTAL_ITERS=$2;; --load) FIRST={first};; esac; shift; done"
     )
-    stand_in(tmp_path / "primus/runner/primus-cli", f'echo "$@" >> calls\n{parsing}\n{STEPS}')
+    write_executable(tmp_path / "primus/runner/primus-cli", f'echo "$@" >> calls\n{parsing}\n{STEPS}')
     arguments = ("megatron_single", "test_checkpoint", f"paths.primus_root={tmp_path}/primus", *NO_PROBES)
     results = validate(capsys, tmp_path, *arguments, "--config_file", filled(LATER_MEGATRON, tmp_path), status=status)
     saving, loading = (tmp_path / "primus/calls").read_text().splitlines()
@@ -184,10 +185,10 @@ def test_primus_saves_and_must_go_on_from_there(first, status, capsys, tmp_path)
 
 
 def test_maxtext_gets_its_yaml_and_its_peers(ssh_cluster_file, capsys, tmp_path):
-    stand_in(tmp_path / "train.py", "")
+    write_executable(tmp_path / "train.py", "")
     lines = 'for n in $(seq 0 29); do echo "completed step: $n, seconds: 1.0, TFLOP/s/device: 300.0, '
     lines += 'Tokens/s/device: 9500.0, total_weights: 65536, loss: $((40 - n))"; done'
-    stand_in(
+    write_executable(
         tmp_path / "bin/python", f'#!/bin/sh\nenv -0 > {tmp_path}/env$NODE_RANK; cat "$2" > "$1.$NODE_RANK"\n{lines}'
     )
     config = filled("later/mi3xx_jaxmaxtext_llama-3.1-8b_distributed.json", tmp_path)
@@ -209,10 +210,10 @@ def test_aorta_gets_its_overrides_and_its_traces_are_read(capsys, tmp_path):
     repo = tmp_path / "checkout"
     events = [("gemm", 0, 6000), ("ncclDevKernel_AllGather", 4000, 4000)]
     events = [{"ph": "X", "cat": "kernel", "name": name, "ts": at, "dur": took, "pid": 0} for name, at, took in events]
-    stand_in(repo / "trace.json", json.dumps({"traceEvents": events}))
-    stand_in(repo / "config/profile_overlap_2gpu.yaml", "training: {max_steps: 12}")
+    write_executable(repo / "trace.json", json.dumps({"traceEvents": events}))
+    write_executable(repo / "config/profile_overlap_2gpu.yaml", "training: {max_steps: 12}")
     copying = 'for n in $(seq $NPROC); do d="${last#*=}/torch_profiler/rank$n"; mkdir -p "$d"; cp trace.json "$d"; done'
-    stand_in(repo / "scripts/launch_rocm.sh", f'echo "$@" > call; for last; do :; done\n{copying}')
+    write_executable(repo / "scripts/launch_rocm.sh", f'echo "$@" > call; for last; do :; done\n{copying}')
     results = validate(capsys, tmp_path, "aorta_single", f"aorta_path={repo}", "--config_file", config, *NO_PROBES)
     words = [f"{repo}/config/profile_overlap_2gpu.yaml", "--override", "training.max_steps=15", "profiling.active=6"]
     assert (repo / "call").read_text().split()[:4] == words
@@ -232,8 +233,8 @@ for step in range(1, 11):
     print(f"step: {step:2}  loss: {loss:8.5f}  grad_norm:  1.2040  memory: 41.20GiB(52.10%)  tps: 11,767  "
           "tflops: 410.20  mfu: 41.50%")
 """
-    stand_in(tmp_path / "titan/torchtitan/train.py", trainer)
-    stand_in(tmp_path / "titan/huggingface_hub.py", "def snapshot_download(name, **_):\n    return name")
+    write_executable(tmp_path / "titan/torchtitan/train.py", trainer)
+    write_executable(tmp_path / "titan/huggingface_hub.py", "def snapshot_download(name, **_):\n    return name")
     overrides = (
         *(f"config.torchtitan_root={tmp_path}/titan", "gpus_per_node=2", "model_params.pipeline_parallel_degree=2"),
         *(f"env_vars.PATH={Path(sys.executable).parent}{os.pathsep}$PATH", f"env_vars.MASTER_PORT={free_port()}"),

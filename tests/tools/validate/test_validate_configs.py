@@ -9,9 +9,9 @@ import pytest
 
 from helpers import cli, python, refused, sample_path
 from maxtrn.errors import InputError
-from maxtrn.tools.validate.documents import placeholders, read_document
-from maxtrn.tools.validate.plan import Plan, Request
-from maxtrn.tools.validate.running import stages_of
+from maxtrn.tools.validate.config_files import find_blanks, read_config_file
+from maxtrn.tools.validate.plan import SuitePlan, SuiteRequest
+from maxtrn.tools.validate.runner import stages_to_run
 from maxtrn.tools.validate.suites import packaged_configs
 from suites import copied, edit, filled
 
@@ -42,7 +42,7 @@ SAMPLES = {
 
 
 def plan_of(name, folder, **options):
-    return Plan(Request(SAMPLES[name][0], config_file=str(filled(name, folder)), **options))
+    return SuitePlan(SuiteRequest(SAMPLES[name][0], config_file=str(filled(name, folder)), **options))
 
 
 def test_no_sample_is_left_out():
@@ -55,24 +55,24 @@ def test_no_sample_is_left_out():
 def test_each_sample_loads_for_its_framework_and_for_maxtrn(name, tmp_path):
     native, ours = plan_of(name, tmp_path), plan_of(name, tmp_path, engine="maxtrn", shrink=True)
     for plan in (native, ours):
-        assert (plan.cells[0].trial.key, plan.cells[0].steps) == SAMPLES[name][1:]
-    assert native.container.image and not native.cells[0].job and not ours.container
-    assert ours.cells[0].job.config(2 * len(ours.hosts)).model.layers == 2
+        assert (plan.cells[0].key, plan.cells[0].steps) == SAMPLES[name][1:]
+    assert native.container.image and not native.cells[0].workload and not ours.container
+    assert ours.cells[0].workload.config(2 * len(ours.hosts)).model.layers == 2
     # The later MaxText sample names thresholds that are not beside it, and does not enforce them.
-    assert bool(native.limits.specs(SAMPLES[name][1])) == ("mi3xx_jaxmaxtext" not in name)
+    assert bool(native.thresholds.for_cell(SAMPLES[name][1])) == ("mi3xx_jaxmaxtext" not in name)
 
 
 @pytest.mark.parametrize("name", packaged_configs())
 def test_each_packaged_config_is_listed_copied_with_its_thresholds_and_loads(name, capsys, tmp_path):
     assert re.search(rf"^{name} +For validate", cli(capsys, "config", "list")[1], re.MULTILINE)
-    tree = read_document(path := copied(capsys, name, tmp_path))
+    tree = read_config_file(path := copied(capsys, name, tmp_path))
     assert sorted(file.name for file in tmp_path.iterdir()) == ["mine.json", "mine_threshold.json"]
     suite = {"maxtrn": "maxtrn_distributed"}.get(tree["framework"], tree["framework"])
-    blanks = [f"{key}=x" for key in placeholders(tree)]
+    blanks = [f"{key}=x" for key in find_blanks(tree)]
     for engine in (None, "maxtrn"):
-        plan = Plan(Request(suite, config_file=str(path), overrides=blanks, engine=engine))
-        assert plan.limits.path == tmp_path / "mine_threshold.json"
-        assert all(plan.limits.specs(work.trial.key) for work in plan.cells)
+        plan = SuitePlan(SuiteRequest(suite, config_file=str(path), overrides=blanks, engine=engine))
+        assert plan.thresholds.path == tmp_path / "mine_threshold.json"
+        assert all(plan.thresholds.for_cell(cell.key) for cell in plan.cells)
 
 
 def test_a_copy_writes_over_nothing(capsys, tmp_path):
@@ -129,7 +129,7 @@ def test_another_suites_config_is_refused(name, suite, said, capsys, tmp_path):
         ("--steps 4", "not for `validate run`"),
     ],
 )
-def test_a_slip_is_refused_before_anything_starts(words, said, capsys, tmp_path):
+def test_a_mistake_is_refused_before_anything_starts(words, said, capsys, tmp_path):
     assert said in refused(capsys, "validate", "run", "maxtrn_single", *words.split(), "--workspace", tmp_path)
     assert not list(tmp_path.iterdir())
 
@@ -149,40 +149,46 @@ def test_thresholds_must_fit_the_sweep_unless_they_are_only_recorded(capsys, tmp
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_as_windows_saves_it_is_the_same(encoding, tmp_path):
     path = filled(MAXTEXT, tmp_path)
-    clean = read_document(path)
+    clean = read_config_file(path)
     path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
-    assert read_document(path) == clean
+    assert read_config_file(path) == clean
     path.write_text('{"steps": 1, "_a": 1, "_a": 2, "steps": 2}')
     with pytest.raises(InputError, match="'steps' twice"):
-        read_document(path)
+        read_config_file(path)
 
 
-def test_an_override_at_the_top_comes_before_the_frameworks_own_block(tmp_path):
+def test_an_override_at_the_top_takes_precedence_over_the_frameworks_own_section(tmp_path):
     overrides = ["loss_curve.max_slope=-1", "env_vars.NCCL_DEBUG=TRACE", "gpus_per_node=3", "nic_type=none"]
     plan = plan_of(MAXTEXT, tmp_path, overrides=[*overrides, "verify_network_errors=yes", "enforce_thresholds=no"])
-    assert (plan.rules.max_slope, plan.hosts[0].env["NCCL_DEBUG"], plan.framework.devices_per_host) == (-1, "TRACE", 3)
-    assert plan.counts_errors and not plan.needs_rdma and not plan.rules.enforce
+    assert (plan.gate_settings.max_slope, plan.hosts[0].env["NCCL_DEBUG"], plan.framework.devices_per_host) == (
+        -1,
+        "TRACE",
+        3,
+    )
+    assert plan.verify_network_errors and not plan.needs_rdma and not plan.gate_settings.enforce
 
 
-def test_the_hosts_folder_is_a_whole_path(tmp_path, monkeypatch):
+def test_the_hosts_folder_is_an_absolute_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for given, whole in (("logs", tmp_path / "logs"), ("~/logs", os.path.expanduser(f"~{getpass.getuser()}/logs"))):
-        assert Plan(Request("maxtrn_single", overrides=[f"paths.log_dir={given}"])).log_dir == str(whole)
+        assert SuitePlan(SuiteRequest("maxtrn_single", overrides=[f"paths.log_dir={given}"])).log_dir == str(whole)
 
 
 def test_a_calibration_leaves_another_configs_thresholds_alone(capsys, tmp_path):
     config = edit(copied(capsys, "maxtrn_single", tmp_path), lambda tree: tree.pop("threshold_json"))
     other = str(config.rename(tmp_path / "other.json"))
-    plans = (Plan(Request("maxtrn_single", config_file=other, calibrate=calibrate)) for calibrate in (False, True))
-    assert [plan.limits.path.name for plan in plans] == ["mine_threshold.json", "other_threshold.json"]
+    plans = (
+        SuitePlan(SuiteRequest("maxtrn_single", config_file=other, calibrate=calibrate)) for calibrate in (False, True)
+    )
+    assert [plan.thresholds.path.name for plan in plans] == ["mine_threshold.json", "other_threshold.json"]
 
 
 def test_names_in_braces_are_filled_in_and_patterns_are_not(tmp_path):
     path = edit(filled(MAXTEXT, tmp_path), lambda tree: tree["training"]["error_patterns"].update(mine="x{2}"))
-    plan = Plan(Request("jaxmaxtext_distributed", config_file=str(path)))
+    plan = SuitePlan(SuiteRequest("jaxmaxtext_distributed", config_file=str(path)))
     home = f"{tmp_path}/{getpass.getuser()}"
-    assert plan.cells[0].trial.params["tokenizer_path"] == f"{home}/cache/maxtext/Meta-Llama-3.1-8B"
-    assert plan.container.mounts[0] == f"{home}:{home}" and plan.rules.error_patterns["mine"].search("axxb")
+    assert plan.cells[0].config.params["tokenizer_path"] == f"{home}/cache/maxtext/Meta-Llama-3.1-8B"
+    assert plan.container.mounts[0] == f"{home}:{home}" and plan.gate_settings.error_patterns["mine"].search("axxb")
     assert plan.container.env["NCCL_SOCKET_IFNAME"] == "lo" and "NNODES" not in plan.container.env
 
 
@@ -196,11 +202,11 @@ def test_names_in_braces_are_filled_in_and_patterns_are_not(tmp_path):
     ],
 )
 def test_maxtrn_gets_the_same_model_batch_precision_and_parallelism(name, devices, expected, tmp_path):
-    job = plan_of(name, tmp_path, engine="maxtrn").cells[0].job
-    config = job.config(devices)
+    workload = plan_of(name, tmp_path, engine="maxtrn").cells[0].workload
+    config = workload.config(devices)
     model, data, train, mesh = config.model, config.data, config.train, config.mesh
     sizes = (model.layers, model.width), data.seq_len, (data.batch_size, data.micro_batch_size)
-    assert (*sizes, train.precision, train.remat, (mesh.fsdp, mesh.tensor)) == expected and not job.changes
+    assert (*sizes, train.precision, train.remat, (mesh.fsdp, mesh.tensor)) == expected and not workload.changes
 
 
 def test_what_maxtrn_lacks_is_said_and_never_replaced(capsys, tmp_path):
@@ -217,21 +223,25 @@ def test_what_maxtrn_lacks_is_said_and_never_replaced(capsys, tmp_path):
 def test_a_recipe_gives_the_workload(tmp_path):
     tree = {"recipe": "llama3_8b", "settings": {"optimizer": {"lr": "1e-5"}}, "enforce_thresholds": "False"}
     (path := tmp_path / "mine.json").write_text(json.dumps(tree))
-    job = Plan(Request("maxtrn_single", config_file=str(path))).cells[0].job
-    config = job.config()
-    assert (config.model.width, config.mesh.tensor, config.data.batch_size, job.steps) == (4096, 4, 512, 30)
+    workload = SuitePlan(SuiteRequest("maxtrn_single", config_file=str(path))).cells[0].workload
+    config = workload.config()
+    assert (config.model.width, config.mesh.tensor, config.data.batch_size, workload.steps) == (4096, 4, 512, 30)
     assert config.optimizer.lr == 1e-5
     assert config.data.tokenizer == "bytes"  # Its own is gated, and generated text needs none.
 
 
 def test_stages_are_listed_and_chosen_by_either_name(capsys):
     listed = [line.split()[0] for line in cli(capsys, "validate", "list", "maxtrn_distributed")[1].splitlines()]
-    assert listed == stages_of(Plan(Request("maxtrn_distributed")))
+    assert listed == stages_to_run(SuitePlan(SuiteRequest("maxtrn_distributed")))
     assert "torchtitan_distributed" in cli(capsys, "validate", "list")[1]
-    assert stages_of(Plan(Request("maxtrn_single", ["matmul"]))) == ["launch_container", "matmul", "teardown"]
-    plan = Plan(Request("maxtrn_single", ["test_metric[precision=bf16]", "test_checkpoint_resume"]))
-    assert stages_of(plan)[2:] == ["training", "checkpoint", "metrics", "teardown"]
-    assert [work.trial.key for work in plan.cells] == ["PRECISION=BF16"]
+    assert stages_to_run(SuitePlan(SuiteRequest("maxtrn_single", ["matmul"]))) == [
+        "launch_container",
+        "matmul",
+        "teardown",
+    ]
+    plan = SuitePlan(SuiteRequest("maxtrn_single", ["test_metric[precision=bf16]", "test_checkpoint_resume"]))
+    assert stages_to_run(plan)[2:] == ["training", "checkpoint", "metrics", "teardown"]
+    assert [cell.key for cell in plan.cells] == ["PRECISION=BF16"]
 
 
 def test_a_log_is_gated_from_the_command_line(capsys, tmp_path):

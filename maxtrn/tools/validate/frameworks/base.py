@@ -7,140 +7,171 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from maxtrn.config.dialects.yaml_files import Tree
 from maxtrn.errors import InputError, suggest
-from maxtrn.tools.validate.documents import Block
-from maxtrn.tools.validate.gates.thresholds import dimensions
+from maxtrn.tools.validate.config_section import ConfigSection
+from maxtrn.tools.validate.gate_settings import GateSettings
 
-DEFAULT_CELL = "default"
-ROWS = "rows_per_device"
+DEFAULT_CELL = "default"  # The key of the only cell, in a config that has no sweep.
+ROWS_PER_DEVICE = "rows_per_device"  # A setting that only suites have. It stands in for `data.batch_size`.
 
 
 @dataclass(frozen=True)
-class Trial:
-    """One training run: a cell of the sweep, or what the smoke test or the resume check makes of one."""
+class CellConfig:
+    """The config of one training run: a cell of the sweep, or the variant of it for a smoke test or a resume check."""
 
-    key: str
+    key: str  # Such as "MBS=1,GBS=64,PRECISION=FP8".
     steps: int
-    params: Mapping[str, Any]  # In the framework's own words.
+    params: Mapping[str, Any]  # The framework's own settings, under its own names.
 
-    def changed(self, steps: int, **params: Any) -> "Trial":
+    def updated(self, steps: int, **params: object) -> "CellConfig":
+        """Returns a copy with this length, and with `params` added or replaced."""
         return dataclasses.replace(self, steps=steps, params={**self.params, **params})
 
-    @property
-    def dimensions(self) -> dict[str, str]:
-        return dimensions(self.key)
-
 
 @dataclass(frozen=True)
-class Place:
-    """Where one host's share of a run goes on."""
+class HostContext:
+    """What one host's script must know about the run that it is part of."""
 
     rank: int
-    hosts: int
-    head: str  # The first host's address, as the others reach it.
-    folder: str  # The run's own, on the host.
+    host_count: int
+    head_address: str  # The first host's address, as the others reach it.
+    folder: str  # The run's own folder on the host.
 
 
 @dataclass
 class Translation:
-    """A trial as maxtrn's settings."""
+    """A cell in maxtrn's terms."""
 
-    settings: dict[str, Any]
-    rows_per_device: float | None = None  # In place of `data.batch_size`, where the devices decide that.
-    dropped: list[str] = field(default_factory=list)  # The keys that have no counterpart.
-    refusals: dict[str, str] = field(default_factory=dict)  # Why it cannot run, by the setting that would mend that.
+    settings: Tree  # By dotted key.
+    rows_per_device: float | None = None  # Replaces `data.batch_size`, where the number of devices decides that.
+    dropped: list[str] = field(default_factory=list)  # The framework's keys that maxtrn has no counterpart for.
+    # Why maxtrn cannot run the cell. Each reason is under the setting whose override would remove it.
+    refusals: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class ResumePlan:
-    """Train `first_steps`, saving at `save_step`; start again, and go on to the trial's last step."""
+class ResumeCheck:
+    """The settings of the checkpoint stage.
 
-    trial: Trial
+    It trains `first_steps` and saves at `save_step`. Then it starts again, and goes on to the last step of `cell`.
+    """
+
+    cell: CellConfig
     enabled: bool
     save_step: int
     first_steps: int
-    tolerance: float  # Of another framework's loss. maxtrn's must be equal.
+    tolerance: float  # For another framework's loss. maxtrn's must be equal.
     max_save_seconds: float = 0.0
     max_load_seconds: float = 0.0
     keep_files: bool = False
 
 
 class Framework(abc.ABC):
-    """Reads a config as it is made, so that whatever is wrong with it shows before anything starts."""
+    """A suite's config, as one framework understands it.
 
-    name: ClassVar[str]  # As suites begin.
+    The constructor reads the config, so that a mistake in it shows before anything starts. A subclass sets the class
+    attributes and `model`, calls `declare_cells`, and implements `script` and `translate`.
+
+    Args:
+        config: The whole config.
+        distributed: Whether the suite runs on all the hosts, or on the first alone.
+
+    Attributes:
+        name: How the names of its suites begin.
+        title: Its name in messages.
+        identifying_keys: A config that has one of these dotted keys is this framework's.
+        relative_tolerance: Whether the tolerance of the resume check is a share of the loss.
+        model: The model's name, for the report.
+        declared_cells: Every cell of the sweep.
+        cells: The cells that are to run.
+        gate_config: The section that has `loss_curve`, `convergence` and the like.
+        paths: The section that names folders and files.
+        network: The section that describes the hosts and their network.
+        env: The environment variables for every host.
+    """
+
+    name: ClassVar[str]
     title: ClassVar[str]
-    marks: ClassVar[tuple[str, ...]]  # A config that has one of these dotted keys is this framework's.
-    relative_tolerance: ClassVar[bool] = False  # Whether a resume's tolerance is a share of the loss.
+    identifying_keys: ClassVar[tuple[str, ...]]
+    relative_tolerance: ClassVar[bool] = False
 
     model: str
-    declared: list[Trial]
-    trials: list[Trial]  # Those that are to run.
+    declared_cells: list[CellConfig]
+    cells: list[CellConfig]
 
-    def __init__(self, config: Block, distributed: bool) -> None:
-        self.config, self.distributed = config, distributed
-        self.checks = config  # The block that has `loss_curve`, `convergence` and the like.
-        self.paths, self.network = config.block("paths"), config
-        self.devices_per_host = config.whole("gpus_per_node", 8)
-        self.env = config.block("container").texts("env")
-
-    @abc.abstractmethod
-    def script(self, trial: Trial, place: Place) -> str:
-        """Bash that runs the framework on one host, with its log on standard output."""
+    def __init__(self, config: ConfigSection, distributed: bool) -> None:
+        self.config = config
+        self.distributed = distributed
+        self.gate_config = config
+        self.paths = config.section("paths")
+        self.network = config
+        self.devices_per_host = config.integer("gpus_per_node", 8)
+        self.env = config.section("container").text_mapping("env")
 
     @abc.abstractmethod
-    def translate(self, trial: Trial) -> Translation: ...
+    def script(self, cell: CellConfig, host: HostContext) -> str:
+        """Returns the Bash script that runs the framework on one host, with its log on standard output."""
 
-    def smoke(self) -> Trial | None:
-        """A few small steps of the first cell."""
+    @abc.abstractmethod
+    def translate(self, cell: CellConfig) -> Translation:
+        """Returns the settings with which maxtrn does the same work."""
+
+    def smoke_cell(self) -> CellConfig | None:
+        """Returns a few small steps of the first cell, or None if the framework has no smoke test."""
         return None
 
     def tokenizer_script(self) -> str | None:
-        """Bash that fetches what the framework cannot fetch for itself, if there is any such thing."""
+        """Returns the Bash script that downloads the tokenizer, if the framework cannot do that itself."""
         return None
 
-    def resume_plan(self) -> ResumePlan:
-        block = self.checks.block("checkpoint_resume")
-        chosen = block.text("sweep", "") or self.trials[0].key
-        [trial] = self.select(block.name("sweep"), {trial.key: trial for trial in self.declared}, [chosen])
-        before, period = block.whole("steps_before_ckpt", 6), block.whole("checkpoint_period", 5)
-        if period > before:
-            raise block.refuse("checkpoint_period", f"at most steps_before_ckpt, which is {before}")
-        return ResumePlan(
-            trial.changed(before + block.whole("steps_after_resume", 6), **block.mapping("smoke_model_overrides")),
-            block.flag("enabled", False),
-            before // period * period,
-            before,
-            block.number("loss_tolerance", 0.1),
-            block.number("max_save_seconds", 0.0),
-            block.number("max_load_seconds", 0.0),
-            not block.flag("delete_ckpt_dir", True),
+    def resume_check(self) -> ResumeCheck:
+        """Reads the config's `checkpoint_resume`."""
+        section = self.gate_config.section("checkpoint_resume")
+        key = section.text("sweep", "") or self.cells[0].key
+        [cell] = self._select(section.dotted("sweep"), {cell.key: cell for cell in self.declared_cells}, [key])
+        first_steps = section.integer("steps_before_ckpt", 6)
+        period = section.integer("checkpoint_period", 5)
+        if period > first_steps:
+            raise section.invalid("checkpoint_period", f"at most steps_before_ckpt, which is {first_steps}")
+        total_steps = first_steps + section.integer("steps_after_resume", 6)
+        return ResumeCheck(
+            cell=cell.updated(total_steps, **section.mapping("smoke_model_overrides")),
+            enabled=section.boolean("enabled", False),
+            save_step=first_steps // period * period,
+            first_steps=first_steps,
+            tolerance=section.number("loss_tolerance", 0.1),
+            max_save_seconds=section.number("max_save_seconds", 0.0),
+            max_load_seconds=section.number("max_load_seconds", 0.0),
+            keep_files=not section.boolean("delete_ckpt_dir", True),
         )
 
-    def resume_trials(self, plan: ResumePlan, folder: str) -> tuple[Trial, Trial] | None:
-        """The run that saves to `folder` and the one that resumes, if the framework's command can."""
+    def resume_cells(self, check: ResumeCheck, folder: str) -> tuple[CellConfig, CellConfig] | None:
+        """Returns the run that saves to `folder` and the run that resumes, or None if the command cannot save."""
         return None
 
-    def speaker(self, trial: Trial, hosts: int) -> int:
-        """The host whose log has the steps."""
+    def logging_host(self, cell: CellConfig, host_count: int) -> int:
+        """Returns the rank of the host whose log has the step lines."""
         return 0
 
-    def sizes(self, trial: Trial) -> dict[str, int]:
-        """Those of `Rules` that its log does not give."""
-        return {}
+    def with_sizes(self, settings: GateSettings, cell: CellConfig) -> GateSettings:
+        """Adds to `settings` the sizes of the cell that the framework's log does not give."""
+        return settings
 
-    def params(self, trial: Trial) -> Block:
-        return Block(trial.params, f"{self.config.source}, cell {trial.key}")
+    def params(self, cell: CellConfig) -> ConfigSection:
+        """Returns a new reader of the cell's settings, whose errors name the cell."""
+        return ConfigSection(cell.params, f"{self.config.source}, cell {cell.key}")
 
-    def choose(self, by_name: Mapping[str, Trial], block: Block, key: str) -> None:
-        """Declare the sweep's cells, and select those that `key` lists, or else all."""
-        self.declared = list(by_name.values())
-        keys = [trial.key for trial in self.declared]
-        if twice := next((key for key in keys if keys.count(key) > 1), None):
-            raise InputError(f"{block.source} has two cells with the key {twice}. Change or remove one.")
-        self.trials = self.select(block.name(key), by_name, block.names(key) or by_name)
+    def declare_cells(self, by_name: Mapping[str, CellConfig], section: ConfigSection, runs_key: str) -> None:
+        """Sets the sweep's cells. Those that `runs_key` of `section` names are to run, or all if it names none."""
+        self.declared_cells = list(by_name.values())
+        keys = [cell.key for cell in self.declared_cells]
+        for key in keys:
+            if keys.count(key) > 1:
+                raise InputError(f"{section.source} has two cells with the key {key}. Change or remove one.")
+        self.cells = self._select(section.dotted(runs_key), by_name, section.text_list(runs_key) or by_name)
 
-    def select(self, setting: str, by_name: Mapping[str, Trial], names: Iterable[str]) -> list[Trial]:
+    def _select(self, setting: str, by_name: Mapping[str, CellConfig], names: Iterable[str]) -> list[CellConfig]:
         for name in names:
             if name not in by_name:
                 raise InputError(
@@ -149,25 +180,12 @@ class Framework(abc.ABC):
         return [by_name[name] for name in dict.fromkeys(names)]
 
     def prologue(self, **variables: object) -> list[str]:
-        """A script's first lines. The token is read on the host, and so is in no command and no log."""
+        """Returns the first lines of a script, which export `variables` and the Hugging Face token.
+
+        The token is read on the host, so it appears in no command and no log.
+        """
         lines = ["set -e"]
-        if token := shlex.quote(path) if (path := self.paths.text("hf_token_file", "")) else "":
-            lines.append(f"if [ -r {token} ]; then export HF_TOKEN=\"$(tr -d '[:space:]' < {token})\"; fi")
+        if token_file := self.paths.text("hf_token_file", ""):
+            path = shlex.quote(token_file)
+            lines.append(f"if [ -r {path} ]; then export HF_TOKEN=\"$(tr -d '[:space:]' < {path})\"; fi")
         return lines + [f"export {name}={shlex.quote(str(value))}" for name, value in variables.items()]
-
-
-def writing(path: str, text: str) -> str:
-    """Bash that writes a file. Hosts that share the folder never see one half written."""
-    target, scratch = shlex.quote(path), f'{shlex.quote(path)}."$HOSTNAME.$$"'
-    return f'mkdir -p "$(dirname {target})"\nprintf %s {shlex.quote(text)} > {scratch}\nmv {scratch} {target}'
-
-
-def prepending(variable: str, *folders: str) -> str:
-    return f'export {variable}={shlex.quote(":".join(folders))}"${{{variable}:+:${variable}}}"'
-
-
-def downloading(repository: str, folder: str, *patterns: str) -> str:
-    """Bash that fetches some files of a Hub repository. The library's own command has changed its name."""
-    code = "import sys, huggingface_hub as hub; _, name, to, *files = sys.argv; "
-    code += "print(hub.snapshot_download(name, local_dir=to, allow_patterns=files))"
-    return shlex.join(["python", "-c", code, repository, folder, *patterns])

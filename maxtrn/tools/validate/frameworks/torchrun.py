@@ -1,81 +1,119 @@
-"""What the configs of Megatron and TorchTitan share: their sweep, their network keys and their resume check."""
+"""What the configs of Megatron and TorchTitan share: their sweep, their network keys and their resume check.
 
-from typing import Any, ClassVar
+CVS's configs come in two layouts. The old one has `model_params`, and keeps paths and network keys under `config`. The
+new one has `train_params` and `paths`, and keeps the network keys at the top.
+"""
 
-from maxtrn.tools.validate.documents import Block
-from maxtrn.tools.validate.frameworks.base import DEFAULT_CELL, Framework, Place, ResumePlan, Trial
-from maxtrn.tools.validate.gates.thresholds import dimensions
+import dataclasses
+from typing import ClassVar
 
-_NETWORK = {
-    **{"nccl_ib_hca_list": "NCCL_IB_HCA_LIST", "nccl_ib_hca": "NCCL_IB_HCA", "nccl_debug": "NCCL_DEBUG"},
-    **{"nccl_socket_ifname": "NCCL_SOCKET_IFNAME", "gloo_socket_ifname": "GLOO_SOCKET_IFNAME"},
-    **{"nccl_ib_gid_index": "NCCL_IB_GID_INDEX"},
+from maxtrn.config.dialects.yaml_files import Tree
+from maxtrn.tools.validate.config_section import ConfigSection
+from maxtrn.tools.validate.frameworks.base import DEFAULT_CELL, CellConfig, Framework, HostContext, ResumeCheck
+from maxtrn.tools.validate.gate_settings import GateSettings
+from maxtrn.tools.validate.gates.thresholds import cell_dimensions
+
+_NETWORK_VARIABLES = {
+    "nccl_ib_hca_list": "NCCL_IB_HCA_LIST",
+    "nccl_ib_hca": "NCCL_IB_HCA",
+    "nccl_debug": "NCCL_DEBUG",
+    "nccl_socket_ifname": "NCCL_SOCKET_IFNAME",
+    "gloo_socket_ifname": "GLOO_SOCKET_IFNAME",
+    "nccl_ib_gid_index": "NCCL_IB_GID_INDEX",
 }
-_OF_KEY = {"MBS": "micro_batch_size", "GBS": "global_batch_size", "PRECISION": "precision"}
-_LOOPBACK = ("", "auto", "localhost", "127.0.0.1")
+# The dimensions of a cell's key, and the parameter that each stands for.
+_KEY_PARAMS = {"MBS": "micro_batch_size", "GBS": "global_batch_size", "PRECISION": "precision"}
 
 
-class Torchrun(Framework):
-    defaults: ClassVar[dict[str, Any]]
+class TorchrunFramework(Framework):
+    """A PyTorch framework, whose ranks find each other through a master address."""
+
+    default_params: ClassVar[Tree]
     relative_tolerance = True
 
-    def __init__(self, config: Block, distributed: bool) -> None:
+    def __init__(self, config: ConfigSection, distributed: bool) -> None:
         super().__init__(config, distributed)
-        self.later = "train_params" in config
-        self.network = config if self.later else config.block("config")
-        self.paths = self.paths if self.later else self.network
-        variables = self.network.variables(_NETWORK)
+        self.is_new_layout = "train_params" in config
+        if not self.is_new_layout:
+            self.network = config.section("config")
+            self.paths = self.network
+        variables = self.network.as_variables(_NETWORK_VARIABLES)
         if "NCCL_IB_HCA_LIST" in variables:
             variables.setdefault("NCCL_IB_HCA", variables["NCCL_IB_HCA_LIST"])
-        self.env |= variables if distributed else {}
-        self._head = self.network.text("master_address", "")
-        base = {**self.defaults, "training_iterations": self.network.whole("training_iterations", 10)}
-        base |= config.mapping("train_params" if self.later else "model_params")
-        sweep = config.block("sweep")
-        cells = {name: sweep.block("combinations").mapping(name) for name in sweep.mapping("combinations")}
-        trials = {name: self._trial(name, base, body) for name, body in (cells or {DEFAULT_CELL: {}}).items()}
-        self.choose(trials, sweep, "runs")
-        self.model = self.params(self.trials[0]).text("model_name")
+        if distributed:
+            self.env |= variables
+        self._master_address = self.network.text("master_address", "")
 
-    def _trial(self, name: str, base: dict[str, Any], body: dict[str, Any]) -> Trial:
-        """In the first layout a combination's id is only a label, and its values make the key."""
-        named = {_OF_KEY[part]: value for part, value in dimensions(name).items() if part in _OF_KEY}
-        values = {key: value for key, value in (base | named | body).items() if key not in ("name", "result_dict")}
-        params = self.params(Trial(name, 0, values))
-        key = ",".join(f"{part}={params.text(full)}" for part, full in _OF_KEY.items())
-        return Trial(name if named or name == DEFAULT_CELL else key, params.whole("training_iterations"), values)
+        shared = {**self.default_params, "training_iterations": self.network.integer("training_iterations", 10)}
+        shared |= config.mapping("train_params" if self.is_new_layout else "model_params")
+        sweep = config.section("sweep")
+        cells = {}
+        for name in sweep.mapping("combinations") or [DEFAULT_CELL]:
+            cells[name] = self._make_cell(name, shared, sweep.section("combinations").mapping(name))
+        self.declare_cells(cells, sweep, "runs")
+        self.model = self.params(self.cells[0]).text("model_name")
 
-    def head(self, place: Place) -> str:
-        """A loopback address, which configs for one host have, would leave each host alone."""
-        given = self._head or self.env.get("MASTER_ADDR", "")
-        return place.head if given.lower() in _LOOPBACK else given
+    def _make_cell(self, name: str, shared: Tree, overrides: Tree) -> CellConfig:
+        """Makes the cell of one combination.
 
-    def sizes(self, trial: Trial) -> dict[str, int]:
-        params = self.params(trial)
-        return {"seq_len": params.whole("sequence_length"), "global_batch": params.whole("global_batch_size")}
+        In the new layout its name is its key, and sets parameters. In the old one the name is only a label, and the
+        parameters make the key.
+        """
+        in_name = {_KEY_PARAMS[part]: value for part, value in cell_dimensions(name).items() if part in _KEY_PARAMS}
+        values = shared | in_name | overrides
+        values.pop("name", None)
+        values.pop("result_dict", None)
+        params = self.params(CellConfig(name, 0, values))
+        derived_key = ",".join(f"{part}={params.text(param)}" for part, param in _KEY_PARAMS.items())
+        key = name if in_name or name == DEFAULT_CELL else derived_key
+        return CellConfig(key, params.integer("training_iterations"), values)
 
-    def smoke(self) -> Trial:
-        block, first = self.config.block("smoke"), self.trials[0]
-        # Unless it is given, the batch is the cell's: no other is sure to suit its parallelism.
-        sizes = {key: block.whole(key) for key in ("micro_batch_size", "global_batch_size") if block.text(key, "")}
-        small = {"micro_batch_size": 1, **sizes, "precision": block.text("precision", "BF16")}
-        return first.changed(block.whole("iters", 10), **small)
+    def master_address(self, host: HostContext) -> str:
+        """Returns the config's master address, or else the first host's.
 
-    def resume_plan(self) -> ResumePlan:
+        Configs for one host have a loopback address. That is replaced too, since it would leave each host alone.
+        """
+        given = self._master_address or self.env.get("MASTER_ADDR", "")
+        return host.head_address if given.lower() in ("", "auto", "localhost", "127.0.0.1") else given
+
+    def with_sizes(self, settings: GateSettings, cell: CellConfig) -> GateSettings:
+        params = self.params(cell)
+        return dataclasses.replace(
+            settings, seq_len=params.integer("sequence_length"), global_batch=params.integer("global_batch_size")
+        )
+
+    def smoke_cell(self) -> CellConfig:
+        smoke = self.config.section("smoke")
+        # The global batch stays the cell's unless it is given, because no other is sure to suit the parallelism.
+        sizes = {"micro_batch_size": 1}
+        for key in ("micro_batch_size", "global_batch_size"):
+            if smoke.text(key, ""):
+                sizes[key] = smoke.integer(key)
+        return self.cells[0].updated(smoke.integer("iters", 10), **sizes, precision=smoke.text("precision", "BF16"))
+
+    def resume_check(self) -> ResumeCheck:
+        """Reads the config's `checkpoint`, or else its `checkpoint_resume`."""
         if "checkpoint" not in self.config:
-            return super().resume_plan()
-        block = self.config.block("checkpoint")
-        period, first = block.whole("save_interval", 20), block.whole("save_iters", 21)
-        if period > first:
-            raise block.refuse("save_interval", f"at most save_iters, which is {first}")
-        trial = self.trials[0].changed(block.whole("resume_iters", first + 4, least=first + 1))
-        enabled = block.flag("enforce", False)
-        return ResumePlan(trial, enabled, first // period * period, first, block.number("loss_rtol", 0.05))
+            return super().resume_check()
+        section = self.config.section("checkpoint")
+        period = section.integer("save_interval", 20)
+        first_steps = section.integer("save_iters", 21)
+        if period > first_steps:
+            raise section.invalid("save_interval", f"at most save_iters, which is {first_steps}")
+        return ResumeCheck(
+            cell=self.cells[0].updated(section.integer("resume_iters", first_steps + 4, minimum=first_steps + 1)),
+            enabled=section.boolean("enforce", False),
+            save_step=first_steps // period * period,
+            first_steps=first_steps,
+            tolerance=section.number("loss_rtol", 0.05),
+        )
 
-    def batch_settings(self, params: Block) -> dict[str, Any]:
-        params.skip("training_iterations")
-        return {
-            "data.seq_len": params.whole("sequence_length"),
-            "data.batch_size": params.whole("global_batch_size"),
-            "data.micro_batch_size": params.whole("micro_batch_size"),
-        }
+
+def batch_settings(params: ConfigSection) -> Tree:
+    """Translates the shape of a cell's batch to maxtrn's settings."""
+    params.mark_read("training_iterations")  # It is carried over as the cell's `steps`.
+    return {
+        "data.seq_len": params.integer("sequence_length"),
+        "data.batch_size": params.integer("global_batch_size"),
+        "data.micro_batch_size": params.integer("micro_batch_size"),
+    }

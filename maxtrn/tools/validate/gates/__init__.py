@@ -1,1 +1,1 @@
-"""Judging a training log or a profiler trace. Nothing here starts a process or imports JAX."""
+"""Judges a training run by its log or its profiler traces. Nothing here starts a process or imports JAX."""

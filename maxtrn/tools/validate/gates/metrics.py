@@ -1,155 +1,189 @@
-"""The metrics that a threshold can name, and their values for a run."""
+"""Defines the metrics that a threshold can name, and computes those of a training run."""
 
 import dataclasses
 from typing import Literal
 
 import numpy as np
 
-from maxtrn.tools.validate.gates.formats import SPEED, TFLOPS, TITLES
-from maxtrn.tools.validate.gates.history import History
-from maxtrn.tools.validate.gates.rules import Rules
+from maxtrn.tools.validate.gate_settings import GateSettings
+from maxtrn.tools.validate.parsing.formats import DEVICE_SPEED, DEVICE_TFLOPS, TRAINER_TITLES
+from maxtrn.tools.validate.parsing.history import History
 
-_RECENT = 10
+_RECENT_STEPS = 10
 
 
 @dataclasses.dataclass(frozen=True)
-class About:
+class MetricInfo:
+    """How a metric is shown and calibrated."""
+
     unit: str
-    tier: str
+    tier: str  # Its column in the report.
     better: Literal["higher", "lower"]
-    needs: str = ""  # What a log must have to give it.
-    steady: bool = True  # It repeats well enough for calibration to set a limit.
-    framework: str = ""  # It is this one's name, and shown for the others only if a threshold asks.
+    needs: str = ""  # What a log must have to give this metric, for the message when it is missing.
+    repeatable: bool = True  # It varies little enough between runs for calibration to set a limit.
+    framework: str = ""  # The name is this framework's. For the others it is shown only if a threshold asks.
 
 
-_DEVICES = "tokens a second, and the number of devices"
-_TIMES = "step times, or speeds with the batch size, the sequence length and the number of devices"
-_FLOPS = "TFLOP/s, which Megatron prints with --log-throughput, and maxtrn's train.log gives"
-_TARGET = "a loss that reaches convergence.target_value"
+_NEEDS_SPEED = "tokens a second, and the number of devices"
+_NEEDS_TIMES = "step times, or speeds with the batch size, the sequence length and the number of devices"
+_NEEDS_FLOPS = "TFLOP/s, which Megatron prints with --log-throughput, and maxtrn's train.log gives"
+_NEEDS_TARGET = "a loss that reaches convergence.target_value"
+_NEEDS_BASELINE = "scaling_baseline.tokens_per_sec_total, and the numbers of nodes and devices"
 _TRAINING = {
-    "tflops_per_sec_per_gpu": About("TFLOP/s/device", "throughput", "higher", _FLOPS),
-    "tokens_per_sec_per_gpu": About("tokens/s/device", "throughput", "higher", _DEVICES),
-    "tokens_per_sec_total": About("tokens/s", "throughput", "higher", _DEVICES),
-    "scaling_efficiency_pct": About(
-        "%", "throughput", "higher", "scaling_baseline.tokens_per_sec_total, and the numbers of nodes and devices"
+    "tflops_per_sec_per_gpu": MetricInfo("TFLOP/s/device", "throughput", "higher", _NEEDS_FLOPS),
+    "tokens_per_sec_per_gpu": MetricInfo("tokens/s/device", "throughput", "higher", _NEEDS_SPEED),
+    "tokens_per_sec_total": MetricInfo("tokens/s", "throughput", "higher", _NEEDS_SPEED),
+    "scaling_efficiency_pct": MetricInfo("%", "throughput", "higher", _NEEDS_BASELINE),
+    "step_time_seconds": MetricInfo("s", "stability", "lower", _NEEDS_TIMES, repeatable=False),
+    "step_time_mean_ms": MetricInfo("ms", "stability", "lower", _NEEDS_TIMES, repeatable=False),
+    "step_time_p50_ms": MetricInfo("ms", "stability", "lower", _NEEDS_TIMES),
+    "step_time_p95_ms": MetricInfo("ms", "stability", "lower", _NEEDS_TIMES, repeatable=False),
+    "final_loss": MetricInfo("", "convergence", "lower", "a loss"),
+    "loss_decreased": MetricInfo("", "convergence", "higher", "a loss"),
+    "eval_loss": MetricInfo("", "convergence", "lower", "a validation"),
+    "steps_to_target": MetricInfo("steps", "convergence", "lower", _NEEDS_TARGET, repeatable=False),
+    "time_to_target_seconds": MetricInfo(
+        "s", "convergence", "lower", f"step times and {_NEEDS_TARGET}", repeatable=False
     ),
-    "step_time_seconds": About("s", "stability", "lower", _TIMES, steady=False),
-    "step_time_mean_ms": About("ms", "stability", "lower", _TIMES, steady=False),
-    "step_time_p50_ms": About("ms", "stability", "lower", _TIMES),
-    "step_time_p95_ms": About("ms", "stability", "lower", _TIMES, steady=False),
-    "final_loss": About("", "convergence", "lower", "a loss"),
-    "loss_decreased": About("", "convergence", "higher", "a loss"),
-    "eval_loss": About("", "convergence", "lower", "a validation"),
-    "steps_to_target": About("steps", "convergence", "lower", _TARGET, steady=False),
-    "time_to_target_seconds": About("s", "convergence", "lower", f"step times and {_TARGET}", steady=False),
-    "throughput_per_gpu": About("TFLOP/s/device", "throughput", "higher", _FLOPS, framework="megatron"),
-    "tokens_per_gpu": About("tokens/s/device", "throughput", "higher", _DEVICES, framework="megatron"),
-    "elapsed_time_per_iteration": About("ms", "throughput", "lower", _TIMES, framework="megatron"),
-    "mem_usage": About("of memory", "stability", "lower", "the share of memory in use", framework="megatron"),
-    "tokens_per_sec": About("tokens/s/device", "throughput", "higher", _DEVICES, False, "torchtitan"),
-    "loss": About("", "convergence", "lower", "a loss", framework="torchtitan"),
-    "mem_usage_gb": About("GiB", "stability", "lower", "the memory in use", framework="torchtitan"),
+    "throughput_per_gpu": MetricInfo("TFLOP/s/device", "throughput", "higher", _NEEDS_FLOPS, framework="megatron"),
+    "tokens_per_gpu": MetricInfo("tokens/s/device", "throughput", "higher", _NEEDS_SPEED, framework="megatron"),
+    "elapsed_time_per_iteration": MetricInfo("ms", "throughput", "lower", _NEEDS_TIMES, framework="megatron"),
+    "mem_usage": MetricInfo("of memory", "stability", "lower", "the share of memory in use", framework="megatron"),
+    "tokens_per_sec": MetricInfo(
+        "tokens/s/device", "throughput", "higher", _NEEDS_SPEED, repeatable=False, framework="torchtitan"
+    ),
+    "loss": MetricInfo("", "convergence", "lower", "a loss", framework="torchtitan"),
+    "mem_usage_gb": MetricInfo("GiB", "stability", "lower", "the memory in use", framework="torchtitan"),
 }
-TRAINING = {f"training.{name}": about for name, about in _TRAINING.items()}
+TRAINING_METRICS = {f"training.{name}": info for name, info in _TRAINING.items()}
 # CVS's thresholds for TorchTitan borrow two of Megatron's names, and their comments work the limits out in these units.
-_TORCHTITAN = {
-    "training.throughput_per_gpu": About("tokens/s/device", "throughput", "higher", _DEVICES, framework="megatron"),
-    "training.tokens_per_gpu": About(
+_TORCHTITAN_METRICS = {
+    "training.throughput_per_gpu": MetricInfo(
+        "tokens/s/device", "throughput", "higher", _NEEDS_SPEED, framework="megatron"
+    ),
+    "training.tokens_per_gpu": MetricInfo(
         "tokens/s/device x global batch", "throughput", "higher", "the global batch size", framework="megatron"
     ),
 }
-AORTA = {
-    "aorta.avg_iteration_ms": About("ms", "throughput", "lower"),
-    "aorta.compute_ratio": About("", "throughput", "higher"),
-    "aorta.overlap_ratio": About("", "throughput", "higher"),
-    "aorta.time_variance_ratio": About("", "stability", "lower"),
-    "aorta.compute_variance_ratio": About("", "stability", "lower", steady=False),
-    "aorta.compute_ms": About("ms", "throughput", "lower", steady=False),
-    "aorta.communication_ms": About("ms", "throughput", "lower", steady=False),
-    "aorta.exposed_communication_ms": About("ms", "throughput", "lower", steady=False),
+AORTA_METRICS = {
+    "aorta.avg_iteration_ms": MetricInfo("ms", "throughput", "lower"),
+    "aorta.compute_ratio": MetricInfo("", "throughput", "higher"),
+    "aorta.overlap_ratio": MetricInfo("", "throughput", "higher"),
+    "aorta.time_variance_ratio": MetricInfo("", "stability", "lower"),
+    "aorta.compute_variance_ratio": MetricInfo("", "stability", "lower", repeatable=False),
+    "aorta.compute_ms": MetricInfo("ms", "throughput", "lower", repeatable=False),
+    "aorta.communication_ms": MetricInfo("ms", "throughput", "lower", repeatable=False),
+    "aorta.exposed_communication_ms": MetricInfo("ms", "throughput", "lower", repeatable=False),
 }
 
 
-def framework_of(history: History, rules: Rules) -> str:
-    """CVS's suites are called `jaxmaxtext_single` and the like."""
-    return next((name for name in TITLES if name in rules.framework), history.format)
+def framework_of(history: History, settings: GateSettings) -> str:
+    """Returns the trainer whose metric names apply: that of a suite such as `jaxmaxtext_single`, or else the log's."""
+    return next((name for name in TRAINER_TITLES if name in settings.framework), history.format)
 
 
-def catalogue(framework: str) -> dict[str, About]:
-    return TRAINING | _TORCHTITAN if framework == "torchtitan" else TRAINING
+def training_metrics(framework: str) -> dict[str, MetricInfo]:
+    """Returns `TRAINING_METRICS`, in the units that this framework's thresholds use."""
+    if framework == "torchtitan":
+        return TRAINING_METRICS | _TORCHTITAN_METRICS
+    return TRAINING_METRICS
+
+
+@np.errstate(all="ignore")
+def compute_metrics(history: History, settings: GateSettings) -> dict[str, float | None]:
+    """Computes each of `TRAINING_METRICS`. One that the log does not give is None, and a NaN in the log stays a NaN."""
+    facts = history.facts
+    losses = history.values("loss")
+    speeds = history.values(DEVICE_SPEED)
+    tflops = history.values(DEVICE_TFLOPS)
+    step_seconds = history.values("step_seconds")
+
+    timed_seconds = step_seconds
+    if history.format == "maxtext":  # It prints no speed while its batch grows. Leave those steps' times out too.
+        timed_seconds = step_seconds[np.isin(history.steps("step_seconds"), history.steps(DEVICE_SPEED))]
+
+    device_speed = _recent_mean(speeds) if DEVICE_SPEED in history.series else facts.get("tokens_per_gpu")
+    total_speed = _recent_mean(history.values("tokens_per_second"))
+    if total_speed is None:
+        total_speed = _scaled(device_speed, facts.get("devices"))
+    ideal_speed = settings.baseline_speed * settings.nodes / settings.baseline_nodes if settings.baseline_nodes else 0
+    target_step = _first_step_at_target(history, settings)
+
+    metrics = {
+        "tflops_per_sec_per_gpu": _recent_mean(tflops),
+        "tokens_per_sec_per_gpu": device_speed,
+        "tokens_per_sec_total": total_speed,
+        "scaling_efficiency_pct": _scaled(total_speed, 100 / ideal_speed) if ideal_speed > 0 else None,
+        "step_time_seconds": _recent_mean(timed_seconds),
+        "step_time_mean_ms": _scaled(_mean(timed_seconds), 1000),
+        "step_time_p50_ms": _scaled(_percentile(timed_seconds, 50), 1000),
+        "step_time_p95_ms": _scaled(_percentile(timed_seconds, 95), 1000),
+        "final_loss": _last(losses),
+        "loss_decreased": float(losses[-1] < losses[0] < np.inf) if losses.size else None,
+        "eval_loss": _last(history.values("val_loss")),
+        "steps_to_target": target_step,
+        "time_to_target_seconds": _seconds_until(history, target_step),
+        # These are Megatron's names. A summary line in the log takes precedence.
+        "throughput_per_gpu": facts.get("throughput_per_gpu", _mean_after_first(tflops)),
+        "tokens_per_gpu": facts.get("tokens_per_gpu", _mean_after_first(speeds)),
+        "elapsed_time_per_iteration": facts.get(
+            "elapsed_time_per_iteration", _scaled(_mean_after_first(step_seconds), 1000)
+        ),
+        "mem_usage": facts.get("mem_usage", _mean_after_first(history.values("memory_share"))),
+        # These are TorchTitan's.
+        "tokens_per_sec": _last(speeds),
+        "loss": _last(losses),
+        "mem_usage_gb": _last(history.values("memory_gib")) or facts.get("mem_usage_gb"),
+    }
+    if framework_of(history, settings) == "torchtitan":
+        metrics["throughput_per_gpu"] = _mean_after_first(speeds)
+        metrics["tokens_per_gpu"] = _scaled(_mean_after_first(speeds), facts.get("global_batch"))
+    return {f"training.{name}": value for name, value in metrics.items()}
 
 
 def _mean(values: np.ndarray) -> float | None:
     return float(values.mean()) if values.size else None
 
 
+def _recent_mean(values: np.ndarray) -> float | None:
+    return _mean(values[-_RECENT_STEPS:])
+
+
+def _mean_after_first(values: np.ndarray) -> float | None:
+    """Leaves out the first value, which includes the warm-up, unless it is the only one."""
+    return _mean(values[1:] if values.size > 1 else values)
+
+
+def _percentile(values: np.ndarray, percent: float) -> float | None:
+    return float(np.percentile(values, percent)) if values.size else None
+
+
 def _last(values: np.ndarray) -> float | None:
     return float(values[-1]) if values.size else None
 
 
-def _times(value: float | None, factor: float | None) -> float | None:
+def _scaled(value: float | None, factor: float | None) -> float | None:
+    """Returns the product, or None if either is unknown. A factor of 0 is unknown."""
     return value * factor if value is not None and factor else None
 
 
-def _to_target(history: History, rules: Rules) -> tuple[float | None, float | None]:
-    by_validation = (
-        history.values("val_loss").size if rules.target_metric == "auto" else rules.target_metric == "eval_loss"
-    )
-    name = "val_loss" if by_validation else "loss"
-    reached = history.steps(name)[history.values(name) <= rules.target_loss]
-    if rules.target_loss <= 0 or not reached.size:
-        return None, None
-    steps, seconds = history.steps("step_seconds"), history.values("step_seconds")
-    if not steps.size:
-        return float(reached[0]), None
+def _first_step_at_target(history: History, settings: GateSettings) -> float | None:
+    if settings.target_metric == "auto":
+        name = "val_loss" if history.values("val_loss").size else "loss"
+    else:
+        name = "val_loss" if settings.target_metric == "eval_loss" else "loss"
+    steps = history.steps(name)[history.values(name) <= settings.target_loss]
+    return float(steps[0]) if settings.target_loss > 0 and steps.size else None
+
+
+def _seconds_until(history: History, last_step: float | None) -> float | None:
+    """Adds up the step times, up to and including `last_step`."""
+    steps = history.steps("step_seconds")
+    if last_step is None or not steps.size:
+        return None
     # A line's time stands for each step since the line before. A log that begins late is charged for one such gap.
-    gaps = np.diff(steps, prepend=history.origin - 1)
+    gaps = np.diff(steps, prepend=history.counts_from - 1)
     gaps[0] = max(1, gaps[:2].min())
-    taken = np.clip(reached[0] - (steps - gaps), 0, gaps)
-    return float(reached[0]), float((seconds * taken)[taken > 0].sum())
-
-
-@np.errstate(all="ignore")
-def measure(history: History, rules: Rules) -> dict[str, float | None]:
-    """Every metric of `TRAINING`. None is one that the log does not give; a NaN in the log stays a NaN."""
-    notes, values = history.notes, history.values
-
-    def after_first(name: str) -> float | None:
-        return _mean(values(name)[1:] if values(name).size > 1 else values(name))
-
-    # MaxText prints no speed while its batch grows, and those steps' times are left out too.
-    rated = history.steps(SPEED) if history.format == "maxtext" else history.steps("step_seconds")
-    seconds = values("step_seconds")[np.isin(history.steps("step_seconds"), rated)]
-    p50, p95 = (np.percentile(seconds, [50, 95]) * 1000).tolist() if seconds.size else (None, None)
-    loss, stated = values("loss"), notes.get("tokens_per_gpu")
-    speed = _mean(values(SPEED)[-_RECENT:]) if SPEED in history.series else stated
-    total = _mean(values("tokens_per_second")[-_RECENT:])
-    total = _times(speed, notes.get("devices")) if total is None else total
-    ideal = rules.baseline_speed * rules.nodes / rules.baseline_nodes if rules.baseline_nodes else 0
-    steps_to_target, time_to_target = _to_target(history, rules)
-    found = {
-        "tflops_per_sec_per_gpu": _mean(values(TFLOPS)[-_RECENT:]),
-        "tokens_per_sec_per_gpu": speed,
-        "tokens_per_sec_total": total,
-        "scaling_efficiency_pct": _times(total, 100 / ideal) if ideal > 0 else None,
-        "step_time_seconds": _mean(seconds[-_RECENT:]),
-        "step_time_mean_ms": _times(_mean(seconds), 1000),
-        "step_time_p50_ms": p50,
-        "step_time_p95_ms": p95,
-        "final_loss": _last(loss),
-        "loss_decreased": float(loss[-1] < loss[0] < np.inf) if loss.size else None,
-        "eval_loss": _last(values("val_loss")),
-        "steps_to_target": steps_to_target,
-        "time_to_target_seconds": time_to_target,
-        "throughput_per_gpu": notes.get("throughput_per_gpu", after_first(TFLOPS)),
-        "tokens_per_gpu": notes.get("tokens_per_gpu", after_first(SPEED)),
-        "elapsed_time_per_iteration": notes.get("elapsed_time_per_iteration", _times(after_first("step_seconds"), 1e3)),
-        "mem_usage": notes.get("mem_usage", after_first("memory_share")),
-        "tokens_per_sec": _last(values(SPEED)),
-        "loss": _last(loss),
-        "mem_usage_gb": _last(values("memory_gib")) or notes.get("mem_usage_gb"),
-    }
-    if framework_of(history, rules) == "torchtitan":
-        found["throughput_per_gpu"] = after_first(SPEED)
-        found["tokens_per_gpu"] = _times(after_first(SPEED), notes.get("global_batch"))
-    return {f"training.{name}": value for name, value in found.items()}
+    counted_steps = np.clip(last_step - (steps - gaps), 0, gaps)
+    seconds = history.values("step_seconds") * counted_steps
+    return float(seconds[counted_steps > 0].sum())

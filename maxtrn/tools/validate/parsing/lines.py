@@ -1,0 +1,51 @@
+"""Reads a log as clean lines, whatever a terminal, a launcher or a crash has done to it."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from maxtrn.storage.files import open_text
+from maxtrn.tools.report.text import ANSI
+
+_MAX_LINE_CHARACTERS = 2**16
+_RANK_TAG = re.compile(
+    r"\[(rank[ -]?\d+[^\]]{0,80}|(?:default)?\d{1,5}|\d+,\d+|[\w.-]+[:/ ]\d{1,5})\](?:<std...>)?:? ?"  # Launchers'.
+    r"| *(\d{1,5}): "  # srun's.
+    r"|\[[\d :]+\]\[(rank-\d+)/\d+\]"  # Primus's, which follows a time.
+)
+
+
+def read_lines(path: Path) -> Iterator[tuple[str, bool]]:
+    """Yields each line without its colours, and whether it is complete. Only a file's last line can be incomplete.
+
+    The file may be compressed. A very long line comes in pieces, so memory does not grow with it.
+    """
+    line = ""
+    # A network file system leaves runs of NULs after a crash, which must not be taken for a sign of UTF-16 or UTF-32.
+    # So an encoding is named that only a byte-order mark overrules. Without its NULs, unmarked UTF-16 reads as ASCII.
+    with open_text(path, "utf-8-sig", errors="replace") as file:
+        while piece := file.readline(_MAX_LINE_CHARACTERS):
+            line += piece.replace("\0", "")
+            if line.endswith("\n") or len(line) >= _MAX_LINE_CHARACTERS:
+                yield _clean(line), True
+                line = ""
+    if line:
+        yield _clean(line), False
+
+
+def _clean(line: str) -> str:
+    line = line.rstrip()
+    return ANSI.sub("", line) if "\x1b" in line else line
+
+
+def split_rank(line: str) -> tuple[str, str]:
+    """Splits a line into the rank that it is tagged with, if any, and what the rank itself wrote.
+
+    It knows the tags of `maxtrn launch`, torchrun, mpirun, srun and Primus.
+    """
+    match = _RANK_TAG.match(line)
+    if not match:
+        return "", line
+    tag = match[match.lastindex or 0]
+    rank = f"rank {tag}" if tag.isdigit() else tag
+    return rank, line[match.end() :]
