@@ -1,10 +1,11 @@
-"""Arguments and output that several verbs share."""
+"""Parses command lines, and holds the arguments and the output helpers that several verbs share."""
 
 import argparse
+import math
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,59 +21,87 @@ from maxtrn.storage.files import make_folder
 if TYPE_CHECKING:
     from maxtrn.inference.model import Model
 
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but tab and newline.
 
-def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
-    """With another tool's YAML for CONFIG, the flags that `parser` lacks are that tool's, and join the overrides."""
-    if parser.get_default("command") is not None:  # What follows `--` is another verb's.
-        split = argv.index("--") if "--" in argv else len(argv)
-        arguments, odd = parser.parse_known_args(argv[:split])
-        if odd:
-            raise InputError(
-                f"{odd[0]} is no flag of `{parser.prog} {argv[0]}`. See its --help, and put -- before the verb."
-            )
-        arguments.given, arguments.command = argv[:split], argv[split + 1 :]
-        return arguments
-    argv = _config_first(argv)
-    config = argv[argv[:1] == ["show"] :]
-    options = {name: action for action in parser._actions for name in action.option_strings}
-    while config and (action := options.get(config[0].partition("=")[0])):
-        config = config[1 if action.nargs == 0 or "=" in config[0] else 2 :]
-    if not (config and is_foreign(config[0]) and any(action.dest == "config" for action in parser._actions)):
+
+def parse_arguments(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    """Parses the arguments that follow a verb. Flags and overrides may come in any order.
+
+    If CONFIG is another trainer's YAML, the flags that `parser` does not know are that trainer's, and join the
+    overrides.
+    """
+    if parser.get_default("command") is not None:
+        return _parse_with_command(parser, argv)
+    start = 1 if argv[:1] == ["show"] else 0  # `config show` has a word before CONFIG.
+    argv = argv[:start] + _with_positional_config(argv[start:])
+
+    flags = {name: action for action in parser._actions for name in action.option_strings}
+    config_index = start
+    while config_index < len(argv) and (length := _flag_length(flags, argv[config_index])):
+        config_index += length
+    takes_config = any(action.dest == "config" for action in parser._actions)
+    if not (takes_config and config_index < len(argv) and is_foreign(argv[config_index])):
         return parser.parse_intermixed_args(shorten(argv))
-    own, rest = argv[: len(argv) - len(config) + 1], config[1:]
-    overrides: list[str] = []
-    while rest:
-        action = options.get(rest[0].partition("=")[0])
-        count = 2 if action and action.nargs != 0 and "=" not in rest[0] else 1
-        (own if action else overrides).extend(rest[:count])
-        rest = rest[count:]
-    arguments = parser.parse_intermixed_args(own)
-    arguments.overrides = gather_flags(overrides)
+
+    ours = argv[: config_index + 1]
+    theirs = []
+    index = config_index + 1
+    while index < len(argv):
+        if length := _flag_length(flags, argv[index]):
+            ours += argv[index : index + length]
+            index += length
+        else:
+            theirs.append(argv[index])
+            index += 1
+    arguments = parser.parse_intermixed_args(ours)
+    arguments.overrides = gather_flags(theirs)
     return arguments
 
 
-def _take(argv: list[str], flag: str) -> tuple[list[str], list[str]]:
-    """The value of `flag`, as a list of one or none, and the other arguments."""
-    for index, argument in enumerate(argv):
-        if argument == flag:
-            return argv[index + 1 : index + 2], argv[:index] + argv[index + 2 :]
-        if argument.startswith(f"{flag}="):
-            return [argument.partition("=")[2]], argv[:index] + argv[index + 1 :]
-    return [], argv
+def _parse_with_command(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    """Parses `FLAGS -- VERB ...`. The result has the words before `--` as `own_argv`, and those after as `command`."""
+    separator = argv.index("--") if "--" in argv else len(argv)
+    arguments, unknown = parser.parse_known_args(argv[:separator])
+    if unknown:
+        raise InputError(
+            f"{unknown[0]} is no flag of `{parser.prog} {argv[0]}`. See its --help, and put -- before the verb."
+        )
+    arguments.own_argv = argv[:separator]
+    arguments.command = argv[separator + 1 :]
+    return arguments
 
 
-def _config_first(argv: list[str]) -> list[str]:
-    """`--config FILE`, or Hydra's `--config-path FOLDER --config-name NAME`, as the positional CONFIG."""
-    named, argv = _take(argv, "--config")
-    stem, argv = _take(argv, "--config-name")
-    if stem:
-        folder, argv = _take(argv, "--config-path")
-        named = [os.path.join(*folder, stem[0] + ".yaml" * (not is_foreign(stem[0])))]
-    first = argv[:1] == ["show"]
-    return argv[:first] + named + argv[first:]
+def _flag_length(flags: Mapping[str, argparse.Action], word: str) -> int:
+    """Returns how many words the flag `word` takes up with its value, or 0 if it is not one of `flags`."""
+    name, equals, _ = word.partition("=")
+    if name not in flags:
+        return 0
+    return 1 if equals or flags[name].nargs == 0 else 2
+
+
+def _extract_flag(argv: list[str], flag: str) -> tuple[str | None, list[str]]:
+    """Returns the value of `flag`, if it has one, and the other arguments."""
+    for index, word in enumerate(argv):
+        if word == flag:
+            value = argv[index + 1] if index + 1 < len(argv) else None
+            return value, argv[:index] + argv[index + 2 :]
+        if word.startswith(f"{flag}="):
+            return word.partition("=")[2], argv[:index] + argv[index + 1 :]
+    return None, argv
+
+
+def _with_positional_config(argv: list[str]) -> list[str]:
+    """Rewrites `--config FILE`, or Hydra's `--config-path FOLDER --config-name NAME`, as a leading CONFIG."""
+    config, argv = _extract_flag(argv, "--config")
+    name, argv = _extract_flag(argv, "--config-name")
+    if name is not None:
+        folder, argv = _extract_flag(argv, "--config-path")
+        config = os.path.join(folder or "", name if is_foreign(name) else f"{name}.yaml")
+    return argv if config is None else [config, *argv]
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
+    """Adds CONFIG and its overrides, which `read_config` reads."""
     parser.add_argument(
         "config",
         metavar="CONFIG",
@@ -86,17 +115,22 @@ def add_overrides(parser: argparse.ArgumentParser, help: str) -> None:
 
 
 def read_config(arguments: argparse.Namespace) -> Config:
+    """Returns the resolved config that CONFIG and its overrides describe."""
     return resolve(load_config(arguments.config, arguments.overrides))
 
 
 def read_nodes(arguments: argparse.Namespace) -> int:
-    """`--nodes`, else as many as another tool's YAML was written for, else 1."""
-    if arguments.nodes or not is_foreign(arguments.config or ""):
-        return arguments.nodes or 1
-    return load_foreign(arguments.config, arguments.overrides)[0].nodes
+    """Returns `--nodes`, or else the number of nodes that another trainer's YAML was written for, or else 1."""
+    if arguments.nodes:
+        return arguments.nodes
+    if not is_foreign(arguments.config or ""):
+        return 1
+    translation, _ = load_foreign(arguments.config, arguments.overrides)
+    return translation.nodes
 
 
 def add_model(parser: argparse.ArgumentParser, name: str = "MODEL", more: tuple[str, ...] = ("auto",)) -> None:
+    """Adds a model, shown as `name`, and the flags that `read_model` reads. `more` are further precisions."""
     parser.add_argument(
         "model", metavar=name, help="a run, a Hugging Face folder, a hub name, or an NxD or Megatron checkpoint"
     )
@@ -116,25 +150,41 @@ def add_model(parser: argparse.ArgumentParser, name: str = "MODEL", more: tuple[
 
 
 def read_model(arguments: argparse.Namespace, data_keys: tuple[str, ...] = ()) -> tuple["Model", dict[str, Any]]:
-    """The model on the mesh that the overrides give, and their values for `data_keys`."""
+    """Loads the model, with the mesh and the kernels that the overrides give.
+
+    Args:
+        arguments: Those of `add_model` and `add_overrides`.
+        data_keys: The keys of the `data` section that the overrides may also set.
+
+    Returns:
+        The model, and the values of those of `data_keys` that were set.
+    """
     config = default_config()
     apply_overrides(config, arguments.overrides)
     given: dict[str, dict[str, Any]] = {"mesh": {}, "kernels": {}, "data": {}}
     for override in arguments.overrides:
         section, name = override.partition("=")[0].split(".")[:2]
-        if section not in ("mesh", "kernels") and (section != "data" or name not in data_keys):
+        is_allowed = section in ("mesh", "kernels") or (section == "data" and name in data_keys)
+        if not is_allowed:
             allowed = ", ".join(["mesh.*", "kernels.*", *(f"data.{key}" for key in data_keys)])
             raise InputError(f"{section}.{name} cannot be set here. This command takes: {allowed}.")
         given[section][name] = config[section][name]
     import_parts(arguments.imports)
-    from maxtrn.inference.model import load
+    from maxtrn.inference.model import load  # It loads JAX, so bad arguments are refused first.
 
-    options = {name: getattr(arguments, name) for name in ("precision", "base", "model_config")}
-    return load(arguments.model, **options, kernels=given["kernels"], **given["mesh"]), given["data"]
+    model = load(
+        arguments.model,
+        precision=arguments.precision,
+        base=arguments.base,
+        model_config=arguments.model_config,
+        kernels=given["kernels"],
+        **given["mesh"],
+    )
+    return model, given["data"]
 
 
 def write_new(output: Path, content: bytes) -> None:
-    """Write the file that `--output` names, which must not exist yet."""
+    """Writes the file that `--output` names, which must not exist yet."""
     make_folder(output.parent, "--output")
     try:
         with output.open("xb") as file:
@@ -143,23 +193,25 @@ def write_new(output: Path, content: bytes) -> None:
         raise InputError(f"Cannot write {output}: {error.strerror}. Choose another --output.") from None
 
 
-def at_least(least: int, kind: type = int) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
+def at_least(minimum: int, kind: type[int] | type[float] = int) -> Callable[[str], float]:
+    """Returns an argparse `type` that accepts a finite `kind` of number, of `minimum` or more."""
+    noun = "whole number" if kind is int else "number"
+
+    def parse(text: str) -> float:
         try:
-            if least <= (value := kind(text)) < float("inf"):
-                return value
+            value = kind(text)
         except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(
-            f"expected a {'whole ' * (kind is int)}number of {least} or more, not {text!r}"
-        )
+            value = math.nan
+        if not minimum <= value < math.inf:
+            raise argparse.ArgumentTypeError(f"expected a {noun} of {minimum} or more, not {text!r}")
+        return value
 
     return parse
 
 
 def printable(text: str, *, keep_controls: bool = False) -> str:
-    """A model's text as standard output can show it, without the characters that steer a terminal."""
+    """Replaces the characters that standard output cannot encode, and those that would control a terminal."""
     if not keep_controls:
-        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+        text = _CONTROL_CHARACTERS.sub("\N{REPLACEMENT CHARACTER}", text)
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "replace").decode(encoding)
