@@ -1,4 +1,4 @@
-"""`maxtrn report`."""
+"""`maxtrn report`: writes the curves and the differences of runs as one HTML page."""
 
 import argparse
 
@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from maxtrn.tools.report.viewer import Report
+    from maxtrn.tools.report.viewer import Report  # Imported here, so that --help does not wait for it.
 
     files = Report(*arguments.runs).save(arguments.html)
     log.info(printable(f"To compare a later report with this one, give it {files.results} as its baseline."))

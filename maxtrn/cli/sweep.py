@@ -1,14 +1,13 @@
-"""`maxtrn sweep`."""
+"""`maxtrn sweep`: trains a grid or a search over config keys, and prints the ledger."""
 
 import argparse
-import dataclasses
 
 from maxtrn.cli.arguments import add_config, at_least, printable
 from maxtrn.cli.job import process_count
 from maxtrn.errors import EXIT_STOPPED, InputError, MaxtrnError
 from maxtrn.logs import log
 from maxtrn.storage.files import to_json
-from maxtrn.tools.sweep.ledger import as_table
+from maxtrn.tools.sweep.ledger_text import format_ledger
 from maxtrn.tools.sweep.sweep import DEFAULT_TRIALS, Request, Sweep
 
 _GUIDE = r"""overrides:
@@ -30,7 +29,8 @@ in the folder as ledger.csv."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.formatter_class, parser.epilog = argparse.RawDescriptionHelpFormatter, _GUIDE
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = _GUIDE
     add_config(parser)
     parser.add_argument(
         "--seeds", metavar="N", type=at_least(1), help="runs of each trial; 3 show the noise. Default: 1"
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=at_least(1),
         help=f"search, for N trials in all. Default: {DEFAULT_TRIALS} with a range, else the whole grid",
     )
-    parser.add_argument("--score", metavar="NAME", help="a figure of summary.json. Default: val_bpb, else val_loss")
+    parser.add_argument("--score", metavar="NAME", help="a number in summary.json. Default: val_bpb, else val_loss")
     for flag, value, help in (
         ("--maximize", True, "higher scores are better; the default for accuracy, F1, margin and speed"),
         ("--minimize", False, "lower scores are better"),
@@ -55,9 +55,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if process_count() > 1:
         raise InputError("A sweep's runs are single processes, and JAX_NUM_PROCESSES asks for more. Start it alone.")
-    sweep = Sweep(Request(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Request)}))
+    request = Request(
+        config=arguments.config,
+        overrides=arguments.overrides,
+        seeds=arguments.seeds,
+        trials=arguments.trials,
+        score=arguments.score,
+        maximize=arguments.maximize,
+        timeout=arguments.timeout,
+        retry=arguments.retry,
+    )
+    sweep = Sweep(request)
     ledger = sweep.run()
-    print(to_json(ledger, indent=2) if arguments.json else printable(as_table(ledger)))
+    print(to_json(ledger, indent=2) if arguments.json else printable(format_ledger(ledger)))
     if sweep.stopped:
         log.info("Stopped. The same command goes on from here.")
         return EXIT_STOPPED

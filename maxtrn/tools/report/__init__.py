@@ -1,1 +1,1 @@
-"""Results as data, and as one page that opens offline. Nothing here imports JAX."""
+"""Holds results as data, and renders them as one HTML page that opens offline. Nothing here imports JAX."""

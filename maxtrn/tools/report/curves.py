@@ -1,112 +1,129 @@
-"""A run's `metrics.jsonl` as curves, read in flat memory."""
+"""Reads a run's `metrics.jsonl` as curves, in bounded memory, and downsamples curves without losing their spikes."""
 
-import contextlib
-import io
-import json
+import collections
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from array import array
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from maxtrn.errors import listing
+from maxtrn.storage.metrics import read_metrics
 from maxtrn.tools.report.results import Curve
-from maxtrn.tools.report.thinning import thinned
 
-MOST_CURVES = 200
-_CHUNK = 2**20  # Characters.
-_HELD_POINTS = 100_000
-# The file has null for a value that is not finite, and for one that is unknown. These are never unknown.
+MAX_CURVES = 200
+# The file has null both for a value that is not finite and for one that is unknown. These metrics are never unknown.
 NEVER_NULL = ("loss", "val_loss", "grad_norm")
-
-Unread = Counter[str | None]  # Values that are text, by their name; and under None, lines that are not rows.
-Columns = dict[str, np.ndarray]  # By name, [2, points]: the steps, and the values with NaN for null.
-
-
-def _chunks(path: Path) -> Iterator[str]:
-    with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="replace") as file:
-        while chunk := file.read(_CHUNK) + file.readline(_CHUNK):
-            yield chunk
+_BUFFERED_POINTS = 100_000
+_MIN_POINTS = 6  # The two ends, and one bucket's lowest value, highest value, NaN and gap.
 
 
-def _row(line: str) -> dict[str, Any] | None:
-    with contextlib.suppress(ValueError, RecursionError):
-        row = json.loads(line, parse_int=float)
-        if type(row) is dict and type(step := row.get("step")) is float and step.is_integer() and abs(step) < 2**53:
-            return row
-    return None
+def downsample(curve: Curve, max_points: int) -> Curve:
+    """Returns at most `max_points` of a curve's own points, in order of step.
+
+    The steps are cut into equal buckets. Each bucket keeps its lowest value, its highest value, its first value that is
+    not finite, and its first gap. So a spike survives, where sampling or averaging would lose it.
+    """
+    order = np.argsort(np.asarray(curve.steps), kind="stable")
+    steps = np.asarray(curve.steps, np.int64)[order]
+    values = np.asarray(curve.values, np.float64)[order]
+    # NumPy has turned each None into NaN, so the original is asked which of the NaNs are gaps.
+    is_gap = np.isnan(values)
+    is_gap[is_gap] = [curve.values[index] is None for index in order[is_gap]]
+
+    max_points = max(max_points, _MIN_POINTS)
+    is_too_long = len(steps) > max_points
+    kept = _indexes_to_keep(steps, values, is_gap, max_points) if is_too_long else np.arange(len(steps))
+    kept_values = [None if gap else value for value, gap in zip(values[kept].tolist(), is_gap[kept], strict=True)]
+    original_count = curve.points or (len(steps) if is_too_long else 0)
+    return Curve(steps[kept].tolist(), kept_values, original_count)
 
 
-def _parsed(chunk: str) -> tuple[Columns, Unread]:
-    """The numbers of any rows, and what was passed over."""
-    *lines, unended = chunk.split("\n")
-    rows = [_row(line) for line in lines if line.strip()]
-    unread: Unread = Counter({None: rows.count(None)})
-    points: dict[str, list[tuple[float, float | None]]] = {}
-    # A last line that is cut short is being written, or was when the run died.
-    for row in filter(None, [*rows, _row(unended)]):
+def _indexes_to_keep(steps: np.ndarray, values: np.ndarray, is_gap: np.ndarray, max_points: int) -> np.ndarray:
+    """Returns the sorted indexes that `downsample` keeps. The arrays are all [points], in order of step."""
+    is_finite = np.isfinite(values)
+    # Each mask marks one kind of point, and every bucket keeps its first of each kind.
+    masks = [mask for mask in (is_gap, ~is_finite & ~is_gap) if mask.any()]
+    bucket_count = (max_points - 2) // (2 + len(masks))
+    fractions = (steps - steps[0]) / (steps[-1] - steps[0] + 1)
+    buckets = np.minimum(fractions * bucket_count, bucket_count - 1).astype(int)
+    _, starts, sizes = np.unique(buckets, return_index=True, return_counts=True)
+    finite_values = np.where(is_finite, values, np.nan)
+    for extreme in (np.fmin, np.fmax):
+        masks.append(finite_values == np.repeat(extreme.reduceat(finite_values, starts), sizes))
+
+    kept = [np.array([0, len(steps) - 1])]
+    for mask in masks:
+        _, first_in_bucket = np.unique(buckets[mask], return_index=True)
+        kept.append(np.flatnonzero(mask)[first_in_bucket])
+    return np.unique(np.concatenate(kept))
+
+
+class _CurveBuilder:
+    """Collects the points of one metric, and downsamples them whenever too many have piled up."""
+
+    def __init__(self, max_points: int) -> None:
+        self._max_points = max_points
+        self._steps = array("q")
+        self._values = array("d")  # With NaN for null.
+        self._count = 0
+
+    def add(self, step: int, value: float | None) -> None:
+        self._steps.append(step)
+        try:
+            self._values.append(math.nan if value is None else value)
+        except OverflowError:  # A whole number of over 300 digits.
+            self._values.append(math.inf if value and value > 0 else -math.inf)
+        self._count += 1
+        if len(self._steps) > _BUFFERED_POINTS:
+            kept = downsample(Curve(self._steps, self._values), 2 * self._max_points)
+            self._steps = array("q", kept.steps)
+            self._values = array("d", [math.nan if value is None else value for value in kept.values])
+
+    def curve(self, *, null_is_nan: bool) -> Curve:
+        """Returns the curve. A null is a gap in it, unless `null_is_nan`."""
+        original_count = self._count if self._count > self._max_points else 0
+        curve = downsample(Curve(self._steps, self._values, original_count), self._max_points)
+        if not null_is_nan:
+            curve.values = [None if value is None or math.isnan(value) else value for value in curve.values]
+        return curve
+
+
+def read_curves(path: Path, max_points: int) -> tuple[dict[str, Curve], list[str]]:
+    """Reads each numeric metric of a `metrics.jsonl` as a curve of at most `max_points` points.
+
+    Returns:
+        The curves by name, and a notice for each kind of thing that was left out.
+    """
+    builders: dict[str, _CurveBuilder] = {}
+    text_counts = collections.Counter[str]()  # How many values of each metric were text.
+    damaged_lines = 0
+    has_too_many = False
+
+    def count_damaged(line_number: int) -> None:
+        nonlocal damaged_lines
+        damaged_lines += 1
+
+    for row in read_metrics(path, count_damaged):
+        step = row.pop("step")
         for name, value in row.items():
-            if name != "step" and (value is None or type(value) is float):
-                points.setdefault(name, []).append((row["step"], value))
-            elif type(value) is str and (name in unread or len(unread) <= MOST_CURVES):
-                unread[name] += 1
-    return {name: np.array(pairs, np.float64).T for name, pairs in points.items()}, unread
+            if value is None or type(value) in (float, int):  # This leaves out booleans.
+                if name not in builders:
+                    if len(builders) == MAX_CURVES:
+                        has_too_many = True
+                        continue
+                    builders[name] = _CurveBuilder(max_points)
+                builders[name].add(step, value)
+            elif isinstance(value, str) and (name in text_counts or len(text_counts) < MAX_CURVES):
+                text_counts[name] += 1
 
-
-def _parsed_quickly(chunk: str, names: Sequence[str]) -> tuple[Columns, Unread]:
-    """`_parsed` in a fraction of the time, wherever every line is a row with no more than `names`."""
-    import pyarrow as pa
-    from pyarrow import json as arrow_json
-
-    lines = chunk.count("\n")
-    if chunk[0] != "{" or chunk.count("}\n{") != lines - 1:
-        return _parsed(chunk)
-    # Arrow makes a null of a name that a row lacks, so the file's own have to be something else.
-    text = chunk.replace('": null', '": NaN').replace('":null', '":NaN').encode()
-    try:
-        schema = pa.schema([("step", pa.int64()), *((name, pa.float64()) for name in names)])
-        options = arrow_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error")
-        table = arrow_json.read_json(pa.BufferReader(text), arrow_json.ReadOptions(use_threads=False), options)
-    except ValueError:
-        return _parsed(chunk)
-    if len(table) != lines or not np.all(np.abs(steps := table["step"].to_numpy()) < 2**53):
-        return _parsed(chunk)
-    found = {name: np.stack([steps, table[name].to_numpy()])[:, table[name].is_valid().to_numpy()] for name in names}
-    return found, Counter()
-
-
-def _curve(parts: Sequence[np.ndarray], most: int, count: int = 0) -> Curve:
-    steps, values = np.concatenate(parts, axis=1)
-    return thinned(Curve(steps, values, count * (count > most)), most)
-
-
-def read_curves(path: Path, most: int) -> tuple[dict[str, Curve], list[str]]:
-    """Each number of the rows as a curve of at most `most` points, and a sentence on whatever was passed over."""
-    held: dict[str, list[np.ndarray]] = {}
-    counts: dict[str, int] = {}
-    passed_over: Unread = Counter()
-    too_many = False
-    for chunk in _chunks(path):
-        columns, unread = _parsed_quickly(chunk, list(held)) if held else _parsed(chunk)
-        passed_over += unread
-        for name, column in columns.items():
-            if name not in held and len(held) == MOST_CURVES:
-                too_many = True
-                continue
-            held.setdefault(name, []).append(column)
-            counts[name] = counts.get(name, 0) + column.shape[1]
-            if sum(part.shape[1] for part in held[name]) > _HELD_POINTS:
-                kept = _curve(held[name], 2 * most)
-                held[name] = [np.array([kept.steps, kept.values])]
-    curves = {name: _curve(parts, most, counts[name]) for name, parts in held.items()}
-    for name in curves.keys() - set(NEVER_NULL):
-        curves[name].values = [None if value is None or math.isnan(value) else value for value in curves[name].values]
-    damaged = passed_over.pop(None, 0)
-    notes = [f"Lines of {path.name} that cannot be read, and are left out: {damaged:,}."] * (damaged > 0)
-    if passed_over:
-        names = listing(map(str, passed_over))
-        notes.append(f"Values of {path.name} that are text, and are left out: {passed_over.total():,}, of {names}.")
-    notes += [f"Only the first {MOST_CURVES} figures of {path.name} are shown."] * too_many
-    return {name: curve for name, curve in curves.items() if any(value is not None for value in curve.values)}, notes
+    notices = []
+    if damaged_lines:
+        notices.append(f"Lines of {path.name} that cannot be read, and are left out: {damaged_lines:,}.")
+    if text_counts:
+        summary = f"{text_counts.total():,}, of {listing(text_counts)}"
+        notices.append(f"Values of {path.name} that are text, and are left out: {summary}.")
+    if has_too_many:
+        notices.append(f"Only the first {MAX_CURVES} figures of {path.name} are shown.")
+    curves = {name: builder.curve(null_is_nan=name in NEVER_NULL) for name, builder in builders.items()}
+    return {name: curve for name, curve in curves.items() if any(value is not None for value in curve.values)}, notices

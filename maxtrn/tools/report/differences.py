@@ -1,32 +1,41 @@
-"""Where the cells' settings differ."""
+"""Finds the settings in which the configs of several runs differ."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
-from maxtrn.tools.report.stored import plain
+from maxtrn.tools.report.stored import to_json_value
 
-UNSET = "(not set)"
-# Every run has its own, so it tells nothing.
-_IDENTITY = "run.dir"
+_UNSET = "(not set)"
 
 
-def spelt(value: Any) -> str:
-    return value if isinstance(value, str) and value else json.dumps(plain(value), ensure_ascii=False)
+def format_setting(value: object) -> str:
+    """Returns a string as it is, and an empty string or any other value as JSON."""
+    if isinstance(value, str) and value:
+        return value
+    return json.dumps(to_json_value(value), ensure_ascii=False)
 
 
-def _leaves(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _flatten(config: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in config.items():
         if isinstance(value, Mapping):
-            yield from _leaves(value, f"{prefix}{key}.")
+            yield from _flatten(value, f"{prefix}{key}.")
         else:
-            yield f"{prefix}{key}", spelt(value)
+            yield f"{prefix}{key}", format_setting(value)
 
 
-def compared(configs: Sequence[Mapping[str, Any]]) -> tuple[dict[str, list[str]], dict[str, str]]:
-    """By dotted key: each config's value where they differ, and the one value where they agree."""
-    flat = [dict(_leaves(config)) for config in configs]
-    keys = dict.fromkeys(key for settings in flat for key in settings)
-    values = {key: [settings.get(key, UNSET) for settings in flat] for key in keys}
-    differing = {key: found for key, found in values.items() if len(set(found)) > 1 and key != _IDENTITY}
-    return differing, {key: found[0] for key, found in values.items() if len(set(found)) == 1}
+def compare_configs(configs: Sequence[Mapping[str, object]]) -> tuple[dict[str, list[str]], dict[str, str]]:
+    """Compares nested or flat configs.
+
+    Returns:
+        Two dictionaries by dotted key: each config's value where they differ, and the one value where they agree.
+    """
+    flat_configs = [dict(_flatten(config)) for config in configs]
+    differing = {}
+    shared = {}
+    for key in dict.fromkeys(key for config in flat_configs for key in config):
+        values = [config.get(key, _UNSET) for config in flat_configs]
+        if len(set(values)) == 1:
+            shared[key] = values[0]
+        elif key != "run.dir":  # Every run has its own, so that is no difference worth showing.
+            differing[key] = values
+    return differing, shared

@@ -1,4 +1,4 @@
-"""A metric beside its limit: in words, and as the lengths of a bar."""
+"""Shows a metric beside its limit, as text and as a bar."""
 
 import math
 from collections.abc import Sequence
@@ -8,32 +8,50 @@ from maxtrn.tools.report.results import Metric
 from maxtrn.tools.report.text import figure
 
 
-def better(metric: Metric) -> str:
-    return metric.better or {"min": "higher", "max": "lower"}.get(metric.kind[:3], "")
+def better_direction(metric: Metric) -> str:
+    """Returns "higher" or "lower", whichever is better for `metric`, or "" if that is not known."""
+    if metric.better:
+        return metric.better
+    if metric.kind.startswith("min"):
+        return "higher"
+    return "lower" if metric.kind.startswith("max") else ""
 
 
 @dataclass(frozen=True)
 class Gauge:
-    """It only describes: the status is the metric's own."""
+    """A metric with its bounds, in the metric's own unit. It only describes: the status is the metric's own.
+
+    Example:
+        >>> gauge = Gauge.of(Metric("speed", 110, kind="min", limit=100))
+        >>> gauge.actual, gauge.expected, gauge.margin
+        ('110', '≥ 100', '+10%')
+    """
 
     metric: Metric
-    low: float | None = None  # The bounds, in the metric's own unit.
+    low: float | None = None
     high: float | None = None
 
     @classmethod
     def of(cls, metric: Metric, others: Sequence[Metric] = ()) -> "Gauge":
-        if (limit := metric.limit) is None:
+        """Works out the bounds of `metric`. A `min_ratio` limit is relative to one of `others`."""
+        limit = metric.limit
+        if limit is None:
             return cls(metric)
         if metric.kind == "within":
-            slack = abs(limit) * (metric.tolerance_pct or 0) / 100
-            return cls(metric, limit - slack, limit + slack)
+            tolerance = abs(limit) * (metric.tolerance_pct or 0) / 100
+            return cls(metric, limit - tolerance, limit + tolerance)
         if metric.kind == "min_ratio":
             reference = next((other.actual for other in others if other.name == metric.reference), None)
-            return cls(metric, limit * reference if reference and reference > 0 else None)
-        return cls(metric, *(limit if metric.kind.startswith(side) else None for side in ("min", "max")))
+            return cls(metric, low=limit * reference if reference and reference > 0 else None)
+        if metric.kind.startswith("min"):
+            return cls(metric, low=limit)
+        if metric.kind.startswith("max"):
+            return cls(metric, high=limit)
+        return cls(metric)
 
     @property
     def bounds(self) -> list[float]:
+        """The bounds that can be drawn."""
         return [bound for bound in (self.low, self.high) if bound is not None and math.isfinite(bound)]
 
     @property
@@ -44,19 +62,24 @@ class Gauge:
 
     @property
     def _digits(self) -> int:
-        """Enough that a near miss does not read as the limit itself."""
-        others = [bound for bound in self.bounds if bound != self.value]
-        return next((n for n in range(4, 17) if all(figure(self.value, n) != figure(it, n) for it in others)), 17)
+        """The fewest significant digits, from 4 up, with which a near miss does not read as the limit itself."""
+        other_bounds = [bound for bound in self.bounds if bound != self.value]
+        for digits in range(4, 17):
+            if all(figure(self.value, digits) != figure(bound, digits) for bound in other_bounds):
+                return digits
+        return 17
 
     @property
     def actual(self) -> str:
-        """Empty for a check that has only a yes or a no."""
+        """The measurement as text. It is empty for a check that has only a yes or a no."""
         metric = self.metric
-        is_wordless = metric.actual is None and not metric.kind and metric.status in ("PASS", "FAIL")
-        return "" if is_wordless else figure(metric.actual, self._digits)
+        if metric.actual is None and not metric.kind and metric.status in ("PASS", "FAIL"):
+            return ""
+        return figure(metric.actual, self._digits)
 
     @property
     def expected(self) -> str:
+        """The limit as text, such as "≥ 100". It is empty if there is none."""
         metric = self.metric
         if metric.limit is None or metric.kind in ("", "info"):
             return ""
@@ -65,21 +88,31 @@ class Gauge:
             return f"{limit} ± {figure(metric.tolerance_pct)}%" if metric.tolerance_pct else f"exactly {limit}"
         if metric.kind == "min_ratio":
             return f"≥ {limit} \N{MULTIPLICATION SIGN} {metric.reference}"
-        return f"{({'min': '≥', 'max': '≤'}).get(metric.kind[:3], metric.kind)} {limit}"
+        relation = {"min": "≥", "max": "≤"}.get(metric.kind[:3], metric.kind)
+        return f"{relation} {limit}"
 
     @property
     def margin(self) -> str:
-        """How far inside the nearer bound it is, as a share of that bound. Empty where that says nothing."""
-        if self.value is None or not self.bounds or not all(self.bounds) or self.value in self.bounds:
+        """How far the value is inside the nearer bound, as a percentage of that bound. Empty if that is undefined."""
+        if self.value is None or not self.bounds or 0 in self.bounds or self.value in self.bounds:
             return ""
-        sides = ((self.low, 1), (self.high, -1))
-        share = min(sign * (self.value - bound) / abs(bound) for bound, sign in sides if bound is not None)
-        return f"{'+' * (share > 0)}{figure(100 * share, 2)}%"
+        margins = []
+        if self.low is not None:
+            margins.append((self.value - self.low) / abs(self.low))
+        if self.high is not None:
+            margins.append((self.high - self.value) / abs(self.high))
+        margin = min(margins)
+        sign = "+" if margin > 0 else ""
+        return f"{sign}{figure(100 * margin, 2)}%"
+
+    def with_limit(self, measurement: str) -> str:
+        """Returns the text `measurement`, followed by the limit if there is one."""
+        return f"{measurement}, expected {self.expected}" if self.expected else measurement
 
 
 @dataclass(frozen=True)
 class Bar:
-    """Places from 0 to 100."""
+    """A horizontal bar with tick marks. All three are percentages of the width available."""
 
     start: float
     length: float
@@ -87,15 +120,19 @@ class Bar:
 
 
 def bars(gauges: Sequence[Gauge]) -> list[Bar]:
-    """On one scale, which includes zero and every limit."""
-    numbers = [0.0, *(number for gauge in gauges for number in (gauge.value or 0.0, *gauge.bounds))]
-    least, span = min(numbers), max(numbers) - min(numbers)
+    """Returns a bar from zero to each gauge's value, all on one scale that includes zero and every bound."""
+    numbers = [0.0]
+    for gauge in gauges:
+        numbers += [gauge.value or 0.0, *gauge.bounds]
+    lowest = min(numbers)
+    span = max(numbers) - lowest
 
-    def place(number: float) -> float:
-        return round((number - least) / span * 96, 2) if 0 < span < math.inf else 0.0
+    def position(number: float) -> float:
+        # It ends at 96, so that a mark at the far end is not clipped.
+        return round((number - lowest) / span * 96, 2) if 0 < span < math.inf else 0.0
 
-    ends = [sorted((place(0.0), place(gauge.value or 0.0))) for gauge in gauges]
-    return [
-        Bar(start, round(end - start, 2), [*map(place, gauge.bounds)])
-        for gauge, (start, end) in zip(gauges, ends, strict=True)
-    ]
+    result = []
+    for gauge in gauges:
+        start, end = sorted((position(0.0), position(gauge.value or 0.0)))
+        result.append(Bar(start, round(end - start, 2), [position(bound) for bound in gauge.bounds]))
+    return result

@@ -1,4 +1,4 @@
-"""The page: one file, which asks for nothing else and may run only its own script."""
+"""Renders results as one HTML file, which makes no request and may run only its own script."""
 
 import base64
 import collections
@@ -6,52 +6,66 @@ import datetime
 import functools
 import hashlib
 from importlib import resources
-from typing import Any
 
 import jinja2
 from markupsafe import Markup, escape
 
 from maxtrn.errors import counted
-from maxtrn.tools.report import panels
-from maxtrn.tools.report.gauges import Gauge, bars, better
+from maxtrn.tools.report import panels, stored
+from maxtrn.tools.report.fitting import fit_to_page
+from maxtrn.tools.report.gauges import Gauge, bars, better_direction
 from maxtrn.tools.report.results import Results, overall
-from maxtrn.tools.report.stored import FORMAT, MOST_BYTES, VERSION, plain
 from maxtrn.tools.report.text import duration, visible
-from maxtrn.tools.report.thinning import fitted
 from maxtrn.version import __version__
 
 GENERATOR = "maxtrn report"
 PAGE_BYTES = 10_000_000
-# They become one module, in this order.
+# The scripts are joined into one module in this order, so each may use the names that the earlier ones define.
 _SCRIPTS = ("text.js", "axes.js", "chart.js", "csv.js", "viewer.js", "baseline.js", "tables.js", "page.js")
 _STYLES = ("base.css", "deck.css", "viewer.css")
-_LONGEST_TEXT = 3000
+_MAX_TEXT_CHARACTERS = 3000
 
 
-def _clipped(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[: length // 2]} … {text[-length // 2 :]}"
+def render(results: Results) -> tuple[str, Results]:
+    """Returns the page, and `results` as the page holds them.
+
+    Curves and logs are cut down until the page is under `PAGE_BYTES`. Tables are never cut.
+    """
+    for scale in (1.0, 0.5, 0.2, 0.05):
+        fitted = fit_to_page(results, scale)
+        html = _render_as_is(fitted)
+        if len(html.encode()) < PAGE_BYTES:
+            break
+    return html, fitted
 
 
-def _shown(value: Any) -> Any:
-    """Everything that a template prints passes through here, and is escaped afterwards."""
-    if isinstance(value, str) and not isinstance(value, Markup):
-        return _clipped(visible(value), _LONGEST_TEXT)
-    return value
+def _render_as_is(results: Results) -> str:
+    cells = panels.cell_views(results)
+    counts = collections.Counter(check.status for check in results.checks())
+    return _template().render(results=results, card=results.card, cells=cells, counts=counts, data=_script_data(cells))
 
 
-def _bundle(names: tuple[str, ...]) -> tuple[Markup, str]:
-    """The files' text, and the hash by which the Content-Security-Policy allows just that."""
-    text = "\n".join(
-        resources.files("maxtrn.tools.report").joinpath(f"static/{name}").read_text("utf-8") for name in names
-    )
-    return Markup(text), f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+def _script_data(views: list[panels.CellView]) -> object:
+    """Returns what the script needs for the curves, the baseline and the CSV files. The rest is plain HTML."""
+    cells = [
+        {
+            "key": view.cell.key,
+            "label": view.label,
+            "note": view.note,
+            "metrics": [_metric_data(gauge) for gauge in view.gauges],
+            "curves": view.cell.curves,
+        }
+        for view in views
+    ]
+    data = {"format": stored.FORMAT, "version": stored.VERSION, "maxBytes": stored.MAX_BYTES, "cells": cells}
+    return stored.to_json_value(data)
 
 
-def _moment(seconds: float) -> str:
-    try:
-        return f"{datetime.datetime.fromtimestamp(seconds, datetime.UTC):%Y-%m-%d %H:%M} UTC"
-    except (ValueError, OverflowError, OSError):
-        return ""
+def _metric_data(gauge: Gauge) -> dict[str, object]:
+    fields = {name: getattr(gauge.metric, name) for name in ("name", "actual", "status", "unit", "tier", "reason")}
+    fields["expected"] = gauge.expected
+    fields["better"] = better_direction(gauge.metric)
+    return {name: value for name, value in fields.items() if value != ""}
 
 
 @functools.cache
@@ -59,51 +73,53 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("maxtrn.tools.report"),
         autoescape=True,
-        finalize=_shown,
+        finalize=_finalize,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    environment.filters |= {"counted": counted, "duration": duration, "moment": _moment, "overall": overall}
-    environment.filters |= {"clipped": _clipped, "whole": lambda text: escape(visible(text))}
-    (script, script_hash), (style, style_hash) = _bundle(_SCRIPTS), _bundle(_STYLES)
+    environment.filters.update(
+        counted=counted, duration=duration, timestamp=_timestamp, overall=overall, clipped=_clip, unclipped=_unclipped
+    )
+    environment.globals.update(panels=panels, bars=bars, zip=zip)
+
+    script, script_hash = _bundle(_SCRIPTS)
+    style, style_hash = _bundle(_STYLES)
     policy = (
         f"default-src 'none'; script-src {script_hash}; style-src {style_hash}; img-src data:; "
         "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
     )
-    fixed = {"script": script, "style": style, "policy": Markup(policy), "generator": f"{GENERATOR} {__version__}"}
-    environment.globals |= {"panels": panels, "bars": bars, "zip": zip}
-    return environment.get_template("page.html", globals=fixed)
+    constants = {"script": script, "style": style, "policy": Markup(policy), "generator": f"{GENERATOR} {__version__}"}
+    return environment.get_template("page.html", globals=constants)
 
 
-def _metric(gauge: Gauge) -> dict[str, Any]:
-    fields = {name: getattr(gauge.metric, name) for name in ("name", "actual", "status", "unit", "tier", "reason")}
-    found = {**fields, "expected": gauge.expected, "better": better(gauge.metric)}
-    return {name: value for name, value in found.items() if value != ""}
+def _bundle(names: tuple[str, ...]) -> tuple[Markup, str]:
+    """Returns the joined text of static files, and the hash by which the Content-Security-Policy allows just that."""
+    folder = resources.files("maxtrn.tools.report") / "static"
+    text = "\n".join((folder / name).read_text("utf-8") for name in names)
+    digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+    return Markup(text), f"'sha256-{digest}'"
 
 
-def _data(cells: list[panels.Entry]) -> dict[str, Any]:
-    """What the script needs. The rest of the page is there without it."""
-    shown = [
-        {
-            **{"key": entry.cell.key, "label": entry.label, "note": entry.note},
-            **{"metrics": [*map(_metric, entry.gauges)], "curves": entry.cell.curves},
-        }
-        for entry in cells
-    ]
-    return plain({"format": FORMAT, "version": VERSION, "mostBytes": MOST_BYTES, "cells": shown})
+def _finalize(value: object) -> object:
+    """Clips a value that a template prints, and spells out its control characters. Jinja escapes it afterwards."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return _clip(visible(value), _MAX_TEXT_CHARACTERS)
+    return value
 
 
-def _render(results: Results) -> str:
-    cells, counts = panels.entries(results), collections.Counter(check.status for check in results.checks())
-    return _template().render(results=results, card=results.card, cells=cells, counts=counts, data=_data(cells))
+def _clip(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length // 2]} … {text[-length // 2 :]}"
 
 
-def render(results: Results) -> tuple[str, Results]:
-    """The page, and what it holds of `results`. Curves and logs give way to tables, which are never cut."""
-    for scale in (1.0, 0.5, 0.2, 0.05):
-        text = _render(shown := fitted(results, scale))
-        if len(text.encode()) < PAGE_BYTES:
-            break
-    return text, shown
+def _unclipped(text: str) -> Markup:
+    """Escapes a text of any length, which `_finalize` then leaves whole."""
+    return escape(visible(text))
+
+
+def _timestamp(seconds: float) -> str:
+    try:
+        return f"{datetime.datetime.fromtimestamp(seconds, datetime.UTC):%Y-%m-%d %H:%M} UTC"
+    except (ValueError, OverflowError, OSError):
+        return ""

@@ -1,24 +1,29 @@
-"""What each panel of the page shows, worked out so that the templates only lay it out."""
+"""Works out what each panel of the page shows, so that the templates only have to lay it out.
+
+A *tier* is a group of metrics, such as throughput or convergence, and is one column of the gate matrix.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from maxtrn.tools.report.differences import compared
-from maxtrn.tools.report.gauges import Bar, Gauge, bars, better
+from maxtrn.tools.report.differences import compare_configs
+from maxtrn.tools.report.gauges import Bar, Gauge, bars, better_direction
 from maxtrn.tools.report.results import Cell, Check, Metric, Node, Results, Stage, Status, overall
 from maxtrn.tools.report.text import one_line
 
-_LONG_KEY = 32  # Characters. A longer key gives way to the dimensions that set its cell apart.
-_MOST_BARS = 2000
-_MOST_FILTERS, _MOST_CHOICES = 6, 40
-_MOST_SETTINGS, _SETTINGS_CHARACTERS = 20_000, 600_000
-_STAGES = "stages"
-_TIER_PLACES = {_STAGES: 0, "throughput": 1, "convergence": 2, "stability": 3, "record": 5}
+_LONG_KEY_CHARACTERS = 32
+_MAX_BARS = 2000
+_MAX_FILTERS = 6
+_MAX_FILTER_CHOICES = 40
+_MAX_SETTING_VALUES = 20_000
+_SETTINGS_CHARACTERS = 600_000
+_STAGES_TIER = "stages"
+_TIER_ORDER = {_STAGES_TIER: 0, "throughput": 1, "convergence": 2, "stability": 3, "record": 5}
 
 
-def _place(tier: str) -> int:
-    return _TIER_PLACES.get(tier, 4)
+def _tier_order(tier: str) -> int:
+    return _TIER_ORDER.get(tier, 4)  # Any other tier comes just before "record".
 
 
 def gauges_of(metrics: Sequence[Metric]) -> list[Gauge]:
@@ -26,169 +31,216 @@ def gauges_of(metrics: Sequence[Metric]) -> list[Gauge]:
 
 
 @dataclass
-class Entry:
-    """A cell, with its place on the page."""
+class CellView:
+    """A cell as the page shows it.
+
+    Attributes:
+        index: Its position among the cells, which sets its colour and the ids of its elements.
+        cell: The cell.
+        label: Its name on the page.
+        varied: Those of its dimensions in which the cells differ.
+        gauges: Its metrics, in order of tier.
+        tiers: The name and the status of each of its checks, by tier.
+    """
 
     index: int
     cell: Cell
     label: str
-    varied: dict[str, str]  # Its dimensions that not all cells share.
+    varied: dict[str, str]
     gauges: list[Gauge]
-    tiers: dict[str, list[tuple[str, Status]]]  # The name and status of each check.
+    tiers: dict[str, list[tuple[str, Status]]]
 
     @property
     def status(self) -> Status:
         return overall(status for checks in self.tiers.values() for _, status in checks)
 
     @property
-    def failing(self) -> list[str]:
+    def failing_tiers(self) -> list[str]:
         return [tier for tier, checks in self.tiers.items() if any(status == "FAIL" for _, status in checks)]
 
     @property
     def note(self) -> str:
-        """What its label leaves unsaid."""
-        words = (f"{key}={value}" for key, value in self.varied.items())
-        return ", ".join(word for word in words if word not in self.label)
+        """The varied dimensions that the label does not already give."""
+        return ", ".join(pair for pair in _as_pairs(self.varied) if pair not in self.label)
 
     def gauge(self, name: str) -> Gauge | None:
         return next((gauge for gauge in self.gauges if gauge.metric.name == name), None)
 
 
-def choices(cells: Sequence[Cell]) -> dict[str, list[str]]:
-    """The values of each dimension that has more than one."""
-    found: dict[str, dict[str, None]] = {}
+def _as_pairs(dimensions: dict[str, str]) -> list[str]:
+    return [f"{key}={value}" for key, value in dimensions.items()]
+
+
+def cell_views(results: Results) -> list[CellView]:
+    varied_keys = varied_dimensions(results.cells)
+    views = []
+    for index, cell in enumerate(results.cells):
+        checks: dict[str, list[tuple[str, Status]]] = {}
+        for stage in results.stages:
+            if stage.cell == cell.key:
+                checks.setdefault(_STAGES_TIER, []).append((stage.name, stage.status))
+        for metric in cell.metrics:
+            checks.setdefault(metric.tier, []).append((metric.name, metric.status))
+        varied = {key: str(value) for key, value in cell.dimensions.items() if key in varied_keys}
+        gauges = sorted(gauges_of(cell.metrics), key=lambda gauge: _tier_order(gauge.metric.tier))
+        views.append(CellView(index, cell, cell.key, varied, gauges, checks))
+
+    # A suite's long keys give way to the varied dimensions, if those tell all the cells apart.
+    short_labels = [", ".join(_as_pairs(view.varied)) for view in views]
+    if results.card.suite and all(short_labels) and len(set(short_labels)) == len(views):
+        for view, short_label in zip(views, short_labels, strict=True):
+            if len(view.label) > max(_LONG_KEY_CHARACTERS, len(short_label)):
+                view.label = short_label
+    return views
+
+
+def varied_dimensions(cells: Sequence[Cell]) -> dict[str, list[str]]:
+    """Returns the values of each dimension that has more than one, in order of appearance."""
+    values: dict[str, list[str]] = {}
     for cell in cells:
         for key, value in cell.dimensions.items():
-            found.setdefault(key, {})[str(value)] = None
-    return {key: list(values) for key, values in found.items() if len(values) > 1}
+            values.setdefault(key, []).append(str(value))
+    return {key: list(dict.fromkeys(found)) for key, found in values.items() if len(set(found)) > 1}
 
 
 def filters(cells: Sequence[Cell]) -> dict[str, list[str]]:
-    few = [(key, values) for key, values in choices(cells).items() if len(values) <= _MOST_CHOICES]
-    return dict(few[:_MOST_FILTERS])
+    """Returns the dimensions that get a menu, each with its choices."""
+    menus = [(key, values) for key, values in varied_dimensions(cells).items() if len(values) <= _MAX_FILTER_CHOICES]
+    return dict(menus[:_MAX_FILTERS])
 
 
-def having(cells: Sequence[Entry], key: str, value: str) -> list[int]:
-    return [entry.index for entry in cells if entry.varied.get(key) == value]
+def indexes_with(views: Sequence[CellView], key: str, value: str) -> list[int]:
+    return [view.index for view in views if view.varied.get(key) == value]
 
 
-def failing_in(cells: Sequence[Entry], tier: str) -> list[int]:
-    return [entry.index for entry in cells if tier in entry.failing]
+def indexes_failing(views: Sequence[CellView], tier: str) -> list[int]:
+    return [view.index for view in views if tier in view.failing_tiers]
 
 
-def entries(results: Results) -> list[Entry]:
-    keys, found = choices(results.cells), []
-    for index, cell in enumerate(results.cells):
-        tiers: dict[str, list[tuple[str, Status]]] = {}
-        if stages := [(stage.name, stage.status) for stage in results.stages if stage.cell == cell.key]:
-            tiers[_STAGES] = stages
-        for metric in cell.metrics:
-            tiers.setdefault(metric.tier, []).append((metric.name, metric.status))
-        varied = {key: str(value) for key, value in cell.dimensions.items() if key in keys}
-        gauges = sorted(gauges_of(cell.metrics), key=lambda gauge: _place(gauge.metric.tier))
-        found.append(Entry(index, cell, cell.key, varied, gauges, tiers))
-    short = [", ".join(f"{key}={value}" for key, value in entry.varied.items()) for entry in found]
-    if results.card.suite and all(short) and len(set(short)) == len(short):
-        for entry, label in zip(found, short, strict=True):
-            entry.label = label if max(_LONG_KEY, len(label)) < len(entry.label) else entry.label
-    return found
+def tiers(views: Sequence[CellView]) -> list[str]:
+    """Returns the columns of the gate matrix."""
+    return sorted(dict.fromkeys(tier for view in views for tier in view.tiers), key=_tier_order)
 
 
-def tiers(cells: Sequence[Entry]) -> list[str]:
-    """The gate matrix's columns."""
-    found = dict.fromkeys(tier for entry in cells for tier in entry.tiers)
-    return sorted(found, key=_place)
-
-
-def columns(owners: Iterable[Cell | Node]) -> dict[str, Metric]:
-    """The first metric of each name."""
-    found: dict[str, Metric] = {}
+def metric_columns(owners: Iterable[Cell | Node]) -> dict[str, Metric]:
+    """Returns the first metric of each name, to head a column of a table."""
+    columns: dict[str, Metric] = {}
     for owner in owners:
         for metric in owner.metrics:
-            found.setdefault(metric.name, metric)
-    return found
+            columns.setdefault(metric.name, metric)
+    return columns
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """One metric across the cells."""
+    """A bar chart of one metric, with a row for each cell that has it."""
 
     metric: Metric
-    rows: list[tuple[Entry, Gauge, Bar]]
+    rows: list[tuple[CellView, Gauge, Bar]]
 
     @property
     def better(self) -> str:
-        return better(self.metric)
+        return better_direction(self.metric)
 
 
-def comparisons(cells: Sequence[Entry]) -> list[Comparison]:
-    """Those that were judged come first. One on which the cells agree is left out."""
-    found = []
-    for name, metric in columns(entry.cell for entry in cells).items():
-        pairs = [(entry, gauge) for entry in cells if (gauge := entry.gauge(name))]
-        values = {gauge.value for _, gauge in pairs}
+def comparisons(views: Sequence[CellView]) -> list[Comparison]:
+    """Returns a chart for each metric in which the cells differ. Those that have a limit come first."""
+    charts = []
+    for name, metric in metric_columns(view.cell for view in views).items():
+        owners = []
+        gauges = []
+        for view in views:
+            if gauge := view.gauge(name):
+                owners.append(view)
+                gauges.append(gauge)
+        values = {gauge.value for gauge in gauges}
         if len(values) > 1 and any(values):
-            drawn = bars([gauge for _, gauge in pairs])
-            found.append(Comparison(metric, [(*pair, bar) for pair, bar in zip(pairs, drawn, strict=True)]))
-    found.sort(key=lambda chart: (chart.metric.status == "RECORD", _place(chart.metric.tier)))
-    return found[: _MOST_BARS // max(1, len(cells))]
+            charts.append(Comparison(metric, list(zip(owners, gauges, bars(gauges), strict=True))))
+    charts.sort(key=lambda chart: (chart.metric.status == "RECORD", _tier_order(chart.metric.tier)))
+    return charts[: _MAX_BARS // max(1, len(views))]
 
 
 def timeline(stages: Sequence[Stage]) -> tuple[list[Bar], float]:
-    """A bar for each stage, and the seconds that they span. One with no start follows the one before."""
-    first = min((stage.start for stage in stages if stage.start and math.isfinite(stage.start)), default=0.0)
-    spans, end = [], 0.0
-    for stage in stages:
-        start = stage.start - first if stage.start and math.isfinite(stage.start) else end
-        spans.append((start, end := start + (stage.seconds if 0 < stage.seconds < math.inf else 0.0)))
+    """Returns a bar for each stage, and the seconds that they span. A stage with no start follows the one before."""
+    starts = [stage.start if stage.start and math.isfinite(stage.start) else None for stage in stages]
+    origin = min((start for start in starts if start is not None), default=0.0)
+    spans = []
+    end = 0.0
+    for stage, start in zip(stages, starts, strict=True):
+        offset = end if start is None else start - origin
+        end = offset + (stage.seconds if 0 < stage.seconds < math.inf else 0.0)
+        spans.append((offset, end))
     total = max((end for _, end in spans), default=0.0)
-    scale = 99.4 / total if total else 0.0  # The rest lets the last, shortest stage be seen.
-    return [Bar(round(start * scale, 2), round(max((end - start) * scale, 0.6), 2), []) for start, end in spans], total
+    min_length = 0.6  # Percent. Even the shortest stage can be seen, and there is room for it at the very end.
+    scale = (100 - min_length) / total if total else 0.0
+    drawn = [Bar(round(start * scale, 2), round(max((end - start) * scale, min_length), 2), []) for start, end in spans]
+    return drawn, total
 
 
 @dataclass(frozen=True)
 class Failure:
-    target: str  # The id of the element that has the details.
+    """A line under the verdict. `target` is the id of the element that has the details."""
+
+    target: str
     title: str
     message: str
 
 
-def _why(check: Check) -> str:
+def failures(results: Results, views: Sequence[CellView]) -> list[Failure]:
+    """Lists the failed checks, with faulty nodes first and the probes that found them last.
+
+    A stage whose message only repeats those of failed metrics is left out.
+    """
+    failed = [check for check in results.checks() if check.status == "FAIL"]
+    metric_lines = {line for check in failed if check.group == "cell" for line in check.message.splitlines()}
+    failed.sort(key=lambda check: (not isinstance(check.source, Node), check.group == "node"))
+
+    labels = {view.cell.key: view.label for view in views}
+    targets = {id(stage): f"stage-{index}" for index, stage in enumerate(results.stages)}
+    targets |= {id(metric): f"cell-{view.index}" for view in views for metric in view.cell.metrics}
+    lines = []
+    for check in failed:
+        if check.group == "stage" and check.message and metric_lines.issuperset(check.message.splitlines()):
+            continue
+        if isinstance(check.source, Node):
+            title = f"{check.owner} is {check.name}"
+        else:
+            title = " · ".join(part for part in (check.name, labels.get(check.owner, check.owner)) if part)
+        lines.append(Failure(targets.get(id(check.source), "nodes"), title, _failure_message(check)))
+    return lines
+
+
+def _failure_message(check: Check) -> str:
     if check.message or not isinstance(check.source, Metric):
         return one_line(check.message)
     gauge = Gauge.of(check.source)
-    return f"{gauge.actual} {check.source.unit}".strip() + f", expected {gauge.expected}" * bool(gauge.expected)
-
-
-def failures(results: Results, cells: Sequence[Entry]) -> list[Failure]:
-    """Faulty nodes first, and the probes that gave them away last. A stage that only repeats its gates is left out."""
-    labels = {entry.cell.key: entry.label for entry in cells}
-    targets = {id(stage): f"stage-{index}" for index, stage in enumerate(results.stages)}
-    targets |= {id(metric): f"cell-{entry.index}" for entry in cells for metric in entry.cell.metrics}
-    failed, found = [check for check in results.checks() if check.status == "FAIL"], []
-    said = {line for check in failed if check.group == "cell" for line in check.message.splitlines()}
-    failed = [it for it in failed if not (it.group == "stage" and it.message and said >= {*it.message.splitlines()})]
-    for check in sorted(failed, key=lambda check: (not isinstance(check.source, Node), check.group == "node")):
-        if isinstance(check.source, Node):
-            found.append(Failure("nodes", f"{check.owner} is {check.name}", one_line(check.message)))
-        else:
-            title = " · ".join(filter(None, [check.name, labels.get(check.owner, check.owner)]))
-            found.append(Failure(targets.get(id(check.source), "nodes"), title, _why(check)))
-    return found
+    return gauge.with_limit(f"{gauge.actual} {check.source.unit}".strip())
 
 
 @dataclass(frozen=True)
-class Settings:
-    cells: list[Entry]  # Those that have a config.
+class SettingsPanel:
+    """The panel of config differences.
+
+    Attributes:
+        cells: The cells that have a config.
+        differing: Each cell's value of each key in which they differ.
+        shared: The value of each other key.
+        left_out: The number of further keys that differ, for which there is no room.
+        length: The most characters that one value may take.
+    """
+
+    cells: list[CellView]
     differing: dict[str, list[str]]
     shared: dict[str, str]
-    left_out: int  # Keys that differ, and for which there is no room.
-    length: int  # Characters that a value may take.
+    left_out: int
+    length: int
 
 
-def settings(cells: Sequence[Entry]) -> Settings:
-    known = [entry for entry in cells if entry.cell.config]
-    differing, shared = compared([entry.cell.config for entry in known])
-    shown = dict(list(differing.items())[: _MOST_SETTINGS // max(1, len(known))])
-    length = _SETTINGS_CHARACTERS // max(1, len(shown) * len(known) + len(shared))
-    return Settings(known, shown, shared, len(differing) - len(shown), max(length, 30))
+def settings(views: Sequence[CellView]) -> SettingsPanel:
+    with_config = [view for view in views if view.cell.config]
+    differing, shared = compare_configs([view.cell.config for view in with_config])
+    max_keys = _MAX_SETTING_VALUES // max(1, len(with_config))
+    shown = dict(list(differing.items())[:max_keys])
+    value_count = len(shown) * len(with_config) + len(shared)
+    length = max(_SETTINGS_CHARACTERS // max(1, value_count), 30)
+    return SettingsPanel(with_config, shown, shared, len(differing) - len(shown), length)

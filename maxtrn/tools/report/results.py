@@ -1,4 +1,7 @@
-"""What a report says. `results.json` holds these classes field for field."""
+"""The data of a report: stages, training runs, hosts, and the metrics measured on them.
+
+`results.json` holds these classes field for field, so renaming a field changes a stored format.
+"""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,37 +9,41 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-# RECORD is a measurement that no limit judged.
+# RECORD is the status of a measurement that has no limit to be judged by.
 Status = Literal["PASS", "FAIL", "SKIP", "RECORD"]
 
 LOG_BYTES = 256 * 1024
 
 
 def overall(statuses: Iterable[Status]) -> Status:
-    """The status of a group of checks."""
+    """Returns the status of a group of checks: the first of FAIL, PASS and RECORD that any has, or else SKIP."""
     found = set(statuses)
-    order: tuple[Status, ...] = ("FAIL", "PASS", "RECORD")
-    return next((status for status in order if status in found), "SKIP")
+    precedence: tuple[Status, ...] = ("FAIL", "PASS", "RECORD")
+    return next((status for status in precedence if status in found), "SKIP")
 
 
 @dataclass
 class Log:
+    """The text of a log, which may have had its middle cut out."""
+
     name: str  # Whose it is, such as a host or a rank.
     text: str
-    path: str = ""  # Where the whole of it is.
+    path: str = ""  # Where the whole file is.
 
     @classmethod
     def read(cls, path: Path, name: str = "", size: int = LOG_BYTES) -> "Log":
-        """The start and the end of a file of any length, `size` bytes in all."""
+        """Reads at most `size` bytes of a file, from its two ends. If it cannot be read, the text says why."""
         head = size // 4
         try:
             with path.open("rb") as file:
-                between = file.seek(0, os.SEEK_END) - size
+                excess = file.seek(0, os.SEEK_END) - size
                 file.seek(0)
-                data = file.read(head if between > 0 else size)
-                if between > 0:
-                    file.seek(head + between)
-                    data += f"\n[... {between:,} bytes left out ...]\n".encode() + file.read(size - head)
+                if excess <= 0:
+                    data = file.read(size)
+                else:
+                    data = file.read(head) + f"\n[... {excess:,} bytes left out ...]\n".encode()
+                    file.seek(head + excess)
+                    data += file.read(size - head)
         except OSError as error:
             data = f"[Cannot read this log: {error.strerror or error}]".encode()
         return cls(name or path.name, data.decode("utf-8-sig", errors="replace"), str(path))
@@ -44,7 +51,7 @@ class Log:
 
 @dataclass
 class Stage:
-    """One step of a suite's lifecycle. A stage that runs for each cell appears once for each."""
+    """One step of a validation suite, such as `smoke`. A stage that runs for each cell appears once for each."""
 
     name: str
     status: Status
@@ -61,19 +68,19 @@ class Stage:
 
 @dataclass
 class Metric:
-    """A measurement and its gate."""
+    """A measurement, the limit that it was judged by, and whether it passed."""
 
     name: str
     actual: float | None  # None if it is missing; NaN and infinities are kept.
     status: Status = "RECORD"
     unit: str = ""
-    kind: str = ""  # The threshold's: min, min_tok_s, max, max_ms, within, min_ratio or info.
+    kind: str = ""  # The kind of limit: min, min_tok_s, max, max_ms, within, min_ratio or info.
     limit: float | None = None
-    tolerance_pct: float | None = None  # Of `within`.
-    reference: str = ""  # Of `min_ratio`: the metric of the same cell that divides this one.
+    tolerance_pct: float | None = None  # For `within`: how far from `limit` the value may be.
+    reference: str = ""  # For `min_ratio`: the metric of the same cell that this one is divided by.
     tier: str = "record"  # Its column in the gate matrix, such as throughput, convergence or stability.
     reason: str = ""  # Why it failed or was skipped.
-    better: Literal["higher", "lower", ""] = ""  # For comparisons with a baseline. Left empty, `kind` tells.
+    better: Literal["higher", "lower", ""] = ""  # For comparisons. If it is empty, `kind` decides.
 
 
 @dataclass
@@ -82,7 +89,7 @@ class Curve:
 
     steps: Sequence[int]
     values: Sequence[float | None]
-    points: int = 0  # How many there were, if these are what thinning kept.
+    points: int = 0  # How many points there were before downsampling, or 0 if these are all of them.
 
 
 @dataclass
@@ -100,11 +107,11 @@ class Cell:
 
 @dataclass
 class Node:
-    """One host and what the probes measured on it."""
+    """One host, and what a validation's probes measured on it."""
 
     name: str
     metrics: list[Metric] = field(default_factory=list)
-    flag: str = ""  # What is the matter with it, in a word: slow, wrong or unreachable. Any flag fails the verdict.
+    flag: str = ""  # Its fault in one word, such as slow, wrong or unreachable. Any flag fails the verdict.
     reason: str = ""
     facts: dict[str, str] = field(default_factory=dict)  # Such as its devices, or the digest of what it computed.
 
@@ -125,10 +132,10 @@ class RunCard:
 
 @dataclass(frozen=True)
 class Check:
-    """A row of the JUnit file: a stage, a node, or a metric of a cell or a node."""
+    """Anything that has a status: a stage, a faulty node, or a metric of a cell or a node."""
 
     group: Literal["stage", "cell", "node"]
-    owner: str
+    owner: str  # The key of its cell or the name of its node, if it has one.
     name: str
     status: Status
     message: str
@@ -137,12 +144,15 @@ class Check:
 
 @dataclass
 class Results:
+    """All that one report shows. Ordinary runs have only `cells`, and a validation also has `stages` and `nodes`."""
+
     card: RunCard = field(default_factory=RunCard)
     stages: list[Stage] = field(default_factory=list)
     cells: list[Cell] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
 
     def checks(self) -> Iterator[Check]:
+        """Yields the checks of the nodes, then the stages, and then the cells."""
         for node in self.nodes:
             if node.flag:
                 yield Check("node", node.name, node.flag, "FAIL", node.reason, node)
@@ -156,5 +166,5 @@ class Results:
 
     @property
     def verdict(self) -> Status:
-        """FAIL if anything failed, else PASS if anything passed. It is derived, so it cannot contradict a row."""
+        """The overall status of the checks. It is derived from them, so it cannot contradict one."""
         return overall(check.status for check in self.checks())

@@ -1,147 +1,221 @@
-"""`sweep.json`: every trial that a sweep's folder has seen, and how each of its runs ended."""
+"""Keeps `sweep.json`, the record of every trial in a sweep's folder and of how each of its runs ended.
+
+The record holds no secrets. Settings are redacted as they enter it, and are compared in that form, so a sweep also goes
+on after one of its keys has been replaced.
+"""
 
 import contextlib
 import dataclasses
-import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import filelock
 
 from maxtrn.errors import InputError, listing
-from maxtrn.storage.files import make_folder, replacing, to_json
-from maxtrn.tools.sweep.space import Point, Settings, text_of, value_in
+from maxtrn.redaction import redact, redact_settings
+from maxtrn.storage.files import FileError, JsonObject, make_folder, read_json, replacing, to_json
+from maxtrn.storage.s3.urls import Place
+from maxtrn.tools.sweep.settings import Point, Settings, format_value, redact_message, value_in
 
 FORMAT_VERSION = 1
-RECORD, LEDGER = "sweep.json", "ledger.csv"
-DONE, UNFINISHED = "done", "unfinished"
-DIVERGED, CRASHED, REFUSED, TIMED_OUT = "diverged", "crashed", "refused", "timed out"
+RECORD_FILE = "sweep.json"
+LEDGER_FILE = "ledger.csv"
+
+# The statuses of a run. All but the first two are failures.
+DONE = "done"
+UNFINISHED = "unfinished"
+DIVERGED = "diverged"
+CRASHED = "crashed"
+REFUSED = "refused"
+TIMED_OUT = "timed out"
+
+_MAX_RECORD_BYTES = 2**30  # The largest sweep has 100,000 runs, each with a summary.
+_MAX_CAUSE_CHARACTERS = 1000
 
 
 @dataclasses.dataclass
 class Run:
+    """One seed of a trial.
+
+    Attributes:
+        seed: Its `run.seed`.
+        status: One of the statuses above.
+        cause: Why it failed.
+        commits: The code that it ran on. There are several if it was resumed on other code.
+        summary: A copy of its `summary.json`, so that its directory can be deleted.
+    """
+
     seed: int
     status: str = UNFINISHED
     cause: str | None = None
-    commits: list[str] = dataclasses.field(default_factory=list)  # More than one if it was resumed on other code.
-    summary: dict[str, Any] = dataclasses.field(default_factory=dict)  # A copy, so that its directory can be deleted.
+    commits: list[str] = dataclasses.field(default_factory=list)
+    summary: JsonObject = dataclasses.field(default_factory=dict)
 
     @property
     def failed(self) -> bool:
         return self.status not in (DONE, UNFINISHED)
 
+    def set_outcome(self, status: str, cause: str | None, summary: JsonObject, settings: Settings) -> None:
+        """Records how the run ended, without any secret. `settings` are the unredacted ones that it ran with."""
+        self.status = status
+        self.cause = redact_message(cause, settings)[:_MAX_CAUSE_CHARACTERS] if cause else None
+        self.summary = redact_settings(summary)
+
 
 @dataclasses.dataclass
 class Trial:
+    """The recipe at one point of the search space, with its runs. Trials are numbered from 1."""
+
     number: int
     settings: Settings
     runs: list[Run] = dataclasses.field(default_factory=list)
 
-    def run_of(self, seed: int) -> Run:
-        """It is added if it is new."""
-        if all(run.seed != seed for run in self.runs):
-            self.runs.append(Run(seed))
-        return next(run for run in self.runs if run.seed == seed)
+    def get_or_add_run(self, seed: int) -> Run:
+        for run in self.runs:
+            if run.seed == seed:
+                return run
+        self.runs.append(Run(seed))
+        return self.runs[-1]
+
+    def run_name(self, seed: int) -> str:
+        """Returns the name of a run's directory in the sweep's folder."""
+        return f"trial-{self.number}-seed-{seed}"
 
 
 @dataclasses.dataclass
 class Record:
-    """`varied` has every key that any command has varied here. The trials agree on all the others."""
+    """The content of `sweep.json`.
 
-    folder: Path
+    Attributes:
+        varied: Every key that any command has varied in this folder. The trials agree on all the other keys.
+        data: A digest of the files of each value of `data.train` and `data.valid`, under "KEY=VALUE".
+        trials: The trials.
+        numbered: The highest number that a trial has been given.
+    """
+
     varied: list[str] = dataclasses.field(default_factory=list)
     data: dict[str, str] = dataclasses.field(default_factory=dict)
     trials: list[Trial] = dataclasses.field(default_factory=list)
     numbered: int = 0
 
     @classmethod
-    @contextlib.contextmanager
-    def opened(cls, folder: Path) -> Iterator["Record"]:
-        """Other sweeps are kept out until the block ends."""
-        ours = [folder / LEDGER, folder / "config.json", *folder.glob("trial-*")]
-        if not (folder / RECORD).exists() and (taken := [path.name for path in ours if path.exists()]):
-            raise InputError(
-                f"{folder} holds {listing(taken, 3)}, and is not a sweep's. Set run.dir to another folder."
-            )
-        make_folder(folder, "run.dir")
-        lock = filelock.FileLock(folder / ".lock", timeout=0)
+    def read(cls, folder: Place) -> "Record":
+        """Reads the record in `folder`. This needs no lock, because a running sweep replaces the file atomically."""
+        path = folder / RECORD_FILE
         try:
-            lock.acquire()
-        except filelock.Timeout:
+            fields = read_json(path, limit=_MAX_RECORD_BYTES)
+            if fields["version"] > FORMAT_VERSION:
+                raise InputError(f"A later release of maxtrn wrote {path}. Upgrade, or set another run.dir.")
+            trials = [_read_trial(trial) for trial in fields["trials"]]
+            return cls(list(fields["varied"]), _redact_keys(fields["data"]), trials, int(fields["numbered"]))
+        except (FileError, ValueError, TypeError, KeyError) as error:
             raise InputError(
-                f"Another process is using {folder}. Wait for it, stop it, or set another run.dir. "
-                f"A sweep's results so far are in its {LEDGER}."
-            ) from None
-        except OSError as error:
-            raise InputError(f"Cannot write to {folder}: {error.strerror}. Set run.dir to another folder.") from None
-        try:
-            yield cls.read(folder) if (folder / RECORD).exists() else cls(folder)
-        finally:
-            lock.release()
-
-    @classmethod
-    def read(cls, folder: Path) -> "Record":
-        """As it stands, without the lock: a sweep that is running replaces the file whole."""
-        try:
-            fields = {**json.loads((folder / RECORD).read_bytes())}
-            if fields.pop("version") > FORMAT_VERSION:
-                raise InputError(f"A later release of maxtrn wrote {folder / RECORD}. Upgrade, or set another run.dir.")
-            trials = [
-                Trial(trial["number"], {**trial["settings"]}, [Run(**run) for run in trial["runs"]])
-                for trial in fields["trials"]
-            ]
-            return cls(folder, [*fields["varied"]], {**fields["data"]}, trials, int(fields["numbered"]))
-        except (OSError, ValueError, TypeError, KeyError) as error:
-            raise InputError(
-                f"{folder / RECORD} is damaged, or not a sweep's ({type(error).__name__}: {error}). "
+                f"{path} is damaged, or not a sweep's ({type(error).__name__}: {error}). "
                 "Restore it, or set another run.dir."
             ) from None
 
-    def save(self) -> None:
-        fields = {key: value for key, value in dataclasses.asdict(self).items() if key != "folder"}
-        self.write(RECORD, to_json({"version": FORMAT_VERSION, **fields}, indent=2).encode() + b"\n")
-
-    def write(self, name: str, content: bytes) -> None:
-        with replacing(self.folder / name, locked=True) as file:
-            file.write(content)
-
-    def run_dir(self, trial: Trial, seed: int) -> Path:
-        return self.folder / f"trial-{trial.number}-seed-{seed}"
+    def save(self, folder: Path) -> None:
+        """Writes the record into `folder`, which the caller has locked."""
+        text = to_json({"version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=2)
+        with replacing(folder / RECORD_FILE, locked=True) as file:
+            file.write(text.encode() + b"\n")
 
     def point(self, trial: Trial) -> Point:
         return {key: value_in(trial.settings, key) for key in self.varied}
 
-    def trial_of(self, settings: Settings) -> Trial:
-        """It is added if it is new."""
-        if found := next((trial for trial in self.trials if trial.settings == settings), None):
-            return found
+    def get_or_add_trial(self, settings: Settings) -> Trial:
+        settings = redact_settings(settings)
+        for trial in self.trials:
+            if trial.settings == settings:
+                return trial
         self.numbered += 1
         self.trials.append(Trial(self.numbered, settings))
         return self.trials[-1]
 
-    def admit(self, base: Settings, varied: list[str], data: Mapping[str, str]) -> None:
-        """Take on a command, if its trials can be compared with those that are here."""
-        asked, varied = varied, list(dict.fromkeys([*self.varied, *varied]))
+    def extend(self, folder: Path, base: Settings, varied: list[str], data: Mapping[str, str]) -> None:
+        """Prepares for the trials of a new command, or refuses it if they could not be compared with the recorded ones.
+
+        Args:
+            folder: The sweep's folder, for the error message.
+            base: The settings of any one of the command's trials.
+            varied: The keys that the command varies.
+            data: The digests of its data files.
+        """
+        data = _redact_keys(data)
+        all_varied = list(dict.fromkeys([*self.varied, *varied]))
         changes = [f"{name}: its files have changed" for name in data if self.data.get(name, data[name]) != data[name]]
-        changes += _differences(self.trials[0].settings, base, varied) if self.trials else []
-        if changes and any(run.status == DONE for trial in self.trials for run in trial.runs):
-            shown = "".join(f"\n  {line}" for line in changes)
+        if self.trials:
+            changes += _differences(self.trials[0].settings, redact_settings(base), all_varied)
+
+        if not changes:
+            self.varied = all_varied
+            self.data.update(data)
+        elif any(run.status == DONE for trial in self.trials for run in trial.runs):
+            lines = "".join(f"\n  {change}" for change in changes)
             raise InputError(
-                f"{self.folder} holds trials that differ from this command in what the sweep does not vary:{shown}\n"
+                f"{folder} holds trials that differ from this command in what the sweep does not vary:{lines}\n"
                 "Undo the change, list both values as in KEY=OLD,NEW, or set another run.dir."
             )
-        if changes:  # No run has a result, so the change is a repair. New trials still get new directories.
-            self.trials, self.data, varied = [], {}, asked
-        self.varied, self.data = varied, {**self.data, **data}
+        else:
+            # No run has a result, so the change is a repair. The numbering goes on, to give new trials new directories.
+            self.trials = []
+            self.varied = varied
+            self.data = data
+
+
+@contextlib.contextmanager
+def locked_record(folder: Path) -> Iterator[Record]:
+    """Yields the record in `folder`, or a new one, and keeps other sweeps out of the folder until the block ends."""
+    if not (folder / RECORD_FILE).exists():
+        reserved = [folder / LEDGER_FILE, folder / "config.json", *folder.glob("trial-*")]
+        taken = [path.name for path in reserved if path.exists()]
+        if taken:
+            raise InputError(
+                f"{folder} holds {listing(taken, 3)}, and is not a sweep's. Set run.dir to another folder."
+            )
+    make_folder(folder, "run.dir")
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(
+            f"Another process is using {folder}. Wait for it, stop it, or set another run.dir. "
+            f"A sweep's results so far are in its {LEDGER_FILE}."
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Set run.dir to another folder.") from None
+    try:
+        yield Record.read(folder) if (folder / RECORD_FILE).exists() else Record()
+    finally:
+        lock.release()
+
+
+def _read_trial(fields: JsonObject) -> Trial:
+    """Reads a stored trial. Earlier releases stored secrets, so it is redacted here too."""
+    settings = {**fields["settings"]}
+    runs = [Run(**run) for run in fields["runs"]]
+    for run in runs:
+        run.set_outcome(run.status, run.cause, run.summary, settings)
+    return Trial(fields["number"], redact_settings(settings), runs)
+
+
+def _redact_keys(digests: Mapping[str, str]) -> dict[str, str]:
+    return {redact(name): digest for name, digest in {**digests}.items()}
 
 
 def _differences(before: Settings, now: Settings, varied: list[str]) -> list[str]:
+    """Returns a line for each key that is not varied and has changed."""
+
+    def fixed_value(settings: Settings, key: str) -> object:
+        value = value_in(settings, key)
+        if isinstance(value, dict):
+            return {entry: item for entry, item in value.items() if f"{key}.{entry}" not in varied}
+        return value
+
     lines = []
-    for key in sorted({*before, *now} - {*varied}):
-        old, new = value_in(before, key), value_in(now, key)
-        if isinstance(old, dict) and isinstance(new, dict):
-            old, new = ({name: side[name] for name in side if f"{key}.{name}" not in varied} for side in (old, new))
+    for key in sorted({*before, *now} - set(varied)):
+        old = fixed_value(before, key)
+        new = fixed_value(now, key)
         if old != new:
-            lines.append(f"{key}: {text_of(key, old)} -> {text_of(key, new)}")
+            lines.append(f"{key}: {format_value(key, old)} -> {format_value(key, new)}")
     return lines

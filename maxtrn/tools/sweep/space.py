@@ -1,117 +1,73 @@
-"""What a sweep varies: overrides with several values, or with a range."""
+"""Parses a sweep's overrides into its search space: the keys that have several values, or a range."""
 
 import dataclasses
-import functools
 import itertools
-import json
 import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ml_collections import ConfigDict
-
-from maxtrn.config.checking import flatten
 from maxtrn.config.fields import kind_of
 from maxtrn.config.loading import default_config
 from maxtrn.config.overrides import apply_overrides, shorten
 from maxtrn.config.schema import FIELDS
 from maxtrn.errors import InputError
-
-# Both map keys to JSON values. A point has the varied keys; settings have all that differ from their defaults.
-Point = dict[str, Any]
-Settings = dict[str, Any]
+from maxtrn.redaction import redact_settings
+from maxtrn.tools.sweep.settings import Point, Settings, flat_json, format_value, redact_value, value_in, with_point
 
 _NUMBER = r"[-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
-_RANGE = re.compile(rf"({_NUMBER}):({_NUMBER})(?::(.*))?")
-_PIECES = re.compile(r"""\\,|(?<=[\[({,:])\s*(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|.""", re.DOTALL)
-_WITH_COMMAS = ("data.split", "train.sample_prompt")  # Theirs separate values only if the others are written `\,`.
-_FORMS = "To vary it, write {0}=A,B,C or {0}=LOW:HIGH."
+_RANGE = re.compile(rf"(?P<low>{_NUMBER}):(?P<high>{_NUMBER})(?::(?P<spacing>.*))?")
+# An escaped comma, a quoted string inside a list or a mapping, or any one character.
+_TOKEN = re.compile(r"""\\,|(?<=[\[({,:])\s*(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|.""", re.DOTALL)
+# These values have commas of their own. A comma separates them only when the others are written `\,`.
+_KEYS_WITH_COMMAS = ("data.split", "train.sample_prompt")
 
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """The numbers from `low` to `high`, both included. They are whole if the ends are."""
+    """The numbers from `low` to `high`, both included. They are whole numbers if the ends are.
+
+    With `log` they are searched on a log scale. With a `step`, only `low` and multiples of `step` above it count.
+    """
 
     low: float
     high: float
     log: bool = False
     step: float | None = None
 
-    def __contains__(self, value: Any) -> bool:
+    def __contains__(self, value: object) -> bool:
         if not isinstance(value, int | float) or not self.low <= value <= self.high:
             return False
-        return not self.step or value == self.tidy(value)
+        return not self.step or value == self.rounded(value)
 
-    def tidy(self, value: float) -> float:
-        """`value` with no more digits than a person would type."""
+    def rounded(self, value: float) -> float:
+        """Returns `value` at the nearest step, or else with about three digits, as a person would type it."""
         if self.step:
-            value = self.low + self.step * round((value - self.low) / self.step)
-            return round(value, 12)
+            return round(self.low + self.step * round((value - self.low) / self.step), 12)
+        if isinstance(value, int):
+            return value
         width = self.high - self.low
-        digits = 2 - math.floor(math.log10(min(value, width) if self.log else width))
-        return value if isinstance(value, int) else min(max(round(value, digits), self.low), self.high)
+        scale = min(value, width) if self.log else width
+        digits = 2 - math.floor(math.log10(scale))
+        return min(max(round(value, digits), self.low), self.high)
 
 
-Axis = list[Any] | Range
+Axis = list[Any] | Range  # The JSON values that one key may take.
 
 
-def _as_json(config: ConfigDict) -> Settings:
-    return json.loads(json.dumps(flatten(config), default=ConfigDict.to_dict))
-
-
-@functools.cache
-def _defaults() -> Settings:
-    return _as_json(default_config())
-
-
-def settings_of(config: ConfigDict) -> Settings:
-    """Without the defaults, so that a later release's new keys change nothing, and without what each run sets."""
-    return _trimmed(_as_json(config))
-
-
-def _trimmed(settings: Settings) -> Settings:
-    own = ("run.dir", "run.seed")
-    return {key: value for key, value in settings.items() if key not in own and value != _defaults().get(key)}
-
-
-def value_in(settings: Settings, key: str) -> Any:
-    """`key` may also be one entry of a mapping, as train.options.beta is."""
-    if key.count(".") == 1:
-        return settings.get(key, _defaults().get(key))
-    parent, _, option = key.rpartition(".")
-    return settings.get(parent, {}).get(option)
-
-
-def with_point(settings: Settings, point: Point) -> Settings:
-    settings = dict(settings)
-    for key, value in point.items():
-        if key.count(".") > 1:
-            key, _, option = key.rpartition(".")
-            value = {**settings.get(key, {}), option: value}
-        settings[key] = value
-    return _trimmed(settings)
-
-
-def text_of(key: str, value: Any) -> str:
-    """`value` as an override spells it."""
-    is_plain = isinstance(value, str) and key.count(".") == 1
-    return value if is_plain else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
-
-
-def overrides_of(point: Point) -> list[str]:
-    return [f"{key}={text_of(key, value)}" for key, value in point.items()]
-
-
-def _split(text: str) -> list[str]:
-    """The parts between commas, leaving alone those in brackets or after a backslash."""
-    parts, depth = [""], 0
-    for piece in _PIECES.findall(text):
-        depth = max(0, depth + (piece in ("[", "(", "{")) - (piece in ("]", ")", "}")))
-        if piece == "," and not depth:
+def _split_values(text: str) -> list[str]:
+    """Splits `text` at its commas, other than those in brackets or after a backslash."""
+    parts = [""]
+    depth = 0
+    for token in _TOKEN.findall(text):
+        if token in ("[", "(", "{"):
+            depth += 1
+        elif token in ("]", ")", "}"):
+            depth = max(0, depth - 1)
+        if token == "," and depth == 0:
             parts.append("")
         else:
-            parts[-1] += "," if piece == "\\," else piece
+            parts[-1] += "," if token == "\\," else token
     return parts
 
 
@@ -119,64 +75,94 @@ def _is_numeric(key: str) -> bool:
     return key in FIELDS and kind_of(FIELDS[key])[0] in (int, float)
 
 
-def read_value(key: str, text: str) -> Any:
+def _parse_value(key: str, text: str) -> Any:
+    """Returns the JSON value that the override `KEY=TEXT` gives."""
     config = default_config()
     try:
         apply_overrides(config, [f"{key}={text}"])
     except InputError as error:
-        unread = _is_numeric(key) and not re.fullmatch(_NUMBER, text)
-        raise InputError(f"{error} {_FORMS.format(key)}" if unread else str(error)) from None
-    return value_in(_as_json(config), key)
+        if _is_numeric(key) and not re.fullmatch(_NUMBER, text):
+            raise InputError(f"{error} To vary it, write {key}=A,B,C or {key}=LOW:HIGH.") from None
+        raise
+    return value_in(flat_json(config), key)
 
 
-def _range(key: str, match: re.Match[str]) -> Range:
-    given, third = f"{key}={match[0]}", match[3]
-    low, high = read_value(key, match[1]), read_value(key, match[2])
+def _parse_list(key: str, texts: list[str]) -> list[Any]:
+    """Returns the distinct values of `texts`."""
+    values = [_parse_value(key, text) for text in texts]
+    distinct = list({format_value(key, value): value for value in values}.values())
+    recorded = {format_value(key, redact_value(key, value)) for value in distinct}
+    if len(recorded) < len(distinct):
+        raise InputError(f"The values of {key} differ only in a secret, which a sweep does not record. Give just one.")
+    return distinct
+
+
+def _parse_range(key: str, match: re.Match[str]) -> Range:
+    override = f"{key}={match[0]}"
+    low = _parse_value(key, match["low"])
+    high = _parse_value(key, match["high"])
     if not all(isinstance(end, int | float) for end in (low, high)) or not 0 < high - low < 2**63:
-        raise InputError(f"{given} is not a usable range. Write LOW:HIGH, with the lower number first.")
-    stepped = third is not None and third != "log"
-    if stepped and not (re.fullmatch(_NUMBER, third) and 1e-12 <= float(third) <= (high - low) * (1 + 1e-9)):
-        raise InputError(f"{given} must end in :log, or in a step above 0 that fits in the range.")
-    step = float(third) if stepped else None
-    if isinstance(low, int) and isinstance(high, int) and (step or 1.0).is_integer():
+        raise InputError(f"{override} is not a usable range. Write LOW:HIGH, with the lower number first.")
+
+    spacing = match["spacing"]
+    is_log = spacing == "log"
+    if is_log and low <= 0:
+        raise InputError(f"{override} is on a log scale, so it must start above 0.")
+    step = None
+    if spacing is not None and not is_log:
+        if not (re.fullmatch(_NUMBER, spacing) and 1e-12 <= float(spacing) <= (high - low) * (1 + 1e-9)):
+            raise InputError(f"{override} must end in :log, or in a step above 0 that fits in the range.")
+        step = float(spacing)
+
+    if isinstance(low, int) and isinstance(high, int) and (step is None or step.is_integer()):
         step = int(step) if step else None
     elif key in FIELDS and isinstance(low, int):
-        raise InputError(f"{key} is a whole number, so its step must be one too, not {third}.")
+        raise InputError(f"{key} is a whole number, so its step must be one too, not {spacing}.")
     else:
-        low, high = float(low), float(high)
-    if third == "log" and low <= 0:
-        raise InputError(f"{given} is on a log scale, so it must start above 0.")
+        low = float(low)
+        high = float(high)
     if step:
-        high = round(low + step * math.floor((high - low) / step + 1e-9), 12)
-    return Range(low, high, third == "log", step)
+        high = round(low + step * math.floor((high - low) / step + 1e-9), 12)  # The last step that fits.
+    return Range(low, high, is_log, step)
 
 
 @dataclasses.dataclass(frozen=True)
 class Space:
-    """`fixed` are the overrides that every trial gets."""
+    """What a sweep varies, and what it does not.
+
+    Attributes:
+        fixed: The overrides that every trial gets.
+        axes: The values or the range of each key that is varied.
+
+    Example:
+        >>> Space.parse(["train.steps=100", "model.layers=2,4"])
+        Space(fixed=['train.steps=100'], axes={'model.layers': [2, 4]})
+    """
 
     fixed: list[str]
     axes: Mapping[str, Axis]
 
     @classmethod
     def parse(cls, overrides: Iterable[str]) -> "Space":
-        """As in `maxtrn train`, a later override of a key replaces an earlier one."""
+        """Parses a sweep's overrides. As in `maxtrn train`, a later override of a key replaces an earlier one."""
         fixed: list[str] = []
         axes: dict[str, Axis] = {}
         for override in shorten(overrides):
             key, equals, text = override.partition("=")
             axes.pop(key, None)
-            parts = [text] if key in _WITH_COMMAS and "\\," not in text else _split(text)
+            parts = [text] if key in _KEYS_WITH_COMMAS and "\\," not in text else _split_values(text)
+            is_mapping_entry = key.rpartition(".")[0] in FIELDS
+            range_match = _RANGE.fullmatch(text) if _is_numeric(key) or is_mapping_entry else None
             if len(parts) > 1:
-                if not all(parts := [part.strip() for part in parts]):
+                parts = [part.strip() for part in parts]
+                if not all(parts):
                     raise InputError(f"{override} has an empty value. Put no space or other comma after a comma.")
-                values = [read_value(key, part) for part in parts]
-                axes[key] = list({text_of(key, value): value for value in values}.values())
-            elif (_is_numeric(key) or key.rpartition(".")[0] in FIELDS) and (match := _RANGE.fullmatch(text)):
-                axes[key] = _range(key, match)
+                axes[key] = _parse_list(key, parts)
+            elif range_match:
+                axes[key] = _parse_range(key, range_match)
             else:
                 if equals and _is_numeric(key):
-                    read_value(key, text)
+                    _parse_value(key, text)  # If this is a mistyped list or range, the error says how to write one.
                 fixed.append(key + equals + parts[0])
         if "run.dir" in axes:
             raise InputError("run.dir is the sweep's folder, so it takes one path. Write a comma in it as \\,")
@@ -187,19 +173,31 @@ class Space:
         return any(isinstance(axis, Range) for axis in self.axes.values())
 
     @property
-    def listed(self) -> dict[str, list[Any]]:
-        """Each key's values; of a range, its ends."""
+    def grid_values(self) -> dict[str, list[Any]]:
+        """Each key's values. A range is represented by its two ends."""
         return {key: [axis.low, axis.high] if isinstance(axis, Range) else axis for key, axis in self.axes.items()}
 
     @property
-    def size(self) -> int:
-        return math.prod(map(len, self.listed.values()))
+    def grid_size(self) -> int:
+        return math.prod(len(values) for values in self.grid_values.values())
 
     def grid(self) -> list[Point]:
-        return [dict(zip(self.axes, values, strict=True)) for values in itertools.product(*self.listed.values())]
+        """Returns every combination of `grid_values`."""
+        return [dict(zip(self.axes, values, strict=True)) for values in itertools.product(*self.grid_values.values())]
 
-    def point_of(self, settings: Settings, base: Settings) -> Point | None:
-        """The point that makes `settings` of `base`, if the space has one."""
-        point = {key: value_in(settings, key) for key in self.axes}
-        inside = all(point[key] in axis for key, axis in self.axes.items())
-        return point if inside and with_point(base, point) == settings else None
+    def point_of(self, recorded: Settings, base: Settings) -> Point | None:
+        """Returns the point of this space that turns `base` into a recorded trial's settings, if there is one.
+
+        The record hides secrets, so the point's values are taken from the space, which has them whole.
+        """
+        point = {}
+        for key, axis in self.axes.items():
+            value = value_in(recorded, key)
+            if isinstance(axis, Range):
+                matches = [value] if value in axis else []
+            else:
+                matches = [choice for choice in axis if redact_value(key, choice) == value]
+            if not matches:
+                return None
+            point[key] = matches[0]
+        return point if redact_settings(with_point(base, point)) == recorded else None

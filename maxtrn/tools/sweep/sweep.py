@@ -1,8 +1,7 @@
-"""A sweep from start to end: refusing what cannot work, then running what is not yet done."""
+"""Runs a sweep: refuses a request that cannot work, and then trains each run that has not ended yet."""
 
 import dataclasses
 import random
-import shlex
 import statistics
 import time
 from pathlib import Path
@@ -10,19 +9,27 @@ from pathlib import Path
 from maxtrn.config.loading import find_recipe
 from maxtrn.errors import InputError
 from maxtrn.logs import log
+from maxtrn.redaction import redact
+from maxtrn.storage.files import replacing
+from maxtrn.storage.s3.urls import is_url
 from maxtrn.tools.sweep import runs
-from maxtrn.tools.sweep.ledger import Ledger, as_csv, figure, ledger_of
-from maxtrn.tools.sweep.record import DONE, LEDGER, RECORD, REFUSED, UNFINISHED, Record, Run, Trial
+from maxtrn.tools.sweep.ledger import Ledger, ledger_of
+from maxtrn.tools.sweep.ledger_text import format_score, ledger_csv
+from maxtrn.tools.sweep.record import DONE, LEDGER_FILE, RECORD_FILE, REFUSED, UNFINISHED, Run, Trial, locked_record
 from maxtrn.tools.sweep.scores import Score
-from maxtrn.tools.sweep.space import Point, Space, overrides_of, text_of, with_point
+from maxtrn.tools.sweep.settings import Point, format_point, format_value, overrides_of, redact_value, with_point
+from maxtrn.tools.sweep.space import Space
 from maxtrn.tools.sweep.vetting import vet
 
-MOST_TRIALS, MOST_SEEDS, DEFAULT_TRIALS = 1000, 100, 20
+DEFAULT_TRIALS = 20
+_MAX_TRIALS = 1000
+_MAX_SEEDS = 100
+_MIN_SAMPLED_POINTS = 200
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """The arguments of `maxtrn sweep`."""
+    """The arguments of `maxtrn sweep`, under the names of its flags."""
 
     config: str
     overrides: list[str]
@@ -35,164 +42,225 @@ class Request:
 
 
 class Sweep:
-    """Making one checks the request, and writes nothing."""
+    """A grid or a search over the keys of one recipe.
+
+    Constructing it checks the request, raises `InputError` if that cannot work, and writes nothing.
+
+    Attributes:
+        stopped: Whether Ctrl-C or SIGTERM ended `run()` early.
+
+    Example:
+        ledger = Sweep(Request("configs/base.py", ["optimizer.lr=1e-3,3e-3"], seeds=3)).run()
+        print(ledger["trials"][0]["overrides"])
+    """
 
     def __init__(self, request: Request) -> None:
-        # Whether a file is of a kind that `maxtrn train` reads is for the vetting to say.
+        self.stopped = False
+        self._request = request
+        self._skipped_failures = 0
+        # Any file is accepted here. Vetting finds out whether `maxtrn train` can read it.
         path = Path(request.config).expanduser()
-        self._request, self._recipe = request, path if path.is_file() else find_recipe(request.config)
-        self._recipe_seen = self._recipe.read_bytes()
-        space = Space.parse(request.overrides)
-        listed = space.axes.get("run.seed", [])
-        if not isinstance(listed, list) or (listed and request.seeds):
-            raise InputError("Give the seeds as a count, with --seeds 3, or as a list, with run.seed=4,5,6.")
-        self._space = space = Space(space.fixed, {key: axis for key, axis in space.axes.items() if key != "run.seed"})
-        # How many trials a search makes. A grid has None.
-        self._searched = request.trials or (DEFAULT_TRIALS if space.has_ranges else None)
-        count = len(listed) or request.seeds or 1
-        self._check_size(count)
-        self._points = space.grid() if space.size <= MOST_TRIALS else self._sample()
-        self._verdicts = vet(request.config, [self._overrides(point) for point in self._points])
-        self._check_values()
-        self._base = base = next(verdict for verdict in self._verdicts if not verdict.refusal)
-        self._seeds = listed or [(base.seed + more) % 2**32 for more in range(count)]
-        if "val_" in (request.score or "val_") and not all(one.validates or one.refusal for one in self._verdicts):
+        self._recipe = path if path.is_file() else find_recipe(request.config)
+        self._recipe_source = self._recipe.read_bytes()
+
+        self._space, listed_seeds = _parse_space(request)
+        seed_count = len(listed_seeds) or request.seeds or 1
+        # The number of trials in a search, or None for a grid.
+        self._search_trials = request.trials or (DEFAULT_TRIALS if self._space.has_ranges else None)
+        self._check_size(seed_count)
+
+        # For a grid these are its trials. For a search they only show whether each value and each end can run.
+        self._points = self._space.grid() if self._space.grid_size <= _MAX_TRIALS else _sample_grid(self._space)
+        self._checks = vet(request.config, [self._overrides(point) for point in self._points])
+        self._check_each_value_can_run()
+        accepted = [check for check in self._checks if not check.refusal]
+        scores_validation = request.score is None or "val_" in request.score
+        if scores_validation and not all(check.has_validation for check in accepted):
             raise InputError("There is nothing to validate on. Set data.valid or data.holdout, or use --score loss.")
-        if "://" in base.run_dir:
-            raise InputError(f"run.dir={base.run_dir} is a URL. Give a folder on a local or mounted file system.")
-        # The recipe's own run.dir is left to `maxtrn train`.
-        is_named = any(override.startswith("run.dir=") for override in space.fixed)
-        folder = Path(base.run_dir).expanduser().resolve()
-        self._folder = folder if is_named else folder.parent / f"{folder.name}-sweep"
-        if not (self._folder / RECORD).exists():
-            Score.choose(request.score, request.maximize, [])
-            if not space.axes and count == 1:
+
+        base = accepted[0]
+        self._base_settings = base.settings
+        self._seeds = listed_seeds or [(base.seed + offset) % 2**32 for offset in range(seed_count)]
+        self._folder = self._choose_folder(base.run_dir)
+        if not (self._folder / RECORD_FILE).exists():
+            Score.choose(request.score, request.maximize, [])  # This refuses a name that no summary has.
+            if not self._space.axes and seed_count == 1:
                 raise InputError(
                     "There is nothing to sweep. List values, as in optimizer.lr=1e-3,3e-3, or give --seeds."
                 )
-        self.stopped = False
-
-    def _check_size(self, seeds: int) -> None:
-        trials = self._searched or self._space.size
-        if self._searched and not self._space.axes:
-            raise InputError("--trials needs something to search, as in optimizer.lr=1e-4:1e-2:log.")
-        if trials > MOST_TRIALS:
-            raise InputError(f"That is {trials:,} trials, and the limit is {MOST_TRIALS:,}. Search fewer: --trials 50.")
-        if seeds > MOST_SEEDS:
-            raise InputError(f"That is {seeds:,} seeds, and the limit is {MOST_SEEDS}.")
-
-    def _sample(self) -> list[Point]:
-        """Points to check of a space that has too many, among which every listed value is."""
-        listed, shuffle = self._space.listed, random.Random(0).sample
-        count = max(200, *map(len, listed.values()))
-        columns = [shuffle((values * count)[:count], count) for values in listed.values()]
-        return [dict(zip(listed, values, strict=True)) for values in zip(*columns, strict=True)]
-
-    def _check_values(self) -> None:
-        """A value may clash with some of another key's, but one that works with none is a mistake."""
-        pairs = list(zip(self._points, self._verdicts, strict=True))
-        if all(verdict.refusal for verdict in self._verdicts):
-            raise InputError(self._verdicts[0].refusal)
-        for key, values in self._space.listed.items():
-            for value in values:
-                if all(refusals := [verdict.refusal for point, verdict in pairs if point[key] == value]):
-                    raise InputError(f"No trial can have {key}={text_of(key, value)}. {refusals[0]}")
-
-    def _overrides(self, point: Point) -> list[str]:
-        # A sample costs a compilation, and no one would read it.
-        return ["train.sample_tokens=0", *self._space.fixed, *overrides_of(point)]
 
     def run(self) -> Ledger:
-        """Ctrl-C and SIGTERM end it early and set `stopped`."""
-        with Record.opened(self._folder) as self._record:
-            data = {name: digest for verdict in self._verdicts for name, digest in verdict.data.items()}
-            self._record.admit(self._base.settings, list(self._space.axes), data)
-            self._score()
-            kind = f"A search of {self._searched}" if self._searched else f"A grid of {len(self._points)}"
-            varied, seeds = ", ".join(self._space.axes) or "nothing", ", ".join(map(str, self._seeds))
-            log.info(f"{kind} in {self._folder}. Varied: {varied}. Seeds: {seeds}.")
-            self._passed_over = 0
+        """Trains every run that has not ended yet, one at a time, and returns the ledger."""
+        with locked_record(self._folder) as record:
+            self._record = record
+            digests = {name: digest for check in self._checks for name, digest in check.data.items()}
+            record.extend(self._folder, self._base_settings, list(self._space.axes), digests)
+            self._score()  # This refuses a name that the recorded runs do not have.
+
+            kind = f"A search of {self._search_trials}" if self._search_trials else f"A grid of {len(self._points)}"
+            varied = ", ".join(self._space.axes) or "nothing"
+            log.info(f"{kind} in {self._folder}. Varied: {varied}. Seeds: {', '.join(map(str, self._seeds))}.")
             try:
-                if self._searched:
-                    self._search(self._searched)
+                if self._search_trials:
+                    self._run_search(self._search_trials)
                 else:
-                    self._grid()
+                    self._run_grid()
             except KeyboardInterrupt:
                 self.stopped = True
-            if self._passed_over:
-                log.info(f"Runs that failed before: {self._passed_over}. --retry runs them again.")
+            if self._skipped_failures:
+                log.info(f"Runs that failed before: {self._skipped_failures}. --retry runs them again.")
             return self._save()
+
+    def _check_size(self, seed_count: int) -> None:
+        trials = self._search_trials or self._space.grid_size
+        if self._search_trials and not self._space.axes:
+            raise InputError("--trials needs something to search, as in optimizer.lr=1e-4:1e-2:log.")
+        if trials > _MAX_TRIALS:
+            raise InputError(f"That is {trials:,} trials, and the limit is {_MAX_TRIALS:,}. Search fewer: --trials 50.")
+        if seed_count > _MAX_SEEDS:
+            raise InputError(f"That is {seed_count:,} seeds, and the limit is {_MAX_SEEDS}.")
+
+    def _check_each_value_can_run(self) -> None:
+        """Refuses a value that works in no trial. One that only clashes with some of another key's is allowed."""
+        if all(check.refusal for check in self._checks):
+            raise InputError(self._checks[0].refusal)
+        checked_points = list(zip(self._points, self._checks, strict=True))
+        for key, values in self._space.grid_values.items():
+            for value in values:
+                refusals = [check.refusal for point, check in checked_points if point[key] == value]
+                if all(refusals):
+                    shown = format_value(key, redact_value(key, value))
+                    raise InputError(f"No trial can have {key}={shown}. {refusals[0]}")
+
+    def _choose_folder(self, run_dir: str) -> Path:
+        if is_url(run_dir):
+            raise InputError(f"run.dir={redact(run_dir)} is a URL. Give a folder on a local or mounted file system.")
+        folder = Path(run_dir).expanduser().resolve()
+        if any(override.startswith("run.dir=") for override in self._space.fixed):
+            return folder
+        return folder.parent / f"{folder.name}-sweep"  # The recipe's own run.dir is left to `maxtrn train`.
+
+    def _overrides(self, point: Point) -> list[str]:
+        # The closing sample costs a compilation, and no one would read it.
+        return ["train.sample_tokens=0", *self._space.fixed, *overrides_of(point)]
 
     def _score(self) -> Score:
         return Score.choose(self._request.score, self._request.maximize, self._record.trials)
 
     def _save(self) -> Ledger:
-        self._record.save()
-        ledger = ledger_of(self._record, self._score())
-        self._record.write(LEDGER, as_csv(ledger))
+        """Writes the record and the ledger, and returns the ledger."""
+        self._record.save(self._folder)
+        ledger = ledger_of(self._record, self._score(), self._folder)
+        with replacing(self._folder / LEDGER_FILE, locked=True) as file:
+            file.write(ledger_csv(ledger))
         return ledger
 
-    def _grid(self) -> None:
-        # A seed at a time, so that a machine's slow spell widens the spreads and does not favour a trial.
-        plan = [(seed, *pair) for seed in self._seeds for pair in zip(self._points, self._verdicts, strict=True)]
-        for place, (seed, point, verdict) in enumerate(plan, 1):
-            self._attempt(point, seed, f"{place}/{len(plan)}", verdict.refusal)
+    def _run_grid(self) -> None:
+        total = len(self._seeds) * len(self._points)
+        count = 0
+        # Every trial runs with one seed before any runs with the next. So a period in which the machine is slow widens
+        # the spreads, and does not favour a trial.
+        for seed in self._seeds:
+            for point, check in zip(self._points, self._checks, strict=True):
+                count += 1
+                self._run_seed(point, seed, f"{count}/{total}", check.refusal)
 
-    def _search(self, wanted: int) -> None:
-        from maxtrn.tools.sweep.search import proposals
-
+    def _run_search(self, trial_count: int) -> None:
+        """Finishes the recorded trials that lie in the space, and then adds trials until there are `trial_count`."""
+        recorded = [self._space.point_of(trial.settings, self._base_settings) for trial in self._record.trials]
+        earlier = [point for point in recorded if point is not None]
+        trial_count = max(trial_count, len(earlier))
         tried: list[tuple[Point, float | None]] = []
-        earlier = [self._space.point_of(trial.settings, self._base.settings) for trial in self._record.trials]
-        waiting = [point for point in earlier if point is not None]
-        while waiting or len(tried) < wanted:
-            if not waiting:
-                found = proposals(self._space, tried, self._score().maximize, self._seeds[0])
-                verdicts = vet(self._request.config, [self._overrides(point) for point in found], until_sound=True)
-                if not verdicts or verdicts[-1].refusal:
-                    log.info(f"The search ends after {len(tried)} trials: it finds no other values that can run.")
-                    return
-                waiting.append(found[len(verdicts) - 1])
-            point, count = waiting.pop(0), len(self._seeds)
-            total = max(wanted, len(tried) + 1 + len(waiting)) * count
-            for place, seed in enumerate(self._seeds, len(tried) * count + 1):
-                trial = self._attempt(point, seed, f"{place}/{total}")
-            scores = [] if any(run.failed for run in trial.runs) else self._score().of_all(trial)
-            tried.append((point, statistics.fmean(scores) if scores else None))
+        for index in range(trial_count):
+            point = earlier[index] if index < len(earlier) else self._propose(tried)
+            if point is None:
+                log.info(f"The search ends after {len(tried)} trials: it finds no other values that can run.")
+                return
+            for count, seed in enumerate(self._seeds, start=index * len(self._seeds) + 1):
+                trial = self._run_seed(point, seed, f"{count}/{trial_count * len(self._seeds)}")
+            scores = self._score().of_trial(trial)
+            has_failed = not scores or any(run.failed for run in trial.runs)
+            tried.append((point, None if has_failed else statistics.fmean(scores)))
 
-    def _attempt(self, point: Point, seed: int, place: str, refusal: str | None = None) -> Trial:
-        """Run one seed of a trial, unless it has ended before."""
-        trial = self._record.trial_of(with_point(self._base.settings, point))
-        run = trial.run_of(seed)
-        if run.status == UNFINISHED or (run.failed and self._request.retry):
-            log.info(f"[{place}] trial {trial.number}, seed {seed}: {shlex.join(overrides_of(point))}".rstrip(": "))
-            if refusal:
-                run.status, run.cause = REFUSED, refusal
-                log.info(f"  {run.status}: {run.cause}")
-            else:
-                self._train(trial, run, point)
+    def _propose(self, tried: list[tuple[Point, float | None]]) -> Point | None:
+        """Returns the most promising new point that can run, if there is one."""
+        from maxtrn.tools.sweep.search import proposals  # Optuna is slow to import, and a grid does not need it.
+
+        points = proposals(self._space, tried, self._score().maximize, self._seeds[0])
+        checks = vet(self._request.config, [self._overrides(point) for point in points], until_accepted=True)
+        if not checks or checks[-1].refusal:
+            return None
+        return points[len(checks) - 1]
+
+    def _run_seed(self, point: Point, seed: int, progress: str, refusal: str | None = None) -> Trial:
+        """Runs one seed of the trial at `point`, unless that run has ended before, and returns the trial.
+
+        If vetting gave a `refusal`, that is recorded and no process is started.
+        """
+        settings = with_point(self._base_settings, point)
+        trial = self._record.get_or_add_trial(settings)
+        run = trial.get_or_add_run(seed)
+        if run.status == DONE:
+            return trial
+        if run.failed and not self._request.retry:
+            self._skipped_failures += 1
+            return trial
+
+        title = f"[{progress}] trial {trial.number}, seed {seed}"
+        log.info(f"{title}: {format_point(point)}" if point else title)
+        if refusal:
+            run.set_outcome(REFUSED, refusal, {}, settings)
+            log.info(f"  {run.status}: {run.cause}")
         else:
-            self._passed_over += run.failed
+            self._train(trial, run, point)
         return trial
 
     def _train(self, trial: Trial, run: Run, point: Point) -> None:
-        self._follow_recipe(point, trial)
-        run.status, run.cause = UNFINISHED, None
-        run.commits = list(dict.fromkeys(filter(None, [*run.commits, runs.commit_of(self._recipe)])))
+        self._check_recipe_unchanged(point)
+        run.status = UNFINISHED
+        run.cause = None
+        commit = runs.commit_of(self._recipe)
+        if commit and commit not in run.commits:
+            run.commits.append(commit)
         self._save()
-        arguments = [self._request.config, *self._overrides(point), f"run.seed={run.seed}"]
-        run_dir, started = self._record.run_dir(trial, run.seed), time.monotonic()
-        run.status, run.cause, run.summary = runs.train(arguments, run_dir, self._request.timeout)
-        self._save()
-        score = self._score()
-        if run.status == DONE:
-            log.info(f"  {score.name} {figure(score.of(run))}, in {time.monotonic() - started:,.0f} s")
-        else:
-            log.info(f"  {run.status}: {run.cause} See {run_dir / runs.OUTPUT}")
 
-    def _follow_recipe(self, point: Point, trial: Trial) -> None:
-        """Each run reads the recipe anew, so an edit would change the later trials unseen."""
-        if (source := self._recipe.read_bytes() if self._recipe.is_file() else b"") != self._recipe_seen:
-            (verdict,) = vet(self._request.config, [self._overrides(point)])
-            if verdict.refusal or verdict.settings != trial.settings:
-                raise InputError(f"{self._recipe} changed during the sweep. Undo that, and run the command again.")
-            self._recipe_seen = source
+        arguments = [self._request.config, *self._overrides(point), f"run.seed={run.seed}"]
+        run_dir = self._folder / trial.run_name(run.seed)
+        started_at = time.monotonic()
+        status, cause, summary = runs.train(arguments, run_dir, self._request.timeout)
+        run.set_outcome(status, cause, summary, with_point(self._base_settings, point))
+        self._save()
+
+        if run.status == DONE:
+            score = self._score()
+            log.info(f"  {score.name} {format_score(score.of_run(run))}, in {time.monotonic() - started_at:,.0f} s")
+        else:
+            log.info(f"  {run.status}: {run.cause} See {run_dir / runs.OUTPUT_FILE}")
+
+    def _check_recipe_unchanged(self, point: Point) -> None:
+        """Refuses an edit to the recipe that changes a setting. Each run reads the recipe anew, so it would count."""
+        source = self._recipe.read_bytes() if self._recipe.is_file() else b""
+        if source == self._recipe_source:
+            return
+        [check] = vet(self._request.config, [self._overrides(point)])
+        if check.refusal or check.settings != with_point(self._base_settings, point):
+            raise InputError(f"{self._recipe} changed during the sweep. Undo that, and run the command again.")
+        self._recipe_source = source
+
+
+def _parse_space(request: Request) -> tuple[Space, list[int]]:
+    """Returns the space without `run.seed`, and the seeds if that key lists several."""
+    space = Space.parse(request.overrides)
+    axes = dict(space.axes)
+    seeds = axes.pop("run.seed", [])
+    if not isinstance(seeds, list) or (seeds and request.seeds):
+        raise InputError("Give the seeds as a count, with --seeds 3, or as a list, with run.seed=4,5,6.")
+    return Space(space.fixed, axes), seeds
+
+
+def _sample_grid(space: Space) -> list[Point]:
+    """Returns some points of a grid that is too large to check whole. Every value of every key is in at least one."""
+    rng = random.Random(0)
+    count = max(_MIN_SAMPLED_POINTS, *map(len, space.grid_values.values()))
+    columns = [rng.sample((values * count)[:count], count) for values in space.grid_values.values()]
+    return [dict(zip(space.axes, row, strict=True)) for row in zip(*columns, strict=True)]

@@ -1,16 +1,15 @@
-"""Checking trials before any is trained.
+"""Checks each trial's config and data before any trial is trained.
 
-It happens in a process of its own, since a recipe or `model.init_from` may load JAX, and the devices are the runs'.
+The checks run in a process of their own, because a recipe or `model.init_from` may load JAX, which would take the
+devices that the runs need.
 """
 
 import dataclasses
-import functools
 import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from maxtrn.config.checking import bpe_size
 from maxtrn.config.layouts import check_layout
@@ -18,88 +17,115 @@ from maxtrn.config.loading import load_config
 from maxtrn.config.presets import lookup
 from maxtrn.config.schema import Config
 from maxtrn.errors import InputError, MaxtrnError
+from maxtrn.hardware import tether
 from maxtrn.pretrained.resolving import resolve
 from maxtrn.registry import MODELS, OBJECTIVES, OPTIMIZERS, SCHEDULES
 from maxtrn.storage.files import fingerprint
-from maxtrn.tools.sweep import tether
-from maxtrn.tools.sweep.space import Settings, settings_of
+from maxtrn.tools.sweep.settings import Settings, settings_of
+
+Digests = dict[str, str]  # A digest of the files of `data.train` and of `data.valid`, under "KEY=VALUE".
 
 
 @dataclasses.dataclass(frozen=True)
-class Verdict:
-    """Why `maxtrn train` would refuse some overrides, or else what it would make of them."""
+class TrialCheck:
+    """Why `maxtrn train` would refuse a trial's overrides, or else what it would make of them.
+
+    Attributes:
+        refusal: The error message. If there is one, the other fields are empty.
+        settings: The trial's settings.
+        run_dir: Its `run.dir`.
+        seed: Its `run.seed`.
+        has_validation: Whether it has text to validate on.
+        data: The digests of its data files.
+    """
 
     refusal: str | None = None
     settings: Settings = dataclasses.field(default_factory=dict)
     run_dir: str = ""
     seed: int = 0
-    validates: bool = False
-    data: dict[str, str] = dataclasses.field(default_factory=dict)  # A digest of the files of each `data.*` setting.
+    has_validation: bool = False
+    data: Digests = dataclasses.field(default_factory=dict)
 
 
-def vet(recipe: str, trials: Sequence[Sequence[str]], *, until_sound: bool = False) -> list[Verdict]:
-    """A verdict on each list of overrides, or with `until_sound` on those up to the first that is not refused."""
-    request = json.dumps({"recipe": recipe, "trials": trials, "until_sound": until_sound})
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with tether.child("maxtrn.tools.sweep.vetting", [], None, **pipes) as process:
-        answer, messages = process.communicate(request.encode())
+def vet(recipe: str, trials: Sequence[Sequence[str]], *, until_accepted: bool = False) -> list[TrialCheck]:
+    """Checks `recipe` with each list of overrides. With `until_accepted`, it stops after the first that can run."""
+    request = json.dumps({"recipe": recipe, "trials": trials, "until_accepted": until_accepted})
+    argv = [sys.executable, "-m", "maxtrn.tools.sweep.vetting"]
+    with tether.child(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        answer, errors = process.communicate(request.encode())
     if process.returncode or not answer:
-        said = messages.decode(errors="replace").strip()
-        raise MaxtrnError(f"Reading {recipe} ended its process, with the status {process.returncode}.\n{said}".strip())
-    return [Verdict(**fields) for fields in json.loads(answer)]
+        message = f"Reading {recipe} ended its process, with the status {process.returncode}."
+        raise MaxtrnError(f"{message}\n{errors.decode(errors='replace').strip()}".strip())
+    return [TrialCheck(**fields) for fields in json.loads(answer)]
 
 
-def _data_digests(config: Config, known: dict[str, Any]) -> dict[str, str]:
+def _check_data(config: Config) -> Digests:
+    """Checks that the data files and the tokenizer can be read, and returns the files' digests."""
+    # Imported here, because the sweep's own process imports this module too, and has no use for them.
     from maxtrn.data.corpus import find_inputs
     from maxtrn.data.sources import cache_folder, file_digest
     from maxtrn.storage.buckets import described_copy
     from maxtrn.tokenizers.loading import read_tokenizer
 
     data = config.data
-    reading = str((data.train, data.valid, data.format, data.options, data.tokenizer, data.tokenizer_pattern))
-    if reading not in known:
-        digests, has_text = {}, False
-        for key, spec in (("data.train", data.train), ("data.valid", data.valid)):
-            sources = [source for part in find_inputs(spec, key, data) for source in part.sources] if spec else []
-            has_text |= bool(sources)
-            if files := [file_digest(source.path, cache_folder(data)) for source in sources if source.path]:
-                digests[f"{key}={spec}"] = fingerprint(files)
-        if has_text and not (config.model.init_from or data.tokenizer == "bytes" or bpe_size(data.tokenizer)):
-            read_tokenizer(described_copy(data.tokenizer, "data.tokenizer"), data.tokenizer_pattern)
-        known[reading] = digests
-    return known[reading]
+    digests = {}
+    has_text = False
+    for key, spec in (("data.train", data.train), ("data.valid", data.valid)):
+        if not spec:
+            continue
+        sources = [source for part in find_inputs(spec, key, data) for source in part.sources]
+        has_text = has_text or bool(sources)
+        files = [file_digest(source.path, cache_folder(data)) for source in sources if source.path]
+        if files:
+            digests[f"{key}={spec}"] = fingerprint(files)
+    if has_text and not (config.model.init_from or data.tokenizer == "bytes" or bpe_size(data.tokenizer)):
+        read_tokenizer(described_copy(data.tokenizer, "data.tokenizer"), data.tokenizer_pattern)
+    return digests
 
 
-def _judge(recipe: str, overrides: Sequence[str], known: dict[str, Any]) -> Verdict:
-    editable = load_config(recipe, overrides)
-    config = resolve(editable)
+def _check_trial(recipe: str, overrides: Sequence[str], checked_data: dict[str, Digests]) -> TrialCheck:
+    """Checks one trial, or raises `InputError`. `checked_data` saves reading the same files for every trial."""
+    unresolved = load_config(recipe, overrides)
+    config = resolve(unresolved)
     check_layout(config, config.mesh.cpu_devices)
-    for parts, name, options, key in (
+    for registry, name, options, key in (
         (MODELS, lookup(config.model.name)[0], config.model.options, "model.options"),
         (OBJECTIVES, config.train.objective, config.train.options, "train.options"),
         (OPTIMIZERS, config.optimizer.name, config.optimizer.options, "optimizer.options"),
         (SCHEDULES, config.optimizer.schedule, config.optimizer.schedule_options, "optimizer.schedule_options"),
     ):
         if options:
-            parts.bind(name, options, key)
-    validates = bool(config.data.valid or config.data.holdout)
-    data = _data_digests(config, known)
-    return Verdict(None, settings_of(editable), config.run.dir, config.run.seed, validates, data)
+            registry.bind(name, options, key)
+
+    data = config.data
+    data_key = str((data.train, data.valid, data.format, data.options, data.tokenizer, data.tokenizer_pattern))
+    if data_key not in checked_data:
+        checked_data[data_key] = _check_data(config)
+    return TrialCheck(
+        settings=settings_of(unresolved),
+        run_dir=config.run.dir,
+        seed=config.run.seed,
+        has_validation=bool(data.valid or data.holdout),
+        data=checked_data[data_key],
+    )
 
 
-def _verdicts(recipe: str, trials: list[list[str]], until_sound: bool) -> Iterator[Verdict]:
-    judge = functools.partial(_judge, recipe, known={})
+def vet_in_process(recipe: str, trials: Sequence[Sequence[str]], *, until_accepted: bool = False) -> list[TrialCheck]:
+    """Does the work of `vet` in the calling process."""
+    checks = []
+    checked_data: dict[str, Digests] = {}
     for overrides in trials:
         try:
-            yield judge(overrides)
+            check = _check_trial(recipe, overrides, checked_data)
         except InputError as error:
-            yield Verdict(str(error))
-        else:
-            if until_sound:
-                return
+            check = TrialCheck(refusal=str(error))
+        checks.append(check)
+        if until_accepted and not check.refusal:
+            break
+    return checks
 
 
 if __name__ == "__main__":
-    with os.fdopen(os.dup(1), "w") as results:
-        os.dup2(2, 1)  # A recipe may print.
-        json.dump([vars(verdict) for verdict in _verdicts(**json.load(sys.stdin))], results)
+    with os.fdopen(os.dup(1), "w") as answer_stream:
+        os.dup2(2, 1)  # What a recipe prints must not get into the answer.
+        json.dump([vars(check) for check in vet_in_process(**json.load(sys.stdin))], answer_stream)

@@ -16,7 +16,6 @@ from maxtrn.tools.report import curves, page, panels, runs, stored
 from maxtrn.tools.report.gauges import Gauge
 from maxtrn.tools.report.results import Cell, Curve, Log, Metric, Node, Results, RunCard, Stage
 from maxtrn.tools.report.text import figure, one_line
-from maxtrn.tools.report.thinning import thinned
 from maxtrn.tools.report.writing import write_report
 from reports import CONTROLS, KEYS, MARKUP, validation, worded, write_run
 from s3_server import s3, s3_server  # noqa: F401
@@ -62,7 +61,7 @@ def test_results_are_strict_json_and_read_back(tmp_path):
         None,
     ]
     again = stored.read_results(files.results)
-    assert stored.plain(again) == stored.plain(results)
+    assert stored.to_json_value(again) == stored.to_json_value(results)
     assert math.isnan(again.cells[1].metrics[2].actual)
 
 
@@ -154,8 +153,8 @@ def test_a_figure_is_its_value_to_four_digits(value):
     st.dictionaries(st.integers(0, 10**7), st.none() | st.floats(), min_size=1, max_size=60),
     st.integers(6, 30),
 )
-def test_thinning_keeps_the_ends_the_extremes_and_the_first_faults(points, most):
-    kept = thinned(Curve(list(points), list(points.values())), most)
+def test_downsampling_keeps_the_ends_the_extremes_and_the_first_faults(points, most):
+    kept = curves.downsample(Curve(list(points), list(points.values())), most)
     assert len(kept.steps) <= most and kept.steps == sorted(kept.steps)
     assert kept.points == (len(points) if len(points) > most else 0)
     assert repr(kept.values) == repr([points[step] for step in kept.steps])
@@ -202,8 +201,7 @@ def test_unfinished_and_damaged_runs_say_so(tmp_path):
     ]
 
 
-def test_a_file_reads_the_same_in_chunks(tmp_path, monkeypatch):
-    """After its first chunk, a file goes by Arrow's parser wherever that can read it."""
+def test_nulls_are_gaps_or_nan_and_odd_lines_are_counted(tmp_path, monkeypatch):
     rows = [
         {"step": step, "loss": step / 7 if step % 9 else None, "mfu": None if step % 4 else 1} for step in range(99)
     ]
@@ -215,10 +213,12 @@ def test_a_file_reads_the_same_in_chunks(tmp_path, monkeypatch):
     whole, notes = curves.read_curves(tmp_path / "metrics.jsonl", 99)
     assert whole["mfu"] == Curve([*range(99)], [row["mfu"] for row in rows]) and notes[0].endswith(": 4.")
     assert notes[1].endswith("are text, and are left out: 1, of 'loss'.")
-    assert stored.plain(whole["loss"].values) == [row["loss"] or "NaN" for row in rows]
-    monkeypatch.setattr(curves, "_CHUNK", 150)
-    assert stored.plain(curves.read_curves(tmp_path / "metrics.jsonl", 99)) == stored.plain([whole, notes])
-    monkeypatch.setattr(curves, "MOST_CURVES", 1)
+    assert stored.to_json_value(whole["loss"].values) == [row["loss"] or "NaN" for row in rows]
+    monkeypatch.setattr(curves, "_BUFFERED_POINTS", 10)
+    assert stored.to_json_value(curves.read_curves(tmp_path / "metrics.jsonl", 99)) == stored.to_json_value(
+        [whole, notes]
+    )
+    monkeypatch.setattr(curves, "MAX_CURVES", 1)
     found, notes = curves.read_curves(tmp_path / "metrics.jsonl", 99)
     assert list(found) == ["loss"] and "Only the first 1" in notes[-1]
 
@@ -259,7 +259,9 @@ def test_results_give_their_page_again_and_join_with_others(tmp_path, capsys):
     good, bad = (write_report(validation(it == "bad"), tmp_path / it / "page.html") for it in ("good", "bad"))
     assert cli(capsys, "report", bad.results, "--html", tmp_path / "again" / "page.html")[0] == 0
     assert (tmp_path / "again" / "junit.xml").read_text() == bad.junit.read_text()
-    assert stored.plain(maxtrn.Report(tmp_path / "again").results) == stored.plain(validation(failing=True))
+    assert stored.to_json_value(maxtrn.Report(tmp_path / "again").results) == stored.to_json_value(
+        validation(failing=True)
+    )
     both = maxtrn.Report(good.results, bad.results.parent).results
     assert [cell.key for cell in both.cells] == [f"{name}: {key}" for name in ("good", "bad") for key in KEYS]
     assert (both.verdict, both.card.suite) == ("FAIL", "jaxmaxtext_distributed")
@@ -297,7 +299,7 @@ def test_another_reports_results_are_left_alone(tmp_path):
         ("absent", "There is no absent."),
         ("runs", "It holds 'a': name those."),
         ("model", "model is not a run"),
-        ("runs/a/train.log", "is not JSON"),
+        ("runs/a/train.log", "is not valid JSON"),
         ("model/config.json", "is not a results.json that maxtrn wrote"),
         ("gs://bucket/run", "not one of S3"),
         ("runs/a --html runs", "is a folder"),
@@ -328,17 +330,17 @@ def test_bad_arguments_are_refused_and_change_nothing(arguments, message, tmp_pa
         ({"stages": [{"name": "s", "status": "fine"}]}, 'stages[0].status cannot be "fine"'),
         ({"cells": [{"key": "a", "curves": {"c": {"steps": [1], "values": []}}}]}, "has 1 steps and 0 values"),
         ({"cells": [{"key": "a", "metrics": [{"name": "m", "actual": "7"}]}]}, 'actual cannot be "7"'),
-        ({"cells": [{"key": "a" * 2000}]}, "which no results.json is"),
+        ({"cells": [{"key": "a" * 2000}]}, "too large"),
     ],
 )
 def test_damaged_results_are_refused(fields, message, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(stored, "MOST_BYTES", 1000)
+    monkeypatch.setattr(stored, "MAX_BYTES", 1000)
     (tmp_path / "old.json").write_text(json.dumps({"format": "maxtrn-results", "version": 1, **fields}))
     assert message in refused(capsys, "report", tmp_path / "old.json", "--html", tmp_path / "page.html")
 
 
 def test_too_many_runs_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(runs, "MOST_RUNS", 3)
+    monkeypatch.setattr(runs, "MAX_RUNS", 3)
     with pytest.raises(maxtrn.InputError, match="4 runs, and a page holds 3"):
         maxtrn.Report(ROOT / "tests" / "stored" / "1" / "run-sweep")
 
@@ -397,7 +399,7 @@ def test_a_million_steps_fit_a_page_with_their_spikes(tmp_path):
 def test_the_most_runs_fit_a_page(tmp_path):
     losses = np.random.default_rng(0).random(150).tolist()
     losses[77] = 50.0
-    settings = [{f"key{key}": f"{index} {'x' * 80}" for key in range(30)} for index in range(runs.MOST_RUNS)]
+    settings = [{f"key{key}": f"{index} {'x' * 80}" for key in range(30)} for index in range(runs.MAX_RUNS)]
     folders = [write_run(tmp_path / f"run-{index}", losses, **more) for index, more in enumerate(settings)]
     for folder in folders:
         (folder / "train.log").write_text("<a line>\n" * 1000)

@@ -12,15 +12,17 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
 
 import maxtrn
 from helpers import cli, python, refused, snapshot, tiny, write_jsonl
-from maxtrn.errors import InputError
+from maxtrn.errors import InputError, TrainingError
+from maxtrn.hardware.error_reports import FILE_VARIABLE, DivergedError
 from maxtrn.tools.sweep import runs, scores, sweep, vetting
-from maxtrn.tools.sweep.ledger import as_csv, as_table, ledger_of
-from maxtrn.tools.sweep.record import Record, Run, Trial
-from maxtrn.tools.sweep.space import Range, Space, overrides_of
+from maxtrn.tools.sweep.ledger import ledger_of
+from maxtrn.tools.sweep.ledger_text import format_ledger, ledger_csv
+from maxtrn.tools.sweep.record import Record, Run, Trial, locked_record
+from maxtrn.tools.sweep.settings import overrides_of
+from maxtrn.tools.sweep.space import Range, Space
 
 # What a run does with it depends on its rate, and is over before JAX loads.
 FAULTY = """
@@ -71,12 +73,9 @@ def trained(monkeypatch, tmp_path):
         bpb = 2 + math.log10(rate / 0.01) ** 2 + 0.01 * int(given["run.seed"])
         return "done", None, {"val_bpb": bpb, "val_loss": bpb, "tokens_per_second": 1000 * rate}
 
-    def vet(recipe, trials, until_sound=False):
-        return list(vetting._verdicts(recipe, trials, until_sound))
-
     monkeypatch.setattr(runs, "train", train)
     monkeypatch.setattr(runs, "commit_of", lambda recipe: "1234e56" + "f" * 33)
-    monkeypatch.setattr(sweep, "vet", vet)
+    monkeypatch.setattr(sweep, "vet", vetting.vet_in_process)
     monkeypatch.chdir(tmp_path)
     return asked
 
@@ -101,7 +100,7 @@ def ledger_with(tmp_path, *trials, key="train.sample_prompt", score="val_bpb"):
         Trial(number, {key: value}, [run(*pair) for pair in enumerate(found)])
         for number, (value, found) in enumerate(trials, 1)
     ]
-    return ledger_of(Record(tmp_path, [key], trials=made), scores.Score(score))
+    return ledger_of(Record([key], trials=made), scores.Score(score), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -133,12 +132,12 @@ def test_other_overrides_are_fixed():
 
 
 @given(st.floats(1e-9, 1e3), st.floats(1.001, 1e6), st.floats(0, 1), st.booleans())
-def test_a_tidied_value_is_near_and_is_read_back(low, ratio, share, log):
+def test_a_rounded_value_is_near_and_is_read_back(low, ratio, share, log):
     axis = Range(low, low * ratio, log)
     value = min(low + share * (axis.high - low), axis.high)
-    tidy = axis.tidy(value)
-    assert tidy in axis and abs(tidy - value) <= 0.0051 * (value if log else axis.high - low)
-    assert float(overrides_of({"optimizer.lr": tidy})[0].partition("=")[2]) == tidy
+    rounded = axis.rounded(value)
+    assert rounded in axis and abs(rounded - value) <= 0.0051 * (value if log else axis.high - low)
+    assert float(overrides_of({"optimizer.lr": rounded})[0].partition("=")[2]) == rounded
 
 
 @pytest.mark.parametrize(
@@ -230,7 +229,7 @@ def test_what_would_make_trials_incomparable_is_refused(trained, capsys, tmp_pat
     assert cli(capsys, *command)[0] == 0
     before = snapshot(tmp_path / "runs")
     assert "train.steps: 300 -> 5\n" in refused(capsys, *command, "train.steps=5")
-    with Record.opened(tmp_path / "runs/base-sweep"):
+    with locked_record(tmp_path / "runs/base-sweep"):
         assert "Another process" in refused(capsys, *command)
     write_jsonl(tmp_path / "a.jsonl", ["two"])
     assert "a.jsonl: its files have changed" in refused(capsys, *command)
@@ -272,10 +271,17 @@ def test_a_search_tries_nothing_twice_and_nothing_that_cannot_run(trained, capsy
     assert sorted(column(ledger, "model.width")) == [16, 16, 24, 24, 32, 32] and len(trained) == 6
 
 
-@given(*[st.lists(st.integers(0, 99), min_size=2, max_size=6, unique=True)] * 2)
-def test_noise_is_welchs_interval(first, second):
-    interval = stats.ttest_ind(first, second, equal_var=False).confidence_interval()
-    assert scores.noise(first, second) == pytest.approx((interval.high - interval.low) / 2)
+@pytest.mark.parametrize(
+    ("first", "second", "half_width"),
+    [
+        ([1, 2, 3], [5, 6, 7], 2.7764 * math.sqrt(2 / 3)),  # Student's t has 4 degrees of freedom here.
+        ([1, 2, 3], [5, 5], 4.3027 * math.sqrt(1 / 3)),  # Here it has 2. Pooled variances would give 3.
+        ([1, 1], [2, 2], 0),
+    ],
+)
+def test_noise_is_welchs_interval(first, second, half_width):
+    assert scores.noise(first, second) == pytest.approx(half_width, rel=1e-4)
+    assert scores.noise(first[:1], second) is None
 
 
 def test_equal_trials_are_seldom_told_apart():
@@ -290,7 +296,7 @@ def test_verdicts(tmp_path):
     assert column(ledger, "trial") == [1, 3, 4, 5, 2, 6]
     assert column(ledger, "verdict") == ["best", "within noise", "worse", "one seed cannot tell", None, None]
     assert column(ledger, "within_noise") == [None, True, False, None, None, None]
-    assert "One seed cannot tell" in as_table(ledger) and "  1 crashed\n" in as_table(ledger)
+    assert "One seed cannot tell" in format_ledger(ledger) and "  1 crashed\n" in format_ledger(ledger)
     assert column(ledger_with(tmp_path, ("a", [1, 1]), ("b", [1, 1])), "verdict") == ["best", "within noise"]
     assert not ledger["warnings"]
     assert "different text" in ledger_with(tmp_path, ("a", [1]), ("b", [2]), key="data.train")["warnings"][0]
@@ -299,13 +305,13 @@ def test_verdicts(tmp_path):
 def test_sizes_that_a_budget_picked_differently_are_pointed_out(tmp_path):
     made = [Run(0, "done", summary={"val_bpb": 1, "parameters": size}) for size in (10, 20)]
     for key, count in (("optimizer.lr", 1), ("model.layers", 0)):
-        record = Record(tmp_path, [key], trials=[Trial(n, {key: n}, [run]) for n, run in enumerate(made, 1)])
-        assert len(ledger_of(record, scores.Score("val_bpb"))["warnings"]) == count
+        record = Record([key], trials=[Trial(n, {key: n}, [run]) for n, run in enumerate(made, 1)])
+        assert len(ledger_of(record, scores.Score("val_bpb"), tmp_path)["warnings"]) == count
 
 
 def test_text_stays_text_in_the_spreadsheet(tmp_path):
     texts = ["=1+1", " @SUM(A1)", "-2+3", "+A1", "\tx", 'é,"\n=1']
-    content = as_csv(ledger_with(tmp_path, *((text, [-1.5, None]) for text in texts)))
+    content = ledger_csv(ledger_with(tmp_path, *((text, [-1.5, None]) for text in texts)))
     head, *rows = csv.reader(content.decode("utf-8-sig").splitlines(True), quoting=csv.QUOTE_NONNUMERIC)
     assert content.startswith(b"\xef\xbb\xbf") and {row[head.index("score")] for row in rows} == {-1.5}
     assert [row[1] for row in rows] == [f"'{text}" for text in texts[:-1]] + texts[-1:]
@@ -332,16 +338,64 @@ def test_a_run_that_ends_with_ruined_weights_has_diverged(tmp_path, loss, tokens
 
 
 @pytest.mark.parametrize(
-    ("ending", "status", "cause"),
+    ("error", "status", "cause"),
     [
-        ("error: The weights are no longer finite, so the run stopped at step 9. Lower it.", "diverged", "step 9."),
-        ("error: Out of memory.\n  Use less.\n", "crashed", "Out of memory. Use less."),
-        ('Traceback (most recent call last):\n  File "a.py"\nKeyError: 3\nA note.\n', "crashed", "KeyError: 3"),
+        (DivergedError("It stopped at step 9. Lower it."), "diverged", "It stopped at step 9."),
+        (TrainingError("No disk.\n  Use less.\n"), "crashed", "No disk. Use less."),
+        (InputError("The loss has diverged, says this file."), "refused", "The loss has diverged, says this file."),
+        (MemoryError(), "crashed", "Out of memory. Use shorter rows, or shard the model with mesh.fsdp=N."),
+        (KeyError(3), "crashed", "KeyError: 3"),
     ],
 )
-def test_a_failure_is_named_by_the_end_of_its_output(ending, status, cause):
-    got = runs._failed(1, f"warning: Skipped step 8: its loss or gradients were not finite.\n{ending}")
-    assert got[0] == status and got[1].endswith(cause)
+def test_a_failure_is_named_by_what_the_run_reports(error, status, cause, tmp_path, monkeypatch, capsys):
+    def fail(arguments):
+        raise error
+
+    monkeypatch.setattr("maxtrn.cli.train.run", fail)
+    monkeypatch.setenv(FILE_VARIABLE, str(tmp_path / "error.json"))
+    exit_status = cli(capsys, "train", "base")[0]
+    assert runs._failed(exit_status, runs._take_error_report(tmp_path / "error.json")) == (status, cause, {})
+
+
+def test_secrets_reach_the_runs_and_nothing_that_is_shown_or_stored(trained, capsys, tmp_path, monkeypatch):
+    train = runs.train
+
+    def leaky_train(arguments, run_dir, timeout):
+        status, _, summary = train(arguments, run_dir, timeout)
+        if status != "done":
+            return "crashed", f"The server refused {trained[-1]['data.options.api_key']}.", {}
+        return status, None, {**summary, "source": "https://me:hunter2-in-a-summary@example.test/a"}
+
+    def sweep_with(key, *more):
+        urls = "https://me:hunter2-a@a.example.test/,https://me:hunter2-b@b.example.test/"
+        overrides = f"data.options.api_key={key}", f"train.sample_prompt={urls}\\,", "optimizer.lr=0.01,1"
+        status, out, err = cli(capsys, "sweep", "base", *overrides, *more)
+        assert status == 0, err
+        stored = [(tmp_path / "runs/base-sweep" / name).read_text() for name in ("sweep.json", "ledger.csv")]
+        assert all("b.example.test" in text for text in (out, *stored))
+        assert not any("hunter2" in text for text in (out, err, *stored))
+        return out
+
+    monkeypatch.setattr(runs, "train", leaky_train)
+    monkeypatch.setattr(vetting, "_check_data", lambda config: {"data.train=https://me:hunter2-c@example.test/": "0"})
+    assert "The server refused ***." in sweep_with("hunter2-first")
+    assert {run["data.options.api_key"] for run in trained} == {"hunter2-first"} and len(trained) == 4
+    assert all("hunter2" in run["train.sample_prompt"] for run in trained)
+    sweep_with("hunter2-replaced", "--json")
+    assert len(trained) == 4
+    assert "differ only in a secret" in refused(capsys, "sweep", "base", "data.options.api_key=hunter2-a,hunter2-b")
+
+
+def test_secrets_that_an_earlier_release_stored_are_hidden_and_its_trials_kept(trained, capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr(vetting, "_check_data", lambda config: {})
+    command = "optimizer.lr=0.1,0.01", "data.options.api_key=hunter2-key"
+    before = swept(capsys, *command)
+    record = tmp_path / "runs/base-sweep/sweep.json"
+    hidden = record.read_text()
+    assert hidden.count("***") == 2
+    record.write_text(hidden.replace("***", "hunter2-key"))
+    assert swept(capsys, *command) == before and len(trained) == 2
+    assert record.read_text() == hidden
 
 
 def test_a_budget_recipe_keeps_picking_what_is_not_varied(trained, capsys):

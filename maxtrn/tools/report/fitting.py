@@ -1,0 +1,96 @@
+"""Prepares results for a page that may be handed on: curves and logs are cut down to fit, and secrets are hidden."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from markupsafe import escape
+
+from maxtrn.redaction import redact_log, redact_settings
+from maxtrn.tools.report.curves import downsample
+from maxtrn.tools.report.results import LOG_BYTES, Curve, Log, Results
+from maxtrn.tools.report.text import shortened, visible
+
+CURVE_POINTS = 10_000
+# A point takes up to 34 bytes, so these two leave a quarter of a page for its tables.
+PAGE_POINTS = 150_000
+PAGE_LOG_BYTES = 2_000_000
+
+
+def fit_to_page(results: Results, scale: float = 1.0) -> Results:
+    """Returns a copy of `results` without secrets, whose curves and logs take `scale` of their room on a page."""
+    failed_logs: list[Log] = []
+    other_logs: list[Log] = []
+    for stage in results.stages:
+        group = failed_logs if stage.status == "FAIL" else other_logs
+        group.extend(stage.logs)
+    for cell in results.cells:
+        group = failed_logs if any(metric.status == "FAIL" for metric in cell.metrics) else other_logs
+        group.extend(cell.logs)
+    # The logs of failures may take two thirds of the room, and the others get what is left.
+    room = int(scale * PAGE_LOG_BYTES)
+    fitted_logs = _fit_logs(failed_logs, room * 2 // 3)
+    room -= sum(_html_bytes(fitted_logs[id(log)].text) for log in failed_logs)
+    fitted_logs |= _fit_logs(other_logs, room)
+
+    lengths = [min(len(curve.steps), CURVE_POINTS) for cell in results.cells for curve in cell.curves.values()]
+    max_points = _fair_share(lengths, int(scale * PAGE_POINTS))
+    stages = [dataclasses.replace(stage, logs=[fitted_logs[id(log)] for log in stage.logs]) for stage in results.stages]
+    cells = [
+        dataclasses.replace(
+            cell,
+            config=redact_settings(cell.config),
+            logs=[fitted_logs[id(log)] for log in cell.logs],
+            curves={name: downsample(curve, max_points) for name, curve in cell.curves.items() if len(curve.steps)},
+        )
+        for cell in results.cells
+    ]
+    return _redact_all_text(dataclasses.replace(results, stages=stages, cells=cells))
+
+
+def _fair_share(sizes: Sequence[int], total: int) -> int:
+    """Returns the largest cap on `sizes` with which they add up to at most `total`."""
+    for index, size in enumerate(sorted(sizes)):
+        even_share = total // (len(sizes) - index)
+        if size > even_share:
+            return even_share
+        total -= size
+    return max(sizes, default=0)
+
+
+def _html_bytes(text: str) -> int:
+    return len(escape(text).encode())
+
+
+def _shorten_to_bytes(text: str, max_bytes: int) -> str:
+    """Cuts the middle out of `text` until it takes at most `max_bytes` as HTML."""
+    kept = text
+    length = len(text)
+    while length and _html_bytes(kept) > max_bytes:
+        length = max(0, length * max_bytes // _html_bytes(kept) - 40)  # 40 leaves room for the note of the cut.
+        kept = shortened(text, length)
+    return kept
+
+
+def _fit_logs(logs: Sequence[Log], room: int) -> dict[int, Log]:
+    """Returns copies of `logs` that take at most `room` bytes together, each under the `id` of its original."""
+    # The 100 more are for the note in a log that `Log.read` has cut already.
+    texts = [visible(shortened(log.text, LOG_BYTES + 100)) for log in logs]
+    max_bytes = _fair_share([_html_bytes(text) for text in texts], room)
+    return {
+        id(log): dataclasses.replace(log, text=_shorten_to_bytes(text, max_bytes))
+        for log, text in zip(logs, texts, strict=True)
+    }
+
+
+def _redact_all_text(value: Any) -> Any:
+    """Redacts every string in nested dataclasses, lists and dictionaries, since any of them may quote a log."""
+    if isinstance(value, str):
+        return redact_log(value)
+    if isinstance(value, list):
+        return [_redact_all_text(item) for item in value]
+    if isinstance(value, dict):
+        return {_redact_all_text(key): _redact_all_text(item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, Curve | type):
+        return dataclasses.replace(value, **_redact_all_text(vars(value)))
+    return value
