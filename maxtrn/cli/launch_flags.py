@@ -1,102 +1,114 @@
-"""The flags of `maxtrn launch`."""
+"""Defines the flags of `maxtrn launch`."""
 
-import argparse
-from typing import Any
+from argparse import ArgumentParser
 
 from maxtrn.cli.arguments import at_least
 from maxtrn.hardware.deadlines import DEFAULTS
 from maxtrn.tools.launch.containers import RUNTIMES
 
-_LAUNCHERS = {
-    "local": "Start processes on this machine, and watch them.",
-    "ssh": "Start processes on hosts over SSH, and watch them.",
-    "slurm": "Submit a batch job or, inside an allocation, start processes with srun and watch them.",
-    "k8s": "Create an Indexed Job and its headless Service.",
-}
-_MANY: dict[str, Any] = {"action": "append", "default": []}
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_launchers(parser: ArgumentParser) -> None:
+    """Adds a subcommand, with its flags, for each launcher."""
     parser.usage = "maxtrn launch {local,ssh,slurm,k8s} [flags] -- VERB ..."
-    parser.set_defaults(command=[])
+    parser.set_defaults(command=[])  # This tells `parse_arguments` that another verb follows `--`.
     launchers = parser.add_subparsers(dest="launcher", required=True, metavar="LAUNCHER", prog="maxtrn launch")
-    for name, purpose in _LAUNCHERS.items():
+    for name, add_own_flags, purpose in (
+        ("local", _add_local, "Start processes on this machine, and watch them."),
+        ("ssh", _add_ssh, "Start processes on hosts over SSH, and watch them."),
+        ("slurm", _add_slurm, "Submit a batch job or, inside an allocation, start processes with srun and watch them."),
+        ("k8s", _add_kubernetes, "Create an Indexed Job and its headless Service."),
+    ):
         usage = f"maxtrn launch {name} [flags] -- VERB ..."
-        one = launchers.add_parser(name, help=purpose, description=purpose, usage=usage, allow_abbrev=False)
-        {"local": _local, "ssh": _ssh, "slurm": _slurm, "k8s": _kubernetes}[name](one.add_argument)
+        launcher = launchers.add_parser(name, help=purpose, description=purpose, usage=usage, allow_abbrev=False)
+        add_own_flags(launcher)
         if name != "k8s":
-            _watched(one.add_argument)
-        _common(one.add_argument)
+            _add_supervised(launcher)
+        _add_common(launcher)
 
 
-def _count(add: Any, *flags: str, help: str, default: int | None = None, least: int = 1) -> None:
-    add(*flags, metavar="N", type=at_least(least), default=default, help=help)
+def _add_count(parser: ArgumentParser, *flags: str, help: str, default: int | None = None, minimum: int = 1) -> None:
+    parser.add_argument(*flags, metavar="N", type=at_least(minimum), default=default, help=help)
 
 
-def _common(add: Any) -> None:
+def _add_repeatable(parser: ArgumentParser, flag: str, metavar: str, help: str) -> None:
+    parser.add_argument(flag, metavar=metavar, action="append", default=[], help=help)
+
+
+def _add_common(parser: ArgumentParser) -> None:
+    add = parser.add_argument
     add("--dry-run", action="store_true", help="print what would run, and start nothing")
-    _count(add, "--restarts", least=0, default=0, help="how often to start again after a failure; default: 0")
-    phases = ", ".join(f"{name}={seconds}" for name, seconds in DEFAULTS.items())
-    add("--deadline", metavar="PHASE=SECONDS", **_MANY, help=f"beyond it a rank has hung; 0 is none. Default: {phases}")
+    _add_count(parser, "--restarts", minimum=0, default=0, help="how often to start again after a failure; default: 0")
+    defaults = ", ".join(f"{phase}={seconds}" for phase, seconds in DEFAULTS.items())
+    _add_repeatable(
+        parser, "--deadline", "PHASE=SECONDS", f"end a rank that takes longer; 0 is no limit. Default: {defaults}"
+    )
     add("--grace", metavar="SECONDS", type=at_least(1, float), default=600, help="to save after a signal; default: 600")
-    add("--env", metavar="NAME[=VALUE]", **_MANY, help="a variable for every rank; with no value, the one it has here")
-    add("--secret", metavar="NAME", **_MANY, help="the same, for one whose value must never be shown")
+    _add_repeatable(parser, "--env", "NAME[=VALUE]", "a variable for every rank; with no value, the one it has here")
+    _add_repeatable(parser, "--secret", "NAME", "the same, for one whose value must never be shown")
     add("--python", metavar="PATH", help="the ranks' Python; default: this one, or python3 in an image")
     add("--workdir", metavar="DIR", help="the ranks' working directory; default: this one, or on k8s the image's")
-    _count(add, "--port", help="the coordinator's port, and for Neuron the next; default: one of 20000 to 29999")
+    _add_count(parser, "--port", help="the coordinator's port, and for Neuron the next; default: one of 20000 to 29999")
     add("--no-check", action="store_true", help="do not read the config here first, as when only the ranks can")
 
 
-def _watched(add: Any) -> None:
-    _count(add, "--processes", default=1, help="on each host, sharing out its devices; default: 1")
+def _add_supervised(parser: ArgumentParser) -> None:
+    """Adds the flags of the launchers that start and watch the ranks themselves."""
+    add = parser.add_argument
+    _add_count(parser, "--processes", default=1, help="ranks on each host, which share out its devices; default: 1")
     add("--log_dir", "--log-dir", metavar="DIR", help="for each rank's log; default: a new one in runs/launches")
     add("--log_file", "--log-file", metavar="FILE", help="for all the ranks' lines, merged")
-    add("--image", help="run each rank in a container of this")
-    add("--runtime", choices=RUNTIMES, help="default: docker, or on Slurm enroot, by Pyxis")
-    add("--mount", metavar="HOST[:INSIDE[:ro]]", **_MANY, help="besides the working directory")
-    add("--container-option", metavar="FLAG", **_MANY, help="as in --container-option=--user=1000")
+    add("--image", help="run each rank in a container of this image")
+    add("--runtime", choices=RUNTIMES, help="default: docker, or on Slurm enroot, through Pyxis")
+    _add_repeatable(parser, "--mount", "HOST[:INSIDE[:ro]]", "a folder to mount, besides the working directory")
+    _add_repeatable(parser, "--container-option", "FLAG", "as in --container-option=--user=1000")
 
 
-def _local(add: Any) -> None:
-    _count(add, "--restart-processes", help="how many processes a restart has, if not the same")
+def _add_elastic(parser: ArgumentParser) -> None:
+    """Adds the flags that let a job go on with the hosts that are left."""
+    _add_count(parser, "--min-nodes", help="go on without hosts that do not answer, if this many do")
+    parser.add_argument(
+        "--patience", metavar="SECONDS", type=at_least(0, float), default=60, help="how long a restart waits for hosts"
+    )
 
 
-def _elastic(add: Any) -> None:
-    _count(add, "--min-nodes", help="go on without hosts that do not answer, if this many do")
-    add("--patience", metavar="SECONDS", type=at_least(0, float), default=60, help="a restart's wait for enough hosts")
+def _add_local(parser: ArgumentParser) -> None:
+    _add_count(parser, "--restart-processes", help="how many processes a restart has, if not the same")
 
 
-def _ssh(add: Any) -> None:
+def _add_ssh(parser: ArgumentParser) -> None:
+    add = parser.add_argument
     add("--hosts", metavar="LIST", help="as in a,me@b:2222,node[1-4]")
     add("--cluster_file", "--cluster-file", "--hostfile", metavar="FILE", help="a list of hosts, or a CVS cluster file")
-    _count(add, "--nodes", help="use the first N that answer, and keep the rest as spares")
-    _elastic(add)
+    _add_count(parser, "--nodes", help="use the first N hosts that answer, and keep the rest as spares")
+    _add_elastic(parser)
     add("--coordinator", metavar="ADDRESS", help="how the other hosts reach the first, if not by its name")
-    add("--user", help="for hosts that name none")
+    add("--user", help="the user on hosts that name none")
     add("--key", metavar="FILE", help="the private key")
-    add("--ssh-option", metavar="NAME=VALUE", **_MANY, help="as ssh -o takes it")
+    _add_repeatable(parser, "--ssh-option", "NAME=VALUE", "as ssh -o takes it")
 
 
-def _slurm(add: Any) -> None:
-    _count(add, "--nodes", help="default: 1, or all of an allocation")
-    _elastic(add)
+def _add_slurm(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    _add_count(parser, "--nodes", help="default: 1, or all of an allocation")
+    _add_elastic(parser)
     add("--name", "--job-name", default="maxtrn", help="the job's name")
-    for flag in ("partition", "account", "qos", "constraint", "gres", "gpus-per-node", "mem"):
-        add(f"--{flag}", help="as sbatch takes it")
+    for flag in ("--partition", "--account", "--qos", "--constraint", "--gres", "--gpus-per-node", "--mem"):
+        add(flag, help="as sbatch takes it")
     add("--time", metavar="LIMIT", help="as sbatch takes it; shortly before, the job saves and is requeued")
-    _count(add, "--cpus", "--cpus-per-task", help="for each node; default: the whole node")
-    add("--sbatch", metavar="FLAG", **_MANY, help="any other, as in --sbatch=--reservation=mine")
+    _add_count(parser, "--cpus", "--cpus-per-task", help="for each node; default: the whole node")
+    _add_repeatable(parser, "--sbatch", "FLAG", "any other flag, as in --sbatch=--reservation=mine")
 
 
-def _kubernetes(add: Any) -> None:
-    add("--image", required=True, help="one that has maxtrn installed")
-    _count(add, "--nodes", default=1, help="pods, each one process; default: 1")
-    add("--name", default="maxtrn", help="of the Job and its Service; default: maxtrn")
-    for flag, what in (("neuron", "Trainium chips"), ("efa", "EFA devices"), ("gpus", "NVIDIA GPUs")):
-        _count(add, f"--{flag}", least=0, help=f"{what} for each pod")
-    add("--resource", metavar="NAME=AMOUNT", **_MANY, help="any other, as in amd.com/gpu=8 or memory=900Gi")
-    add("--volume", metavar="SOURCE:INSIDE[:ro]", **_MANY, help="a PersistentVolumeClaim's name, or a path of the node")
-    add("--node-selector", metavar="LABEL=VALUE", **_MANY, help="a label that the nodes must have")
+def _add_kubernetes(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--image", required=True, help="an image that has maxtrn installed")
+    _add_count(parser, "--nodes", default=1, help="pods, each of which is one process; default: 1")
+    add("--name", default="maxtrn", help="the name of the Job and its Service; default: maxtrn")
+    for flag, devices in (("--neuron", "Trainium chips"), ("--efa", "EFA devices"), ("--gpus", "NVIDIA GPUs")):
+        _add_count(parser, flag, minimum=0, help=f"{devices} for each pod")
+    _add_repeatable(parser, "--resource", "NAME=AMOUNT", "any other resource, as in amd.com/gpu=8 or memory=900Gi")
+    _add_repeatable(parser, "--volume", "SOURCE:INSIDE[:ro]", "a PersistentVolumeClaim's name, or a path of the node")
+    _add_repeatable(parser, "--node-selector", "LABEL=VALUE", "a label that the nodes must have")
     add("--secret-name", default="maxtrn", help="the Secret that holds each --secret; default: maxtrn")
-    for flag in ("namespace", "context", "service-account"):
-        add(f"--{flag}", help="as Kubernetes names it")
+    for flag in ("--namespace", "--context", "--service-account"):
+        add(flag, help="as Kubernetes names it")

@@ -24,12 +24,13 @@ def count(self, *arguments, count=Progress.count, **options):
 Progress.count = count
 """
 # Stands in for Python. Each start of a rank takes the next line of its plan, and does it as shell.
+# `fail STATUS MESSAGE [KIND]` ends as maxtrn does, with a kind from `hardware.error_reports`.
 RANK = r"""#!/bin/sh
 [ "$1" = -c ] && exit
 plan=plan${JAX_PROCESS_ID:-0}
 echo "$JAX_NUM_PROCESSES" >>starts$JAX_PROCESS_ID; echo $$ >>pids
 line=$(head -n 1 $plan); sed -i 1d $plan
-fail() { echo "error: $2" >&2; exit $1; }
+fail() { echo "error: $2" >&2; printf '\036maxtrn error %s\n' "${3:-other}" >&2; exit $1; }
 idle() { trap 'echo >>saved; exit 75' TERM; echo >>ready; while :; do sleep 0.1; done 2>/dev/null; }
 eval "$line"
 """

@@ -1,1 +1,1 @@
-"""Starting commands on many hosts and watching them. Nothing here imports JAX."""
+"""Starts commands on many hosts and supervises them. Nothing here imports JAX."""

@@ -1,55 +1,69 @@
-"""Why a job failed: the first real error, among those of the ranks that only lost a peer."""
+"""Finds the rank that caused a job's failure, among the ranks that failed only because they lost it."""
 
 import re
 import signal
 from collections.abc import Sequence
 
+from maxtrn.hardware import error_reports
 from maxtrn.hardware.watchdog import WAITING
 from maxtrn.tools.launch.running import Result
 
-DIVERGED = "finite, so the run stopped"
 JAX_ABORT = "JAX distributed service detected fatal errors"
-# What a rank says when the fault is another's.
-_FOLLOWING = re.compile(
-    r"Lost another process|Cannot join the processes|could not start; its own message|"
+# What a rank prints when the fault is another's and it ends without an exception of ours to report.
+_LOST_PEER_OUTPUT = re.compile(
     rf"{JAX_ABORT}|{WAITING}|Connection closed by (remote )?peer|gloo.*Connection reset by peer|ncclRemoteError"
 )
-_LAST_LINES = 60
+_ERROR_STARTS = ("error: ", "Traceback (most recent call")
+_SEARCHED_LINES = 60
+_FALLBACK_LINES = 10
+_ABORT_CHARACTERS = 20_000  # An abort prints a long stack after its reason.
 
 
-def message(result: Result) -> str:
-    """The rank's own last word on what went wrong: our one-line error, a traceback, or the end of what it printed."""
-    lines = result.stderr.rstrip().splitlines()[-_LAST_LINES:]
-    marks = [index for index, line in enumerate(lines) if line.startswith(("error: ", "Traceback (most recent call"))]
-    said = lines[marks[-1] :] if marks else result.output.rstrip().splitlines()[-10:]
-    return "\n".join(said).removeprefix("error: ")
+def error_message(result: Result) -> str:
+    """Returns the last error message or traceback that a command printed, or else the end of its output."""
+    lines = result.stderr.rstrip().splitlines()[-_SEARCHED_LINES:]
+    starts = [index for index, line in enumerate(lines) if line.startswith(_ERROR_STARTS)]
+    message = lines[starts[-1] :] if starts else result.output.rstrip().splitlines()[-_FALLBACK_LINES:]
+    return "\n".join(message).removeprefix("error: ")
 
 
 def only_followed(result: Result) -> bool:
-    if result.status is None or result.status == 128 + signal.SIGKILL:
-        return result.ended_by_us
-    # An abort prints a long stack after its reason.
-    said = result.output[-20_000:] if result.status == 128 + signal.SIGABRT else message(result)
-    return result.ended_by_us or bool(_FOLLOWING.search(said))
+    """Whether a rank failed only because another did: it lost its peer, or the launcher ended it."""
+    if result.ended_by_us:
+        return True
+    if result.status in (None, 128 + signal.SIGKILL):
+        return False
+    if result.error_kind == error_reports.PEER_FAILED:
+        return True
+    aborted = result.status == 128 + signal.SIGABRT
+    output = result.output[-_ABORT_CHARACTERS:] if aborted else error_message(result)
+    return bool(_LOST_PEER_OUTPUT.search(output))
 
 
 def first_failure(results: Sequence[Result]) -> Result | None:
+    """Returns the likeliest cause of a job's failure: the first rank to fail by itself. None if all succeeded."""
     failed = [result for result in results if not result.ok]
     return min(failed, key=lambda result: (result.ended_by_us, only_followed(result), result.seconds), default=None)
 
 
 def explain(result: Result, who: str | None = None) -> str:
-    """A sentence on how it ended, and then its own words."""
-    host, status, said = result.command.host, result.status, message(result)
+    """Says how a command ended, followed by its own error message. `who` is the sentence's subject."""
+    host = result.command.host
+    status = result.status
     who = who or f"Rank {result.rank} on {host}"
     if result.timed_out:
-        how = f"{who} ran out of time, and was ended after {result.seconds:.0f} s"
+        ending = f"{who} ran out of time, and was ended after {result.seconds:.0f} s"
     elif status is None:
-        how = f"{who} was lost" if result.started else f"Cannot start on {host}"
+        ending = f"{who} was lost" if result.started else f"Cannot start on {host}"
     elif status - 128 in signal.valid_signals():
-        how = f"{who} was ended by signal {status - 128} ({signal.strsignal(status - 128)})"
-        if status - 128 == signal.SIGKILL:
-            return f"{how}, which is how the system ends a process when memory runs out."
+        number = status - 128
+        ending = f"{who} was ended by signal {number} ({signal.strsignal(number)})"
+        if number == signal.SIGKILL:
+            return f"{ending}, which is how the system ends a process when memory runs out."
     else:
-        how = f"{who} exited with status {status}"
-    return how + ("." if not said else ":\n" if "\n" in said else ": ") + said
+        ending = f"{who} exited with status {status}"
+
+    message = error_message(result)
+    if not message:
+        return f"{ending}."
+    return f"{ending}:\n{message}" if "\n" in message else f"{ending}: {message}"

@@ -1,4 +1,4 @@
-"""Reading a file of hosts: a plain list, or a cluster file of AMD's Cluster Validation Suite."""
+"""Reads a file of hosts: a plain list, or a cluster file of AMD's Cluster Validation Suite (CVS)."""
 
 import dataclasses
 import getpass
@@ -6,147 +6,186 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, Unpack
 
 from maxtrn.errors import InputError, suggest
-from maxtrn.storage.files import each_key_once
+from maxtrn.storage.files import JsonObject, detect_encoding, parse_json, read_limited
 from maxtrn.tools.launch.containers import Container
-from maxtrn.tools.launch.hosts import Host, parse_host, parse_hosts
+from maxtrn.tools.launch.hosts import Host, HostSettings, parse_host, parse_hosts
 from maxtrn.tools.launch.variables import check_name
 
-_MOST_BYTES = 2**24
-_PLACEHOLDER = re.compile(r"<changeme>|\{[^{}]*(xx\.xx|hostname)[^{}]*\}", re.IGNORECASE)
-_once_each = each_key_once("{!r} is given twice. Remove one, or tell two hosts apart by port: NAME:PORT.".format)
+_MAX_BYTES = 16 * 2**20
+_PLACEHOLDER = re.compile(r"<changeme>|\{[^{}]*(xx\.xx|hostname)[^{}]*\}", re.IGNORECASE)  # As in CVS's templates.
+_ORCHESTRATORS = ("baremetal", "container")
+_TYPE_NAMES = {dict: "an object", list: "a list", str: "a string"}
+
+_Value = TypeVar("_Value", str, list, dict)
 
 
 @dataclasses.dataclass(frozen=True)
 class Cluster:
-    """The head node is the first of `hosts`. `container` is set if the file says to use one."""
+    """The content of a file of hosts.
+
+    Attributes:
+        hosts: The hosts, with the head node first.
+        container: The container to run in, if the file says to use one.
+        container_block: The file's `container` object as written, for a validation suite to add to.
+    """
 
     hosts: tuple[Host, ...]
     container: Container | None = None
-    container_block: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # As written, for a suite to add to.
+    container_block: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def read_cluster(path: str | Path, **shared: Any) -> Cluster:
-    """`shared` gives `Host` fields, such as `user` and `key`, in the place of the file's own."""
+def read_cluster(path: str | Path, **overrides: Unpack[HostSettings]) -> Cluster:
+    """Reads a file of hosts. `overrides`, such as `user` and `key`, take the place of the file's own values."""
+    content = read_limited(Path(path), _MAX_BYTES)
     try:
-        with open(path, "rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-        if len(content) > _MOST_BYTES:
-            raise InputError(f"It is larger than {_MOST_BYTES >> 20} MiB, so it is no list of hosts.")
-        text = content.decode(json.detect_encoding(content))
-        if Path(path).suffix.lower() != ".json" and not text.lstrip().startswith("{"):
-            return Cluster(tuple(parse_hosts("\n".join(text.splitlines()), **shared)))
-        return _cluster(_cleaned(json.loads(text, object_pairs_hook=_once_each)), shared)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        text = content.decode(detect_encoding(content))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as that.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from None
+    is_json = Path(path).suffix.lower() == ".json" or text.lstrip().startswith("{")
+    document = parse_json(text, str(path)) if is_json else None
+    try:
+        if document is None:
+            return Cluster(tuple(parse_hosts("\n".join(text.splitlines()), **overrides)))
+        return _parse_cluster(_preprocess(document), overrides)
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be a cluster file.") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
-def _cleaned(value: Any) -> Any:
-    """Without comments, and with the user's name filled in."""
+def _preprocess(value: Any) -> Any:
+    """Drops the comments, whose keys start with an underscore, and fills in `{user-id}`."""
     if isinstance(value, dict):
-        return {key: _cleaned(item) for key, item in value.items() if not key.startswith("_")}
+        return {key: _preprocess(item) for key, item in value.items() if not key.startswith("_")}
     if isinstance(value, list):
-        return [_cleaned(item) for item in value]
-    return value.replace("{user-id}", getpass.getuser()) if isinstance(value, str) else value
+        return [_preprocess(item) for item in value]
+    if isinstance(value, str):
+        return value.replace("{user-id}", getpass.getuser())
+    return value
 
 
-def _get(block: Any, key: str, kind: type) -> Any:
-    """An empty `kind` if it is missing."""
-    value = block.get(key) if isinstance(block, dict) else None
+def _get(block: Mapping[str, Any], key: str, kind: type[_Value]) -> _Value:
+    """Returns `block[key]` after checking its type, or an empty value if it is missing or null."""
+    value = block.get(key)
+    if value is None:
+        return kind()
     if kind is str and type(value) is int:
-        return str(value)
-    if value is not None and not isinstance(value, kind):
-        wanted = {"dict": "an object", "list": "a list", "str": "a string"}[kind.__name__]
-        raise InputError(f"{key} must be {wanted}, not {type(value).__name__}.")
-    if isinstance(value, str) and not value.strip().isprintable():
-        raise InputError(f"{key} is {value[:80]!r}, which has a character that cannot be printed. Remove it.")
-    return value.strip() if isinstance(value, str) else value or kind()
+        value = str(value)
+    if not isinstance(value, kind):
+        raise InputError(f"{key} must be {_TYPE_NAMES[kind]}, not {type(value).__name__}.")
+    if isinstance(value, str):
+        if not value.strip().isprintable():
+            raise InputError(f"{key} is {value[:80]!r}, which has a character that cannot be printed. Remove it.")
+        return value.strip()
+    return value
 
 
-def _check_filled(block: Mapping[str, Any]) -> None:
-    if left := _PLACEHOLDER.search(" ".join(_texts(block))):
-        raise InputError(f"The placeholder {left[0]} is still there. Put your own value in its place.")
+def _check_no_placeholder(block: Mapping[str, Any]) -> None:
+    if placeholder := _PLACEHOLDER.search(" ".join(_keys_and_values(block))):
+        raise InputError(f"The placeholder {placeholder[0]} is still there. Put your own value in its place.")
 
 
-def _texts(block: Mapping[str, Any]) -> list[str]:
-    nested = [text for value in block.values() if isinstance(value, dict) for text in _texts(value)]
-    return [*block, *(str(value) for value in block.values() if not isinstance(value, dict)), *nested]
+def _keys_and_values(block: Mapping[str, Any]) -> Iterator[str]:
+    """Yields all the text in `block`, with that of nested objects last."""
+    yield from block
+    yield from (str(value) for value in block.values() if not isinstance(value, dict))
+    for value in block.values():
+        if isinstance(value, dict):
+            yield from _keys_and_values(value)
 
 
-def _variables(block: Mapping[str, Any]) -> dict[str, str]:
+def _parse_variables(block: Mapping[str, Any]) -> dict[str, str]:
     return {check_name(name): value if isinstance(value, str) else json.dumps(value) for name, value in block.items()}
 
 
-def _cluster(file: Any, shared: Mapping[str, Any]) -> Cluster:
-    if not (nodes := _get(file, "node_dict", dict)):
+def _parse_cluster(document: JsonObject, overrides: HostSettings) -> Cluster:
+    nodes = _get(document, "node_dict", dict)
+    if not nodes:
         raise InputError('It names no hosts. Give them as "node_dict": {"NAME": {"vpc_ip": "ADDRESS"}}.')
-    _check_filled({key: value for key, value in file.items() if key != "container"})
-    key = _get(file, "priv_key_file", str)
-    fields = {
-        "user": _get(file, "username", str) or None,
-        "key": os.path.expanduser(key) or None,
-        "env": _variables(_get(file, "env_vars", dict)),
-        **shared,
-        "options": (*shared.get("options", ()), *map(str, _get(file, "ssh_options", list))),
-    }
-    hosts = {}
-    for name in nodes:
-        node = _get(nodes, name, dict)
-        address, port = _get(node, "vpc_ip", str), _get(node, "port", str)
-        peer = parse_host(address).name if address.upper() not in ("", "NA", "N/A") else None
-        hosts[name.strip()] = parse_host(name.strip() + f":{port}" * bool(port), **fields, address=peer)
-    # CVS also allows a head node that does no work.
-    head = _get(_get(file, "head_node_dict", dict), "mgmt_ip", str)
-    ordered = tuple(hosts[name] for name in sorted(hosts, key=lambda name: name != head))
-    kinds, orchestrator = ("baremetal", "container"), _get(file, "orchestrator", str).lower() or "baremetal"
-    if orchestrator not in kinds:
-        raise InputError(f"There is no orchestrator {orchestrator!r}. {suggest(orchestrator, kinds)}")
-    block = _get(file, "container", dict)
-    return Cluster(ordered, container_from(block) if orchestrator == "container" else None, block)
+    _check_no_placeholder({key: value for key, value in document.items() if key != "container"})
+    settings = HostSettings(
+        user=_get(document, "username", str) or None,
+        key=os.path.expanduser(_get(document, "priv_key_file", str)) or None,
+        env=_parse_variables(_get(document, "env_vars", dict)),
+    )
+    settings.update(overrides)
+    settings["options"] = (*overrides.get("options", ()), *map(str, _get(document, "ssh_options", list)))
+    hosts = {name.strip(): _parse_node(name.strip(), _get(nodes, name, dict), settings) for name in nodes}
+    # CVS also allows a head node that does no work, and so is not among the hosts.
+    head = _get(_get(document, "head_node_dict", dict), "mgmt_ip", str)
+    head_first = sorted(hosts, key=lambda name: name != head)
+
+    orchestrator = _get(document, "orchestrator", str).lower() or "baremetal"
+    if orchestrator not in _ORCHESTRATORS:
+        raise InputError(f"There is no orchestrator {orchestrator!r}. {suggest(orchestrator, _ORCHESTRATORS)}")
+    block = _get(document, "container", dict)
+    container = container_from(block) if orchestrator == "container" else None
+    return Cluster(tuple(hosts[name] for name in head_first), container, block)
+
+
+def _parse_node(name: str, node: JsonObject, settings: HostSettings) -> Host:
+    address = _get(node, "vpc_ip", str)
+    port = _get(node, "port", str)
+    peer_address = None if address.upper() in ("", "NA", "N/A") else parse_host(address).name
+    host = parse_host(f"{name}:{port}" if port else name, **settings)
+    return dataclasses.replace(host, address=peer_address)
 
 
 def container_from(block: Mapping[str, Any]) -> Container:
-    """A CVS `container` block, of a cluster file or a suite's config. Each of `runtime.args` becomes a flag."""
-    block = _cleaned(dict(block))
-    _check_filled(block)
-    runtime, image = _get(block, "runtime", dict), _get(block, "image", str)
-    kind, arguments = _get(runtime, "name", str).lower() or "docker", _get(runtime, "args", dict)
-    env = _variables(_get(block, "env", dict) | _get(arguments, "env", dict))
-    options = []
-    for key, value in ({} if kind == "enroot" else {"privileged": True} | arguments).items():
-        if key not in ("volumes", "devices", "registry", "env"):
-            flag, values = "--" + key.replace("_", "-"), value if isinstance(value, list) else [value]
-            wanted = [one for one in values if one is not False and one is not None]
-            options += [flag if one is True else f"{flag}={one}" for one in wanted]
-    preparation = []
-    if archive := _get(block, "image_tar", str):
-        known = f"$_run image inspect {shlex.quote(image)} >/dev/null 2>&1"
-        preparation = [f"{known} || $_run load --input {shlex.quote(archive)} >&2 </dev/null || exit"]
-    elif registry := _get(arguments, "registry", dict) or _get(runtime, "registry", dict):
-        user, file, server = (_get(registry, key, str) for key in ("username", "password_file", "server"))
-        if not (user and file):
-            raise InputError("A container's registry needs a username, and a password_file that is on each host.")
-        login = shlex.join(["login", f"--username={user}", "--password-stdin", *[server] * bool(server)])
-        preparation = [f"$_run {login} <{shlex.quote(file)} >&2 || exit"]
+    """Parses a CVS `container` object, from a cluster file or from a suite's config."""
+    block = _preprocess(dict(block))
+    _check_no_placeholder(block)
+    image = _get(block, "image", str)
+    runtime = _get(block, "runtime", dict)
+    runtime_name = _get(runtime, "name", str).lower() or "docker"
+    arguments = _get(runtime, "args", dict)
     return Container(
         image=image,
-        runtime=kind,
+        runtime=runtime_name,
         name=_get(block, "name", str) or re.sub(r"[^\w.-]", "_", f"{getpass.getuser()}_{image}"),
         lifetime=_get(block, "lifetime", str) or "per_run",
         mounts=tuple(map(str, _get(arguments, "volumes", list))),
         devices=tuple(map(str, _get(arguments, "devices", list))),
-        options=tuple(options),
-        env=env,
+        options=() if runtime_name == "enroot" else _runtime_flags(arguments),
+        env=_parse_variables(_get(block, "env", dict) | _get(arguments, "env", dict)),
         sudo=True,
-        preparation=tuple(preparation),
+        preparation=_image_preparation(block, runtime, arguments),
     )
+
+
+def _runtime_flags(arguments: JsonObject) -> tuple[str, ...]:
+    """Turns each of `runtime.args` into a flag. As in CVS, a container is privileged unless they say otherwise."""
+    flags = []
+    for key, value in {"privileged": True, **arguments}.items():
+        if key in ("volumes", "devices", "registry", "env"):
+            continue
+        flag = "--" + key.replace("_", "-")
+        for item in value if isinstance(value, list) else [value]:
+            if item is True:
+                flags.append(flag)
+            elif item is not False and item is not None:
+                flags.append(f"{flag}={item}")
+    return tuple(flags)
+
+
+def _image_preparation(block: Mapping[str, Any], runtime: JsonObject, arguments: JsonObject) -> tuple[str, ...]:
+    """Returns the shell statements that load the image from its archive, or log in to its registry."""
+    if archive := _get(block, "image_tar", str):
+        is_loaded = f"$_run image inspect {shlex.quote(_get(block, 'image', str))} >/dev/null 2>&1"
+        return (f"{is_loaded} || $_run load --input {shlex.quote(archive)} >&2 </dev/null || exit",)
+    registry = _get(arguments, "registry", dict) or _get(runtime, "registry", dict)
+    if not registry:
+        return ()
+    user = _get(registry, "username", str)
+    password_file = _get(registry, "password_file", str)
+    if not (user and password_file):
+        raise InputError("A container's registry needs a username, and a password_file that is on each host.")
+    login = ["login", f"--username={user}", "--password-stdin"]
+    if server := _get(registry, "server", str):
+        login.append(server)
+    return (f"$_run {shlex.join(login)} <{shlex.quote(password_file)} >&2 || exit",)

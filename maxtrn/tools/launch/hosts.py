@@ -1,16 +1,16 @@
-"""The machines of a job, and the command that reaches each."""
+"""Describes the machines of a job, and builds the command that opens a shell on each."""
 
 import dataclasses
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal, TypedDict, Unpack
 
 from maxtrn.errors import InputError
 from maxtrn.hardware.ranks import expand_hosts
 from maxtrn.hardware.tether import SHELL
 
-# The user's own options come first, and so win. A host that stops answering is given up after a minute.
+# ssh takes the first value of an option, so the user's own go before these. A silent host is given up after a minute.
 _SSH_OPTIONS = (
     "BatchMode=yes",
     "StrictHostKeyChecking=accept-new",
@@ -20,26 +20,39 @@ _SSH_OPTIONS = (
     "LogLevel=ERROR",
 )
 _HOST = re.compile(r"(?:(?P<user>\w[\w.@-]*)@)?(?:(?P<name>\w[\w.-]*)|\[(?P<v6>[\w:.%]+)\])(?::(?P<port>\d{1,5}))?")
+_COMMENTS_AND_SLOTS = re.compile(r"#.*|\b(max[-_])?slots *= *\d+")
 
 
 @dataclasses.dataclass(frozen=True)
 class Host:
-    """`address` is how the other hosts reach it, if not by `name`. `env` is exported before each command."""
+    """A machine, and how to run a command on it.
+
+    Attributes:
+        name: Its host name, SSH alias or Slurm node name.
+        via: How a command gets there.
+        port: The port of its SSH server.
+        user: The SSH user.
+        key: The path of the SSH private key.
+        options: More SSH options, each as `ssh -o` takes it.
+        address: How the other hosts reach it, if not by `name`.
+        env: Variables that are exported before each command.
+    """
 
     name: str
     via: Literal["local", "ssh", "srun"] = "ssh"
     port: int | None = None
     user: str | None = None
     key: str | None = None
-    options: tuple[str, ...] = ()  # Each as `ssh -o` takes it.
+    options: tuple[str, ...] = ()
     address: str | None = None
     env: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False, repr=False)
 
     def __str__(self) -> str:
-        return f"{_bracketed(self.name)}:{self.port}" if self.port else self.name
+        return _with_port(self.name, self.port) if self.port else self.name
 
     @property
     def peer_address(self) -> str:
+        """The address at which the other hosts reach this one."""
         return self.address or self.name
 
     @property
@@ -47,10 +60,11 @@ class Host:
         return bool(re.fullmatch(r"localhost|127(\.\d+){3}|::1", self.peer_address))
 
     def endpoint(self, port: int) -> str:
-        return f"{_bracketed(self.peer_address)}:{port}"
+        """Returns the `ADDRESS:PORT` at which the other hosts reach a server on this one."""
+        return _with_port(self.peer_address, port)
 
-    def shell(self, srun_flags: Sequence[str] = ()) -> list[str]:
-        """The command that starts `tether.SHELL` there."""
+    def shell_argv(self, srun_flags: Sequence[str] = ()) -> list[str]:
+        """Returns the local command that starts `tether.SHELL` on this host."""
         if self.via == "local":
             return list(SHELL)
         if self.via == "srun":
@@ -58,31 +72,50 @@ class Host:
             sharing = ["--overlap", "--mpi=none", "--export=ALL", "--quiet"]
             # A site's default, or one inherited from `srun --pty`, could bind the whole rank to one core.
             return ["srun", *one_task, *sharing, "--cpu-bind=none", *srun_flags, *SHELL]
-        given = {"-p": self.port, "-l": self.user, "-i": self.key}
-        flags = [word for flag, value in given.items() if value for word in (flag, str(value))]
-        options = [f"-o{option}" for option in (*self.options, *_SSH_OPTIONS)]
-        return ["ssh", "-T", *flags, *options, self.name, f"exec {shlex.join(SHELL)}"]
+        argv = ["ssh", "-T"]
+        for flag, value in (("-p", self.port), ("-l", self.user), ("-i", self.key)):
+            if value:
+                argv += [flag, str(value)]
+        argv += [f"-o{option}" for option in (*self.options, *_SSH_OPTIONS)]
+        return [*argv, self.name, f"exec {shlex.join(SHELL)}"]
 
 
 LOCAL = Host("localhost", via="local", address="127.0.0.1")
 
 
-def _bracketed(name: str) -> str:
-    return f"[{name}]" if ":" in name else name
+class HostSettings(TypedDict, total=False):
+    """The fields of a `Host` that flags or a cluster file may give."""
+
+    user: str | None
+    key: str | None
+    options: tuple[str, ...]
+    address: str | None
+    env: Mapping[str, str]
 
 
-def parse_host(text: str, **shared: Any) -> Host:
-    """`[USER@]NAME[:PORT]`. `shared` gives the `Host` fields that the text does not."""
-    found = _HOST.fullmatch(f"[{text}]" if text.count(":") > 1 and "[" not in text else text)
-    if not found or not 0 < int(found["port"] or 22) < 2**16:
+def _with_port(name: str, port: int) -> str:
+    is_ipv6 = ":" in name
+    return f"[{name}]:{port}" if is_ipv6 else f"{name}:{port}"
+
+
+def parse_host(text: str, **settings: Unpack[HostSettings]) -> Host:
+    """Parses `[USER@]NAME[:PORT]`. A user in the text overrides the one in `settings`."""
+    is_bare_ipv6 = text.count(":") > 1 and "[" not in text
+    match = _HOST.fullmatch(f"[{text}]" if is_bare_ipv6 else text)
+    if not match or not 0 < int(match["port"] or 22) < 2**16:
         raise InputError(f"{text[:80]!r} is not a host. Write NAME, USER@NAME:PORT, or a range such as node[1-4].")
-    own: dict[str, Any] = {"user": found["user"], "port": found["port"] and int(found["port"])}
-    return Host(found["name"] or found["v6"], **shared | {key: value for key, value in own.items() if value})
+    if match["user"]:
+        settings["user"] = match["user"]
+    port = int(match["port"]) if match["port"] else None
+    return Host(match["name"] or match["v6"], port=port, **settings)
 
 
-def parse_hosts(text: str, **shared: Any) -> list[Host]:
-    """Hosts apart by commas, spaces or lines, with ranges such as `node[1-4]`. MPI's `slots=N` is passed over."""
-    names = expand_hosts(re.sub(r"#.*|\b(max[-_])?slots *= *\d+", "", text))
+def parse_hosts(text: str, **settings: Unpack[HostSettings]) -> list[Host]:
+    """Parses hosts that are separated by commas, spaces or lines, and may hold ranges such as `node[1-4]`.
+
+    Comments, repeated hosts and MPI's `slots=N` are ignored.
+    """
+    names = expand_hosts(_COMMENTS_AND_SLOTS.sub("", text))
     if not names:
         raise InputError("The list of hosts is empty. Name at least one.")
-    return [parse_host(name, **shared) for name in dict.fromkeys(names)]
+    return [parse_host(name, **settings) for name in dict.fromkeys(names)]

@@ -1,34 +1,47 @@
-"""Kubernetes: an Indexed Job with a pod for each node, and the headless Service by which they find the first."""
+"""Writes and submits a Kubernetes Indexed Job with a pod for each node, and the Service by which they find rank 0."""
 
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import yaml
 
 from maxtrn.errors import EXIT_STOPPED, InputError
 from maxtrn.hardware import ranks
+from maxtrn.redaction import is_secret
 from maxtrn.storage.s3.restarts import FAILURES, STOPS
-from maxtrn.tools.launch import scheduler_commands, variables
-from maxtrn.tools.launch.containers import binding
-from maxtrn.tools.launch.jobs import Job
+from maxtrn.tools.launch import scheduler_commands
+from maxtrn.tools.launch.containers import Mount
+from maxtrn.tools.launch.spec import LaunchSpec
 
-Manifest = dict[str, Any]
+Manifest = dict[str, object]  # A Kubernetes object, or a part of one.
 
-EFA = "vpc.amazonaws.com/efa"
-INDEX = "batch.kubernetes.io/job-completion-index"
-_FROM_ANNOTATIONS = {
-    "JAX_PROCESS_ID": INDEX,
+EFA_RESOURCE = "vpc.amazonaws.com/efa"
+INDEX_LABEL = "batch.kubernetes.io/job-completion-index"
+# The variables that differ from pod to pod, and the annotation in which the Job controller puts each.
+_ANNOTATIONS = {
+    "JAX_PROCESS_ID": INDEX_LABEL,
     FAILURES: "batch.kubernetes.io/job-index-failure-count",
     STOPS: "batch.kubernetes.io/job-index-ignored-failure-count",
 }
-_MISSING = "Install it, or add --dry-run to see the manifests."
+_IF_MISSING = "Install it, or add --dry-run to see the manifests."
 
 
 @dataclasses.dataclass(frozen=True)
 class Pods:
-    """`volumes` are `CLAIM:/INSIDE[:ro]` or `/HOST[:/INSIDE[:ro]]`. `secret` names the Secret that holds any keys."""
+    """The pods of a launch, each of which runs one rank.
+
+    Attributes:
+        name: The name of the Job and of its Service.
+        image: An image that has maxtrn installed.
+        count: The number of pods.
+        resources: The limits of each pod, as in `{"nvidia.com/gpu": "8"}`.
+        volumes: Each is `CLAIM:/INSIDE[:ro]` or `/HOST[:/INSIDE[:ro]]`.
+        node_selector: The labels that a node must have.
+        namespace: The namespace, if not kubectl's current one.
+        service_account: The pods' service account, if not the default one.
+        secret: The name of the Secret that holds the secret variables.
+    """
 
     name: str
     image: str
@@ -41,96 +54,105 @@ class Pods:
     secret: str = "maxtrn"
 
     def __post_init__(self) -> None:
-        # A pod's host name is this and its index.
+        # A pod's host name is the Job's name and the pod's index, and must be a DNS label.
         if not re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", self.name) or len(f"{self.name}-{self.count}") > 63:
             raise InputError(f"Kubernetes cannot name a job {self.name!r}. Use up to 55 of a-z, 0-9 and inner dashes.")
-        for source, target, mode in self.bindings:
+        for source, target, mode in self.mounts:
             if not (source and target.startswith("/") and mode in ("", "ro", "rw")):
                 raise InputError(f"The volume {source!r} needs the form CLAIM:/INSIDE[:ro] or /HOST[:/INSIDE[:ro]].")
 
     @property
-    def bindings(self) -> list[tuple[str, str, str]]:
-        return [binding(volume) for volume in self.volumes]
+    def mounts(self) -> list[Mount]:
+        return [Mount.parse(volume) for volume in self.volumes]
 
 
-def _literal(text: str) -> str:
-    """In a command or a variable, Kubernetes replaces `$(NAME)`, and makes `$$` into `$`."""
+def _escape(text: str) -> str:
+    """Escapes an argument or a variable, in which Kubernetes would replace `$(NAME)` and turn `$$` into `$`."""
     return re.sub(r"\$(?=[$(])", "$$", text)
 
 
-def _environment(job: Job, pods: Pods, port: int) -> list[Manifest]:
-    place = ranks.variables(f"{pods.name}-0.{pods.name}:{port}", pods.count, 0)
-    entries: list[Manifest] = []
-    for name, value in {**job.env, **place, FAILURES: "", STOPS: ""}.items():
-        if annotation := _FROM_ANNOTATIONS.get(name):
-            field = {"fieldPath": f"metadata.annotations['{annotation}']"}
-            entries.append({"name": name, "valueFrom": {"fieldRef": field}})
-        elif variables.is_secret(name, value):
-            entries.append({"name": name, "valueFrom": {"secretKeyRef": {"name": pods.secret, "key": name}}})
-        else:
-            entries.append({"name": name, "value": _literal(value)})
-    return entries
-
-
-def _present(fields: Manifest) -> Manifest:
+def _without_empty(fields: Manifest) -> Manifest:
     return {name: value for name, value in fields.items() if value}
 
 
-def _pod(job: Job, pods: Pods, port: int) -> Manifest:
+def _environment(spec: LaunchSpec, pods: Pods, port: int) -> list[Manifest]:
+    rank_variables = ranks.variables(f"{pods.name}-0.{pods.name}:{port}", pods.count, 0)
+    entries: list[Manifest] = []
+    for name, value in {**spec.env, **rank_variables, FAILURES: "", STOPS: ""}.items():
+        if name in _ANNOTATIONS:
+            field = {"fieldPath": f"metadata.annotations['{_ANNOTATIONS[name]}']"}
+            entries.append({"name": name, "valueFrom": {"fieldRef": field}})
+        elif is_secret(name, value):
+            entries.append({"name": name, "valueFrom": {"secretKeyRef": {"name": pods.secret, "key": name}}})
+        else:
+            entries.append({"name": name, "value": _escape(value)})
+    return entries
+
+
+def _volumes(pods: Pods) -> tuple[list[Manifest], list[Manifest]]:
+    """Returns the pod's volumes, and its container's mounts of them."""
     # Collectives inside a node need more shared memory than a container's 64 MiB.
     volumes: list[Manifest] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]
     mounts: list[Manifest] = [{"name": "shm", "mountPath": "/dev/shm"}]
     names: dict[str, str] = {}
-    for source, target, mode in pods.bindings:
+    for source, target, mode in pods.mounts:
         if source not in names:  # A pod that lists one claim twice never starts.
             names[source] = f"volume-{len(names)}"
-            on_host, claimed = {"hostPath": {"path": source}}, {"persistentVolumeClaim": {"claimName": source}}
-            volumes.append({"name": names[source], **(on_host if source.startswith("/") else claimed)})
-        mounts.append(_present({"name": names[source], "mountPath": target, "readOnly": mode == "ro"}))
-    container = {
+            if source.startswith("/"):
+                volumes.append({"name": names[source], "hostPath": {"path": source}})
+            else:
+                volumes.append({"name": names[source], "persistentVolumeClaim": {"claimName": source}})
+        mounts.append(_without_empty({"name": names[source], "mountPath": target, "readOnly": mode == "ro"}))
+    return volumes, mounts
+
+
+def _pod(spec: LaunchSpec, pods: Pods, port: int) -> Manifest:
+    volumes, mounts = _volumes(pods)
+    container: Manifest = {
         "name": "maxtrn",
         "image": pods.image,
-        "command": list(map(_literal, job.argv)),
-        "workingDir": job.cwd,
-        "env": _environment(job, pods, port),
-        "resources": _present({"limits": dict(pods.resources)}),
-        "securityContext": EFA in pods.resources and {"capabilities": {"add": ["IPC_LOCK"]}},
+        "command": [_escape(argument) for argument in spec.argv],
+        "workingDir": spec.cwd,
+        "env": _environment(spec, pods, port),
+        "resources": _without_empty({"limits": dict(pods.resources)}),
+        "securityContext": {"capabilities": {"add": ["IPC_LOCK"]}} if EFA_RESOURCE in pods.resources else None,
         "volumeMounts": mounts,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    return _present(
+    return _without_empty(
         {
             "subdomain": pods.name,
             "restartPolicy": "Never",
-            "terminationGracePeriodSeconds": int(job.grace),
+            "terminationGracePeriodSeconds": int(spec.grace),
             "serviceAccountName": pods.service_account,
             "nodeSelector": dict(pods.node_selector),
             # Nodes with accelerators are often tainted with the name of their resource.
             "tolerations": [{"key": name, "operator": "Exists"} for name in pods.resources if "/" in name],
-            "containers": [_present(container)],
+            "containers": [_without_empty(container)],
             "volumes": volumes,
         }
     )
 
 
-def manifests(job: Job, pods: Pods, restarts: int) -> list[Manifest]:
-    """The Job, and then its Service."""
-    port, labels = job.port or ranks.PORTS[0], {"app.kubernetes.io/name": "maxtrn", "maxtrn/job": pods.name}
-    metadata = _present({"name": pods.name, "namespace": pods.namespace, "labels": labels})
-    # When one pod is evicted all save and stop, and all must come back. That is no failure.
-    rules = [
+def manifests(spec: LaunchSpec, pods: Pods, restarts: int) -> tuple[Manifest, Manifest]:
+    """Returns the Job and its headless Service. Kubernetes replaces a pod that fails up to `restarts` times."""
+    port = spec.port or ranks.PORTS[0]
+    labels = {"app.kubernetes.io/name": "maxtrn", "maxtrn/job": pods.name}
+    metadata = _without_empty({"name": pods.name, "namespace": pods.namespace, "labels": labels})
+    failure_rules = [
+        # When one pod is evicted, all save and stop, and all must come back. That does not count as a failure.
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
         {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [EXIT_STOPPED]}},
         {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [InputError.exit_status]}},
     ]
-    batch = {
+    job = {
         "completionMode": "Indexed",
         "completions": pods.count,
         "parallelism": pods.count,
         "backoffLimitPerIndex": restarts,
         "maxFailedIndexes": 0,
-        "podFailurePolicy": {"rules": rules},
-        "template": {"metadata": {"labels": labels}, "spec": _pod(job, pods, port)},
+        "podFailurePolicy": {"rules": failure_rules},
+        "template": {"metadata": {"labels": labels}, "spec": _pod(spec, pods, port)},
     }
     service = {
         "clusterIP": "None",
@@ -138,37 +160,41 @@ def manifests(job: Job, pods: Pods, restarts: int) -> list[Manifest]:
         "selector": labels,
         "ports": [{"name": "coordinator", "port": port}],
     }
-    return [
-        {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": batch},
+    return (
+        {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": job},
         {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": service},
-    ]
+    )
 
 
 class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
+    def ignore_aliases(self, data: object) -> bool:
         return True
 
 
-# kubectl reads more words as numbers or switches than PyYAML does, such as 1e3 and y.
+# kubectl reads more words as numbers or booleans than PyYAML does, such as 1e3 and y. This has them quoted.
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.\d][\w.+-]*$|[yYnN]$"), None)
 
 
-def as_text(documents: Sequence[Manifest]) -> str:
+def to_yaml(*documents: Manifest) -> str:
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=2**20)
 
 
-def submit(documents: Sequence[Manifest], context: str | None) -> None:
-    kubectl, (batch, service) = ["kubectl", *[f"--context={context}"] * bool(context)], documents
-    # Without its Service a Job would hold its nodes and wait, so what would refuse that is met first.
-    scheduler_commands.call([*kubectl, "apply", "--dry-run=server", "--filename=-"], as_text([service]), _MISSING)
+def submit(name: str, job: Manifest, service: Manifest, context: str | None) -> None:
+    """Creates the Job, which is called `name`, and its Service. `context` is one of kubectl's."""
+    kubectl = ["kubectl", f"--context={context}"] if context else ["kubectl"]
+
+    def send(document: Manifest, *arguments: str) -> None:
+        scheduler_commands.call([*kubectl, *arguments, "--filename=-"], to_yaml(document), _IF_MISSING)
+
+    # Without its Service a Job would hold its nodes and wait, so the server is first asked whether it accepts that.
+    send(service, "apply", "--dry-run=server")
     try:
         # `apply` would take a Job that has ended for one that is up to date, and start nothing.
-        scheduler_commands.call([*kubectl, "create", "--filename=-"], as_text([batch]), _MISSING)
-    except InputError as error:
-        if "AlreadyExists" not in str(error):
+        send(job, "create")
+    except scheduler_commands.SchedulerError as error:
+        if "AlreadyExists" not in error.stderr:
             raise
-        name = batch["metadata"]["name"]
         raise InputError(
             f"There is a Job named {name} already. Give another --name, or first run `kubectl delete job {name}`."
         ) from None
-    scheduler_commands.call([*kubectl, "apply", "--filename=-"], as_text([service]), _MISSING)
+    send(service, "apply")

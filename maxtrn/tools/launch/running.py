@@ -1,4 +1,4 @@
-"""Running commands side by side, so that each has a result and none is left behind."""
+"""Runs commands in parallel on their hosts, collects what they print, and leaves none of them running."""
 
 import collections
 import contextlib
@@ -11,41 +11,57 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any
+from pathlib import Path
+from typing import IO, Literal, cast
 
 from maxtrn.errors import InputError
-from maxtrn.hardware import tether
+from maxtrn.hardware import error_reports, tether
+from maxtrn.redaction import variable_redactor
 from maxtrn.storage.files import make_folder
-from maxtrn.tools.launch import variables
 from maxtrn.tools.launch.commands import Command
 
-OnLine = Callable[[int, str, str], None]  # Of the rank, "stdout" or "stderr", and the line without its end.
+# Called with the rank, "stdout" or "stderr", and a line without its newline.
+OnLine = Callable[[int, str, str], None]
 
 POLL_SECONDS = 0.02
-_KEPT_LINES, _LONGEST_LINE = 20_000, 2**20
-_QUIET_SECONDS = 5  # After which a stream is taken to be held open by something that a command left running.
+_KEPT_LINES = 20_000
+_MAX_LINE_BYTES = 2**20
+_QUIET_SECONDS = 5  # After this, a stream is taken to be held open by something that a finished command left running.
 _UNANSWERED_SECONDS = 20
-_HANDSHAKES = 8  # With one host at once. sshd drops connections beyond ten.
+_SLOW_EXIT_SECONDS = 2
+_MAX_SSH_HANDSHAKES = 8  # With one host at once. sshd drops connections beyond ten.
 
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """`status` is as a shell gives it, so 128 + N after signal N. It is None if the command's end was never heard of:
-    the host or container was lost or, unless it `started`, never reached.
+    """How a command ended, and what it printed.
 
-    `stdout`, `stderr`, and `output` with both, are the last 20,000 lines; the command's log has them all.
+    Attributes:
+        rank: Its index among the commands that ran together.
+        command: The command.
+        status: Its exit status as a shell gives it, so 128 + N after signal N. It is None if the end was never
+            reported, because the host or the container was lost or never reached.
+        stdout: The last 20,000 lines of its standard output. The command's log has them all.
+        stderr: The same, of its standard error.
+        output: The same, of both streams together.
+        seconds: How long it ran.
+        started: Whether its host and container were reached.
+        timed_out: Whether it ran past its time limit.
+        ended_by_us: Whether this process ended it, for its time limit or because another command failed.
+        error_kind: The kind of failure that a maxtrn command reported, as `hardware.error_reports` names them.
     """
 
     rank: int
     command: Command
     status: int | None
     stdout: str
+    stderr: str
     output: str
     seconds: float
     started: bool
     timed_out: bool = False
-    ended_by_us: bool = False  # For a time-out, or since another failed.
-    stderr: str = ""
+    ended_by_us: bool = False
+    error_kind: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -53,103 +69,145 @@ class Result:
 
 
 class Process:
-    """A command under way. What it prints is read as it comes, with secrets hidden."""
+    """A running command. Threads read what it prints as it comes, and hide the secrets in it.
+
+    Attributes:
+        notes: The latest text of each note (see `tether.note`) that the command or its shell has sent. The shell sends
+            "started", "warned" on SIGUSR1, and "exit" with the status. maxtrn sends "pulse", "stepped" and "error".
+        last_note_at: When the last note came, by `time.monotonic`.
+    """
 
     def __init__(self, rank: int, command: Command, on_line: OnLine | None = None) -> None:
-        self.rank, self.command, self._on_line = rank, command, on_line
+        self.rank = rank
+        self.command = command
         self.notes: dict[str, str] = {}
-        self.began = self.heard_at = self.noted_at = time.monotonic()
-        self.ended_at: float | None = None
-        self.ended_by_us = self.timed_out = False
-        self._hide = variables.hiding([os.environ, *command.environments])
+        self.ended_by_us = False
+        self.timed_out = False
+        self._started_at = time.monotonic()
+        self._last_output_at = self._started_at
+        self.last_note_at = self._started_at
+        self._ended_at: float | None = None
+        self._on_line = on_line
+        self._hide_secrets = variable_redactor([os.environ, *command.environments])
         self._lines = {name: collections.deque[str](maxlen=_KEPT_LINES) for name in ("stdout", "stderr", "output")}
         self._lock = threading.Lock()
-        argv, lines = command.transport(), command.input()
+
+        argv = command.shell_argv()
+        script = command.shell_input()
         self._log = open_log(command.log) if command.log else io.StringIO()
         try:
-            # In a session of its own, so that Ctrl-C reaches the starter alone.
-            pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-            self._child = subprocess.Popen(argv, start_new_session=True, **pipes)
+            # It gets a session of its own, so that Ctrl-C reaches this process alone.
+            self._child = subprocess.Popen(
+                argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True
+            )
         except OSError as error:
             self._log.close()
             advice = "Install it, or put it on PATH" if isinstance(error, FileNotFoundError) else "See `ulimit -a`"
             raise InputError(f"Cannot run {argv[0]}: {error.strerror}. {advice}.") from None
-        self._readers = [threading.Thread(target=self._read, args=[name], daemon=True) for name in ("stdout", "stderr")]
+        self._stdin = cast(IO[bytes], self._child.stdin)
+        self._readers = [
+            threading.Thread(target=self._read, args=["stdout", self._child.stdout], daemon=True),
+            threading.Thread(target=self._read, args=["stderr", self._child.stderr], daemon=True),
+        ]
         for reader in self._readers:
             reader.start()
-        self._send(lines)
+        self._send(script)
 
     def is_done(self) -> bool:
-        if self.ended_at is None:
-            is_gone = self._child.poll() is not None
-            is_quiet = time.monotonic() - self.heard_at > _QUIET_SECONDS
-            is_read = not any(reader.is_alive() for reader in self._readers)
-            if (is_gone and is_read) or (is_quiet and (is_gone or "exit" in self.notes)):
-                self.cut()
-        return self.ended_at is not None
+        """Whether the command has ended and its output has been read. If so, this also closes the connection."""
+        if self._ended_at is None:
+            is_disconnected = self._child.poll() is not None
+            is_quiet = time.monotonic() - self._last_output_at > _QUIET_SECONDS
+            is_all_read = not any(reader.is_alive() for reader in self._readers)
+            if (is_disconnected and is_all_read) or (is_quiet and (is_disconnected or "exit" in self.notes)):
+                self.disconnect()
+        return self._ended_at is not None
 
-    def signal(self, name: str) -> None:
-        """Send the command "TERM", or it and all that it has started "KILL"."""
-        if "exit" not in self.notes and not self.is_done():
+    def is_running(self) -> bool:
+        """Whether the command has neither reported its exit nor been lost."""
+        return "exit" not in self.notes and not self.is_done()
+
+    def has_answered(self) -> bool:
+        """Whether the attempt to connect is over, whichever way it went."""
+        return bool(self.notes) or self.is_done()
+
+    def has_failed(self) -> bool:
+        return self.is_done() and self.notes.get("exit") != "0"
+
+    def signal(self, name: Literal["TERM", "KILL"]) -> None:
+        """Sends SIGTERM to the command, or SIGKILL to the command and all that it has started."""
+        if self.is_running():
             self._send(f"{name}\n".encode())
 
-    def cut(self) -> None:
-        """Give up the connection. Whatever is still at its far end sees that, and ends itself."""
-        if self.ended_at is None:
-            self.ended_at = self.noted_at if "exit" in self.notes else time.monotonic()
-            self._send(b"KILL\n")
+    def disconnect(self) -> None:
+        """Closes the connection. Whatever is still running at its far end notices that, and ends itself."""
+        if self._ended_at is not None:
+            return
+        self._ended_at = self.last_note_at if "exit" in self.notes else time.monotonic()
+        self._send(b"KILL\n")
+        with contextlib.suppress(OSError):
+            self._stdin.close()
+        if self._child.poll() is None:
             with contextlib.suppress(OSError):
-                self._child.stdin.close()  # type: ignore[union-attr]
-            if self._child.poll() is None:
-                with contextlib.suppress(OSError):
-                    os.killpg(self._child.pid, signal.SIGKILL)
-                self._child.wait()
-            with self._lock, contextlib.suppress(OSError):  # What a full disk did not take is tried once more.
-                self._log.close()
+                os.killpg(self._child.pid, signal.SIGKILL)
+            self._child.wait()
+        with self._lock, contextlib.suppress(OSError):  # Closing retries a write that a full disk refused.
+            self._log.close()
 
     def result(self) -> Result:
-        status = int(self.notes["exit"]) if "exit" in self.notes else None
+        """Returns what is known so far, which is final once `is_done()` is true."""
         with self._lock:
             texts = {name: "".join(lines) for name, lines in self._lines.items()}
-        seconds, started = (self.ended_at or time.monotonic()) - self.began, "started" in self.notes
         return Result(
-            self.rank,
-            self.command,
-            status,
-            **texts,
-            seconds=seconds,
-            started=started,
+            rank=self.rank,
+            command=self.command,
+            status=int(self.notes["exit"]) if "exit" in self.notes else None,
+            stdout=texts["stdout"],
+            stderr=texts["stderr"],
+            output=texts["output"],
+            seconds=(self._ended_at or time.monotonic()) - self._started_at,
+            started="started" in self.notes,
             timed_out=self.timed_out,
             ended_by_us=self.ended_by_us,
+            error_kind=self.notes.get(error_reports.NOTE),
         )
 
     def _send(self, content: bytes) -> None:
         with contextlib.suppress(OSError):
-            self._child.stdin.write(content)  # type: ignore[union-attr]
-            self._child.stdin.flush()  # type: ignore[union-attr]
+            self._stdin.write(content)
+            self._stdin.flush()
 
-    def _read(self, name: str) -> None:
-        with getattr(self._child, name) as stream:
+    def _read(self, name: str, stream: io.BufferedReader) -> None:
+        with stream:
             if name == "stdout" and self.command.raw_stdout:
-                with self.command.raw_stdout.open("wb") as file:
-                    while chunk := stream.read1(_LONGEST_LINE):
-                        self.heard_at = time.monotonic()
-                        file.write(chunk)
-                return
-            begun = ""  # A line that a note came in the middle of.
-            while chunk := stream.readline(_LONGEST_LINE):
-                self.heard_at, line = time.monotonic(), begun + chunk.decode(errors="replace")
-                if found := name == "stderr" and tether.NOTE.search(line):
-                    self.noted_at, begun = self.heard_at, line[: found.start()]
-                    self.notes[found[1]] = found[2]
-                elif name == "stdout" or "exit" not in self.notes:  # After that, it is only srun or the like.
-                    begun = ""
-                    self._keep(name, line)
-            if begun:
-                self._keep(name, begun)
+                self._copy_bytes(stream, self.command.raw_stdout)
+            else:
+                self._read_lines(name, stream)
 
-    def _keep(self, name: str, line: str) -> None:
-        line = self._hide(line)
+    def _copy_bytes(self, stream: io.BufferedReader, path: Path) -> None:
+        with path.open("wb") as file:
+            while chunk := stream.read1(_MAX_LINE_BYTES):
+                self._last_output_at = time.monotonic()
+                file.write(chunk)
+
+    def _read_lines(self, name: str, stream: io.BufferedReader) -> None:
+        interrupted = ""  # The start of a line in the middle of which a note arrived.
+        while chunk := stream.readline(_MAX_LINE_BYTES):
+            self._last_output_at = time.monotonic()
+            line = interrupted + chunk.decode(errors="replace")
+            note = tether.NOTE.search(line) if name == "stderr" else None
+            if note:
+                interrupted = line[: note.start()]
+                self.last_note_at = self._last_output_at
+                self.notes[note[1]] = note[2]
+            elif name == "stdout" or "exit" not in self.notes:  # After the exit, errors come only from srun or ssh.
+                interrupted = ""
+                self._record_line(name, line)
+        if interrupted:
+            self._record_line(name, interrupted)
+
+    def _record_line(self, name: str, line: str) -> None:
+        line = self._hide_secrets(line)
         text = line.removesuffix("\n")
         with self._lock:
             self._lines["output"].append(f"{text}\n")
@@ -161,7 +219,8 @@ class Process:
             self._on_line(self.rank, name, text)
 
 
-def open_log(path: Any) -> IO[str]:
+def open_log(path: Path) -> IO[str]:
+    """Opens a log for appending, line by line, and creates its folder if need be."""
     make_folder(path.parent, "the logs' folder")
     try:
         return path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
@@ -169,56 +228,66 @@ def open_log(path: Any) -> IO[str]:
         raise InputError(f"Cannot write the log {path}: {error.strerror}. Choose another place for it.") from None
 
 
-def wait(until: Callable[[], object], seconds: float | None = None) -> bool:
-    """Whether `until()` came true in time."""
-    began = time.monotonic()
-    while not until():
-        if seconds is not None and time.monotonic() - began > seconds:
+def wait(condition: Callable[[], object], seconds: float | None = None) -> bool:
+    """Waits until `condition()` is true, or for at most `seconds`. Returns whether it came true."""
+    started_at = time.monotonic()
+    while not condition():
+        if seconds is not None and time.monotonic() - started_at > seconds:
             return False
         time.sleep(POLL_SECONDS)
     return True
 
 
 def all_done(processes: Sequence[Process]) -> bool:
-    return sum(process.is_done() for process in processes) == len(processes)
+    # Every process is asked, even after one says no, because asking is what closes a finished one.
+    answers = [process.is_done() for process in processes]
+    return all(answers)
 
 
-def end(processes: Sequence[Process], grace: float) -> None:
-    """SIGTERM, then SIGKILL after `grace` seconds. A host that answers neither is given up."""
-    try:
-        for name, seconds in (("TERM", grace), ("KILL", _UNANSWERED_SECONDS)):
-            for process in processes:
-                process.ended_by_us |= "exit" not in process.notes and not process.is_done()
+def terminate(processes: Sequence[Process], grace: float) -> None:
+    """Sends SIGTERM, and SIGKILL after `grace` seconds. A host that answers neither is disconnected."""
+
+    def signal_and_wait(name: Literal["TERM", "KILL"], seconds: float) -> None:
+        for process in processes:
+            if process.is_running():
+                process.ended_by_us = True
                 process.signal(name)
-            wait(lambda: all_done(processes), seconds)
+        wait(lambda: all_done(processes), seconds)
+
+    try:
+        signal_and_wait("TERM", grace)
+        signal_and_wait("KILL", _UNANSWERED_SECONDS)
     finally:
         for process in processes:
-            process.cut()
+            process.disconnect()
 
 
-def _allow_files(commands: int) -> None:
-    """Each command takes three pipes and a log, and the usual limit is 1,024."""
+def _raise_open_file_limit(command_count: int) -> None:
+    """Makes room for three pipes and a log for each command. The usual limit is only 1,024 files."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < (wanted := 4 * commands + 256):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+    wanted = 4 * command_count + 256
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
 
 
 @contextlib.contextmanager
 def started(commands: Sequence[Command], on_line: OnLine | None = None) -> Iterator[list[Process]]:
-    """The commands, under way. All are gone when the block ends."""
+    """Starts the commands and yields their processes. Any that are still running are ended when the block ends."""
     processes: list[Process] = []
     by_host: dict[str, list[Process]] = collections.defaultdict(list)
-    _allow_files(len(commands))
+    _raise_open_file_limit(len(commands))
     try:
         for rank, command in enumerate(commands):
-            earlier = by_host[str(command.host)]
-            if command.host.via == "ssh" and len(earlier) >= _HANDSHAKES:
-                wait(lambda one=earlier[-_HANDSHAKES]: one.notes or one.is_done(), _UNANSWERED_SECONDS)  # type: ignore[misc]
-            processes.append(Process(rank, command, on_line))
-            earlier.append(processes[-1])
+            on_same_host = by_host[str(command.host)]
+            if command.host.via == "ssh" and len(on_same_host) >= _MAX_SSH_HANDSHAKES:
+                wait(on_same_host[-_MAX_SSH_HANDSHAKES].has_answered, _UNANSWERED_SECONDS)
+            process = Process(rank, command, on_line)
+            processes.append(process)
+            on_same_host.append(process)
         yield processes
     finally:
-        end(processes, max((command.grace for command in commands), default=0))
+        terminate(processes, max((command.grace for command in commands), default=0))
 
 
 def run(
@@ -229,19 +298,24 @@ def run(
     on_line: OnLine | None = None,
     until: Callable[[], object] = lambda: False,
 ) -> list[Result]:
-    """Run all at once, and give each one's result, in order. A command that fails raises nothing.
+    """Runs all the commands at once, and returns their results in order. A command that fails raises nothing.
 
-    Commands that work `together` are all ended once one fails. All are also ended once `until()` is true.
-    `on_line` is called from other threads.
+    Args:
+        commands: The commands.
+        timeout: The seconds after which all are ended.
+        together: Whether they depend on each other, so that all are ended once one fails.
+        on_line: Called, from other threads, with each line that they print.
+        until: Polled while they run. All are ended once it returns a true value.
     """
     with started(commands, on_line) as processes:
 
-        def has_failed() -> bool:
-            return together and any(one.is_done() and one.notes.get("exit") != "0" for one in processes)
+        def job_has_failed() -> bool:
+            return together and any(process.has_failed() for process in processes)
 
-        if not wait(lambda: all_done(processes) or has_failed() or until(), timeout):
+        in_time = wait(lambda: all_done(processes) or job_has_failed() or until(), timeout)
+        if not in_time:
             for process in processes:
-                process.timed_out = "exit" not in process.notes and not process.is_done()
-        elif has_failed():
-            wait(lambda: all_done(processes), 2)  # The one that is at fault may be the slower to exit.
+                process.timed_out = process.is_running()
+        elif job_has_failed():
+            wait(lambda: all_done(processes), _SLOW_EXIT_SECONDS)  # The command at fault may be the slower to exit.
     return [process.result() for process in processes]

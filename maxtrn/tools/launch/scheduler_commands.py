@@ -1,4 +1,4 @@
-"""Calling a scheduler's own command."""
+"""Calls a scheduler's own programs, such as `sbatch` and `kubectl`."""
 
 import os
 import shutil
@@ -8,17 +8,28 @@ from collections.abc import Sequence
 from maxtrn.errors import InputError
 
 
-def find(name: str, advice: str) -> str:
-    if not (path := shutil.which(name)):
-        raise InputError(f"There is no {name} on PATH. {advice}")
+class SchedulerError(InputError):
+    """A scheduler's program refused a request. `stderr` is all that it printed about that."""
+
+    def __init__(self, program: str, status: int, stderr: str) -> None:
+        last_lines = stderr.strip().splitlines()[-5:]
+        reason = " ".join(line.rpartition("error: ")[2] for line in last_lines) or f"it exited with status {status}"
+        super().__init__(f"{program} refused: {reason}")
+        self.stderr = stderr
+
+
+def find(program: str, advice: str) -> str:
+    """Returns the path of `program`. If it is not installed, the error ends with `advice`."""
+    path = shutil.which(program)
+    if not path:
+        raise InputError(f"There is no {program} on PATH. {advice}")
     return path
 
 
-def call(argv: Sequence[str], text: str, advice: str) -> str:
-    """What it prints, given `text`. `advice` is for when it is missing; when it refuses, its own words are enough."""
-    done = subprocess.run([find(argv[0], advice), *argv[1:]], input=os.fsencode(text), capture_output=True)
-    if done.returncode:
-        lines = done.stderr.decode(errors="replace").strip().splitlines()[-5:]
-        reason = " ".join(line.rpartition("error: ")[2] for line in lines) or f"it exited with status {done.returncode}"
-        raise InputError(f"{argv[0]} refused: {reason}")
-    return done.stdout.decode(errors="replace").strip()
+def call(argv: Sequence[str], stdin: str, advice_if_missing: str) -> str:
+    """Runs `argv` with the input `stdin`, and returns what it prints. Raises `SchedulerError` if it fails."""
+    program = find(argv[0], advice_if_missing)
+    process = subprocess.run([program, *argv[1:]], input=os.fsencode(stdin), capture_output=True)
+    if process.returncode:
+        raise SchedulerError(argv[0], process.returncode, process.stderr.decode(errors="replace"))
+    return process.stdout.decode(errors="replace").strip()

@@ -1,4 +1,4 @@
-"""Watching a job's ranks: passing on signals, ending them all when one fails, and starting them again."""
+"""Supervises the ranks of a job: passes signals on to them, ends them all when one fails, and restarts them."""
 
 import contextlib
 import dataclasses
@@ -9,189 +9,266 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from types import FrameType
 
 from maxtrn.errors import EXIT_STOPPED, InputError, MaxtrnError
-from maxtrn.hardware import signals
+from maxtrn.hardware import error_reports, signals
 from maxtrn.hardware.watchdog import PULSE_SECONDS
 from maxtrn.logs import log
-from maxtrn.storage.s3 import restarts as restarting
+from maxtrn.storage.s3.restarts import FAILURES, STOPS, is_restart
 from maxtrn.tools.launch import causes, running
 from maxtrn.tools.launch.commands import Command
 from maxtrn.tools.launch.running import Process, Result
 
-_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
-# A rank that is still loading Python has no handler yet.
-_STOPPED = (EXIT_STOPPED, *(128 + number for number in _STOPPING))
-_SETTLING_SECONDS = 15  # For the rank at fault to say so, when only those that lost it have.
-_RESEND_SECONDS, _ENDING_SECONDS = 4, 3
-_MISSED_PULSES = 4
-# From such a line on, the terminal gets no more of a rank: the launcher says what went wrong, once.
-_LAST_WORDS = re.compile(rf"error: |Thread 0x|Current thread 0x|[EF]\d{{4}} .*(coordination|{causes.JAX_ABORT})")
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+# A rank that is still loading Python has no handler yet, and dies of the signal itself.
+_STOPPED_STATUSES = (EXIT_STOPPED, *(128 + number for number in _STOP_SIGNALS))
+_WAIT_FOR_CAUSE_SECONDS = 15  # For the rank at fault to exit, when only the ranks that lost it have.
+_RESEND_SECONDS = 4
+_TERMINATE_SECONDS = 3
+_MAX_SILENCE_SECONDS = 4 * PULSE_SECONDS  # Four missed heartbeats.
+# From such a line on, rank 0's errors stay off the terminal, so that the launcher can say what went wrong just once.
+_FATAL_OUTPUT = re.compile(rf"error: |Thread 0x|Current thread 0x|[EF]\d{{4}} .*(coordination|{causes.JAX_ABORT})")
 
 
 class Output:
-    """Rank 0 goes to the terminal as it is. The merged log has the other ranks' lines too, after `[rank N]`."""
+    """Shows rank 0's output on the terminal, and writes all the ranks' output to the merged log, if there is one.
 
-    def __init__(self, merged: Path | None) -> None:
-        self._file, self._lock = running.open_log(merged) if merged else None, threading.Lock()
-        self.muted = False
+    In the merged log, the lines of the other ranks start with `[rank N]`, and the launcher's own with `[launch]`.
+    """
 
-    def line(self, rank: int, stream: str, text: str) -> None:
-        self.keep(f"[rank {rank}] {text}" if rank else text)
-        self.muted |= rank == 0 and stream == "stderr" and bool(_LAST_WORDS.match(text))
-        if rank == 0 and (stream == "stdout" or not self.muted):
-            with contextlib.suppress(OSError, ValueError):  # A closed terminal must not cost the run.
+    def __init__(self, merged_log: Path | None) -> None:
+        self._file = running.open_log(merged_log) if merged_log else None
+        self._lock = threading.Lock()
+        self.muted = False  # Whether rank 0's standard error is being kept off the terminal.
+
+    def rank_line(self, rank: int, stream: str, text: str) -> None:
+        """Takes a line that a rank printed."""
+        if rank != 0:
+            self._write(f"[rank {rank}] {text}")
+            return
+        self._write(text)
+        if stream == "stderr" and _FATAL_OUTPUT.match(text):
+            self.muted = True
+        if stream == "stdout" or not self.muted:
+            with contextlib.suppress(OSError, ValueError):  # A closed terminal must not end the run.
                 print(text, file=getattr(sys, stream), flush=True)
 
-    def say(self, text: str, *, warning: bool = False) -> None:
-        (log.warning if warning else log.info)(text)
-        self.keep(f"[launch] {text}")
+    def info(self, text: str) -> None:
+        log.info(text)
+        self.record(text)
 
-    def keep(self, text: str) -> None:
-        with self._lock, contextlib.suppress(OSError, ValueError):
-            if self._file:
-                self._file.write(f"{text}\n")
+    def warning(self, text: str) -> None:
+        log.warning(text)
+        self.record(text)
+
+    def record(self, text: str) -> None:
+        """Writes a message of the launcher's to the merged log only."""
+        self._write(f"[launch] {text}")
 
     def close(self) -> None:
         if self._file:
-            with contextlib.suppress(OSError):  # What a full disk did not take is tried once more.
+            with contextlib.suppress(OSError):  # Closing retries a write that a full disk refused.
                 self._file.close()
+
+    def _write(self, line: str) -> None:
+        if self._file:
+            with self._lock, contextlib.suppress(OSError, ValueError):
+                self._file.write(f"{line}\n")
 
 
 @dataclasses.dataclass(frozen=True)
-class Ending:
-    """How one start of a job ended: done, `stopped` by a signal, or with an `error`."""
+class Outcome:
+    """How a job ended. If it was not stopped and has no error, it succeeded.
+
+    Attributes:
+        stopped: Whether a signal stopped it.
+        error: Why it failed.
+        is_permanent: Whether starting again would only repeat the error.
+        time_limit_warned: Whether it got SIGUSR1, which Slurm sends before the time limit.
+        took_a_step: Whether training got under way.
+    """
 
     stopped: bool = False
     error: MaxtrnError | None = None
-    is_final: bool = False  # Starting again would only repeat the error.
-    warned: bool = False  # By SIGUSR1, which Slurm sends before the time limit.
-    stepped: bool = False  # Whether training got under way, in this start or an earlier one.
+    is_permanent: bool = False
+    time_limit_warned: bool = False
+    took_a_step: bool = False
 
 
-class _Signalled(KeyboardInterrupt):
-    """Between two starts, when there is nothing to save. Its argument is the signal."""
+class _StoppedBetweenAttempts(KeyboardInterrupt):
+    """A signal came while no rank was running, so there is nothing to save."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number
 
 
-def _interrupt(number: int, frame: Any) -> None:
-    raise _Signalled(number)
+def _raise_stopped(number: int, frame: FrameType | None) -> None:
+    raise _StoppedBetweenAttempts(number)
 
 
-def _on_signals(handler: Callable[[int, Any], None]) -> contextlib.AbstractContextManager[Any]:
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return signals.handling({one: handler for one in _STOPPING if not (one == signal.SIGHUP and under_nohup)})
+def _on_stop_signals(handler: signals.Handler) -> contextlib.AbstractContextManager[object]:
+    handlers: dict[int, signals.Handler] = dict.fromkeys(_STOP_SIGNALS, handler)
+    if signals.is_ignored(signal.SIGHUP):  # Under nohup.
+        del handlers[signal.SIGHUP]
+    return signals.handling(handlers)
 
 
-class _Start:
-    """The ranks, from their start to their end."""
+class _Attempt:
+    """One start of all the ranks, supervised until they have ended."""
 
     def __init__(self, commands: Sequence[Command], output: Output) -> None:
-        self._commands, self._output = commands, output
-        self._signals: list[tuple[int, float]] = []
+        self._commands = commands
+        self._output = output
+        self._signals: list[tuple[int, float]] = []  # The number and the time of each that the launcher has received.
         self._frozen: Process | None = None
-        self._forced = False
+        self._gave_up_on_save = False
 
-    def run(self) -> Ending:
+    def run(self) -> Outcome:
         self._output.muted = False
-        with _on_signals(self._note), running.started(self._commands, self._output.line) as processes:
+        with _on_stop_signals(self._on_signal), running.started(self._commands, self._output.rank_line) as processes:
             self._watch(processes)
-            running.end(processes, 0 if self._forced or self._frozen else _ENDING_SECONDS)
+            running.terminate(processes, 0 if self._gave_up_on_save or self._frozen else _TERMINATE_SECONDS)
+        launcher_was_warned = any(number == signal.SIGUSR1 for number, _ in self._signals)
         return dataclasses.replace(
-            self._judge([process.result() for process in processes]),
-            warned=any(number == signal.SIGUSR1 for number, _ in self._signals)
-            or any("warned" in process.notes for process in processes),
-            stepped=any("stepped" in process.notes for process in processes),
+            self._outcome([process.result() for process in processes]),
+            time_limit_warned=launcher_was_warned or any("warned" in process.notes for process in processes),
+            took_a_step=any("stepped" in process.notes for process in processes),
         )
 
-    def _note(self, number: int, frame: Any) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self._signals.append((number, time.monotonic()))
 
     def _watch(self, processes: Sequence[Process]) -> None:
-        """Until all have ended, or those that are left can do no more."""
-        told_at = failed_at = 0.0
-        awake_since = looked_at = time.monotonic()
+        """Returns when all the ranks have ended, or when there is no point in waiting for the rest."""
+        stop_sent_at = None
+        first_failure_at = None
+        polled_at = time.monotonic()
+        awake_since = polled_at
         while not running.all_done(processes):
             time.sleep(5 * running.POLL_SECONDS)
             now = time.monotonic()
-            if now - looked_at > _MISSED_PULSES * PULSE_SECONDS:
-                awake_since = now  # After Ctrl-Z, what the ranks have said meanwhile is still to be read.
-            looked_at = now
-            failed = [one.result() for one in processes if one.is_done() and one.notes.get("exit") != "0"]
-            failed_at = failed_at or (now if failed else 0.0)
-            if any(map(_is_at_fault, failed)) or (failed and now - failed_at > _SETTLING_SECONDS):
-                return
-            if (self._signals or any(one.status in _STOPPED for one in failed)) and now - told_at > _RESEND_SECONDS:
-                if not (told_at or failed):
-                    self._output.say("Waiting for the ranks to save. Ctrl-C now leaves without.")
-                told_at = now
+            if now - polled_at > _MAX_SILENCE_SECONDS:
+                awake_since = now  # The launcher was suspended, and has yet to read the heartbeats sent meanwhile.
+            polled_at = now
+
+            failed = [process.result() for process in processes if process.has_failed()]
+            if failed:
+                first_failure_at = first_failure_at or now
+                if any(map(_is_at_fault, failed)) or now - first_failure_at > _WAIT_FOR_CAUSE_SECONDS:
+                    return
+
+            is_stopping = bool(self._signals) or any(result.status in _STOPPED_STATUSES for result in failed)
+            if is_stopping and (stop_sent_at is None or now - stop_sent_at > _RESEND_SECONDS):
+                if stop_sent_at is None and not failed:
+                    self._output.info("Waiting for the ranks to save. Ctrl-C now leaves without.")
+                stop_sent_at = now
                 for process in processes:
                     process.signal("TERM")
-            self._forced = self._has_no_patience(now)
-            self._frozen = next((one for one in processes if _is_frozen(one, awake_since, bool(failed))), None)
-            if self._forced or self._frozen:
+
+            self._gave_up_on_save = self._should_give_up_on_save(now)
+            frozen = (process for process in processes if _is_frozen(process, awake_since, bool(failed)))
+            self._frozen = next(frozen, None)
+            if self._gave_up_on_save or self._frozen:
                 return
 
-    def _has_no_patience(self, now: float) -> bool:
-        first_at = self._signals[0][1] if self._signals else now
+    def _should_give_up_on_save(self, now: float) -> bool:
+        """Whether the user has pressed Ctrl-C again after a signal, or the ranks' time to save is over."""
+        if not self._signals:
+            return False
+        _, first_at = self._signals[0]
         later = [number for number, at in self._signals if at - first_at > signals.SAME_PRESS_SECONDS]
         return signal.SIGINT in later or now - first_at > self._commands[0].grace
 
-    def _judge(self, results: Sequence[Result]) -> Ending:
-        if not (cause := causes.first_failure([one for one in results if _is_at_fault(one)] or results)):
-            return Ending()
-        stopped = bool(self._signals) or any(one.status in _STOPPED and not one.ended_by_us for one in results)
-        if self._forced:
-            return Ending(True, MaxtrnError("The ranks were ended before they had saved. The last checkpoint stands."))
-        if stopped and not _is_at_fault(cause):
-            return Ending(stopped=True)
-        if frozen := self._frozen:
-            where = f"Rank {frozen.rank} on {frozen.command.host} stopped answering"
-            phase = frozen.notes["pulse"].split()[0]
-            return Ending(stopped, MaxtrnError(f"{where} in the {phase} phase: it is frozen, or its host is cut off."))
-        kind = InputError if cause.status == InputError.exit_status else MaxtrnError
-        text = f"{causes.explain(cause)}\nIts log is {cause.command.log}."
-        return Ending(stopped, kind(text), is_final=kind is InputError or causes.DIVERGED in causes.message(cause))
+    def _outcome(self, results: Sequence[Result]) -> Outcome:
+        at_fault = [result for result in results if _is_at_fault(result)]
+        cause = causes.first_failure(at_fault or results)
+        if not cause:
+            return Outcome()
+        if self._gave_up_on_save:
+            message = "The ranks were ended before they had saved. The last checkpoint stands."
+            return Outcome(stopped=True, error=MaxtrnError(message))
+        a_rank_stopped = any(result.status in _STOPPED_STATUSES and not result.ended_by_us for result in results)
+        stopped = bool(self._signals) or a_rank_stopped
+        if stopped and not at_fault:
+            return Outcome(stopped=True)
+        if self._frozen:
+            phase = self._frozen.notes["pulse"].split()[0]
+            message = (
+                f"Rank {self._frozen.rank} on {self._frozen.command.host} stopped answering in the {phase} phase: "
+                "it is frozen, or its host is cut off."
+            )
+            return Outcome(stopped, MaxtrnError(message))
+        message = f"{causes.explain(cause)}\nIts log is {cause.command.log}."
+        if cause.status == InputError.exit_status:
+            return Outcome(stopped, InputError(message), is_permanent=True)
+        return Outcome(stopped, MaxtrnError(message), is_permanent=cause.error_kind == error_reports.DIVERGED)
 
 
-def _is_frozen(process: Process, since: float, is_missed: bool) -> bool:
-    """Its own watchdog cannot act then. Once it `is_missed` by another rank, a short silence is enough."""
-    phase, _, limit = process.notes.get("pulse", "exit").partition(" ")
-    if phase == "exit" or "exit" in process.notes or process.is_done():
+def _is_frozen(process: Process, awake_since: float, another_has_failed: bool) -> bool:
+    """Whether a rank has stopped sending heartbeats, in which case its own watchdog cannot end it either.
+
+    Each heartbeat names the rank's phase, and how long it may be silent in that phase. Once another rank has failed,
+    a few missed heartbeats are enough.
+    """
+    phase, _, phase_seconds = process.notes.get("pulse", "exit").partition(" ")
+    if phase == "exit" or not process.is_running():
         return False
-    silence = time.monotonic() - max(process.noted_at, since)
-    return silence > (0 if is_missed else float(limit)) + _MISSED_PULSES * PULSE_SECONDS
+    allowed = _MAX_SILENCE_SECONDS + (0 if another_has_failed else float(phase_seconds))
+    return time.monotonic() - max(process.last_note_at, awake_since) > allowed
 
 
 def _is_at_fault(result: Result) -> bool:
-    return not (result.ok or result.status in _STOPPED or causes.only_followed(result))
+    return not (result.ok or result.status in _STOPPED_STATUSES or causes.only_followed(result))
 
 
-def supervise(commands_for: Callable[[int], Sequence[Command]], restarts: int, output: Output) -> Ending:
-    """Run `commands_for(0)`, and after each failure that may not recur, `commands_for(1)` and so on."""
-    stepped = False
+def _marked_as_restart(commands: Sequence[Command], restart: int) -> Sequence[Command]:
+    """Tells the ranks of a restart, or of a requeued job, that they are one, so that they wait for locks and for S3."""
+    if not (restart or is_restart()):
+        return commands
+    mark = {FAILURES: str(restart)} if restart else {STOPS: "1"}
+    return [dataclasses.replace(command, env={**command.env, **mark}) for command in commands]
+
+
+def _start_message(commands: Sequence[Command], restart: int, restarts: int) -> str:
+    message = f"Restart {restart} of {restarts}, from the last checkpoint:" if restart else "Starting"
+    message += " 1 process" if len(commands) == 1 else f" {len(commands)} processes"
+    host_count = len({str(command.host) for command in commands})
+    if host_count > 1:
+        message += f" on {host_count} hosts"
+    first_log = commands[0].log
+    return f"{message}. Each rank's log is in {first_log.parent}." if first_log else f"{message}."
+
+
+def supervise(commands_for: Callable[[int], Sequence[Command]], restarts: int, output: Output) -> Outcome:
+    """Runs a job's ranks, and starts them all again after a failure that may not recur.
+
+    Args:
+        commands_for: Returns the ranks' commands, given the number of the restart. The first start is number 0.
+        restarts: The most times to start again.
+        output: Where the ranks' output and the launcher's messages go.
+
+    Returns:
+        The outcome of the last start, with `took_a_step` true if it was in any.
+    """
+    took_a_step = False
     for restart in range(restarts + 1):
         try:
-            with _on_signals(_interrupt):
+            with _on_stop_signals(_raise_stopped):
                 commands = commands_for(restart)
-        except _Signalled as signalled:
-            output.say("Stopped. It is safe to start again.")
-            return Ending(stopped=True, warned=signalled.args[0] == signal.SIGUSR1, stepped=stepped)
+        except _StoppedBetweenAttempts as stop:
+            output.info("Stopped. It is safe to start again.")
+            warned = stop.signal_number == signal.SIGUSR1
+            return Outcome(stopped=True, time_limit_warned=warned, took_a_step=took_a_step)
         except MaxtrnError as error:
-            output.keep(f"[launch] {error}")
+            output.record(str(error))
             raise
-        if restart or restarting.is_restart():
-            told = {restarting.FAILURES: str(restart)} if restart else {restarting.STOPS: "1"}
-            commands = [dataclasses.replace(command, env={**command.env, **told}) for command in commands]
-        hosts = len({str(command.host) for command in commands})
-        spread = f"{len(commands)} process{'es' * (len(commands) > 1)}" + f" on {hosts} hosts" * (hosts > 1)
-        which = f"Restart {restart} of {restarts}, from the last checkpoint:" if restart else "Starting"
-        output.say(f"{which} {spread}. Each rank's log is in {commands[0].log and commands[0].log.parent}.")
-        ending = _Start(commands, output).run()
-        stepped |= ending.stepped
-        if not ending.error or ending.stopped or ending.is_final or restart == restarts:
+        output.info(_start_message(commands, restart, restarts))
+        outcome = _Attempt(_marked_as_restart(commands, restart), output).run()
+        took_a_step = took_a_step or outcome.took_a_step
+        if not outcome.error or outcome.stopped or outcome.is_permanent or restart == restarts:
             break
-        output.say(str(ending.error), warning=True)
-    if ending.error:
-        output.keep(f"[launch] {ending.error}")
-    return dataclasses.replace(ending, stepped=stepped)
+        output.warning(str(outcome.error))
+    if outcome.error:
+        output.record(str(outcome.error))
+    return dataclasses.replace(outcome, took_a_step=took_a_step)

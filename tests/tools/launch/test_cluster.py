@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 
 from helpers import sample_path
 from maxtrn.errors import InputError, MaxtrnError
+from maxtrn.redaction import Secret
 from maxtrn.tools.launch import causes, host_tasks
 from maxtrn.tools.launch.cluster_file import read_cluster
 from maxtrn.tools.launch.commands import Command
 from maxtrn.tools.launch.containers import Container
 from maxtrn.tools.launch.hosts import LOCAL, Host, parse_hosts
-from maxtrn.tools.launch.jobs import Job
 from maxtrn.tools.launch.running import run
-from maxtrn.tools.launch.variables import Secret
+from maxtrn.tools.launch.spec import LaunchSpec
 from servers import free_port, is_gone, needs, until
 
 pytest_plugins = ["servers"]
@@ -58,7 +58,7 @@ def test_text_arrives_unchanged_and_secrets_stay_hidden(place, tmp_path):
     assert echoed.ok and echoed.stdout == "|".join([*AWKWARD, "".join(AWKWARD), str(folder), ""]), echoed.output
     assert (tmp_path / "seen").read_text() == "hf_abc'def open sesame\n" and leaked.status == 255
     assert leaked.output == (tmp_path / "log").read_text() == "<HF_TOKEN> <PLAIN>\n"
-    assert not any(word in leak.describe() + str(leak.transport()) + repr(leaked) for word in ("hf_abc", "sesame"))
+    assert not any(word in leak.describe() + str(leak.shell_argv()) + repr(leaked) for word in ("hf_abc", "sesame"))
 
 
 @given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0\x1e")), min_size=1, max_size=4))
@@ -67,9 +67,10 @@ def test_any_text_arrives_unchanged(texts):
     assert result.stdout == "|".join([*texts, texts[0], "/", ""])
 
 
-def test_files_go_and_come_back(place, tmp_path):
+def test_files_are_fetched(place, tmp_path):
     host, container = place["host"], place.get("container")
-    host_tasks.put([host], f"{tmp_path}/-a b/in/$x.txt", "".join(AWKWARD), container)
+    (tmp_path / "-a b" / "in").mkdir(parents=True)
+    (tmp_path / "-a b" / "in" / "$x.txt").write_text("".join(AWKWARD))
     (tmp_path / "-a b" / "bytes").write_bytes(content := os.urandom(300_000))
     copy = host_tasks.fetch(host, f"{tmp_path}/-a b", tmp_path / "back", container)
     assert (copy / "in" / "$x.txt").read_text() == "".join(AWKWARD) and (copy / "bytes").read_bytes() == content
@@ -110,7 +111,7 @@ running.run([commands.Command(["sh", "-c", script, sys.argv[2]], host, grace=2) 
 
 def test_unreachable_host_is_named(ssh_hosts, tmp_path):
     closed = dataclasses.replace(ssh_hosts[0], port=free_port())
-    ((host, reason),) = Job("true", [], {}, None, tmp_path).unfit([ssh_hosts[1], closed]).items()
+    ((host, reason),) = LaunchSpec("true", [], {}, None, tmp_path).unusable_hosts([ssh_hosts[1], closed]).items()
     assert host == closed and reason.startswith(f"Cannot start on {closed}: ") and "Connection refused" in reason
 
 
@@ -139,7 +140,7 @@ def test_folders_are_made_before_pyxis_mounts_them(tmp_path, monkeypatch):
     (tmp_path / "srun").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     container = Container("image", "enroot", mounts=(f"{tmp_path}/new cache",))
-    assert not Job("true", [], {}, None, tmp_path, container=container).unfit([Host("n1", via="srun")])
+    assert not LaunchSpec("true", [], {}, None, tmp_path, container=container).unusable_hosts([Host("n1", via="srun")])
     assert (tmp_path / "new cache").is_dir()
 
 

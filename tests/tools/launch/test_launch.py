@@ -15,18 +15,18 @@ import yaml
 from faults import lines, planned
 from helpers import cli, refused
 from maxtrn.cli import launch
-from maxtrn.cli.main import read_verb
+from maxtrn.cli.verbs import read_verb
 from maxtrn.errors import InputError
 from maxtrn.hardware import environment, host, processes, ranks
 from maxtrn.hardware.chips import MACHINES
 from maxtrn.tools.launch import slurm
 from maxtrn.tools.launch.hosts import LOCAL
-from maxtrn.tools.launch.jobs import Job
+from maxtrn.tools.launch.spec import LaunchSpec
 from servers import AWKWARD, SHOWING, TOKEN, free_port, is_gone, until
 
 pytest_plugins = ["servers"]
 
-LOST = "fail 1 'Lost another process of the job.'"
+LOST = "fail 1 'Lost another process of the job.' peer"
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +69,7 @@ def test_first_real_error_is_shown_and_restarts_are_counted(capsys):
     ("first", "second", "status"),
     [
         ("idle", "fail 2 'Bad input.'", 2),
-        ("idle", "fail 1 'The weights are no longer finite, so the run stopped at step 3.'", 1),
+        ("idle", "fail 1 'The weights are no longer finite.' diverged", 1),
         (LOST, "sleep 0.3; exit 75", 75),
         (LOST, "kill -TERM $$", 75),
     ],
@@ -106,15 +106,15 @@ def test_only_a_restart_is_told_that_it_is_one(capsys):
 
 @pytest.mark.parametrize("between_starts", [False, True])
 def test_job_that_has_trained_is_requeued_though_warned_while_restarting(between_starts, capsys, monkeypatch):
-    def unfit(job, hosts):
+    def unusable_hosts(spec, hosts):
         if between_starts and lines("pids"):
             signal.raise_signal(signal.SIGUSR1)
         return {}
 
     requeued = []
     monkeypatch.setenv("SLURM_JOB_ID", "7")
-    monkeypatch.setattr(Job, "unfit", unfit)
-    stand_ins = {"check_installed": list, "allocated_hosts": lambda: [LOCAL], "with_address": list}
+    monkeypatch.setattr(LaunchSpec, "unusable_hosts", unusable_hosts)
+    stand_ins = {"check_installed": list, "allocated_hosts": lambda: [LOCAL], "with_coordinator_address": list}
     for name, function in {**stand_ins, "requeue": lambda: requeued.append(7)}.items():
         monkeypatch.setattr(slurm, name, function)
     plan = r"printf '\036maxtrn stepped\n' >&2; exit 1", f"kill -USR1 {os.getpid()}; idle"
@@ -200,7 +200,7 @@ def test_what_cannot_be_started_here_is_rendered(capsys):
     assert "--mem=" not in other and "USR1@660\n" in other
     assert subprocess.run(["bash", "-n"], input=script.encode()).returncode == 0
     limits = {"90": 5400, "1:30": 90, "1:02:03": 3723, "2-1": 176400, "1-0:30": 88200, "0": float("inf")}
-    assert {text: slurm.seconds_of(text) for text in limits} == limits
+    assert {text: slurm.parse_time_limit(text) for text in limits} == limits
     status, text, _ = cli(capsys, "launch", "k8s", "--image=x", "--secret=HF_TOKEN", "--dry-run", "--", "train", "base")
     assert [one["kind"] for one in yaml.safe_load_all(text)] == ["Job", "Service"] and TOKEN not in text
     Path("mine.py").write_text(SHOWING)
