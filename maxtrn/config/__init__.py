@@ -1,1 +1,4 @@
-"""The schema, and how recipes and overrides become a checked `Config`. Nothing here imports JAX."""
+"""The schema of settings, and the code that turns recipes and overrides into a checked `Config`.
+
+Nothing in this package imports JAX, so help and config errors appear at once.
+"""

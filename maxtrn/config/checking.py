@@ -1,4 +1,4 @@
-"""From editable settings to a checked `Config`."""
+"""Turns editable settings into a checked `Config`: first each key by itself, then the keys against each other."""
 
 import difflib
 import re
@@ -7,85 +7,114 @@ from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
-from maxtrn.config.fields import check_value
+from maxtrn.config.fields import SettingValues, check_value, rules_of
 from maxtrn.config.imports import import_parts
-from maxtrn.config.picking import check_budget, unset_picks, with_stand_ins
+from maxtrn.config.picking import check_budget, keys_to_pick, with_placeholders
 from maxtrn.config.presets import check_length, fill_sizes
-from maxtrn.config.schema import FIELDS, ROW_FIELDS, SECTIONS, Config
+from maxtrn.config.schema import FIELDS, ROW_FIELDS, SECTIONS, Config, DataConfig
 from maxtrn.errors import InputError, suggest
 from maxtrn.registry import KERNELS, Rows
 
-Settings: TypeAlias = Config | ConfigDict | Mapping[str, Any]
+Settings: TypeAlias = Config | ConfigDict | Mapping[str, Any]  # A config in any of the forms that users may pass.
 MIN_BPE_SIZE = 259  # The 256 bytes, two special tokens and one merge.
 
 
 def unknown_key(key: str) -> InputError:
-    """The error for a key that the schema lacks, with the nearest that it has."""
-    section, _, name = key.rpartition(".")
-    same_name = [known for known in FIELDS if known.endswith(f".{name}")]
-    if len(same_name) > 1 and section:
-        same_name = difflib.get_close_matches(key, same_name, n=1, cutoff=0)
-    siblings = {known.partition(".")[2]: known for known in FIELDS if known.startswith(f"{section}.")}
-    near = [siblings[match] for match in difflib.get_close_matches(name.lower(), siblings, n=1, cutoff=0.7)]
-    # An abbreviation such as lr is spelt nothing like its long form.
-    initials = "".join(word[:1] for word in name.split("_"))
-    near += [known for known in FIELDS if known.endswith(f".{initials}")]
-    nearest = same_name or near or difflib.get_close_matches(key.lower(), FIELDS, n=1, cutoff=0.5)
-    advice = f"Did you mean {' or '.join(nearest)}? " if nearest else ""
+    """Return the error for a key that the schema lacks. It suggests the nearest keys that the schema has."""
+    similar = _similar_keys(key)
+    advice = f"Did you mean {' or '.join(similar)}? " if similar else ""
     return InputError(f"There is no setting {key}. {advice}`maxtrn config show CONFIG` lists them all.")
 
 
-def flatten(settings: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
-    """Nested settings as {"section.key": value}, refusing keys that the schema lacks."""
+def _similar_keys(key: str) -> list[str]:
+    section, _, name = key.rpartition(".")
+    same_name = [known for known in FIELDS if known.endswith(f".{name}")]
+    if len(same_name) > 1 and section:
+        return difflib.get_close_matches(key, same_name, n=1, cutoff=0)
+    if same_name:
+        return same_name
+
+    in_section = [known.partition(".")[2] for known in FIELDS if known.startswith(f"{section}.")]
+    similar = [f"{section}.{match}" for match in difflib.get_close_matches(name.lower(), in_section, n=1, cutoff=0.7)]
+    # An abbreviation such as lr is spelt nothing like its long form, learning_rate.
+    initials = "".join(word[:1] for word in name.split("_"))
+    similar += [known for known in FIELDS if known.endswith(f".{initials}")]
+    return similar or difflib.get_close_matches(key.lower(), FIELDS, n=1, cutoff=0.5)
+
+
+def flatten(settings: ConfigDict | Mapping[str, Any]) -> SettingValues:
+    """Return nested settings as `{"section.key": value}`. A key that the schema lacks is an error."""
     flat = {}
     for section, values in settings.items():
         if not isinstance(values, ConfigDict | Mapping):
             raise unknown_key(section)
         for name, value in values.items():
-            if f"{section}.{name}" not in FIELDS:
-                raise unknown_key(f"{section}.{name}")
-            flat[f"{section}.{name}"] = value
+            key = f"{section}.{name}"
+            if key not in FIELDS:
+                raise unknown_key(key)
+            flat[key] = value
     return flat
 
 
 def check_settings(settings: Settings) -> Config:
-    """Check each key by itself, import `run.imports`, and fill in the defaults. `complete` does the rest."""
+    """Import `run.imports`, check each key by itself, and fill in the defaults. `complete` does the rest."""
     if isinstance(settings, Config):
-        picked, settings = settings.train.pick, settings.to_dict(with_keys=True)
-        for section, name in (key.split(".") for key in picked):
-            settings[section][name] = None
+        settings = _as_editable(settings)
     if not isinstance(settings, ConfigDict | Mapping):
         raise InputError(f"Expected a config, not {settings!r:.80}. Make one with maxtrn.load_config(PATH).")
     flat = flatten(settings)
     import_parts(check_value("run.imports", FIELDS["run.imports"], flat.get("run.imports", ())))
-    unset = unset_picks(flat)
-    given = {
-        name: {key: value for key, value in settings.get(name, {}).items() if f"{name}.{key}" not in unset}
-        for name in SECTIONS
-    }
-    return with_stand_ins(Config(**{name: check_section(name, given[name]) for name in SECTIONS}), unset)
+    to_pick = keys_to_pick(flat)
+    sections = {}
+    for section in SECTIONS:
+        given = {name: value for name, value in settings.get(section, {}).items() if f"{section}.{name}" not in to_pick}
+        sections[section] = check_section(section, given)
+    return with_placeholders(Config(**sections), to_pick)
+
+
+def _as_editable(config: Config) -> SettingValues:
+    """Return `config` as nested dictionaries, with the keys of `train.pick` unset so that they are picked again."""
+    settings = config.to_dict(with_keys=True)
+    for key in config.train.pick:
+        section, name = key.split(".")
+        settings[section][name] = None
+    return settings
+
+
+def check_section(name: str, values: ConfigDict | Mapping[str, Any]) -> Any:
+    """Check `values`, which are some keys of the section `name`, and return that section's dataclass."""
+    flat = flatten({name: values})
+    for key, value in flat.items():
+        if value is None and rules_of(FIELDS[key]).awaits_pick:
+            raise InputError(f"{key} must be a number, not None. Give it one, or name it in train.pick.")
+    if flat.get("mesh.fsdp") == 0:
+        raise InputError("mesh.fsdp must be at least 1, or -1 for the devices left over.")
+    checked = {FIELDS[key].name: check_value(key, FIELDS[key], value) for key, value in flat.items()}
+    return SECTIONS[name](**checked)
 
 
 def complete(config: Config) -> Config:
     """Fill in the model's sizes that follow from its preset, and check the keys against each other."""
     config = config.replace("model", **vars(fill_sizes(config.model)))
-    _check_together(config)
+    _check_data(config.data)
+    check_length(config.model, config.data.seq_len, "data.seq_len")
+    _check_objective(config)
+    _check_batches(config)
+    _check_final_mix(config.data)
+    check_budget(config)
+    for name in ("decay_fraction", "min_lr_ratio"):
+        fraction = getattr(config.optimizer, name)
+        if fraction > 1:
+            raise InputError(f"optimizer.{name} must be at most 1, not {fraction}.")
+    for operation, backends in KERNELS.items():
+        backend = getattr(config.kernels, operation)
+        if backend != "auto" and backend not in backends:
+            raise InputError(f"kernels.{operation} cannot be {backend!r}. {suggest(backend, ['auto', *backends])}")
     return config
 
 
-def check_section(name: str, values: ConfigDict | Mapping[str, Any]) -> Any:
-    """The dataclass of the section `name`, from some of its keys."""
-    flat = flatten({name: values})
-    for key, value in flat.items():
-        if value is None and FIELDS[key].metadata["rules"].awaits_pick:
-            raise InputError(f"{key} must be a number, not None. Give it one, or name it in train.pick.")
-    if flat.get("mesh.fsdp") == 0:
-        raise InputError("mesh.fsdp must be at least 1, or -1 for the devices left over.")
-    return SECTIONS[name](**{FIELDS[key].name: check_value(key, FIELDS[key], flat[key]) for key in flat})
-
-
 def bpe_size(tokenizer: str) -> int | None:
-    """SIZE of `bpe:SIZE`, or None for another kind of tokenizer."""
+    """Return SIZE if `tokenizer` is `bpe:SIZE`, and None for another kind of tokenizer."""
     if tokenizer != "bpe" and not tokenizer.startswith("bpe:"):
         return None
     match = re.fullmatch(r"bpe:([0-9]{1,7})", tokenizer)
@@ -94,12 +123,8 @@ def bpe_size(tokenizer: str) -> int | None:
     return int(match[1])
 
 
-def _check_together(config: Config) -> None:
-    data, optimizer = config.data, config.optimizer
+def _check_data(data: DataConfig) -> None:
     bpe_size(data.tokenizer)
-    check_length(config.model, data.seq_len, "data.seq_len")
-    if config.model.labels and config.train.needs.rows is not Rows.LABELLED:
-        raise InputError("model.labels makes the model a classifier. Set train.objective=classify, or unset it.")
     for name, column in data.fields.items():
         if name not in ROW_FIELDS:
             raise InputError(
@@ -107,38 +132,40 @@ def _check_together(config: Config) -> None:
             )
         if not isinstance(column, str) or not column:
             raise InputError(f"data.fields.{name} must be the name of a column, not {column!r}.")
+    try:
+        b"text".decode(data.encoding, "replace")
+    except (LookupError, ValueError):
+        raise InputError(f"data.encoding={data.encoding} is not an encoding of files. Try utf-8 or cp1252.") from None
+
+
+def _check_objective(config: Config) -> None:
+    needs = config.train.needs
+    if config.model.labels and needs.rows is not Rows.LABELLED:
+        raise InputError("model.labels makes the model a classifier. Set train.objective=classify, or unset it.")
     if config.train.reference == "base" and not config.lora.rank:
         raise InputError("train.reference=base needs adapters to leave out. Set lora.rank, or train.reference=live.")
-    needs = config.train.needs
     if config.train.reference == "precomputed" and needs.reference and needs.rows is not Rows.PAIRS:
         raise InputError(
             f"train.reference=precomputed keeps the scores of pairs, and {config.train.objective} reads "
             f"{needs.rows} rows. Set train.reference=live."
         )
-    try:
-        b"text".decode(data.encoding, "replace")
-    except (LookupError, ValueError):
-        raise InputError(f"data.encoding={data.encoding} is not an encoding of files. Try utf-8 or cp1252.") from None
+
+
+def _check_batches(config: Config) -> None:
+    data = config.data
+    train = config.train
     if data.micro_batch_size and data.batch_size % data.micro_batch_size:
         raise InputError(
             f"data.batch_size={data.batch_size} must be a multiple of data.micro_batch_size={data.micro_batch_size}."
         )
-    _check_sampling(config)
-    check_budget(config)
-    for name in ("decay_fraction", "min_lr_ratio"):
-        if getattr(optimizer, name) > 1:
-            raise InputError(f"optimizer.{name} must be at most 1, not {getattr(optimizer, name)}.")
-    for operation, backends in KERNELS.items():
-        if (name := getattr(config.kernels, operation)) != "auto" and name not in backends:
-            raise InputError(f"kernels.{operation} cannot be {name!r}. {suggest(name, ['auto', *backends])}")
-
-
-def _check_sampling(config: Config) -> None:
-    data = config.data
-    if data.sampling != "fixed" and not config.train.needs.rows.is_running_text:
+    if data.sampling != "fixed" and not train.needs.rows.is_running_text:
         raise InputError(f"data.sampling={data.sampling} is for running text, not examples. Set it to fixed.")
-    if data.ramp_stages > 1 and (config.train.epochs or not config.train.steps) and not config.train.budget_seconds:
+    runs_by_epochs = (train.epochs or not train.steps) and not train.budget_seconds
+    if data.ramp_stages > 1 and runs_by_epochs:
         raise InputError("With data.ramp_stages a step has no one size. Give train.steps in place of train.epochs.")
+
+
+def _check_final_mix(data: DataConfig) -> None:
     if bool(data.final_mix) != bool(data.mix_rows):
         raise InputError("data.final_mix and data.mix_rows go together. Set both, or neither.")
     if not data.final_mix:

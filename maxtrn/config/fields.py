@@ -1,4 +1,4 @@
-"""How a setting is declared, and how one value is checked against its declaration."""
+"""Declares a setting with its type, limits and documentation, and checks one value against that declaration."""
 
 import dataclasses
 import enum
@@ -14,56 +14,18 @@ from typing import Any, NewType
 from ml_collections import ConfigDict
 
 from maxtrn.errors import InputError, suggest
-from maxtrn.storage.files import without_secrets
+from maxtrn.redaction import redact
 from maxtrn.storage.s3.urls import check_no_secret
 
 PathName = NewType("PathName", str)
-# One path, several paths read as one, or (path, weight) pairs.
+# One path, several paths that are read as one, or (path, weight) pairs.
 DataSpec = str | tuple[str, ...] | tuple[tuple[str, float], ...]
-Options = dict[str, Any]
+Options = dict[str, Any]  # Keyword arguments, whose values are JSON values.
 Names = tuple[str, ...]
+SettingValues = dict[str, Any]  # Settings by name. The schema gives the type of each.
+SettingType = Any  # A class, or an alias such as `DataSpec`. Python has no type that covers both.
 
-
-class Resume(enum.Enum):
-    """What a change to a setting means for a run that already has a checkpoint."""
-
-    FIXED = "refused"
-    LEARNING = "applies to the steps left"
-    FREE = "free"
-    BY_CONTENT = "contents must match"
-
-
-@dataclasses.dataclass(frozen=True)
-class Rules:
-    """What is known of a setting besides its type and default."""
-
-    doc: str
-    resume: Resume
-    choices: Iterable[str] | None = None
-    least: float | None = None
-    above: float | None = None
-    below: float | None = None
-    awaits_pick: bool = False  # It may be None until `train.pick` has filled it in.
-
-
-def setting(default: Any, doc: str, resume: Resume = Resume.FREE, **limits: Any) -> Any:
-    """A dataclass field that carries its documentation and limits."""
-    metadata = {"rules": Rules(doc, resume, **limits)}
-    if isinstance(default, dict):
-        return dataclasses.field(default_factory=dict, metadata=metadata)
-    return dataclasses.field(default=default, metadata=metadata)
-
-
-def kind_of(field: dataclasses.Field) -> tuple[Any, bool]:
-    """A field's type without `None`, and whether it may be `None`."""
-    if field.type in (DataSpec, DataSpec | None):
-        return DataSpec, field.type != DataSpec
-    if typing.get_origin(field.type) in (types.UnionType, typing.Union):
-        return typing.get_args(field.type)[0], True
-    return field.type, False
-
-
-KIND_NAMES = {
+KIND_NAMES: dict[SettingType, str] = {
     bool: "true or false",
     int: "a whole number",
     float: "a number",
@@ -75,19 +37,61 @@ KIND_NAMES = {
 }
 
 
-def check_value(key: str, field: dataclasses.Field, value: Any) -> Any:
-    """`value` in the field's own type, or an error that names `key`."""
-    kind, optional = kind_of(field)
-    if value is None and (optional or field.metadata["rules"].awaits_pick):
+class Resume(enum.Enum):
+    """What happens when a setting is changed for a run that already has a checkpoint."""
+
+    FIXED = "refused"
+    LEARNING = "applies to the steps left"
+    FREE = "free"
+    BY_CONTENT = "contents must match"
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """The documentation and limits of a setting. A field of the schema keeps them in `metadata["rules"]`."""
+
+    doc: str
+    resume: Resume
+    choices: Iterable[str] | None = None
+    least: float | None = None  # An inclusive lower bound.
+    above: float | None = None  # An exclusive lower bound.
+    below: float | None = None  # An exclusive upper bound.
+    awaits_pick: bool = False  # The value may be None until `train.pick` has filled it in.
+
+
+def setting(default: object, doc: str, resume: Resume = Resume.FREE, **limits: Any) -> Any:
+    """Declare a dataclass field that carries its documentation and limits. `limits` are fields of `Rules`."""
+    metadata = {"rules": Rules(doc, resume, **limits)}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=dict, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def rules_of(field: dataclasses.Field) -> Rules:
+    return field.metadata["rules"]
+
+
+def kind_of(field: dataclasses.Field) -> tuple[SettingType, bool]:
+    """Return a field's type without `None`, and whether the field may be `None`."""
+    if field.type in (DataSpec, DataSpec | None):
+        return DataSpec, field.type != DataSpec
+    if typing.get_origin(field.type) in (types.UnionType, typing.Union):
+        return typing.get_args(field.type)[0], True
+    return field.type, False
+
+
+def check_value(key: str, field: dataclasses.Field, value: object) -> Any:
+    """Return `value` converted to the field's type, or raise an `InputError` that calls the setting `key`."""
+    kind, is_optional = kind_of(field)
+    rules = rules_of(field)
+    if value is None and (is_optional or rules.awaits_pick):
         return None
     try:
         checked = _convert(kind, value)
     except (TypeError, ValueError, OverflowError):
-        raise InputError(f"{key} must be {KIND_NAMES[kind]}, not {without_secrets(repr(value)):.200}.") from None
+        raise InputError(f"{key} must be {KIND_NAMES[kind]}, not {redact(repr(value)):.200}.") from None
     if kind in (PathName, DataSpec):
-        for item in [checked] if isinstance(checked, str) else checked:
-            check_no_secret(item if isinstance(item, str) else item[0], key)
-    rules: Rules = field.metadata["rules"]
+        _check_paths(key, checked)
     if rules.choices is not None and checked not in rules.choices:
         raise InputError(f"{key} cannot be {checked!r}. {suggest(checked, rules.choices)}")
     if rules.least is not None and checked < rules.least:
@@ -96,14 +100,20 @@ def check_value(key: str, field: dataclasses.Field, value: Any) -> Any:
         raise InputError(f"{key} must be above {rules.above}, not {checked}.")
     if rules.below is not None and checked >= rules.below:
         raise InputError(f"{key} must be below {rules.below}, not {checked}.")
-    if kind == DataSpec and not isinstance(checked, str):
-        for path, weight in (item for item in checked if isinstance(item, tuple)):
-            if weight <= 0:
-                raise InputError(f"{key} gives {path} the weight {weight}. Raise it above 0 or remove it.")
     return checked
 
 
-def _convert(kind: Any, value: Any) -> Any:
+def _check_paths(key: str, paths: DataSpec) -> None:
+    """Refuse a path that holds a secret, and a part of a mix whose weight is not positive."""
+    for item in [paths] if isinstance(paths, str) else paths:
+        path, weight = (item, 1.0) if isinstance(item, str) else item
+        check_no_secret(path, key)
+        if weight <= 0:
+            raise InputError(f"{key} gives {path} the weight {weight}. Raise it above 0 or remove it.")
+
+
+def _convert(kind: SettingType, value: Any) -> Any:
+    """Convert `value` to `kind`, or raise `TypeError` or `ValueError`."""
     if isinstance(value, ConfigDict):
         value = value.to_dict()
     if kind in (int, float):
@@ -121,16 +131,16 @@ def _convert(kind: Any, value: Any) -> Any:
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(_convert(PathName, item) for item in items)
     if kind == Options:
-        # The round trip gives the values that config.json will hold, so a resume sees no false change.
+        # The round trip gives the values that config.json will hold, so a resumed run sees no false change.
         return json.loads(json.dumps({**value}, allow_nan=False, default=os.fspath))
     if kind == DataSpec:
-        return _data_spec(value)
+        return _convert_data_spec(value)
     if not isinstance(value, kind):
         raise TypeError
     return value
 
 
-def _data_spec(value: Any) -> DataSpec:
+def _convert_data_spec(value: object) -> DataSpec:
     if isinstance(value, Mapping):
         value = list(value.items())
     if not isinstance(value, list | tuple):
@@ -139,6 +149,9 @@ def _data_spec(value: Any) -> DataSpec:
         raise ValueError
     if all(isinstance(item, list | tuple) for item in value):
         return tuple((_convert(PathName, path), _convert(float, weight)) for path, weight in value)
-    if len(value) % 2 == 0 and all(isinstance(item, numbers.Real) for item in value[::2]):  # As Megatron lists a mix.
-        return _data_spec(list(zip(value[1::2], value[::2], strict=True)))
+    # Megatron lists a mix as [weight, path, weight, path, ...].
+    weights = value[::2]
+    paths = value[1::2]
+    if len(weights) == len(paths) and all(isinstance(weight, numbers.Real) for weight in weights):
+        return _convert_data_spec(list(zip(paths, weights, strict=True)))
     return _convert(Names, value)

@@ -1,7 +1,6 @@
-"""Running users' Python files: recipes, and files that register parts."""
+"""Runs users' Python files: recipes, and the files in `run.imports` that register models, objectives and so on."""
 
 import importlib
-import importlib.util
 import pkgutil
 import re
 import sys
@@ -13,13 +12,14 @@ from pathlib import Path
 from maxtrn.errors import InputError
 from maxtrn.storage.files import fingerprint
 
-_imported: dict[Path, bytes] = {}
+_UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")  # Windows PowerShell writes UTF-16, which Python does not compile.
+_imported_sources: dict[Path, bytes] = {}
 
 
 def run_file(path: Path) -> types.ModuleType:
-    """Run `path` as a module. As for a script, the files beside it can be imported."""
+    """Run the file at `path` as a new module, and return it. Like a script, it can import the files beside it."""
     source = path.read_bytes()
-    if source.startswith((b"\xff\xfe", b"\xfe\xff")):
+    if source.startswith(_UTF16_MARKS):
         source = source.decode("utf-16").encode()
     module = types.ModuleType(f"maxtrn_user_{fingerprint(str(path.resolve()))[:8]}")
     module.__file__ = str(path)
@@ -28,33 +28,40 @@ def run_file(path: Path) -> types.ModuleType:
     if folder not in sys.path:
         sys.path.append(folder)
     if re.search(rb"^\s*(import|from) nki\b", source, re.MULTILINE):
-        # So that one file of kernels loads on a laptop too. By name, since kernels are a later tier.
+        # Without the Neuron SDK, the interpreter takes the place of `nki`, so a file of kernels loads on a laptop too.
+        # The function is looked up by name, because this package may not import `maxtrn.kernels`.
         pkgutil.resolve_name("maxtrn.kernels.backends.sdk:provide_nki")()
     try:
         exec(compile(source, str(path), "exec"), vars(module))
     except Exception as error:
-        raise located(error, path) from error
+        raise error_in_file(error, path) from error
     return module
 
 
-def located(error: Exception, path: Path, message: str | None = None) -> InputError:
-    """`error`, raised while `path` ran, as one message that gives the line."""
+def error_in_file(error: Exception, path: Path, message: str | None = None) -> InputError:
+    """Return `error`, which was raised while the file `path` ran, as one message with the file's name and line.
+
+    `message` replaces the error's own text.
+    """
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
     if isinstance(error, SyntaxError) and error.filename == str(path):
-        lines, message = [error.lineno], f"SyntaxError: {error.msg}"
+        lines = [error.lineno]
+        message = f"SyntaxError: {error.msg}"
     if message is None:
         message = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-    return InputError(f"{path}{f', line {lines[-1]}' if lines else ''}: {message}")
+    where = f"{path}, line {lines[-1]}" if lines else str(path)
+    return InputError(f"{where}: {message}")
 
 
 def import_parts(names: Iterable[str]) -> None:
-    """Import each file or module. A file runs again only when it has changed."""
+    """Import each of `names`, which are files or modules. A file runs a second time only if it has changed."""
     for name in names:
         path = Path(name).expanduser()
         if path.is_file():
-            if _imported.get(path.resolve()) != (source := path.read_bytes()):
+            source = path.read_bytes()
+            if _imported_sources.get(path.resolve()) != source:
                 run_file(path)
-                _imported[path.resolve()] = source
+                _imported_sources[path.resolve()] = source
         elif re.fullmatch(r"\w+(\.\w+)*", name) and not name.endswith(".py"):
             try:
                 importlib.import_module(name)

@@ -1,4 +1,4 @@
-"""Recipes: finding one, running it, and the locked `ConfigDict` that it edits."""
+"""Finds a recipe, runs it, and returns its settings as a locked `ConfigDict`."""
 
 import ast
 import dataclasses
@@ -12,11 +12,9 @@ from typing import TYPE_CHECKING
 
 from ml_collections import ConfigDict, FieldReference
 
-import maxtrn
 from maxtrn.config.checking import check_settings, complete, flatten, unknown_key
-from maxtrn.config.dialects import is_foreign
 from maxtrn.config.fields import Options, kind_of
-from maxtrn.config.imports import located, run_file
+from maxtrn.config.imports import error_in_file, run_file
 from maxtrn.config.overrides import apply_overrides, assign
 from maxtrn.config.schema import FIELDS, SECTIONS
 from maxtrn.errors import InputError, suggest
@@ -27,75 +25,105 @@ if TYPE_CHECKING:
 
 
 def default_config() -> ConfigDict:
-    """Every setting at its default. The result is locked: a new key or a wrong type is refused."""
+    """Return every setting at its default, for a recipe to edit.
+
+    The result is locked, so assigning to a misspelt key or giving a value of the wrong type is an error.
+
+    Example:
+        def get_config():
+            config = maxtrn.default_config()
+            config.train.steps = 200
+            return config
+    """
     config = ConfigDict()
     for name, section in SECTIONS.items():
         config[name] = ConfigDict()
         for field in dataclasses.fields(section):
             kind, _ = kind_of(field)
-            # A typed reference keeps its type while the value is None. Paths, mixes and options
-            # have several forms, so `check_settings` checks those.
-            config[name][field.name] = FieldReference(
-                {} if kind == Options else field.default, field_type=kind if kind in (bool, int, float, str) else object
-            )
+            default = {} if kind == Options else field.default
+            # A typed reference keeps its type while the value is None. Paths, mixes and options have several forms
+            # each, so `check_settings` checks those.
+            field_type = kind if kind in (bool, int, float, str) else object
+            config[name][field.name] = FieldReference(default, field_type=field_type)
     return config.lock()
 
 
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> ConfigDict:
-    """Run the recipe at `path` and apply `overrides`, such as `["train.steps=200"]`.
+    """Run a recipe, apply overrides to it, and return the checked settings.
 
-    `path` may also be a YAML of NxD Training, NeMo or Primus, and `overrides` then that tool's own too.
-    The result is checked, and can still be edited before a `Trainer` takes it.
+    Args:
+        path: A Python file with `get_config()`, the name of a packaged recipe, or a YAML config of NxD Training, NeMo
+            or Primus.
+        overrides: Changes as on the command line, each `KEY=VALUE`. A YAML config also takes its own tool's overrides.
+
+    Returns:
+        A locked `ConfigDict`, which can still be edited before a `Trainer` takes it.
+
+    Example:
+        config = maxtrn.load_config("configs/base.py", ["train.steps=200"])
+        config.optimizer.lr = 1e-3
     """
-    overrides = [overrides] if isinstance(overrides, str) else overrides
+    if isinstance(overrides, str):
+        overrides = [overrides]
     if is_foreign(path):
         translation, config = load_foreign(path, overrides)
-        _tell_once(translation.tool, str(path), *translation.notes)
+        _log_translation_once(translation.tool, str(path), *translation.notes)
     else:
         config = _run_recipe(find_recipe(os.fspath(path)))
         apply_overrides(config, overrides)
     checked = check_settings(config)
-    if not checked.model.init_from:  # With it, the model's sizes are not known until that model is opened.
+    if not checked.model.init_from:  # Otherwise the model's sizes are not known until that model is opened.
         complete(checked)
     return config
 
 
-def load_foreign(path: str | os.PathLike[str], overrides: Iterable[str]) -> tuple["Translation", ConfigDict]:
-    """Another tool's YAML: what became of its keys, and the settings, which are yet to be checked together."""
-    from maxtrn.config.dialects.translation import translate
+def is_foreign(path: str | os.PathLike[str]) -> bool:
+    """Return whether `path` is named like another tool's config, which is YAML."""
+    return os.fspath(path).lower().endswith((".yaml", ".yml"))
 
-    translation, config = translate(Path(path).expanduser(), overrides), default_config()
+
+def load_foreign(path: str | os.PathLike[str], overrides: Iterable[str]) -> tuple["Translation", ConfigDict]:
+    """Translate another tool's YAML config. Return what became of its keys, and the settings.
+
+    The settings are not yet checked against each other.
+    """
+    from maxtrn.config.dialects.translation import translate  # A run from a recipe loads none of the dialects.
+
+    translation = translate(Path(path).expanduser(), overrides)
+    config = default_config()
     for key, value in translation.settings.items():
         try:
             assign(config, key, value)
         except InputError as error:
-            theirs = [entry.key for entry in translation.entries if f"{key}=" in entry.detail]
-            raise InputError(f"{path}: {error} It comes from {' and '.join(theirs) or 'the file'}.") from None
-    apply_overrides(config, translation.ours)
+            origins = [fate.key for fate in translation.entries if key in fate.settings]
+            raise InputError(f"{path}: {error} It comes from {' and '.join(origins) or 'the file'}.") from None
+    apply_overrides(config, translation.our_overrides)
     return translation, config
 
 
 @functools.cache
-def _tell_once(tool: str, path: str, *notes: str) -> None:
+def _log_translation_once(tool: str, path: str, *notes: str) -> None:
     log.info(f"Reading {path} as a config of {tool}. `maxtrn migrate` says what becomes of each key.")
     for note in notes:
         log.warning(note)
 
 
 def packaged_recipes() -> dict[str, Path]:
-    """The recipes that ship with maxtrn, by name."""
-    package = Path(maxtrn.__file__).parent
+    """Return the paths of the recipes that ship with maxtrn, by name."""
+    package = Path(__file__).parent.parent
+    # A wheel has them inside the package, and a checkout has them beside it.
     folder = package / "configs" if (package / "configs/base.py").exists() else package.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
 
 
 def recipe_summary(path: Path) -> str:
-    """The first line of a recipe's docstring."""
-    return (ast.get_docstring(ast.parse(path.read_bytes())) or "").partition("\n")[0]
+    """Return the first line of a recipe's docstring, without running the recipe."""
+    docstring = ast.get_docstring(ast.parse(path.read_bytes())) or ""
+    return docstring.partition("\n")[0]
 
 
 def find_recipe(name: str) -> Path:
-    """The file `name`, else the packaged recipe that `configs/NAME.py` or `NAME` stands for."""
+    """Return the file `name` if it exists, and otherwise the packaged recipe that `configs/NAME.py` or `NAME` means."""
     path = Path(name).expanduser()
     if path.is_file():
         if path.suffix.lower() != ".py":
@@ -106,7 +134,8 @@ def find_recipe(name: str) -> Path:
     recipes = packaged_recipes()
     if path.parent not in (Path(), Path("configs")):
         raise InputError(f"The config file {name} does not exist. Check the path, or see `maxtrn config list`.")
-    if (stem := path.name.removesuffix(".py")) not in recipes:
+    stem = path.name.removesuffix(".py")
+    if stem not in recipes:
         raise InputError(f"{name} is neither a file nor a packaged recipe. {suggest(stem, recipes)}")
     return recipes[stem]
 
@@ -123,20 +152,26 @@ def _run_recipe(path: Path) -> ConfigDict:
         for key, value in flatten(settings).items():
             assign(config, key, value)
     except Exception as error:
-        raise located(error, path, _refused_assignment(error, path)) from error
+        raise error_in_file(error, path, _explain_assignment(error, path)) from error
     return config
 
 
-def _refused_assignment(error: Exception, path: Path) -> str | None:
-    """Our own words for a key or type that ml-collections refused: its words lack the section."""
+def _explain_assignment(error: Exception, path: Path) -> str | None:
+    """If ml-collections refused a key or a type in the recipe at `path`, return a message that has the key's section.
+
+    The library's own message lacks the section, so the key is read from the recipe's line.
+    """
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.line or "" for frame in frames if frame.filename == str(path)]
-    target = re.match(r"\w+\.(\w+(?:\.\w+)?)\s*=\s*(.*)", lines[-1]) if lines else None
-    if not target or "ml_collections" not in frames[-1].filename:
+    if not lines or "ml_collections" not in frames[-1].filename:
         return None
-    key, value = target.groups()
+    assignment = re.match(r"\w+\.(\w+(?:\.\w+)?)\s*=\s*(.*)", lines[-1])
+    if not assignment:
+        return None
+    key, value = assignment.groups()
     if key not in FIELDS:
         return str(unknown_key(key))
     if isinstance(error, TypeError):
-        return f"{key} takes the type {kind_of(FIELDS[key])[0].__name__}, not {value}."
+        kind, _ = kind_of(FIELDS[key])
+        return f"{key} takes the type {kind.__name__}, not {value}."
     return None

@@ -1,10 +1,9 @@
-"""Overrides from the command line, as ml-collections flags or in the short form."""
+"""Parses overrides from the command line, as ml-collections flags (`--config.KEY=VALUE`) or as `KEY=VALUE`."""
 
 import ast
 import json
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -14,50 +13,62 @@ from maxtrn.config.schema import FIELDS
 from maxtrn.errors import InputError
 
 _BOOLEANS = {"true": True, "t": True, "yes": True, "1": True, "false": False, "f": False, "no": False, "0": False}
+_FLAG_OR_OVERRIDE = re.compile(r"--|[+~]*[\w.]+=")  # The start of an argument that is not a value of the flag before.
 
 
 def shorten(arguments: Iterable[str]) -> list[str]:
-    """`arguments` with each ml-collections flag rewritten as KEY=VALUE, and the rest as they are."""
-    short = []
-    rest = iter(arguments)
-    for argument in rest:
+    """Rewrite each ml-collections flag in `arguments` as `KEY=VALUE`, and leave the other arguments as they are."""
+    shortened = []
+    remaining = iter(arguments)
+    for argument in remaining:
         if argument.startswith("--noconfig."):
             argument = f"{argument.removeprefix('--noconfig.')}=false"
         elif argument.startswith("--config."):
             argument = argument.removeprefix("--config.")
             if "=" not in argument:
                 is_switch = argument in FIELDS and kind_of(FIELDS[argument])[0] is bool
-                value = "true" if is_switch else next(rest, None)
-                argument = argument if value is None else f"{argument}={value}"
-        short.append(argument)
-    return short
+                value = "true" if is_switch else next(remaining, None)
+                if value is not None:
+                    argument = f"{argument}={value}"
+        shortened.append(argument)
+    return shortened
 
 
 def gather_flags(arguments: Sequence[str]) -> list[str]:
-    """`arguments` with each `--flag`, ours or Megatron's, joined to its values as `--flag=VALUE`.
+    """Join each `--flag` in `arguments`, ours or Megatron's, to the values after it, as `--flag=VALUE`.
 
-    A flag with no value is true, and several values have spaces between them.
+    A flag with no value is true. Several values are joined with spaces.
     """
-    gathered, rest = [], list(arguments)
-    while rest:
-        argument = rest.pop(0)
+    gathered = []
+    remaining = list(arguments)
+    while remaining:
+        argument = remaining.pop(0)
         if argument.startswith(("--config.", "--noconfig.")):
-            is_whole = "=" in shorten([argument])[0]
-            argument = "--config." + shorten([argument, *([] if is_whole or not rest else [rest.pop(0)])])[0]
+            (override,) = shorten([argument])
+            if "=" not in override and remaining:
+                override = f"{override}={remaining.pop(0)}"
+            argument = f"--config.{override}"
         elif argument.startswith("--") and "=" not in argument:
-            count = next((at for at, word in enumerate(rest) if re.match(r"--|[+~]*[\w.]+=", word)), len(rest))
-            argument, rest = f"{argument}={' '.join(rest[:count]) if count else 'true'}", rest[count:]
+            values = []
+            while remaining and not _FLAG_OR_OVERRIDE.match(remaining[0]):
+                values.append(remaining.pop(0))
+            argument = f"{argument}={' '.join(values) if values else 'true'}"
         gathered.append(argument)
     return gathered
 
 
 def is_setting(key: str) -> bool:
-    """Whether `key` is ours to override: a setting, or one entry of a mapping."""
+    """Return whether `key` can be overridden: it is a setting, or one entry of a setting that is a mapping."""
+    return key in FIELDS or _is_mapping_entry(key)
+
+
+def _is_mapping_entry(key: str) -> bool:
     parent = key.rpartition(".")[0]
-    return key in FIELDS or (parent in FIELDS and FIELDS[parent].type == Options)
+    return parent in FIELDS and FIELDS[parent].type == Options
 
 
 def apply_overrides(config: ConfigDict, overrides: Iterable[str]) -> None:
+    """Change `config` in place by each of `overrides` in turn."""
     for override in shorten(overrides):
         key, equals, text = override.partition("=")
         if not equals:
@@ -65,40 +76,44 @@ def apply_overrides(config: ConfigDict, overrides: Iterable[str]) -> None:
                 f"The override {override!r} has no value. Write KEY=VALUE, as in train.steps=100, "
                 "and put quotes around a value that has spaces or wildcards."
             )
-        parent, _, option = key.rpartition(".")
-        if parent in FIELDS and FIELDS[parent].type == Options:
-            section, name = parent.split(".")
-            key, value = parent, {**check_value(parent, FIELDS[parent], config[section][name]), option: _literal(text)}
+        if _is_mapping_entry(key):
+            section, name, entry = key.split(".")
+            parent = f"{section}.{name}"
+            mapping = check_value(parent, FIELDS[parent], config[section][name])
+            assign(config, parent, {**mapping, entry: _parse_literal(text)})
         elif key in FIELDS:
-            value = _parse(key, text)
+            assign(config, key, _parse_value(key, text))
         else:
             raise unknown_key(key)
-        assign(config, key, value)
 
 
-def assign(config: ConfigDict, key: str, value: Any) -> None:
-    # A name that `run.imports` is yet to register is judged later, by `resolve`.
-    is_name = FIELDS[key].type is str and isinstance(value, str)
+def assign(config: ConfigDict, key: str, value: object) -> None:
+    """Check `value`, and set the dotted `key` of `config` to it."""
+    # Text may name a part that `run.imports` has yet to register, so `check_settings` checks it later.
+    is_text = FIELDS[key].type is str and isinstance(value, str)
     section, name = key.split(".")
-    config[section][name] = value if is_name else check_value(key, FIELDS[key], value)
+    config[section][name] = value if is_text else check_value(key, FIELDS[key], value)
 
 
-def _parse(key: str, text: str) -> Any:
-    """`text` as the key's type where it can be read so, else as it is, for the type check to refuse."""
-    kind, optional = kind_of(FIELDS[key])
-    if optional and text.lower() in ("none", "null"):
+def _parse_value(key: str, text: str) -> object:
+    """Parse `text` as the type of `key`. If that fails, return the text, which the type check then refuses."""
+    kind, is_optional = kind_of(FIELDS[key])
+    if is_optional and text.lower() in ("none", "null"):
         return None
     if kind is bool:
         return _BOOLEANS.get(text.lower(), text)
     if kind in (str, PathName):
         return text
+    value = _parse_literal(text)
     if kind in (DataSpec, Names):
-        value = _literal(text)
-        return value if isinstance(value, list | tuple | dict) and text[0] in "[({" else text
-    return _literal(text)
+        # Without brackets the text is one path or name, even if it spells a number or has commas.
+        is_collection = isinstance(value, list | tuple | dict) and text[0] in "[({"
+        return value if is_collection else text
+    return value
 
 
-def _literal(text: str) -> Any:
+def _parse_literal(text: str) -> object:
+    """Parse `text` as JSON, or else as a Python literal. If it is neither, return it as it is."""
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(text)

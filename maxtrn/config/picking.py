@@ -1,55 +1,66 @@
-"""What a time budget asks of a config, and the keys that wait for `train.pick`."""
+"""Handles `train.pick`: the keys that a run with a time budget chooses for itself, once it has measured the machine."""
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
-from maxtrn.config.fields import check_value
+from maxtrn.config.fields import Names, SettingValues, check_value
 from maxtrn.config.layouts import given_sizes, replicas
 from maxtrn.config.schema import FIELDS, PICKABLE, Config
 from maxtrn.errors import InputError, suggest
 
 
-def unset_picks(flat: Mapping[str, Any]) -> tuple[str, ...]:
-    """The keys of `train.pick` that have no value."""
-    keys = check_value("train.pick", FIELDS["train.pick"], flat.get("train.pick", ()))
-    if odd := [key for key in keys if key not in PICKABLE]:
-        raise InputError(f"train.pick cannot have {odd[0]!r}. {suggest(odd[0], PICKABLE)}")
-    follows = "model.embedding_dropout" if flat.get("model.dropout") is not None else None
-    return tuple(key for key in keys if flat.get(key) is None and key != follows)
+def keys_to_pick(settings: SettingValues) -> Names:
+    """Return the keys of `train.pick` that have no value in `settings`, which are by dotted key."""
+    keys = check_value("train.pick", FIELDS["train.pick"], settings.get("train.pick", ()))
+    for key in keys:
+        if key not in PICKABLE:
+            raise InputError(f"train.pick cannot have {key!r}. {suggest(key, PICKABLE)}")
+    given = {key for key, value in settings.items() if value is not None}
+    if "model.dropout" in given:
+        given.add("model.embedding_dropout")  # It follows model.dropout.
+    return tuple(key for key in keys if key not in given)
 
 
-def with_picks(config: Config, values: Mapping[str, Any]) -> Config:
-    """`config` with those of `values` that are for it to pick."""
+def with_picks(config: Config, values: Mapping[str, object]) -> Config:
+    """Return `config` with `values`, which are by dotted key. Only the keys in its `train.pick` are changed."""
     for key in values.keys() & config.train.pick:
         section, name = key.split(".")
         config = config.replace(section, **{name: values[key]})
     return config
 
 
-def with_stand_ins(config: Config, unset: tuple[str, ...]) -> Config:
-    """Until the keys in `unset` are picked, small values that suit the rest. A model to start from has its shape."""
-    model, data, mesh, sizes = config.model, config.data, config.mesh, given_sizes(config.mesh)
-    pick = tuple(key for key in unset if not (model.init_from and key.startswith("model.")))
-    heads = model.heads or math.lcm(1 if model.width else 4, model.kv_heads or 1, sizes["tensor"])
+def with_placeholders(config: Config, to_pick: Names) -> Config:
+    """Give the keys `to_pick` small values that suit the rest, so that `config` can be checked before the pick."""
+    model = config.model
+    data = config.data
+    mesh = config.mesh
+    if model.init_from:  # That model brings its own shape.
+        to_pick = tuple(key for key in to_pick if not key.startswith("model."))
+    sizes = given_sizes(mesh)
+    fewest_heads = 1 if model.width else 4
+    heads = model.heads or math.lcm(fewest_heads, model.kv_heads or 1, sizes["tensor"])
     rows = replicas(sizes) * (data.micro_batch_size or 1) * data.ramp_stages * (mesh.microbatches or 1)
-    stand_ins = {
+    placeholders = {
         "model.layers": max(3, model.value_embeddings, mesh.stage * mesh.stage_repeats),
         "model.width": math.lcm(32 * heads, sizes["fsdp"]),
         "model.heads": heads,
         "data.batch_size": data.batch_size * rows,
     }
-    return with_picks(config.replace("train", pick=pick), stand_ins)
+    return with_picks(config.replace("train", pick=to_pick), placeholders)
 
 
 def check_budget(config: Config) -> None:
-    train, optimizer = config.train, config.optimizer
-    if train.pick and not train.budget_seconds:
-        raise InputError(f"Set train.budget_seconds, or else give values to {', '.join(train.pick)}.")
+    """Refuse `train.pick` without a time budget, and a time budget with a schedule that needs a count of steps."""
+    optimizer = config.optimizer
+    if not config.train.budget_seconds:
+        if config.train.pick:
+            raise InputError(f"Set train.budget_seconds, or else give values to {', '.join(config.train.pick)}.")
+        return
     by_steps = {
         "optimizer.decay_steps": optimizer.decay_steps is not None,
         "optimizer.schedule=inverse_sqrt": optimizer.schedule == "inverse_sqrt",
         "optimizer.schedule_options.from_start": optimizer.schedule_options.get("from_start"),
     }
-    for setting in filter(by_steps.get, by_steps) if train.budget_seconds else ():
-        raise InputError(f"{setting} counts steps. Change it, or use train.steps in place of train.budget_seconds.")
+    for setting, is_used in by_steps.items():
+        if is_used:
+            raise InputError(f"{setting} counts steps. Change it, or use train.steps in place of train.budget_seconds.")

@@ -1,64 +1,79 @@
-"""Prints `docs/config.md` from the schema."""
+"""Generates `docs/config.md` from the schema. `make docs` runs it."""
 
 import dataclasses
+from collections.abc import Iterable, Sequence
 
-from maxtrn.config.fields import DataSpec, Names, Options, PathName, Rules, kind_of
-from maxtrn.config.presets import PRESETS, fill_sizes
+from maxtrn.config.fields import DataSpec, Names, Options, PathName, kind_of, rules_of
+from maxtrn.config.presets import PRESETS, fill_sizes, lookup
 from maxtrn.config.schema import SECTIONS, ModelConfig
 from maxtrn.registry import Registry
 
-_TYPES = {PathName: "path", DataSpec: "data", Names: "list", Options: "mapping"}
+_TYPE_NAMES = {PathName: "path", DataSpec: "data", Names: "list", Options: "mapping"}
+_PRESET_COLUMNS = "name layers width heads kv_heads mlp_width vocab_size rope_theta experts tie_embeddings"
 _INTRO = """\
 # Config reference
 
 <!-- Generated from maxtrn/config/schema.py by `make docs`. -->
 
-A config is a Python file whose `get_config()` edits and returns `maxtrn.default_config()`.
-`maxtrn config list` names the packaged recipes, `config copy NAME --output FILE` copies one, and
-`config show CONFIG [overrides] [--json]` prints what a run would use. A path such as `configs/base.py` that is not in
-the working directory means the packaged recipe of that name. A YAML of NxD Training, NeMo or Primus is
-[a config too](migrating.md).
+A config holds every setting of a run. You write one as a recipe: a Python file whose `get_config()` edits and returns
+`maxtrn.default_config()`. The quickest start is a copy of a packaged recipe.
 
-`--config.optimizer.lr=3e-4` and `optimizer.lr=3e-4` are the same override. `None` unsets a key. Lists and mappings are
-JSON or Python literals; `model.options.depth=2` sets one entry of a mapping.
+```sh
+maxtrn config list                                # name the packaged recipes
+maxtrn config copy base --output mine.py          # copy one, to edit
+maxtrn config show mine.py optimizer.lr=3e-4      # print what a run would use; --json for a script
+```
 
-The last column says what happens when a key differs on a [rerun](training.md#rerunning-a-command).
+A path such as `configs/base.py` that is not in the working directory means the packaged recipe of that name. A YAML
+file of NxD Training, NeMo or Primus is [a config too](migrating.md).
+
+An override changes one key from the command line. `--config.optimizer.lr=3e-4` and `optimizer.lr=3e-4` are the same
+override, and `None` unsets a key. Write lists and mappings as JSON or as Python literals, or set one entry of a
+mapping, as in `model.options.depth=2`.
+
+In the tables, the last column says what happens when you change the key and
+[run the command again](training.md#rerunning-a-command).
 """
 
 
-def _row(section: str, field: dataclasses.Field) -> str:
-    rules: Rules = field.metadata["rules"]
+def _markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(cells)} |" for cells in [header, *rows]]
+    lines.insert(1, "|---" * len(header) + "|")
+    return "\n".join(lines)
+
+
+def _setting_row(section: str, field: dataclasses.Field) -> list[str]:
+    rules = rules_of(field)
     kind, _ = kind_of(field)
     default = {} if kind == Options else field.default
-    names = rules.choices.built_in if isinstance(rules.choices, Registry) else rules.choices
-    choices = f" One of {', '.join(f'`{name}`' for name in names)}." if names else ""
-    cells = [f"`{section}.{field.name}`", _TYPES.get(kind) or kind.__name__, f"`{default!r}`"]
-    return f"| {' | '.join([*cells, rules.doc + choices, rules.resume.value])} |"
+    meaning = rules.doc
+    choices = rules.choices.built_in if isinstance(rules.choices, Registry) else rules.choices
+    if choices:
+        meaning += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
+    type_name = _TYPE_NAMES.get(kind) or kind.__name__
+    return [f"`{section}.{field.name}`", type_name, f"`{default!r}`", meaning, rules.resume.value]
+
+
+def _preset_row(name: str) -> list[str]:
+    model = fill_sizes(ModelConfig(name=name))
+    family, _ = lookup(name)
+    values = [getattr(model, column) for column in _PRESET_COLUMNS.split()]
+    # Only the size of the vocabulary can be unset, and then the tokenizer gives it.
+    return [*("tokenizer" if value is None else str(value) for value in values), family]
 
 
 def render() -> str:
-    lines = [_INTRO]
+    """Return the text of the page."""
+    blocks = [_INTRO.rstrip()]
     for name, section in SECTIONS.items():
-        lines += [f"## {name}\n", f"{section.__doc__}\n", "| Key | Type | Default | Meaning | Change |"]
-        lines += ["|---" * 5 + "|", *(_row(name, field) for field in dataclasses.fields(section)), ""]
-    columns = (
-        "name",
-        "layers",
-        "width",
-        "heads",
-        "kv_heads",
-        "mlp_width",
-        "vocab_size",
-        "rope_theta",
-        "experts",
-        "tie_embeddings",
-    )
-    lines += ["## Model presets\n", f"| {' | '.join(columns)} | family |", "|---" * (len(columns) + 1) + "|"]
-    for name in PRESETS:
-        model = fill_sizes(ModelConfig(name=name))
-        sizes = (*(getattr(model, column) for column in columns), PRESETS[name][0])
-        lines.append(f"| {' | '.join('tokenizer' if size is None else str(size) for size in sizes)} |")
-    return "\n".join(lines)
+        rows = [_setting_row(name, field) for field in dataclasses.fields(section)]
+        blocks += [
+            f"## {name}",
+            section.__doc__,
+            _markdown_table(["Key", "Type", "Default", "Meaning", "Change"], rows),
+        ]
+    blocks += ["## Model presets", _markdown_table([*_PRESET_COLUMNS.split(), "family"], map(_preset_row, PRESETS))]
+    return "\n\n".join(blocks)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""The YAML configs of NxD Training, NeMo and Primus, as our settings.
+"""Translates the YAML configs of NxD Training, NeMo and Primus into our settings.
 
-A tool is a table of `Rule`s, which gives each of its keys a fate, and functions for the keys that act together.
+Each tool has a table of `Rule`s, which says what becomes of each of its keys, and functions that translate the keys
+that act together. `translation.translate` is the entry point, which `config.loading.load_foreign` imports on first use.
 """
 
 import os

@@ -1,162 +1,166 @@
-"""A job in translation: the other tool's values, our settings so far, and what became of each key."""
+"""Holds a job while it is translated: the other tool's values, our settings so far, and what became of each key."""
 
-import contextlib
-import math
+import enum
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from maxtrn.config.dialects.rules import Kind, Rule, rule_for, spelt_keys
-from maxtrn.config.fields import KIND_NAMES, Options, check_value, kind_of
+from maxtrn.config.dialects.arguments import Arguments, Unresolved
+from maxtrn.config.dialects.rules import Kind, Rule, literal_keys, rule_for
+from maxtrn.config.fields import SettingValues, check_value, kind_of
 from maxtrn.config.schema import FIELDS
-from maxtrn.errors import InputError, nearest
-
-CARRIED, IDLE, UNSUPPORTED = "carried over", "not needed", "unsupported"
+from maxtrn.errors import nearest
 
 
-def is_here(*parts: str | Path) -> bool:
-    """Whether the path exists. One from another machine may be closed to this user, or name a home that is not here."""
-    return os.path.exists(os.path.expanduser(os.path.join(*parts)))
+class Fate(enum.StrEnum):
+    """What can become of one of the tool's keys."""
+
+    CARRIED = "carried over"
+    NOT_NEEDED = "not needed"
+    UNSUPPORTED = "unsupported"
 
 
-def local(name: str | Path) -> Path:
-    return Path(os.path.expanduser(name))
+class Outcome(NamedTuple):
+    """What became of one of the tool's keys."""
 
-
-class Unresolved(NamedTuple):
-    """In place of a value that cannot be had. As in Hydra, that is an error only if it is needed."""
-
-    problem: str
-    is_blank: bool = False  # It is `???`, which the command line was meant to fill in.
-
-
-class Entry(NamedTuple):
     key: str
-    value: Any
-    fate: str
-    detail: str
-    changes_learning: bool = False
+    value: object
+    fate: Fate
+    detail: str  # The settings that it became, or the reason why it became none.
+    changes_learning: bool = False  # It is unsupported, and the user must accept that for the job to run.
+    settings: tuple[str, ...] = ()  # The keys of the settings that it became.
 
 
-class Job:
-    """`later` are our own overrides, by key. Nothing is guessed or demanded for what they will replace."""
+class ForeignJob(Arguments):
+    """One job of another tool. A dialect reads the tool's values from it, and writes our settings to it.
+
+    Args:
+        tool: The tool's name, for messages.
+        path: The job's YAML file.
+        values: The tool's values by dotted key, after the tool's own overrides.
+        rules: The tool's table of keys.
+        our_overrides: The text of our overrides, by key. They are applied after the translation, so nothing is guessed
+            or required for a setting that one of them will replace.
+
+    Example:
+        job.set("data", batch_size=job.count("model.global_batch_size"))
+        if job.is_on("model.headscale"):
+            job.refuse("model.headscale", "maxtrn's blocks do not have it")
+    """
 
     def __init__(
-        self, tool: str, path: Path, values: Mapping[str, Any], rules: Sequence[Rule], later: Mapping[str, str]
+        self, tool: str, path: Path, values: Mapping[str, Any], rules: Sequence[Rule], our_overrides: Mapping[str, str]
     ) -> None:
-        self.tool, self.path, self.values, self.rules, self.later = tool, path, dict(values), rules, later
-        self.settings: dict[str, Any] = {"train.sample_tokens": 0}
-        self.inherited: set[str] = set()  # The keys that only a preset gave.
-        self.implied: dict[str, Any] = {}  # The `model` settings that were left out, as the family's own.
+        super().__init__(values)
+        self.tool = tool
+        self.path = path
+        self.rules = rules
+        self.our_overrides = our_overrides
+        self.settings: SettingValues = {"train.sample_tokens": 0}  # By dotted key.
+        self.inherited: set[str] = set()  # The tool's keys that only a preset gave.
+        self.family_defaults: SettingValues = {}  # Model settings that were left out because the family implies them.
         self.notes: list[str] = []
-        self._read: set[str] = set()
-        self._decided: dict[str, tuple[str, str, bool]] = {}
+        self._keys_read: set[str] = set()
+        self._outcomes: dict[str, Outcome] = {}  # Those that a function decided, which take precedence over the table.
 
-    def get(self, key: str, kind: type = object, default: Any = None) -> Any:
-        """Their value as a `kind`, or `default` if it is absent or null."""
-        self._read.add(key)
-        value = self.values.get(key)
-        if isinstance(value, Unresolved):
-            raise InputError(f"{key} {value.problem}")
-        if value is None:
-            if inside := next((name for name in self.values if name.startswith(f"{key}.")), None):
-                raise InputError(f"{key} must be a single value, but it has keys under it, such as {inside}.")
-            return default
-        if kind is bool and str(value).lower() in ("true", "false", "1", "0"):
-            return str(value).lower() in ("true", "1")
-        if kind in (int, float) and not isinstance(value, bool):
-            with contextlib.suppress(ValueError, TypeError, OverflowError):
-                if math.isfinite(number := float(value)) and (kind is float or number.is_integer()):
-                    return kind(number)
-        elif kind is str and not isinstance(value, list):
-            return str(value)
-        elif isinstance(value, kind) and kind not in (int, float):
-            return value
-        raise InputError(f"{key} must be {KIND_NAMES.get(kind, 'a list')}, not {value!r:.80}.")
+    def raw(self, key: str) -> Any:
+        self._keys_read.add(key)
+        return super().raw(key)
 
-    def need(self, key: str, kind: type) -> Any:
-        if (value := self.get(key, kind)) is None:
-            raise InputError(f"{key} is missing. Add it to the file, or give it as an override.")
-        return value
-
-    def count(self, key: str, default: Any = None, least: int = 1) -> Any:
-        """A whole number that other values are worked out from. With no `default` it must be there."""
-        value = self.need(key, int) if default is None else self.get(key, int, default)
-        if value < least and value != default:
-            raise InputError(f"{key} must be at least {least}, not {value}.")
-        return value
+    def mark_read(self, *keys: str) -> None:
+        """Count `keys` as carried over, although the translation does not depend on their values."""
+        for key in keys:
+            self.raw(key)
 
     def location(self, key: str) -> str | None:
-        """A path or a hub name, with `$HOME` and the like filled in."""
+        """Return the value of `key` as a path or a hub name, with variables such as `$HOME` filled in."""
         return os.path.expandvars(self.get(key, str, "")) or None
 
-    def has(self, prefix: str) -> bool:
+    def has_section(self, prefix: str) -> bool:
         return any(key.startswith(f"{prefix}.") for key in self.values)
 
-    def is_given_later(self, *keys: str) -> bool:
-        """Whether an override of ours gives one of these settings a value."""
-        return any(self.later.get(key, "none").lower() not in ("none", "null") for key in keys)
+    def is_overridden(self, *settings: str) -> bool:
+        """Return whether one of our overrides gives any of `settings` a value other than None."""
+        return any(self.our_overrides.get(key, "none").lower() not in ("none", "null") for key in settings)
 
-    def choose(self, key: str, names: Mapping[Any, Any], default: Any) -> Any:
-        """Ours for their value. For one that is not in `names`, the key is refused and the default stands."""
-        value = self.get(key, default=default)
-        if isinstance(value, list) or value not in names:
-            self.refuse(key, f"maxtrn has {', '.join(map(str, names))}")
-            value = default
-        return names[value]
-
-    def put(self, section: str, **values: Any) -> None:
+    def set(self, section: str, **values: object) -> None:
+        """Set our settings in `section`. A value of None leaves its setting as it is."""
         self.settings |= {f"{section}.{name}": value for name, value in values.items() if value is not None}
 
     def skip(self, key: str, why: str) -> None:
-        self._decided[key] = IDLE, why, False
+        """Record that `key` is not needed."""
+        self._outcomes[key] = self._outcome(key, Fate.NOT_NEEDED, why)
 
     def refuse(self, key: str, why: str, changes_learning: bool = True) -> None:
-        self._decided[key] = UNSUPPORTED, why, changes_learning
+        """Record that `key` is unsupported. If that changes what is learned, the user must accept it."""
+        self._outcomes[key] = self._outcome(key, Fate.UNSUPPORTED, why, changes_learning)
 
     def note(self, text: str) -> None:
-        """Say where the result differs from what the file says or from what the tool did."""
+        """Tell the user where the result differs from what the file says or from what the tool did."""
         self.notes.append(text)
 
-    def copy_same(self) -> None:
-        """Apply the rows that need no function."""
-        for rule in (rule for rule in self.rules if rule.kind is Kind.SAME):
-            key, field = rule.keys[0], FIELDS[rule.ours[0]]
-            kind = kind_of(field)[0]
-            if rule.names:
-                value = self.choose(key, rule.names, rule.default)
+    def copy_simple_keys(self) -> None:
+        """Apply the rules of the kind `COPIED`, each of which turns one of the tool's keys into one setting."""
+        for rule in self.rules:
+            if rule.kind is not Kind.COPIED:
+                continue
+            (key,) = rule.keys
+            (setting,) = rule.settings
+            if rule.choices:
+                value = self.choose(key, rule.choices, rule.default)
             else:
+                kind, _ = kind_of(FIELDS[setting])
                 value = self.get(key, kind if kind in (bool, int, float) else str, rule.default)
-            if value is not None and kind != Options:
-                self.settings[rule.ours[0]] = check_value(key, field, value)
+            if value is not None:
+                self.settings[setting] = check_value(key, FIELDS[setting], value)
 
-    def entries(self) -> Iterator[Entry]:
-        """One for every key."""
-        for key in {**self.values, **{key: None for key, made in self._decided.items() if made[0] == UNSUPPORTED}}:
-            value = self.values.get(key)
-            shown = "???" if isinstance(value, Unresolved) else value
-            yield Entry(key, shown, *(self._decided.get(key) or self._fate(key, value)))
+    def outcomes(self) -> list[Outcome]:
+        """Return what became of every key of the job, and of any absent key whose default was refused."""
+        refused = [key for key, outcome in self._outcomes.items() if outcome.fate is Fate.UNSUPPORTED]
+        keys = dict.fromkeys([*self.values, *refused])
+        return [self._outcomes.get(key) or self._outcome_by_rule(key) for key in keys]
 
-    def _fate(self, key: str, value: Any) -> tuple[str, str, bool]:
-        rule = rule_for(key, self.rules)
+    def _outcome(self, key: str, fate: Fate, detail: str, changes_learning: bool = False) -> Outcome:
+        value = self.values.get(key)
+        return Outcome(key, "???" if isinstance(value, Unresolved) else value, fate, detail, changes_learning)
+
+    def _outcome_by_rule(self, key: str) -> Outcome:
+        value = self.values.get(key)
         if value is None:
-            return IDLE, "it is unset", False
-        # A glob must not swallow a slip of the keyboard.
-        is_spelt = rule and (key in rule.keys or key in self.inherited or "." in key)
-        close = None if is_spelt else nearest(key, spelt_keys(self.rules), 0.94 if rule else 0.85)
-        if rule is None or (close and rule.kind is Kind.IDLE and rule_for(close, self.rules) != rule):
-            why = "maxtrn does not know this key" + (f"; did you mean {close}?" if close else "")
-            return UNSUPPORTED, why, bool(value or close)
-        if rule.kind is Kind.IDLE:
-            return IDLE, rule.why, False
-        if rule.kind in (Kind.MINOR, Kind.ONLY):
-            if rule.needs_support(value):
-                return UNSUPPORTED, rule.why, rule.kind is Kind.ONLY
-            return IDLE, "maxtrn does the same unasked" if rule.allowed else "it is off", False
-        if key not in self._read:
-            return IDLE, f"beside the job's other settings it has no effect, in {self.tool} too", False
-        made = [f"{name}={self.settings[name]!r:.60}" for name in rule.ours if name in self.settings]
-        if rule.ours == ("data.valid",) and not made:
-            return IDLE, "the job turns validation off", False
-        return CARRIED, ", ".join(made) or f"{', '.join(rule.ours)}, at the default", False
+            return self._outcome(key, Fate.NOT_NEEDED, "it is unset")
+
+        rule = rule_for(key, self.rules)
+        intended = self._intended_key(key, rule)
+        # A glob of keys that are not needed must not hide the misspelling of a key that has another rule.
+        is_misspelt = intended and rule and rule.kind is Kind.NOT_NEEDED and rule_for(intended, self.rules) != rule
+        if rule is None or is_misspelt:
+            why = "maxtrn does not know this key"
+            if intended:
+                why += f"; did you mean {intended}?"
+            return self._outcome(key, Fate.UNSUPPORTED, why, changes_learning=bool(value or intended))
+
+        if rule.kind is Kind.NOT_NEEDED:
+            return self._outcome(key, Fate.NOT_NEEDED, rule.why)
+        if rule.kind in (Kind.IGNORED, Kind.REFUSED):
+            if rule.is_unsupported(value):
+                return self._outcome(key, Fate.UNSUPPORTED, rule.why, changes_learning=rule.kind is Kind.REFUSED)
+            return self._outcome(key, Fate.NOT_NEEDED, "maxtrn does the same anyway" if rule.allowed else "it is off")
+        if key not in self._keys_read:
+            why = f"beside the job's other settings it has no effect, in {self.tool} too"
+            return self._outcome(key, Fate.NOT_NEEDED, why)
+
+        settings = tuple(setting for setting in rule.settings if setting in self.settings)
+        if rule.settings == ("data.valid",) and not settings:
+            return self._outcome(key, Fate.NOT_NEEDED, "the job turns validation off")
+        detail = ", ".join(f"{setting}={self.settings[setting]!r:.60}" for setting in settings)
+        detail = detail or f"{', '.join(rule.settings)}, at the default"
+        return self._outcome(key, Fate.CARRIED, detail)._replace(settings=settings)
+
+    def _intended_key(self, key: str, rule: Rule | None) -> str | None:
+        """Return the known key of which `key` may be a misspelling."""
+        if rule is None:
+            return nearest(key, literal_keys(self.rules), cutoff=0.85)
+        if key in rule.keys or key in self.inherited or "." in key:
+            return None
+        return nearest(key, literal_keys(self.rules), cutoff=0.94)  # A glob matches it, so it is probably right.

@@ -1,30 +1,67 @@
-"""What Primus's commonest presets come to, for use with no checkout. Keys at Megatron's default are left out."""
+"""The values of Primus's most common presets, so that a job can be translated without a checkout of Primus.
+
+Keys that a preset leaves at Megatron's default are left out.
+"""
 
 from typing import Any
 
 _TRAINER = {
-    **{"seed": 1234, "bf16": True, "optimizer": "adam", "lr_decay_style": "cosine", "min_lr": 0.0, "clip_grad": 1.0},
-    **{"adam_beta1": 0.9, "adam_eps": 1e-8, "train_iters": 1000, "log_interval": 1, "disable_tensorboard": True},
-    **{"finetune": True, "use_distributed_optimizer": True},
+    "seed": 1234,
+    "bf16": True,
+    "optimizer": "adam",
+    "lr_decay_style": "cosine",
+    "min_lr": 0.0,
+    "clip_grad": 1.0,
+    "adam_beta1": 0.9,
+    "adam_eps": 1e-8,
+    "train_iters": 1000,
+    "log_interval": 1,
+    "disable_tensorboard": True,
+    "finetune": True,
+    "use_distributed_optimizer": True,
 }
 MODULES: dict[str, dict[str, Any]] = {
     "pre_trainer": {
         **_TRAINER,
-        **{"micro_batch_size": 2, "global_batch_size": 16, "seq_length": 1024, "lr": 2e-5, "lr_warmup_iters": 40},
-        **{"weight_decay": 0.0, "adam_beta2": 0.999, "eval_iters": 0, "eval_interval": 1000, "save_interval": 1000},
+        "micro_batch_size": 2,
+        "global_batch_size": 16,
+        "seq_length": 1024,
+        "lr": 2e-5,
+        "lr_warmup_iters": 40,
+        "weight_decay": 0.0,
+        "adam_beta2": 0.999,
+        "eval_iters": 0,
+        "eval_interval": 1000,
+        "save_interval": 1000,
     },
     "sft_trainer": {
         **_TRAINER,
-        **{"micro_batch_size": 1, "global_batch_size": 128, "seq_length": 2048, "lr": 1e-5, "lr_warmup_iters": 50},
-        **{"weight_decay": 0.1, "adam_beta2": 0.95, "eval_iters": 10, "eval_interval": 50, "save_interval": 100},
-        **{"stage": "sft", "sft_dataset_name": "tatsu-lab/alpaca", "sft_conversation_format": "alpaca"},
+        "micro_batch_size": 1,
+        "global_batch_size": 128,
+        "seq_length": 2048,
+        "lr": 1e-5,
+        "lr_warmup_iters": 50,
+        "weight_decay": 0.1,
+        "adam_beta2": 0.95,
+        "eval_iters": 10,
+        "eval_interval": 50,
+        "save_interval": 100,
+        "stage": "sft",
+        "sft_dataset_name": "tatsu-lab/alpaca",
+        "sft_conversation_format": "alpaca",
     },
 }
 
 _LLAMA = {
-    **{"swiglu": True, "normalization": "RMSNorm", "position_embedding_type": "rope", "add_bias_linear": False},
-    **{"hidden_dropout": 0.0, "attention_dropout": 0.0, "untie_embeddings_and_output_weights": True},
-    **{"sequence_parallel": True, "max_position_embeddings": 4096},
+    "swiglu": True,
+    "normalization": "RMSNorm",
+    "position_embedding_type": "rope",
+    "add_bias_linear": False,
+    "hidden_dropout": 0.0,
+    "attention_dropout": 0.0,
+    "untie_embeddings_and_output_weights": True,
+    "sequence_parallel": True,
+    "max_position_embeddings": 4096,
 }
 _LLAMA3 = {"rotary_base": 500_000, "max_position_embeddings": 8192}
 _LLAMA3_1 = {**_LLAMA3, "max_position_embeddings": 131_072}
@@ -34,6 +71,7 @@ _MIXTRAL = {"rotary_base": 1_000_000, "init_method_std": 0.01, "num_experts": 8,
 
 
 def _model(tokenizer: str, layers: int, width: int, mlp: int, heads: int, groups: int, **more: Any) -> dict[str, Any]:
+    """Return the arguments of a model with Llama's blocks. `groups` is the number of key and value heads."""
     sizes = {"num_layers": layers, "hidden_size": width, "ffn_hidden_size": mlp, "num_attention_heads": heads}
     grouped = {"group_query_attention": True, "num_query_groups": groups} if groups < heads else {}
     return {**_LLAMA, "tokenizer_model": tokenizer, **sizes, **grouped, **more}

@@ -1,90 +1,112 @@
-"""A translation for people: the recipe, the account of the keys, and the tables of `docs/migrating.md`."""
+"""Writes a translation for people: the recipe, the account of the keys, and the tables of `docs/migrating.md`."""
 
 import json
 import sys
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
-from maxtrn.config.dialects import nemo, nxdt, primus
-from maxtrn.config.dialects.job import CARRIED, IDLE, UNSUPPORTED
+from maxtrn.config.dialects import primus
+from maxtrn.config.dialects.hydra import nemo, nxdt
+from maxtrn.config.dialects.job import Fate, Outcome
 from maxtrn.config.dialects.rules import Kind, Rule
 from maxtrn.config.dialects.translation import Translation
+from maxtrn.config.fields import SettingValues
 from maxtrn.config.schema import FIELDS, SECTIONS
+from maxtrn.storage.files import JsonObject
 
 TABLES = "<!-- The tables below are generated from maxtrn/config/dialects by `make docs`. -->"
-_WIDTH = 120
+_LINE_LENGTH = 120
+_TABLE_ORDER = {Kind.COPIED: 0, Kind.TRANSLATED: 0, Kind.REFUSED: 1, Kind.IGNORED: 2, Kind.NOT_NEEDED: 3}
 
 
-def _literal(value: Any) -> str:
+def recipe(translation: Translation, settings: SettingValues) -> str:
+    """Return the text of a recipe that sets `settings`, which are by dotted key. The notes become its comments."""
+    name = _one_line(translation.path.name).replace("\\", "/").replace('"', "'")  # It goes inside a docstring.
+    lines = [f'"""The {translation.tool} job {name}, as written by `maxtrn migrate`."""', ""]
+    for note in translation.notes:
+        lines += textwrap.wrap(_one_line(note), _LINE_LENGTH, initial_indent="# - ", subsequent_indent="#   ")
+    if translation.notes:
+        lines.append("")
+    lines += ["from ml_collections import ConfigDict", "", "import maxtrn", "", ""]
+    lines += ["def get_config() -> ConfigDict:", "    config = maxtrn.default_config()"]
+    for section in SECTIONS:
+        keys = [key for key in FIELDS if key in settings and key.startswith(f"{section}.")]
+        if keys:
+            lines.append("")
+            lines += [f"    config.{key} = {_python_literal(settings[key])}" for key in keys]
+    return "\n".join([*lines, "    return config", ""])
+
+
+def _python_literal(value: object) -> str:
     if isinstance(value, str):
-        return json.dumps(value, ensure_ascii=False) if value.replace("\n", "").isprintable() else ascii(value)
+        is_printable = value.replace("\n", "").isprintable()
+        return json.dumps(value, ensure_ascii=False) if is_printable else ascii(value)
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + "}"
+        items = (f"{_python_literal(key)}: {_python_literal(item)}" for key, item in value.items())
+        return "{" + ", ".join(items) + "}"
     if isinstance(value, list | tuple):
         is_mix = value and isinstance(value[0], tuple)
-        return _literal(dict(value)) if is_mix else f"[{', '.join(map(_literal, value))}]"
+        return _python_literal(dict(value)) if is_mix else f"[{', '.join(map(_python_literal, value))}]"
     return f"{value:_}" if type(value) is int and value > 9999 else repr(value)
 
 
 def _one_line(text: str) -> str:
-    """Users' text, where a line break or a control character would end a comment or steer a terminal."""
+    """Blank the line breaks and control characters in a user's text, which could end a comment or steer a terminal."""
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
-def recipe(translation: Translation, changed: Mapping[str, Any]) -> str:
-    """The Python file that sets `changed`, which are dotted keys."""
-    name = _one_line(translation.path.name).replace("\\", "/").replace('"', "'")
-    lines = [f'"""The {translation.tool} job {name}, as written by `maxtrn migrate`."""', ""]
-    for note in translation.notes:
-        lines += textwrap.wrap(_one_line(note), _WIDTH, initial_indent="# - ", subsequent_indent="#   ")
-    lines += [""] * bool(translation.notes)
-    lines += ["from ml_collections import ConfigDict", "", "import maxtrn", "", ""]
-    lines += ["def get_config() -> ConfigDict:", "    config = maxtrn.default_config()"]
-    for section in SECTIONS:
-        keys = [key for key in FIELDS if key in changed and key.startswith(f"{section}.")]
-        lines += [""] * bool(keys) + [f"    config.{key} = {_literal(changed[key])}" for key in keys]
-    return "\n".join([*lines, "    return config", ""])
-
-
 def account(translation: Translation) -> str:
-    """Every key, by its fate. Those of a preset that are not needed are only counted."""
+    """Return a list of every key, grouped by its fate. A preset's keys that are not needed are only counted."""
     lines = [f"{translation.path} is a config of {translation.tool}."]
-    for fate in (CARRIED, IDLE, UNSUPPORTED):
-        entries = [entry for entry in translation.entries if entry.fate == fate]
-        shown = [entry for entry in entries if fate != IDLE or entry.key not in translation.inherited]
-        lines += [f"\n{fate.capitalize()} ({len(entries)})"] * bool(entries)
-        for entry in shown:
-            source = " (preset)" * (entry.key in translation.inherited)
-            arrow = " -> " if fate == CARRIED else ": "
-            accepted = "; accepted" * entry.changes_learning
-            lines.append(_one_line(f"  {entry.key}={entry.value!s:.60}{source}{arrow}{entry.detail}{accepted}"))
-        if hidden := len(entries) - len(shown):
+    for fate in Fate:
+        outcomes = [outcome for outcome in translation.entries if outcome.fate is fate]
+        if not outcomes:
+            continue
+        lines.append(f"\n{fate.capitalize()} ({len(outcomes)})")
+        hidden = 0
+        for outcome in outcomes:
+            is_inherited = outcome.key in translation.inherited
+            if is_inherited and fate is Fate.NOT_NEEDED:
+                hidden += 1
+            else:
+                lines.append(_account_line(outcome, is_inherited))
+        if hidden:
             lines.append(f"  and {hidden} of the presets' keys, which --json lists")
-    lines += ["\nWorth knowing"] * bool(translation.notes)
-    return "\n".join([*lines, *(f"  {_one_line(note)}" for note in translation.notes)])
+    if translation.notes:
+        lines.append("\nWorth knowing")
+        lines += [f"  {_one_line(note)}" for note in translation.notes]
+    return "\n".join(lines)
 
 
-def as_json(translation: Translation) -> dict[str, Any]:
-    keys = [{**entry._asdict(), "from_preset": entry.key in translation.inherited} for entry in translation.entries]
+def _account_line(outcome: Outcome, is_inherited: bool) -> str:
+    line = f"  {outcome.key}={outcome.value!s:.60}"
+    if is_inherited:
+        line += " (preset)"
+    line += f" -> {outcome.detail}" if outcome.fate is Fate.CARRIED else f": {outcome.detail}"
+    if outcome.changes_learning:
+        line += "; accepted"
+    return _one_line(line)
+
+
+def as_json(translation: Translation) -> JsonObject:
+    """Return the account of the keys for `maxtrn migrate --json`."""
+    keys = [
+        {
+            "key": outcome.key,
+            "value": outcome.value,
+            "fate": outcome.fate,
+            "detail": outcome.detail,
+            "changes_learning": outcome.changes_learning,
+            "from_preset": outcome.key in translation.inherited,
+        }
+        for outcome in translation.entries
+    ]
     return {"tool": translation.tool, "keys": keys, "notes": translation.notes}
 
 
-def _rows(rules: Sequence[Rule]) -> Iterator[str]:
-    def names(words: Any) -> str:
-        return ", ".join(f"`{word}`" for word in words)
-
-    for rule in sorted(rules, key=lambda rule: {Kind.ONLY: 1, Kind.MINOR: 2, Kind.IDLE: 3}.get(rule.kind, 0)):
-        fate = {
-            Kind.ONLY: f"**Refused** unless {names(rule.allowed) or 'off'}: {rule.why}",
-            Kind.MINOR: f"Unsupported: {rule.why}",
-            Kind.IDLE: f"Not needed: {rule.why}",
-        }.get(rule.kind) or "; ".join(filter(None, [names(rule.ours), rule.why, names(rule.names or ())]))
-        yield f"| {names(rule.keys)} | {fate} |"
-
-
 def key_tables() -> str:
+    """Return the Markdown tables of every tool's keys."""
     shared = [rule for rule in nxdt.RULES if rule in nemo.RULES]
     tables = {
         "NxD Training and NeMo": shared,
@@ -92,12 +114,30 @@ def key_tables() -> str:
         "NeMo only": [rule for rule in nemo.RULES if rule not in shared],
         "Primus and Megatron": primus.RULES,
     }
-    return "".join(
-        f"\n### {title}\n\n| Their keys | Here |\n|---|---|\n" + "\n".join(_rows(rules)) + "\n"
-        for title, rules in tables.items()
-    )
+    lines = []
+    for title, rules in tables.items():
+        lines += ["", f"### {title}", "", "| Their keys | Here |", "|---|---|"]
+        for rule in sorted(rules, key=lambda rule: _TABLE_ORDER[rule.kind]):
+            lines.append(f"| {_as_code(rule.keys)} | {_describe_rule(rule)} |")
+    return "\n".join(lines) + "\n"
+
+
+def _describe_rule(rule: Rule) -> str:
+    if rule.kind is Kind.REFUSED:
+        return f"**Refused** unless {_as_code(rule.allowed) or 'off'}: {rule.why}"
+    if rule.kind is Kind.IGNORED:
+        return f"Unsupported: {rule.why}"
+    if rule.kind is Kind.NOT_NEEDED:
+        return f"Not needed: {rule.why}"
+    parts = [_as_code(rule.settings), rule.why, _as_code(rule.choices or ())]
+    return "; ".join(filter(None, parts))
+
+
+def _as_code(words: Iterable[object]) -> str:
+    return ", ".join(f"`{word}`" for word in words)
 
 
 if __name__ == "__main__":
     page = Path(sys.argv[1])
-    page.write_text(f"{page.read_text().partition(TABLES)[0]}{TABLES}\n{key_tables()}")
+    prose = page.read_text().partition(TABLES)[0]
+    page.write_text(f"{prose}{TABLES}\n{key_tables()}")

@@ -1,16 +1,19 @@
-"""From a YAML and a command line to our settings, with an account of every key."""
+"""Translates another tool's YAML and command line into our settings, and accounts for every key."""
 
 import dataclasses
 import re
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from maxtrn.config.checking import unknown_key
-from maxtrn.config.dialects import hydra, nemo, nxdt, primus, shapes
-from maxtrn.config.dialects.job import Entry, Job
-from maxtrn.config.dialects.rules import Kind, Rule, rule_for, spelt_keys
+from maxtrn.config.dialects import primus
+from maxtrn.config.dialects.hydra import nemo, nxdt, syntax
+from maxtrn.config.dialects.job import ForeignJob, Outcome
+from maxtrn.config.dialects.primus_files import without_module_prefix
+from maxtrn.config.dialects.rules import Kind, Rule, literal_keys, rule_for
+from maxtrn.config.dialects.vocabulary import drop_unneeded_tokenizer
 from maxtrn.config.dialects.yaml_files import Tree, compose, leaves, read_tree
+from maxtrn.config.fields import SettingValues
 from maxtrn.config.overrides import gather_flags, is_setting
 from maxtrn.config.schema import SECTIONS
 from maxtrn.errors import InputError, listing, nearest
@@ -20,56 +23,79 @@ _MOST_LISTED = 12
 
 @dataclasses.dataclass(frozen=True)
 class Translation:
+    """The result of translating one job."""
+
     tool: str
     path: Path
-    settings: dict[str, Any]  # By our dotted keys, before `ours`.
-    ours: list[str]  # The overrides that are ours, as KEY=VALUE.
-    entries: list[Entry]
-    inherited: Collection[str]  # The keys that only a preset gave.
+    settings: SettingValues  # By our dotted keys, before our overrides.
+    our_overrides: list[str]  # As KEY=VALUE.
+    entries: list[Outcome]  # One for each of the tool's keys.
+    inherited: Collection[str]  # The tool's keys that only a preset gave.
     notes: list[str]
-    nodes: int  # That the job was written for.
+    nodes: int  # The number of nodes that the job was written for.
 
 
 def translate(path: Path, overrides: Iterable[str] = ()) -> Translation:
-    """`overrides` are the tool's own and ours, mixed, with any `--accept` and `--primus`."""
-    options: dict[str, list[str]] = {"accept": [], "primus": []}
+    """Translate the job in the YAML file at `path`.
+
+    Args:
+        path: A config of NxD Training, NeMo or Primus. Its keys show which.
+        overrides: The tool's own overrides and ours, in any order. They may include `--accept KEYS`, to go on without
+            unsupported keys, and `--primus FOLDER`, the checkout that has Primus's presets.
+    """
+    accepted: list[str] = []
+    checkout = None
     words = []
     for word in gather_flags(list(overrides)):
-        name, _, value = word.removeprefix("--").partition("=")
-        if word.startswith("--") and name in options:
-            options[name] += re.split(r"[,\s]+", value) if name == "accept" else [value]
+        flag, _, value = word.partition("=")
+        if flag == "--accept":
+            accepted += re.split(r"[,\s]+", value)
+        elif flag == "--primus":
+            checkout = value
         else:
             words.append(word)
+
     tree = read_tree(path)
     try:
-        job, ours = _run(path, tree, words, next(reversed(options["primus"]), None))
-        shapes.spare_tokenizer(job)
-        entries = list(job.entries())
-        _check_accepted(entries, options["accept"])
+        # The tool is identified before anything is interpolated, since `${...}` differs between Primus and Hydra.
+        if tree.keys() & {"modules", "extends", "work_group"}:
+            job, our_overrides = _translate_primus(path, words, checkout)
+        else:
+            job, our_overrides = _translate_hydra(path, words)
+        drop_unneeded_tokenizer(job)
+        outcomes = job.outcomes()
+        _check_accepted(outcomes, accepted)
     except InputError as error:
-        raise InputError(str(error) if str(path) in str(error) else f"{path}: {error}") from None
-    accepted = [f"Accepted, and left out: {_told(entry)}" for entry in entries if entry.changes_learning]
-    nodes = count if type(count := job.values.get("trainer.num_nodes")) is int and count > 0 else 1
-    return Translation(job.tool, path, job.settings, ours, entries, job.inherited, [*job.notes, *accepted], nodes)
+        raise InputError(f"{path}: {error}") from None
+
+    notes = list(job.notes)
+    notes += [f"Accepted, and left out: {_describe(outcome)}" for outcome in outcomes if outcome.changes_learning]
+    nodes = job.values.get("trainer.num_nodes")
+    if type(nodes) is not int or nodes < 1:
+        nodes = 1
+    return Translation(job.tool, path, job.settings, our_overrides, outcomes, job.inherited, notes, nodes)
 
 
-def _run(path: Path, tree: Tree, words: Sequence[str], checkout: str | None) -> tuple[Job, list[str]]:
-    """The dialect comes first, since `${...}` means one thing to Primus and another to Hydra."""
-    if tree.keys() & {"modules", "extends", "work_group"}:
-        theirs, ours = _divide(words, primus.RULES, (), flags=True)
-        job = primus.open_job(path, theirs, checkout, _by_key(ours))
-        primus.translate(job)
-        return job, ours
-    tree = compose(path, hydra.defaults)
+def _translate_primus(path: Path, words: Sequence[str], checkout: str | None) -> tuple[ForeignJob, list[str]]:
+    theirs, ours = _split_overrides(words, primus.RULES, (), takes_flags=True)
+    job = primus.open_job(path, theirs, checkout, _by_key(ours))
+    primus.translate(job)
+    return job, ours
+
+
+def _translate_hydra(path: Path, words: Sequence[str]) -> tuple[ForeignJob, list[str]]:
+    tree: Tree = compose(path, syntax.find_defaults)
     is_nxdt = bool(tree.keys() & {"model_source", "distributed_strategy"})
     if not (is_nxdt or tree.keys() >= {"trainer", "model"}):
         raise InputError(
             "It is not a config of NxD Training (which has model_source), NeMo (trainer and model) or Primus "
             f"(modules). Its keys are {listing(tree)}."
         )
-    tool, written = nxdt if is_nxdt else nemo, dict(leaves(tree))
-    theirs, ours = _divide(words, tool.RULES, written, flags=False)
-    job = Job(tool.TOOL, path, hydra.resolved(hydra.overridden(tree, theirs)), tool.RULES, _by_key(ours))
+    tool = nxdt if is_nxdt else nemo
+    written = dict(leaves(tree))
+    theirs, ours = _split_overrides(words, tool.RULES, written, takes_flags=False)
+    values = syntax.interpolate(syntax.apply_overrides(tree, theirs))
+    job = ForeignJob(tool.TOOL, path, values, tool.RULES, _by_key(ours))
     if is_nxdt:
         nxdt.translate(job, written)
     else:
@@ -78,53 +104,69 @@ def _run(path: Path, tree: Tree, words: Sequence[str], checkout: str | None) -> 
 
 
 def _by_key(overrides: Iterable[str]) -> dict[str, str]:
-    return dict(override.partition("=")[::2] for override in overrides)
+    parts = (override.partition("=") for override in overrides)
+    return {key: value for key, _, value in parts}
 
 
-def _divide(
-    words: Iterable[str], rules: Sequence[Rule], written: Collection[str], *, flags: bool
+def _split_overrides(
+    words: Iterable[str], rules: Sequence[Rule], written: Collection[str], *, takes_flags: bool
 ) -> tuple[list[str], list[str]]:
-    """Their overrides and ours. A key that both have is theirs, unless it is written as `--config.KEY`."""
-    theirs, ours = [], []
+    """Return the tool's overrides and ours. A key that both have is the tool's, unless it is written `--config.KEY`.
+
+    `written` are the keys in the file. `takes_flags` says whether the tool has overrides of the form `--key value`.
+    """
+    theirs: list[str] = []
+    ours: list[str] = []
     for word in words:
-        key, equals, value = word.partition("=")
         if word.startswith("--config."):
             ours.append(word.removeprefix("--config."))
             continue
-        if key.startswith("--") and not flags:
+        key, equals, value = word.partition("=")
+        if key.startswith("--") and not takes_flags:
             raise InputError(f"There is no option {key}. Hydra's overrides are KEY=VALUE, as in trainer.max_steps=100.")
         key = key.removeprefix("--").replace("-", "_")
         if not (equals or key.startswith("~")):
             raise InputError(f"The override {word!r} has no value. Write KEY=VALUE, and quote one that has spaces.")
-        bare = re.sub(r"^modules\.\w+\.(overrides\.)?", "", key)
-        rule = rule_for(bare, rules)
-        is_spelt = key in written or (rule and bare in rule.keys and rule.kind is not Kind.IDLE)
-        if is_setting(key) and not is_spelt:
-            ours.append(f"{key}={value}")
-        elif flags and not is_spelt and key.partition(".")[0] in SECTIONS and "." in key:
-            raise unknown_key(key)
-        elif is_spelt or rule or key.startswith(("+", "~")) or any(name.startswith(f"{key}.") for name in written):
-            theirs.append(f"{key}={value}")
-        elif close := nearest(bare, [*written, *spelt_keys(rules)], 0.8):
-            raise InputError(f"There is no key {key} to override. Did you mean {close}?")
-        elif flags and "." not in key:
-            theirs.append(f"{key}={value}")  # Megatron has many more; it is accounted for as unknown.
-        else:
-            raise unknown_key(key)
+        is_ours = _is_ours(key, rules, written, takes_flags=takes_flags)
+        (ours if is_ours else theirs).append(f"{key}={value}")
     return theirs, ours
 
 
-def _told(entry: Entry) -> str:
-    return f"{entry.key}={entry.value!r:.60}: {entry.detail}"
+def _is_ours(key: str, rules: Sequence[Rule], written: Collection[str], *, takes_flags: bool) -> bool:
+    """Return whether the override of `key` is ours or the tool's. If it is neither, raise an `InputError`."""
+    bare_key = without_module_prefix(key)
+    rule = rule_for(bare_key, rules)
+    if key in written or (rule and bare_key in rule.keys and rule.kind is not Kind.NOT_NEEDED):
+        return False
+    if is_setting(key):
+        return True
+    section, dot, _ = key.partition(".")
+    if takes_flags and dot and section in SECTIONS:
+        raise unknown_key(key)  # It is a misspelling of ours, even if one of Primus's globs matches it.
+    if rule or key.startswith(("+", "~")) or any(name.startswith(f"{key}.") for name in written):
+        return False
+    intended = nearest(bare_key, [*written, *literal_keys(rules)], cutoff=0.8)
+    if intended:
+        raise InputError(f"There is no key {key} to override. Did you mean {intended}?")
+    if takes_flags and not dot:
+        return False  # Megatron has many more arguments than the table. This one will be reported as unknown.
+    raise unknown_key(key)
 
 
-def _check_accepted(entries: Iterable[Entry], accepted: Collection[str]) -> None:
-    refused = [entry for entry in entries if entry.changes_learning and not {entry.key, "all"} & {*accepted}]
-    if refused:
-        lines = [f"\n  {_told(entry)}" for entry in refused[:_MOST_LISTED]]
-        lines += [f"\n  and {len(refused) - _MOST_LISTED} more"] * (len(refused) > _MOST_LISTED)
-        keys = ",".join(entry.key for entry in refused) if len(refused) <= _MOST_LISTED else "all"
-        raise InputError(
-            f"These keys are unsupported, and leaving them out may change what is learned:{''.join(lines)}\n"
-            f"Change them, or go on without them by adding: --accept {keys}"
-        )
+def _describe(outcome: Outcome) -> str:
+    return f"{outcome.key}={outcome.value!r:.60}: {outcome.detail}"
+
+
+def _check_accepted(outcomes: Iterable[Outcome], accepted: Collection[str]) -> None:
+    """Raise if leaving out an unsupported key would change what is learned, and the user has not accepted that."""
+    refused = [outcome for outcome in outcomes if outcome.changes_learning and outcome.key not in accepted]
+    if not refused or "all" in accepted:
+        return
+    lines = ["These keys are unsupported, and leaving them out may change what is learned:"]
+    lines += [f"  {_describe(outcome)}" for outcome in refused[:_MOST_LISTED]]
+    keys = ",".join(outcome.key for outcome in refused)
+    if len(refused) > _MOST_LISTED:
+        lines.append(f"  and {len(refused) - _MOST_LISTED} more")
+        keys = "all"
+    lines.append(f"Change them, or go on without them by adding: --accept {keys}")
+    raise InputError("\n".join(lines))

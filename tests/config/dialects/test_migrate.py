@@ -367,8 +367,8 @@ def test_a_file_as_windows_saves_it_and_one_that_builds_on_another(tmp_path):
 _NXDT = "model_source: hf\n"
 BAD_FILES = {
     "in a cycle: job.yaml -> other.yaml -> job.yaml": "extends: other.yaml",
-    "aliases expanded": "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)),
-    "part of its own anchor": "a: &a [*a]",
+    "node expansion exceeds": "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)),
+    "recursive aliases": "a: &a [*a]",
     "nested over": "a: " + "[" * 99 + "]" * 99,
     "expands too far": _NXDT + "a0: x\n" + "".join(f"a{n + 1}: ${{a{n}}}${{.a{n}}}\n" for n in range(30)),
     "refer to each other": _NXDT + "a: ${b}\nb: ${a}",
@@ -379,7 +379,7 @@ BAD_FILES = {
     "line 2 is not valid YAML": "a: 1\n\tb: 2",
     "not valid YAML": "a: !!python/object/apply:os.getcwd []",
     "is empty": "",
-    "KiB": "#" * 300_000,
+    "is over 0.25 MiB": "#" * 300_000,
     "not a config of NxD Training": "apiVersion: v1",
     "environment variable NO_SUCH_NAME": "work_group: ${NO_SUCH_NAME}",
     "which job.yaml extends, does not exist": "extends: [gone.yaml]",
