@@ -1,109 +1,103 @@
-"""Transformers' `config.json` and our `model.*` settings, each from the other."""
+"""Reads and writes the `config.json` of Transformers, as the `Architecture` of a registered family describes it."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection
 
-from maxtrn.config.fields import Resume, check_value
+from maxtrn.config import transformers_config
+from maxtrn.config.fields import Names, Resume, SettingValues, rules_of
 from maxtrn.config.presets import Shape
-from maxtrn.config.rope import check_scaling
 from maxtrn.config.schema import FIELDS
+from maxtrn.config.transformers_config import ConfigJson, FamilyKeys, Key, RotaryKeys, not_implemented
 from maxtrn.errors import InputError, listing
-from maxtrn.models.mapping import REQUIRED, Architecture, Rotary
+from maxtrn.models.mapping import REQUIRED, Architecture, Option
 from maxtrn.registry import MODELS
+from maxtrn.storage.files import JsonObject
 
-CLASSIFIER = "ForSequenceClassification"
 TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
-# For every family: keys that may have only this value, or null.
-_FIXED = {
-    **dict.fromkeys(("quantization_config", "per_layer_config", "original_max_position_embeddings")),
-    **{"is_encoder_decoder": False, "add_cross_attention": False, "pruned_heads": {}},
-}
-_ROTARY_KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
-_INERT = (
+_CLASSIFIER = "ForSequenceClassification"
+# The keys that any family's file may have. They are read elsewhere, or change nothing that the model computes.
+_COMMON_KEYS = (
     *("model_type", "architectures", "id2label", "label2id", "num_labels", "problem_type", "finetuning_task"),
     *("transformers_version", "transformers.js_config", "dtype", "torch_dtype", "use_cache", "return_dict"),
     *("output_attentions", "output_hidden_states", "output_past", "gradient_checkpointing", "attn_implementation"),
-    *("chunk_size_feed_forward", "task_specific_params", "tokenizer_class", "sep_token_id", "torchscript"),
-    "is_causal",  # Once it is known to be the family's own.
+    *("chunk_size_feed_forward", "task_specific_params", "tokenizer_class", "sep_token_id", "torchscript", "is_causal"),
     *TOKEN_KEYS,
 )
 
 
-def family_of(config: Mapping[str, Any]) -> tuple[str, Architecture]:
-    """The registered model that reads `config`. A user's own comes before a built-in one."""
-    known = {form.model_type: (name, form) for name in MODELS if (form := _own_architecture(name))}
-    if not isinstance(kind := config.get("model_type"), str) or kind not in known:
+def family_of(config: ConfigJson) -> tuple[str, Architecture]:
+    """Return the name and the `Architecture` of the family that reads `config`. A user's own wins over a built-in."""
+    by_model_type = {}
+    for name in MODELS:
+        # A subclass may have changed what the model computes, so it does not inherit its base's `hugging_face`.
+        architecture = vars(MODELS.get(name)).get("hugging_face")
+        if architecture:
+            by_model_type[architecture.model_type] = (name, architecture)
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in by_model_type:
         raise InputError(
-            f"the architecture {listing(_classes(config)) or 'it describes'} has the model_type {kind!r}, which maxtrn "
-            f"does not have. It has {listing(sorted(known))}. For a family of your own, import the file that registers "
-            "it: run.imports=FILE to train, and else --import FILE."
+            f"the architecture {listing(_class_names(config)) or 'it describes'} has the model_type {model_type!r}, "
+            f"which maxtrn does not have. It has {listing(sorted(by_model_type))}. For a family of your own, import "
+            "the file that registers it: run.imports=FILE to train, and else --import FILE."
         )
-    return known[kind]
+    return by_model_type[model_type]
 
 
-def _own_architecture(name: str) -> Architecture | None:
-    """A subclass may have changed what the model computes, so it does not inherit its base's files."""
-    return vars(MODELS.get(name)).get("hugging_face")
-
-
-def _classes(config: Mapping[str, Any]) -> list[Any]:
+def _class_names(config: ConfigJson) -> list[object]:
     names = config.get("architectures") or []
     return names if isinstance(names, list) else [names]
 
 
-def task_of(config: Mapping[str, Any], form: Architecture) -> str:
-    """The end of the class's name, as in ForCausalLM. With no head, it is Model."""
-    known = {form.stem.lower() + end.lower(): end for end in (*form.language_models, CLASSIFIER, "Model")}
-    name = next(iter(_classes(config)), form.stem + form.language_models[0])
-    if str(name).lower() not in known:
-        classes = listing(form.stem + end for end in known.values())
-        raise InputError(f"maxtrn does not have the architecture {name!r}. Of this family it has {classes}.")
-    return known[str(name).lower()]
+def task_of(config: ConfigJson, architecture: Architecture) -> str:
+    """Return the ending of the name of the model's class, such as `ForCausalLM`. With no head, it is `Model`."""
+    stem = architecture.stem
+    tasks = (*architecture.language_models, _CLASSIFIER, "Model")
+    class_name = next(iter(_class_names(config)), stem + tasks[0])
+    for task in tasks:
+        if str(class_name).lower() == (stem + task).lower():
+            return task
+    classes = listing(stem + task for task in tasks)
+    raise InputError(f"maxtrn does not have the architecture {class_name!r}. Of this family it has {classes}.")
 
 
-def unknown_keys(config: Mapping[str, Any], form: Architecture) -> list[str]:
-    """The keys that mean nothing to maxtrn, and that Transformers' class for the family does not read either."""
-    rotary = (*_ROTARY_KEYS, form.rotary.theta_key, form.rotary.fraction_key) if form.rotary else ()
-    known = {*form.options, *form.fixed, *form.inert, *_FIXED, *_INERT, *rotary}
-    return [key for key, value in config.items() if key not in known and value is not None and key[:1] != "_"]
+def unknown_keys(config: ConfigJson, architecture: Architecture) -> list[str]:
+    """Return the keys that mean nothing to maxtrn, and that Transformers' class for the family does not read either."""
+    known: set[str | None] = {*architecture.options, *architecture.fixed, *architecture.inert}
+    known |= {*transformers_config.ALWAYS_FIXED, *_COMMON_KEYS}
+    if architecture.rotary:
+        known |= {*transformers_config.ROTARY_KEYS, architecture.rotary.theta_key, architecture.rotary.fraction_key}
+    return [key for key, value in config.items() if key not in known and value is not None and not key.startswith("_")]
 
 
-def read_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The `model.*` settings that `config` stands for."""
-    name, form = family_of(config)
-    task = task_of(config, form)
-    for key, only in {**_FIXED, "is_causal": MODELS.get(name).causal, **form.fixed}.items():
-        if config.get(key) not in (None, only):
-            raise _unimplemented(key, config[key], [only])
-    settings: dict[str, Any] = {"name": name, "options": {}}
-    for key, option in form.options.items():
-        value = config.get(key, option.default)
-        if value is REQUIRED or (value is None and option.default is REQUIRED):
-            raise InputError(f"{key} is missing. Add it.")
-        if option.values and value not in list(option.values):
-            raise _unimplemented(key, value, list(option.values))
-        value = option.null if value is None else option.values[value] if option.values else value
-        if field := FIELDS.get(f"model.{option.ours}"):
-            settings[option.ours] = check_value(key, field, value)
-        else:
-            settings["options"][option.ours] = value
-    if form.rotary:
-        settings |= _read_rotary(config, form.rotary, settings.get("max_positions"))
+def family_keys(name: str, architecture: Architecture) -> FamilyKeys:
+    """Return the keys of the family `name`, in the form that `transformers_config.read_settings` takes."""
+    return FamilyKeys(
+        keys={key: _as_key(option) for key, option in architecture.options.items()},
+        rotary=RotaryKeys(*architecture.rotary) if architecture.rotary else None,
+        fixed={"is_causal": MODELS.get(name).causal, **architecture.fixed},
+    )
+
+
+def _as_key(option: Option) -> Key:
+    is_required = option.default is REQUIRED
+    return Key(option.ours, None if is_required else option.default, option.values, option.null, is_required)
+
+
+def read_config(config: ConfigJson) -> SettingValues:
+    """Return the `model.*` settings that `config` describes, by name."""
+    name, architecture = family_of(config)
+    task = task_of(config, architecture)
+    settings = {"name": name, **transformers_config.read_settings(config, family_keys(name, architecture))}
     try:
-        settings |= form.read(config)
+        settings |= architecture.read(config)
     except (TypeError, ValueError) as error:
         raise InputError(f"a value has the wrong type ({error}). Correct it.") from None
-    return {**settings, "labels": _read_labels(config) if task == CLASSIFIER else ()}
+    settings["labels"] = _read_labels(config) if task == _CLASSIFIER else ()
+    return settings
 
 
-def _unimplemented(key: str, value: Any, known: list[Any]) -> InputError:
-    instead = "Use a model without it." if known in ([None], [{}]) else f"It has {', '.join(map(repr, known))}."
-    return InputError(f"{key} is {value!r:.80}, which maxtrn does not implement. {instead}")
-
-
-def _read_labels(config: Mapping[str, Any]) -> tuple[str, ...]:
+def _read_labels(config: ConfigJson) -> Names:
     if config.get("problem_type") not in (None, "single_label_classification"):
-        raise _unimplemented("problem_type", config["problem_type"], ["single_label_classification"])
+        raise not_implemented("problem_type", config["problem_type"], ["single_label_classification"])
     try:
         names = config.get("id2label") or {str(index): f"LABEL_{index}" for index in range(config.get("num_labels", 2))}
         labels = tuple(str(names[str(index)]) for index in range(len(names)))
@@ -114,78 +108,59 @@ def _read_labels(config: Mapping[str, Any]) -> tuple[str, ...]:
     return labels
 
 
-def _read_rotary(config: Mapping[str, Any], rotary: Rotary, context: int | None) -> dict[str, Any]:
-    """Transformers 5 keeps it all in `rope_parameters`. Earlier releases have keys of their own."""
-    groups = {key: config[key] for key in ("rope_parameters", "rope_scaling") if config.get(key) is not None}
-    if odd := [key for key, group in groups.items() if not isinstance(group, dict)]:
-        raise InputError(f"{odd[0]} is not a JSON object. Correct it.")
-    settings: dict[str, Any] = {}
-    numbers = {
-        "rope_theta": ("rope_theta", rotary.theta_key, rotary.theta),
-        "rotary_fraction": ("partial_rotary_factor", rotary.fraction_key, rotary.fraction),
-    }
-    for ours, (key, older, default) in numbers.items():
-        found = {f"{name}.{key}": group.get(key) for name, group in groups.items()}
-        found |= {name: config.get(name) for name in (key, older) if name}
-        field = FIELDS[f"model.{ours}"]
-        found = {name: check_value(name, field, value) for name, value in found.items() if value is not None}
-        settings[ours] = _agreed(found, default)
-    if settings["rotary_fraction"] != 1 and not (rotary.fraction_key and settings["rotary_fraction"]):
-        raise _unimplemented("partial_rotary_factor", settings["rotary_fraction"], [rotary.fraction])
-    scalings = {
-        name: check_scaling({**group, "rope_theta": None, "partial_rotary_factor": None}, name, context)
-        for name, group in groups.items()
-    }
-    # Model cards say to add a `rope_scaling` to the file, beside whatever plain rotation it has.
-    scaled = {name: scaling for name, scaling in scalings.items() if scaling.get("factor")}
-    return {**settings, "rope_scaling": _agreed(scaled, {})}
-
-
-def _agreed(found: Mapping[str, Any], default: Any) -> Any:
-    first = next(iter(found.values()), default)
-    if any(value != first for value in found.values()):
-        told = " but ".join(f"{name} is {value}" for name, value in found.items())
-        raise InputError(f"{told}. Releases of Transformers differ in which they follow, so remove the wrong one.")
-    return first
-
-
-def write_config(shape: Shape, form: Architecture) -> dict[str, Any]:
-    """The `config.json` of `shape`, or an error if reading that would give another model."""
-    task = CLASSIFIER if shape.labels else form.language_models[0]
-    config: dict[str, Any] = {"architectures": [form.stem + task], "model_type": form.model_type}
-    config |= {key: value for key, value in form.fixed.items() if value is not None}
-    for key, option in form.options.items():
+def write_config(shape: Shape, architecture: Architecture) -> JsonObject:
+    """Return the `config.json` of a model of `shape`. If reading it back would give another model, that is an error."""
+    task = _CLASSIFIER if shape.labels else architecture.language_models[0]
+    config: JsonObject = {"architectures": [architecture.stem + task], "model_type": architecture.model_type}
+    config |= {key: value for key, value in architecture.fixed.items() if value is not None}
+    for key, option in architecture.options.items():
         value = getattr(shape, option.ours, shape.options.get(option.ours, option.default))
         if option.values:
             value = next((theirs for theirs, ours in option.values.items() if ours == value), option.default)
         config[key] = None if value == option.null else value
-    scaling = shape.rope_scaling if shape.rope_scaling.get("factor") else {}
-    if rotary := form.rotary:
-        # In both spellings: Transformers 4 would pass over `rope_parameters`, and use a base of 10,000.
-        numbers = {"rope_theta": shape.rope_theta}
-        if rotary.fraction_key:
-            numbers["partial_rotary_factor"] = config[rotary.fraction_key] = shape.rotary_fraction
-        config |= {**numbers, rotary.theta_key: shape.rope_theta, "rope_scaling": scaling or None}
-        config["rope_parameters"] = {"rope_type": "default", **scaling, **numbers}
+    if architecture.rotary:
+        config |= _write_rotary(shape, architecture.rotary.theta_key, architecture.rotary.fraction_key)
     if shape.labels:
         config["id2label"] = {str(index): label for index, label in enumerate(shape.labels)}
         config["label2id"] = {label: index for index, label in enumerate(shape.labels)}
         config["problem_type"] = "single_label_classification"
-    config |= form.write(shape)
-    _check_same(shape, Shape.of(read_config(config)), form)
+    config |= architecture.write(shape)
+
+    ignored = ["init_std", "options", "max_positions"]
+    if shape.labels:
+        ignored.append("tie_embeddings")
+    check_round_trip(shape, Shape.of(read_config(config)), f"Transformers' {architecture.stem}", ignored)
     return config
 
 
-def _check_same(shape: Shape, read: Shape, form: Architecture) -> None:
-    idle = {"name", "init_from", "init_std", "zero_init", "options", "max_positions"}
-    idle |= set() if shape.ngrams > 1 else {"ngram_rows"}
-    idle |= set() if shape.sliding_window else {"window_pattern"}
-    idle |= set() if shape.experts else {"experts_per_token"}
-    idle |= set() if shape.rotary_fraction else {"rope_theta"}
-    idle |= set() if shape.rope_scaling.get("factor") else {"rope_scaling"}
-    idle |= {"tie_embeddings"} if shape.labels else set()
-    fixed = [key for key in vars(shape) if FIELDS[f"model.{key}"].metadata["rules"].resume is Resume.FIXED]
-    lost = [key for key in fixed if key not in idle and getattr(shape, key) != getattr(read, key)]
+def _write_rotary(shape: Shape, theta_key: str, fraction_key: str | None) -> JsonObject:
+    """Write the rotary keys in both spellings. Transformers 4 ignores `rope_parameters`, and uses a base of 10,000."""
+    scaling = shape.rope_scaling if shape.rope_scaling.get("factor") else {}
+    numbers = {"rope_theta": shape.rope_theta}
+    older_keys = {theta_key: shape.rope_theta, "rope_scaling": scaling or None}
+    if fraction_key:
+        numbers["partial_rotary_factor"] = shape.rotary_fraction
+        older_keys[fraction_key] = shape.rotary_fraction
+    return {**numbers, **older_keys, "rope_parameters": {"rope_type": "default", **scaling, **numbers}}
+
+
+def differing_settings(shape: Shape, other: Shape, ignored: Collection[str]) -> list[str]:
+    """Return the names of the settings that define a model, and in which the two shapes differ. Dropout is not one."""
+    defining = [name for name in vars(shape) if rules_of(FIELDS[f"model.{name}"]).resume is Resume.FIXED]
+    return [name for name in defining if name not in ignored and getattr(shape, name) != getattr(other, name)]
+
+
+def check_round_trip(shape: Shape, read_back: Shape, target: str, ignored: Collection[str]) -> None:
+    """Refuse to write a model of `shape` for `target`, if reading the result back gives another model."""
+    has_effect = {
+        "ngram_rows": shape.ngrams > 1,
+        "window_pattern": shape.sliding_window,
+        "experts_per_token": shape.experts,
+        "rope_theta": shape.rotary_fraction,
+        "rope_scaling": shape.rope_scaling.get("factor"),
+    }
+    unused = [name for name, matters in has_effect.items() if not matters]
+    lost = differing_settings(shape, read_back, {"name", "init_from", "zero_init", *ignored, *unused})
     if lost:
-        settings = ", ".join(f"model.{key}={getattr(shape, key)}" for key in lost)
-        raise InputError(f"Transformers' {form.stem} cannot have {settings}, so this model cannot be written for it.")
+        settings = ", ".join(f"model.{name}={getattr(shape, name)}" for name in lost)
+        raise InputError(f"{target} cannot have {settings}, so this model cannot be written for it.")

@@ -1,120 +1,80 @@
-"""The `args` in a Megatron-LM checkpoint and our `model.*` settings, each from the other."""
+"""Reads and writes the `args` of a Megatron-LM checkpoint. `config.dialects.megatron_args` does the translation."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from maxtrn.config.fields import Resume, check_value
+from maxtrn.config.dialects.arguments import Arguments
+from maxtrn.config.dialects.megatron_args import UNSUPPORTED, read_model
+from maxtrn.config.fields import SettingValues, check_value
 from maxtrn.config.presets import Shape
-from maxtrn.config.rope import llama3_scaling
 from maxtrn.config.schema import FIELDS
-from maxtrn.errors import InputError
+from maxtrn.models.transformer import Transformer
+from maxtrn.pretrained.configs import check_round_trip
 
-# Theirs -> ours, and its default there.
-_SAME: dict[str, tuple[str, Any]] = {
-    "num_layers": ("layers", None),
-    "hidden_size": ("width", None),
-    "num_attention_heads": ("heads", None),
-    "ffn_hidden_size": ("mlp_width", None),
-    "kv_channels": ("head_dim", None),
-    "max_position_embeddings": ("max_positions", 0),
-    "norm_epsilon": ("norm_eps", 1e-5),
-    "rotary_base": ("rope_theta", 10_000),
-    "init_method_std": ("init_std", 0.02),
-    "hidden_dropout": ("dropout", 0.0),
-    "attention_dropout": ("attention_dropout", 0.0),
-}
-# Each changes what the model computes. Those that add weights are refused by the weights' names too.
-_ONLY: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("quick_geglu", "multi_latent_attention", "qk_l2_norm", "use_mup"), (False,)),
-    **dict.fromkeys(("apply_residual_connection_post_layernorm", "attention_output_gate"), (False,)),
-    **dict.fromkeys(("softmax_scale", "no_rope_freq", "window_attn_skip_freq", "activation_func_clamp_value"), ()),
-    **dict.fromkeys(("moe_shared_expert_intermediate_size", "moe_router_group_topk", "mtp_num_layers"), (0,)),
-    **{"softmax_type": ("vanilla",), "glu_linear_offset": (0,), "moe_router_score_function": ("softmax",)},
-    **{"moe_router_topk_scaling_factor": (1,), "moe_apply_probs_on_input": (False,)},
-    "moe_router_load_balancing_type": ("aux_loss", "seq_aux_loss", "global_aux_loss", "none"),
-    "position_embedding_type": ("rope", "learned_absolute"),
-    "normalization": ("RMSNorm", "LayerNorm"),
-}
+MegatronArgs = Mapping[str, Any]  # The attributes of Megatron's `argparse.Namespace`.
+
+# Sinkhorn routing, which is missing here, also changes which experts a token gets.
+_BALANCING_TYPES = ("aux_loss", "seq_aux_loss", "global_aux_loss", "none")
+_MAX_LIST_LENGTH = 1024
 
 
-def _plain(value: Any) -> Any:
-    """`value` if it can be shown and compared at little cost."""
-    return value if value is None or type(value) in (bool, int, float, str) else f"<{type(value).__name__}>"
-
-
-def has_shape(args: Mapping[str, Any]) -> bool:
+def has_shape(args: MegatronArgs) -> bool:
+    """Return whether `args` give a model's sizes."""
     return all(args.get(key) is not None for key in ("num_layers", "hidden_size", "num_attention_heads"))
 
 
-def read_args(args: Mapping[str, Any]) -> dict[str, Any]:
-    """The `model.*` settings that `args` stand for, but for the vocabulary."""
-
-    def get(key: str, default: Any = None) -> Any:
-        return default if args.get(key) is None else _plain(args[key])
-
-    def setting(key: str, ours: str, default: Any = None) -> Any:
-        return check_value(key, FIELDS[f"model.{ours}"], get(key, default))
-
-    for key, known in _ONLY.items():
-        for value in args[key] if isinstance(args.get(key), list) and known else [args.get(key)]:
-            if value is not None and _plain(value) not in known:
-                raise InputError(f"{key} is {_plain(value)!r:.80}, which maxtrn does not implement.")
-    settings = {ours: setting(key, ours, default) for key, (ours, default) in _SAME.items()}
-    settings["norm_eps"] = setting("layernorm_epsilon", "norm_eps", settings["norm_eps"])
-    has_bias, window = bool(get("add_bias_linear", not get("disable_bias_linear"))), args.get("window_size")
-    is_rotary = get("position_embedding_type") == "rope" or get("use_rotary_position_embeddings")
-    # Its fused kernel is the approximate GELU.
-    is_tanh = get("openai_gelu") or (has_bias and get("bias_gelu_fusion"))
-    ungated = "relu2" if get("squared_relu") else "gelu_tanh" if is_tanh else "gelu"
-    settings |= {
-        "kv_heads": setting("num_query_groups", "kv_heads") if get("group_query_attention", True) else None,
-        "tie_embeddings": not get("untie_embeddings_and_output_weights"),
-        "norm": "rms" if get("normalization") == "RMSNorm" else "layer",
-        "activation": "swiglu" if get("swiglu") else ungated,
-        "rotary_fraction": setting("rotary_percent", "rotary_fraction", 1.0) if is_rotary else 0.0,
-        "attention_bias": has_bias,
-        "mlp_bias": has_bias,
-        "experts": setting("num_experts", "experts", 0),
-        "sliding_window": 0,
-    }
-    if window is not None:
-        if not isinstance(window, tuple | list) or [type(side) for side in window] != [int, int] or window[1] > 0:
-            raise InputError("window_size is not (N, 0), the only kind that maxtrn implements.")
-        settings["sliding_window"] = max(0, window[0] + 1)  # Theirs does not count the token itself.
-    if is_rotary and get("use_rope_scaling"):
-        settings["rope_scaling"] = llama3_scaling(get("rope_scaling_factor", 8.0))
-    if is_rotary and (factor := get("rotary_seq_len_interpolation_factor")):
-        if "rope_scaling" in settings:
-            raise InputError("it scales its rotary frequencies in two ways, which maxtrn does not implement.")
-        settings["rope_scaling"] = {"rope_type": "linear", "factor": factor}
-    if settings["experts"]:
-        settings["mlp_width"] = setting("moe_ffn_hidden_size", "mlp_width", settings["mlp_width"])
-        settings["experts_per_token"] = setting("moe_router_topk", "experts_per_token", 2)
-    family = _family(settings, get)
-    return {**settings, "name": family, "qk_norm": bool(get("qk_layernorm")) and family != "qwen3"}
+def read_args(stored: MegatronArgs) -> SettingValues:
+    """Return the `model.*` settings that a checkpoint's `args` describe, by name, except for the vocabulary's size."""
+    values = {key: _to_plain(value) for key, value in stored.items() if isinstance(key, str)}
+    values.setdefault("group_query_attention", True)  # Arguments written as JSON may give `num_query_groups` alone.
+    args = Arguments(values)
+    _check_supported(args)
+    settings = read_model(args, default_max_positions=0)
+    settings["init_std"] = args.get("init_method_std", float, 0.02)
+    settings["dropout"] = args.get("hidden_dropout", float, 0.0)
+    settings["attention_dropout"] = args.get("attention_dropout", float, 0.0)
+    return {name: check_value(f"model.{name}", FIELDS[f"model.{name}"], value) for name, value in settings.items()}
 
 
-def _family(settings: Mapping[str, Any], get: Any) -> str:
-    qwen = "qwen2" if get("add_qkv_bias") and not settings["mlp_bias"] else "qwen3" if get("qk_layernorm") else None
-    if get("qk_layernorm") and settings["norm"] != "rms":
-        raise InputError("qk_layernorm with LayerNorm is not what maxtrn implements: its heads' norms are RMSNorm.")
-    if settings["experts"]:
-        # Only Mixtral scales a lone gate to 1, and every family scales several to a sum of 1.
-        is_lone, is_scaled = settings["experts_per_token"] == 1, not get("moe_router_pre_softmax")
-        if (is_lone and is_scaled and qwen) or not (is_lone or is_scaled):
-            raise InputError(f"moe_router_pre_softmax is {not is_scaled}, which maxtrn does not implement here.")
-        return qwen or ("mixtral" if is_scaled else "llama")
-    if qwen or settings["sliding_window"]:
-        return qwen or "mistral"
-    return "llama" if (settings["norm"], settings["activation"]) == ("rms", "swiglu") else "megatron_gpt"
+def _to_plain(value: object) -> object:
+    """Return a scalar or a short list of scalars. A pickle may hold anything, however costly to print or compare."""
+    if isinstance(value, list | tuple):
+        return [_to_scalar(item) for item in value[:_MAX_LIST_LENGTH]]
+    return _to_scalar(value)
 
 
-def write_args(shape: Shape, family: Any) -> dict[str, Any]:
-    """The `args` of a model of the class `family`, or an error if reading them would give another model."""
-    scaling, is_lone = shape.rope_scaling, shape.experts_per_token == 1
-    args = {key: getattr(shape, ours) for key, (ours, _) in _SAME.items()} | {
-        "layernorm_epsilon": shape.norm_eps,
+def _to_scalar(value: object) -> object:
+    return value if value is None or type(value) in (bool, int, float, str) else f"<{type(value).__name__}>"
+
+
+def _check_supported(args: Arguments) -> None:
+    for rule in UNSUPPORTED:
+        for key in rule.keys:
+            if rule.is_unsupported(args.values.get(key)):
+                args.refuse(key, rule.why)
+    balancing = args.raw("moe_router_load_balancing_type") or []
+    kinds = balancing if isinstance(balancing, list) else [balancing]
+    if any(kind not in _BALANCING_TYPES for kind in kinds):
+        args.refuse("moe_router_load_balancing_type", "each token goes to its likeliest experts")
+
+
+def write_args(shape: Shape, family: type[Transformer]) -> dict[str, Any]:
+    """Return the `args` of a model of `shape`. If reading them back would give another model, that is an error."""
+    scaling = shape.rope_scaling
+    has_lone_gate = shape.experts > 0 and shape.experts_per_token == 1
+    args = {
+        "num_layers": shape.layers,
+        "hidden_size": shape.width,
+        "num_attention_heads": shape.heads,
+        "ffn_hidden_size": shape.mlp_width,
+        "kv_channels": shape.head_dim,
+        "max_position_embeddings": shape.max_positions,
+        "norm_epsilon": shape.norm_eps,
         "rotary_base": int(shape.rope_theta),
+        "init_method_std": shape.init_std,
+        "hidden_dropout": shape.dropout,
+        "attention_dropout": shape.attention_dropout,
+        "layernorm_epsilon": shape.norm_eps,
         "vocab_size": shape.vocab_size,
         "group_query_attention": shape.kv_heads != shape.heads,
         "num_query_groups": shape.kv_heads,
@@ -137,15 +97,8 @@ def write_args(shape: Shape, family: Any) -> dict[str, Any]:
         "num_experts": shape.experts or None,
         "moe_ffn_hidden_size": shape.mlp_width if shape.experts else None,
         "moe_router_topk": shape.experts_per_token,
-        "moe_router_pre_softmax": bool(shape.experts) and is_lone and not family.scales_lone_gate,
+        "moe_router_pre_softmax": has_lone_gate and not family.scales_lone_gate,
     }
-    read = Shape.of({**read_args(args), "vocab_size": shape.vocab_size})
-    idle = {"name", "init_from", "zero_init", "qk_norm", "ngram_rows"}
-    idle |= set() if shape.experts else {"experts_per_token"}
-    idle |= set() if shape.sliding_window else {"window_pattern"}
-    idle |= set() if scaling.get("factor") else {"rope_scaling"}
-    fixed = [key for key in vars(shape) if FIELDS[f"model.{key}"].metadata["rules"].resume is Resume.FIXED]
-    if lost := [key for key in fixed if key not in idle and getattr(shape, key) != getattr(read, key)]:
-        settings = ", ".join(f"model.{key}={getattr(shape, key)}" for key in lost)
-        raise InputError(f"Megatron-LM's GPT cannot have {settings}, so this model cannot be written for it.")
+    read_back = Shape.of({**read_args(args), "vocab_size": shape.vocab_size})
+    check_round_trip(shape, read_back, "Megatron-LM's GPT", ignored=["qk_norm"])  # The family may imply `qk_norm`.
     return args
