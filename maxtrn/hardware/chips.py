@@ -6,52 +6,72 @@ import re
 from maxtrn.errors import InputError, suggest
 
 GIB = 2**30
+# Each pair is the FP8 dtype for the forward pass, and the one for gradients.
+DEFAULT_FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")
+_IEEE = ("float8_e4m3", "float8_e5m2")
+_FNUZ = ("float8_e4m3fnuz", "float8_e5m2fnuz")
 
 
 @dataclasses.dataclass(frozen=True)
 class CudaCores:
-    """What XLA's compiler asks about an NVIDIA GPU, and so what it must be told when there is none."""
+    """What XLA's compiler would read from an NVIDIA GPU, and must therefore be told when there is none."""
 
     compute_capability: tuple[int, int]
     multiprocessors: int
     clock_ghz: float
     l2_cache_mib: float
-    shared_memory_kib: int = 228  # Of one multiprocessor, as are the next two.
+    # These three are for one multiprocessor.
+    shared_memory_kib: int = 228
     threads: int = 2048
     fp32_units: int = 128
 
 
 @dataclasses.dataclass(frozen=True)
 class Chip:
-    """One JAX device; a Trainium chip is several. TFLOP/s are dense."""
+    """The figures of one JAX device. A GPU is one device, and a Trainium chip is several.
+
+    Attributes:
+        name: the name that reports show.
+        kind: text that is found in JAX's `device_kind`, or None if that is not known.
+        memory_gib: the device's memory.
+        bf16_tflops: the peak of dense matrix products in bf16, in TFLOP/s.
+        fp8_tflops: the same in FP8.
+        fp32_tflops: the same in fp32.
+        fp8_types: the FP8 dtypes for the forward pass and for gradients, or None if it has no FP8 units.
+        target: a Trainium's name to AWS's compiler.
+        cores: the physical cores in one Trainium device, which AWS calls LNC.
+        memory_gbytes: a GPU's memory bandwidth, in gigabytes a second.
+        cuda: what XLA needs to know about an NVIDIA GPU.
+    """
 
     name: str
-    kind: str | None  # Found in JAX's `device_kind`; None where that is not known.
+    kind: str | None
     memory_gib: float
     bf16_tflops: float
     fp8_tflops: float
     fp32_tflops: float
-    fp8_types: tuple[str, str] | None = ("float8_e4m3fn", "float8_e5m2")  # Forward, and gradients.
-    target: str | None = None  # Of a Trainium: its name to AWS's compiler.
-    cores: int = 1  # Of a Trainium: the physical cores in one device, which AWS calls LNC.
-    memory_gbytes: float | None = None  # Of a GPU: gigabytes a second to and from its memory.
+    fp8_types: tuple[str, str] | None = DEFAULT_FP8_TYPES
+    target: str | None = None
+    cores: int = 1
+    memory_gbytes: float | None = None
     cuda: CudaCores | None = None
 
     @property
     def platform(self) -> str:
-        """As its devices' `platform` is."""
+        """The `platform` that JAX reports for such a device: `neuron` or `gpu`."""
         return "neuron" if self.target else "gpu"
 
     @property
     def vendor(self) -> str:
-        """`neuron`, `cuda` or `rocm`: the platform that JAX lowers for."""
-        return "neuron" if self.target else "rocm" if self.name.startswith("MI") else "cuda"
+        """The platform that JAX lowers a program for: `neuron`, `cuda` or `rocm`."""
+        if self.target:
+            return "neuron"
+        return "rocm" if self.name.startswith("MI") else "cuda"
 
 
-_IEEE, _FNUZ = ("float8_e4m3", "float8_e5m2"), ("float8_e4m3fnuz", "float8_e5m2fnuz")
 _HOPPER = CudaCores((9, 0), 132, 1.98, 50)
 _AMPERE = CudaCores((8, 0), 108, 1.41, 40, shared_memory_kib=164, fp32_units=64)
-# The first match wins, so a kind comes before any that it contains.
+# The first match wins, so a kind such as "H100 PCIe" comes before a shorter one that it contains, such as "H100".
 _CHIPS = (
     Chip("Trainium", "NC_v2", 16, 95, 95, 23.75, _IEEE, "trn1"),
     Chip("Trainium2", "NC_v3d", 24, 166.75, 324.75, 45.25, _IEEE, "trn2", 2),
@@ -76,13 +96,14 @@ _CHIPS = (
     Chip("MI355X", "MI355X", 288, 2517, 5033, 157, memory_gbytes=8000),
 )
 CHIPS = {chip.name: chip for chip in _CHIPS}
-# As in "NVIDIA H100 80GB HBM3 MIG 3g.40gb": three of the GPU's seven slices. "1c.3g.40gb" computes on one of those.
+# A MIG slice is named as in "NVIDIA H100 80GB HBM3 MIG 3g.40gb", which has three of the GPU's seven slices.
+# "1c.3g.40gb" computes on only one of those three.
 _MIG_PROFILE = re.compile(r"MIG (?:(?P<computing>\d)c\.)?(?P<slices>\d)g\.(?P<gigabytes>\d+)gb")
 _MIG_SLICES = 7
 
 
 def find_chip(device_kind: str) -> Chip | None:
-    """The chip that JAX calls `device_kind`. A MIG slice has its own memory, and its share of the GPU's peaks."""
+    """Look up the chip that JAX calls `device_kind`. A MIG slice gets its own memory, and its share of the peaks."""
     chip = next((chip for chip in _CHIPS if chip.kind and chip.kind in device_kind), None)
     profile = _MIG_PROFILE.search(device_kind)
     if chip is None or profile is None:
@@ -100,31 +121,43 @@ def find_chip(device_kind: str) -> Chip | None:
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
-    """One node. Bandwidths are gigabytes a second that one device can send."""
+    """One node of a cluster.
+
+    Attributes:
+        name: its name for `--hardware`.
+        chip: the figures of each of its devices.
+        devices: the number of JAX devices.
+        link_gbytes: the gigabytes a second that one device can send to others in the same node.
+        network_gbits: the gigabits a second that the whole node can send to other nodes.
+        usable_memory: the share of memory that a run can use. The rest goes to the runtime, code and fragmentation.
+        caveat: what these figures assume or leave out, as a sentence for reports.
+        torus: the rows and columns of its chips, if each is linked only to its four neighbours. None means that any
+            two chips are linked.
+    """
 
     name: str
     chip: Chip
     devices: int
-    link_gbytes: float  # Within the node.
-    network_gbits: float  # Of the whole node.
-    usable_memory: float = 0.9  # The rest goes to the runtime, code and fragmentation.
+    link_gbytes: float
+    network_gbits: float
+    usable_memory: float = 0.9
     caveat: str = ""
-    # The rows and columns of its chips, where each is linked only to its four neighbours. With None, any two are.
     torus: tuple[int, int] | None = None
 
     @property
     def network_gbytes(self) -> float:
+        """One device's share of the network, in gigabytes a second."""
         return self.network_gbits / 8 / self.devices
 
     @property
     def usable_bytes(self) -> int:
-        """Of one device's memory."""
+        """The bytes of one device's memory that a run can use."""
         return round(self.chip.memory_gib * GIB * self.usable_memory)
 
 
 _EIGHT_GPUS = "A node is taken to be 8 GPUs, with a 400 Gb/s network card for each."
 _ULTRA_SERVER = "The links between an UltraServer's instances are left out."
-# NeuronLink's figure is for a whole chip in both directions, hence these shares of it.
+# AWS's figure for NeuronLink is for a whole chip in both directions, so it is divided by twice a chip's devices.
 _MACHINES = (
     Machine("trn1.2xlarge", CHIPS["Trainium"], 2, 768 / 4, 12.5),
     Machine("trn1.32xlarge", CHIPS["Trainium"], 32, 768 / 4, 800, torus=(4, 4)),
@@ -147,16 +180,25 @@ _MACHINES = (
 )
 MACHINES = {machine.name: machine for machine in _MACHINES}
 _OTHER_NAMES = {
-    **{"trn1": "trn1.32xlarge", "trn1n": "trn1n.32xlarge", "trn2": "trn2.48xlarge"},
-    **{"p5.48xlarge": "h100", "p5e.48xlarge": "h200", "p5en.48xlarge": "h200"},
-    **{"p4de.24xlarge": "a100", "p6-b200.48xlarge": "b200", "g6e.48xlarge": "l40s"},
+    "trn1": "trn1.32xlarge",
+    "trn1n": "trn1n.32xlarge",
+    "trn2": "trn2.48xlarge",
+    "p5.48xlarge": "h100",
+    "p5e.48xlarge": "h200",
+    "p5en.48xlarge": "h200",
+    "p4de.24xlarge": "a100",
+    "p6-b200.48xlarge": "b200",
+    "g6e.48xlarge": "l40s",
 }
 
 
 def find_machine(name: str) -> Machine:
+    """Look up a machine by its name, a short name or its EC2 instance type."""
     key = _OTHER_NAMES.get(name.lower(), name.lower())
-    if key not in MACHINES:
-        known = ", ".join(MACHINES)
-        advice = suggest(name, MACHINES)
-        raise InputError(f"There is no hardware named {name!r}. {advice}" + f" Known: {known}." * (known not in advice))
-    return MACHINES[key]
+    if key in MACHINES:
+        return MACHINES[key]
+    advice = suggest(name, MACHINES)
+    known = ", ".join(MACHINES)
+    if known not in advice:
+        advice += f" Known: {known}."
+    raise InputError(f"There is no hardware named {name!r}. {advice}")

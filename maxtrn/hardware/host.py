@@ -9,15 +9,21 @@ from typing import NamedTuple
 
 DEVICE_FOLDER = Path("/dev")
 PRODUCT_NAME = Path("/sys/devices/virtual/dmi/id/product_name")
+# The options of `mallopt`, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
 
 
 class Accelerator(NamedTuple):
+    """A kind of accelerator: its JAX platform, its name in messages, and what must be installed for JAX to use it."""
+
     vendor: str
     name: str
-    install: str  # What JAX needs to use it.
+    install: str
 
 
-# By the device files of its driver.
+# Each is recognised by the device files that its driver makes.
 _ACCELERATORS = {
     "neuron[0-9]*": Accelerator("neuron", "AWS Neuron devices", "maxtrn[neuron], with AWS's Neuron package index"),
     "nvidia[0-9]*": Accelerator("cuda", "NVIDIA GPUs", "maxtrn[cuda13] or maxtrn[cuda12], as the driver requires"),
@@ -26,16 +32,19 @@ _ACCELERATORS = {
 
 
 def cores() -> int:
-    """The cores that this process may use, within a container's CPU quota."""
+    """Return the number of cores that this process may use, within a container's CPU quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     limit = Path("/sys/fs/cgroup/cpu.max")
-    quota, period = limit.read_text().split() if limit.exists() else ("max", "1")
+    if not limit.exists():
+        return count
+    quota, period = limit.read_text().split()
     return count if quota == "max" else max(1, min(count, int(quota) // int(period)))
 
 
 def memory_bytes() -> int:
-    """The memory of this machine, within a container's limit."""
-    physical, limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), Path("/sys/fs/cgroup/memory.max")
+    """Return this machine's memory, within a container's limit."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = Path("/sys/fs/cgroup/memory.max")
     allowed = limit.read_text().strip() if limit.exists() else "max"
     return min(physical, int(allowed)) if allowed.isdigit() else physical
 
@@ -43,8 +52,12 @@ def memory_bytes() -> int:
 @functools.cache
 def _cpu_info() -> dict[str, str]:
     path = Path("/proc/cpuinfo")
-    pairs = (line.partition(":") for line in (path.read_text().splitlines() if path.exists() else []))
-    return {key.strip(): value.strip() for key, _, value in pairs}
+    lines = path.read_text().splitlines() if path.exists() else []
+    info = {}
+    for line in lines:
+        key, _, value = line.partition(":")
+        info[key.strip()] = value.strip()
+    return info
 
 
 def cpu_name() -> str:
@@ -52,39 +65,46 @@ def cpu_name() -> str:
 
 
 def cpu_has_bf16() -> bool:
-    """Whether the CPU multiplies bf16 natively; without that, bf16 is slower than fp32."""
-    return bool({"avx512_bf16", "amx_bf16"} & set(_cpu_info().get("flags", "").split()))
+    """Whether the CPU has instructions that multiply bf16. Without them, bf16 is slower than fp32."""
+    flags = _cpu_info().get("flags", "").split()
+    return "avx512_bf16" in flags or "amx_bf16" in flags
 
 
 def installed_accelerator() -> Accelerator | None:
-    """The kind of accelerator whose driver is loaded."""
-    return next((found for files, found in _ACCELERATORS.items() if any(DEVICE_FOLDER.glob(files))), None)
+    """Return the kind of accelerator whose driver is loaded, if any."""
+    for pattern, accelerator in _ACCELERATORS.items():
+        if any(DEVICE_FOLDER.glob(pattern)):
+            return accelerator
+    return None
 
 
 def instance_type() -> str:
-    """On EC2, a name such as `trn2.48xlarge`. The firmware gives it, so no metadata server is asked."""
+    """Return the product's name, which on EC2 is an instance type such as `trn2.48xlarge`.
+
+    It comes from the firmware, so no metadata server is contacted.
+    """
     try:
         return PRODUCT_NAME.read_text().strip()
     except OSError:
         return ""
 
 
-def release_freed_memory() -> None:
-    """Give back what `keep_freed_memory` has kept so far."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def keep_freed_memory() -> None:
-    """Tell glibc to reuse freed memory instead of returning it to the kernel.
+    """Tell glibc to reuse freed memory, and not to return it to the operating system.
 
-    XLA's CPU runtime allocates a step's temporaries afresh each step. By default those are new
-    mappings, whose every page faults in again. Only the main arena can serve blocks that large,
-    hence one arena. The user's own `MALLOC_*` variables win.
+    XLA's CPU runtime allocates a step's temporaries again in every step. By default they are new mappings, so each of
+    their pages has to be faulted in again. Only the main arena can serve blocks that large, so no other is allowed.
+    Nothing is changed if the user has set any `MALLOC_*` variable.
     """
     if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
         return
-    trim_threshold, mmap_max, arena_max = -1, -4, -8
     mallopt = ctypes.CDLL(None).mallopt
-    for option, value in ((mmap_max, 0), (trim_threshold, -1), (arena_max, 1)):
-        mallopt(option, value)
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_TRIM_THRESHOLD, -1)
+    mallopt(_M_ARENA_MAX, 1)
+
+
+def release_freed_memory() -> None:
+    """Return to the operating system the memory that `keep_freed_memory` has kept so far."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -19,15 +19,20 @@ from maxtrn.hardware.environment import RuntimeOptions
 from maxtrn.logs import log
 from maxtrn.storage.files import cache_home, make_folder
 
-Device = Any  # JAX exports no usable type for a device.
+Device = Any  # A JAX device or a `StandIn`. JAX exports no usable type for a device.
 
 
 @dataclasses.dataclass(frozen=True)
 class StandIn:
-    """A device that is not here. A layout that has one traces that device's program on virtual CPUs."""
+    """A device that this machine lacks. A layout that has one traces that device's program on virtual CPU devices.
+
+    Attributes:
+        chip: the device's figures.
+        machine: the node that holds it, if the links between devices matter.
+    """
 
     chip: Chip
-    machine: Machine | None = None  # That holds it, where the links between devices matter.
+    machine: Machine | None = None
 
     @property
     def platform(self) -> str:
@@ -39,22 +44,23 @@ class StandIn:
 
 
 def machine_of(device: Device) -> Machine | None:
-    """The machine of a stand-in or of a Trainium, if the table has it."""
+    """Return the machine of a stand-in or of a Trainium, if it is a known one."""
     if isinstance(device, StandIn):
         return device.machine
     return environment.local_machine(os.environ) if device.platform == "neuron" else None
 
 
 def chip_of(device: Device) -> Chip | None:
+    """Return the figures of `device`, or None for a CPU or an unknown accelerator."""
     if isinstance(device, StandIn):
         return device.chip
-    # The kind that a Trainium3 reports is not documented, but its instance's name tells.
+    # The kind that a Trainium3 reports is not documented, so the instance type is tried first.
     machine = machine_of(device)
     return machine.chip if machine else find_chip(device.device_kind)
 
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:
-    """JAX's CUDA plugin complains on a host with no GPU, where it is installed only for `check --compile`."""
+    """Hide the CUDA plugin's complaints on a host with no GPU, where it is installed only for `check --compile`."""
     is_complaint = "xla_cuda" in record.name + record.getMessage()
     return not is_complaint or host.installed_accelerator() is not None
 
@@ -64,35 +70,38 @@ for _logger in ("jax._src.xla_bridge", "jax_plugins.xla_cuda12", "jax_plugins.xl
 
 
 def _user_cpu_devices() -> int:
+    """Return the number of CPU devices that JAX has been asked for, or 0."""
     flag = re.search(r"xla_force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
     return max(jax.config.values["jax_num_cpu_devices"], int(flag[1]) if flag else 0)
 
 
-# The count that the user gave JAX, or 0; read before `start` makes a choice of its own.
+# This is read at import, before `start` makes a choice of its own.
 _USER_CPU_DEVICES = _user_cpu_devices()
 
 
 def start(cpu_devices: int = 1, options: RuntimeOptions | None = None) -> list[Device]:
-    """All the devices. A lone process has one for each core of a CPU, and `cpu_devices` at the least.
+    """Set the accelerator's default variables, start JAX, and return all of the job's devices.
 
-    JAX fixes the count when it first runs; later calls return what there is.
+    On a CPU, a single process gets one virtual device for each core, and at least `cpu_devices`. JAX fixes that number
+    when it first runs, so later calls return the same devices.
     """
-    if not (accelerator := host.installed_accelerator()) or _asked_for_cpu():
-        host.keep_freed_memory()
-    else:
+    accelerator = None if _asked_for_cpu() else host.installed_accelerator()
+    if accelerator:
         options = options or RuntimeOptions()
         machine = environment.local_machine(os.environ, options.neuron_cores)
         set_variables(environment.defaults(accelerator.vendor, machine, os.environ, options))
         if accelerator.vendor == "neuron":
             _put_own_programs_on_path()
-    alone = not jax.distributed.is_initialized()
+    else:
+        host.keep_freed_memory()
+    default_cpu_devices = 1 if jax.distributed.is_initialized() else host.cores()
     with contextlib.suppress(RuntimeError):  # JAX is running already.
-        jax.config.update("jax_num_cpu_devices", max(cpu_devices, _USER_CPU_DEVICES or (host.cores() if alone else 1)))
+        jax.config.update("jax_num_cpu_devices", max(cpu_devices, _USER_CPU_DEVICES or default_cpu_devices))
     try:
         devices = jax.devices()
     except RuntimeError as error:
         raise InputError(f"JAX could not start: {error}") from None
-    if accelerator and devices[0].platform == "cpu" and not _asked_for_cpu():
+    if accelerator and devices[0].platform == "cpu":
         raise InputError(
             f"This host has {accelerator.name}, but JAX sees only the CPU. Install {accelerator.install}, and check "
             "that no *_VISIBLE_* variable hides them. To use the CPU on purpose, set JAX_PLATFORMS=cpu."
@@ -106,14 +115,18 @@ def start(cpu_devices: int = 1, options: RuntimeOptions | None = None) -> list[D
 
 
 def _put_own_programs_on_path() -> None:
-    """AWS's plugin starts its compiler by name, but make and the launchers call Python without activating it."""
-    folder, path = sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)
+    """Put this Python environment's programs on `PATH`.
+
+    AWS's plugin starts its compiler by name, but make and the launchers run Python without activating its environment.
+    """
+    folder = sysconfig.get_path("scripts")
+    path = os.environ.get("PATH", os.defpath)
     if folder not in path.split(os.pathsep):
         os.environ["PATH"] = f"{folder}{os.pathsep}{path}"
 
 
 def set_variables(variables: environment.Variables) -> None:
-    """Give the runtime and the compiler `variables`, as far as they can still take effect."""
+    """Set those of `variables` that can still take effect in the runtime and the compiler."""
     from jax._src.xla_bridge import backends_are_initialized
 
     # XLA reads its flags once. Setting them later would only mislead whoever reads the variable.
@@ -125,20 +138,23 @@ def set_variables(variables: environment.Variables) -> None:
 
 
 def stay_on_cpu(devices: int) -> None:
-    """For work that needs no accelerator, and must not take one from a running job."""
+    """Keep JAX on at least `devices` CPU devices, for work that must not take an accelerator from a running job."""
     with contextlib.suppress(RuntimeError):  # JAX is running already.
         jax.config.update("jax_num_cpu_devices", max(devices, _user_cpu_devices()))
         jax.config.update("jax_platforms", "cpu")
 
 
 def virtual_devices(count: int) -> list[Device]:
+    """Return `count` virtual CPU devices, and keep JAX off the accelerators."""
     stay_on_cpu(count)
-    if len(devices := jax.devices("cpu")) < count:
+    devices = jax.devices("cpu")
+    if len(devices) < count:
         raise InputError(f"JAX is already running with {len(devices)} CPU devices, not {count}. Use a new process.")
     return devices[:count]
 
 
 def host_device() -> Device:
+    """Return this process's first CPU device."""
     try:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError:
@@ -147,10 +163,11 @@ def host_device() -> Device:
         ) from None
 
 
-def key_kind(device: Device) -> contextlib.AbstractContextManager[Any]:
-    """In this block, new random keys are of a kind that `device` can use. Neuron lacks part of threefry."""
-    is_open = device.platform == "neuron" and "JAX_DEFAULT_PRNG_IMPL" not in os.environ
-    return jax.default_prng_impl("rbg") if is_open else contextlib.nullcontext()
+def supported_random_keys(device: Device) -> contextlib.AbstractContextManager[object]:
+    """Return a context in which new random keys are of a kind that `device` can use. Neuron lacks part of threefry."""
+    if device.platform == "neuron" and "JAX_DEFAULT_PRNG_IMPL" not in os.environ:
+        return jax.default_prng_impl("rbg")
+    return contextlib.nullcontext()
 
 
 def _asked_for_cpu() -> bool:
@@ -158,12 +175,12 @@ def _asked_for_cpu() -> bool:
 
 
 def useful_cpu_devices() -> int:
-    """The most CPU devices that a run takes unasked."""
+    """Return the most CPU devices that a run takes when its config gives no number."""
     return jax.device_count() if _USER_CPU_DEVICES else min(jax.device_count(), host.cores())
 
 
 def use_compile_cache(enabled: bool) -> None:
-    """Keep compiled programs on disk. A folder that the user gave JAX wins over ours."""
+    """Turn the on-disk cache of compiled programs on or off. A folder that the user gave JAX wins over ours."""
     if enabled and _cache_could_hang():
         log.warning(
             "The compile cache is off, since with it several hosts of GPUs can hang on their second start. To use it, "
@@ -178,13 +195,16 @@ def use_compile_cache(enabled: bool) -> None:
 
 
 def _cache_could_hang() -> bool:
-    """Our default flags rule it out, but the user's own win, and a program may have started JAX without ours."""
-    is_job = jax.distributed.is_initialized() and jax.process_count() > 1
-    return is_job and jax.default_backend() == "gpu" and environment.shares_autotuning(os.environ)
+    """Whether several processes share their GPU autotuning, which can hang if only some find a cached program.
+
+    Our default flags turn the sharing off. But the user's flags win, and a program may have started JAX without ours.
+    """
+    has_peers = jax.distributed.is_initialized() and jax.process_count() > 1
+    return has_peers and jax.default_backend() == "gpu" and environment.shares_autotuning(os.environ)
 
 
 def best_precision(device: Device) -> str:
-    """What `train.precision=auto` means on `device`."""
+    """Return the precision that `train.precision=auto` means on `device`."""
     if device.platform == "cpu":
         return "bf16" if host.cpu_has_bf16() else "fp32"
     # NVIDIA's bf16 units came with compute capability 8.
@@ -192,7 +212,7 @@ def best_precision(device: Device) -> str:
 
 
 def compute_capability(device: Device) -> tuple[int, int]:
-    """That of an NVIDIA GPU, or (0, 0) for any other device."""
+    """Return an NVIDIA GPU's compute capability, or (0, 0) for any other device."""
     if isinstance(device, StandIn):
         return device.chip.cuda.compute_capability if device.chip.cuda else (0, 0)
     # AMD gives a name there, not a number.
@@ -201,10 +221,11 @@ def compute_capability(device: Device) -> tuple[int, int]:
 
 
 def device_name(device: Device) -> str:
+    """Return the model name of `device`, for reports."""
     return host.cpu_name() if device.platform == "cpu" else device.device_kind
 
 
 def peak_tflops(device: Device) -> float | None:
-    """Dense bf16 TFLOP/s of one device, or None for a chip that the table lacks."""
+    """Return one device's peak of dense bf16 products in TFLOP/s, or None for an unknown chip."""
     chip = chip_of(device)
     return chip.bf16_tflops if chip else None
