@@ -1,6 +1,6 @@
-"""A running mean of the weights, which is what a run validates and saves."""
+"""A running average of the weights, which a run validates and saves in place of the latest weights."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,23 +10,34 @@ from maxtrn.models.definition import Arrays
 
 
 class Average(NamedTuple):
+    """The optimizer state of `averaging`: the number of steps taken, and the averaged weights."""
+
     steps: jax.Array
     weights: Arrays
 
 
 def averaging(share: float) -> optax.GradientTransformation:
-    """Changes no update. Its mean reaches back over about `share` of the steps so far, so it needs no run's length."""
+    """Return a transformation that leaves the updates unchanged, and keeps an average of the weights in its state.
 
-    def update(updates: Any, state: Average, params: Any = None) -> tuple[Any, Average]:
+    The average reaches back over about `share` of the steps taken so far, so it does not need the run's length.
+    """
+
+    def init(params: Arrays) -> Average:
+        return Average(jnp.zeros((), jnp.int32), params)
+
+    def update(updates: Arrays, state: Average, params: Arrays) -> tuple[Arrays, Average]:
         rate = 1 / (1 + share * state.steps)
-        new = optax.apply_updates(params, updates)
-        return updates, Average(state.steps + 1, optax.incremental_update(new, state.weights, rate))  # type: ignore[arg-type]
+        new_params = optax.apply_updates(params, updates)
+        return updates, Average(state.steps + 1, optax.incremental_update(new_params, state.weights, rate))  # type: ignore[arg-type]
 
-    return optax.GradientTransformation(lambda params: Average(jnp.zeros((), jnp.int32), params), update)  # type: ignore[arg-type]
+    return optax.GradientTransformation(init, update)  # type: ignore[arg-type]
 
 
-def exchanged(params: Arrays, opt_state: Any) -> tuple[Arrays, Any]:
-    """The mean in the place of `params`, and `params` in its. With no mean, the two as they are."""
-    if not (isinstance(opt_state, tuple) and opt_state and isinstance(mean := opt_state[-1], Average)):
+def exchanged(params: Arrays, opt_state: optax.OptState) -> tuple[Arrays, optax.OptState]:
+    """Swap `params` with the averaged weights in `opt_state`. Without averaging, return both unchanged."""
+    if not isinstance(opt_state, tuple) or not opt_state:
         return params, opt_state
-    return mean.weights, (*opt_state[:-1], mean._replace(weights=params))
+    *others, average = opt_state
+    if not isinstance(average, Average):
+        return params, opt_state
+    return average.weights, (*others, average._replace(weights=params))

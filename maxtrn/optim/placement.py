@@ -1,33 +1,45 @@
-"""The shapes of an optimizer's state, and where each array of it is kept."""
-
-from typing import Any
+"""The shapes of an optimizer's state, and how each of its arrays is sharded."""
 
 import jax
 import optax
+from jax.tree_util import KeyPath
+from jax.typing import DTypeLike
 
 from maxtrn.models.definition import ModelDef
 from maxtrn.parallel.layout import Layout
 
 
-def optimizer_shapes(model: ModelDef, optimizer: optax.GradientTransformation) -> Any:
+def optimizer_shapes(model: ModelDef, optimizer: optax.GradientTransformation) -> optax.OptState:
+    """Return the optimizer's state for `model`, with a `jax.ShapeDtypeStruct` in place of each array."""
     shapes = {name: jax.ShapeDtypeStruct(info.shape, info.dtype) for name, info in model.params.items()}
     return jax.eval_shape(optimizer.init, shapes)
 
 
-def owner_of(path: Any, leaf: Any, model: ModelDef) -> str | None:
-    """The parameter whose name and shape an array of optimizer state has."""
-    names = (getattr(key, "key", "") for key in path)
-    return next((name for name in names if name in model.params and model.params[name].shape == leaf.shape), None)
+def owner_of(path: KeyPath, leaf: jax.Array | jax.ShapeDtypeStruct, model: ModelDef) -> str | None:
+    """Return the parameter that an array of optimizer state belongs to: one that is in its path and has its shape."""
+    for key in path:
+        name = getattr(key, "key", "")
+        if name in model.params and model.params[name].shape == leaf.shape:
+            return name
+    return None
 
 
-def place_optimizer(shapes: Any, model: ModelDef, layout: Layout, dtype: Any = None) -> Any:
-    """`shapes` with shardings. An array that has an owner follows it, and takes `dtype` as it does."""
+def place_optimizer(
+    shapes: optax.OptState, model: ModelDef, layout: Layout, dtype: DTypeLike | None = None
+) -> optax.OptState:
+    """Add shardings to `optimizer_shapes`.
 
-    def place(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
-        if not (name := owner_of(path, leaf, model)):
+    An array that belongs to a parameter is sharded as `Layout.optimizer_sharding` says, and if it has that parameter's
+    dtype, it takes `dtype` as the parameter does. Every other array is replicated.
+    """
+
+    def place(path: KeyPath, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        name = owner_of(path, leaf, model)
+        if name is None:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=layout.replicated)
         info = model.params[name]
-        kind = dtype if dtype and leaf.dtype == info.dtype else leaf.dtype
-        return jax.ShapeDtypeStruct(leaf.shape, kind, sharding=layout.optimizer_sharding(name, info.shape, info.axes))
+        stored_dtype = dtype if dtype and leaf.dtype == info.dtype else leaf.dtype
+        sharding = layout.optimizer_sharding(name, info.shape, info.axes)
+        return jax.ShapeDtypeStruct(leaf.shape, stored_dtype, sharding=sharding)
 
     return jax.tree.map_with_path(place, shapes)
