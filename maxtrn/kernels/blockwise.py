@@ -1,7 +1,12 @@
-"""Attention in XLA a tile at a time, so that memory grows linearly with length."""
+"""Flash attention written in JAX: it works a tile at a time, so that memory grows linearly with the length.
 
+In the einsums, b is the batch, h the key head, g the query within that head's group, q the query, k the key, and d
+the head's dimension.
+"""
+
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,121 +14,167 @@ import numpy as np
 
 from maxtrn.kernels import compute
 from maxtrn.kernels.matmul import product
-from maxtrn.parallel.context import Known, merge
+from maxtrn.parallel.context import Attended, BackwardInputs, Gradients, Keys, Queries, merge
 
-MASKED = -1e30  # Finite, so that no subtraction can give NaN.
-PAD_QUERY, PAD_KEY = -2, -3  # Segments that match nothing.
+MASKED = -1e30  # The score of a hidden key. It is finite, so that no subtraction can give NaN.
+# The segments of queries and keys that are added as padding. They match no document, nor each other.
+PAD_QUERY = -2
+PAD_KEY = -3
+
+State = TypeVar("State")
 
 
 def tile_length(platform: str) -> int:
-    """A CPU wants a tile's scores in its cache; an accelerator wants few, large launches."""
+    """Return the most tokens in a tile. A CPU wants a tile's scores in its cache, and an accelerator few launches."""
     return 128 if platform == "cpu" else 1024
 
 
+class _TiledMask(NamedTuple):
+    """The arrays that define the mask, each `[tiles, batch, size]`."""
+
+    query_segments: jax.Array
+    key_segments: jax.Array
+    first_key: jax.Array | None
+
+
 class _Tiles:
-    """The tiles of equally long queries and keys, and the pairs of them that are not wholly masked."""
+    """The division of equally long queries and keys into tiles.
+
+    Attributes:
+        count: the number of tiles.
+        size: the tokens in each tile.
+        pairs: `[pairs, 2]`, the (query tile, key tile) pairs that the causal mask and the window do not wholly hide.
+    """
 
     def __init__(self, length: int, kv_heads: int, causal: bool, window: int | None) -> None:
-        self.count = -(-length // tile_length(compute.device().platform))
-        self.size, self.length, self.kv_heads, self.causal = -(-length // self.count), length, kv_heads, causal
-        apart = np.subtract.outer(*[np.arange(self.count)] * 2)
-        near = (apart >= 0) & ((apart - 1) * self.size + 1 < (window or length + 1))
-        self.pairs = np.argwhere(near | (not causal)).astype(np.int32)
+        self.length = length
+        self.kv_heads = kv_heads
+        self.causal = causal
+        self.count = math.ceil(length / tile_length(compute.device().platform))
+        self.size = math.ceil(length / self.count)
+        is_needed = np.ones((self.count, self.count), bool)
+        if causal:
+            tiles_apart = np.subtract.outer(np.arange(self.count), np.arange(self.count))
+            least_distance = (tiles_apart - 1) * self.size + 1
+            is_needed = (tiles_apart >= 0) & (least_distance < (window or length + 1))
+        self.pairs = np.argwhere(is_needed).astype(np.int32)
 
-    def cut(self, x: jax.Array, fill: float = 0) -> jax.Array:
-        """`[batch, length, ...] -> [tiles, batch, size, ...]`."""
-        spare = [(0, 0), (0, self.count * self.size - self.length)] + [(0, 0)] * (x.ndim - 2)
-        return (
-            jnp.pad(x, spare, constant_values=fill).reshape(len(x), self.count, self.size, *x.shape[2:]).swapaxes(0, 1)
-        )
+    def split(self, x: jax.Array, fill: float = 0) -> jax.Array:
+        """Arrange `[batch, length, ...]` as `[tiles, batch, size, ...]`, padded with `fill`."""
+        padding = [(0, 0)] * x.ndim
+        padding[1] = (0, self.count * self.size - self.length)
+        padded = jnp.pad(x, padding, constant_values=fill)
+        return padded.reshape(len(x), self.count, self.size, *x.shape[2:]).swapaxes(0, 1)
 
-    def cut_heads(self, x: jax.Array) -> jax.Array:
-        """`[batch, length, heads, ...] -> [tiles, batch, kv_heads, group, size, ...]`."""
-        return jnp.moveaxis(self.cut(x.reshape(*x.shape[:2], self.kv_heads, -1, *x.shape[3:])), 2, 4)
+    def split_heads(self, x: jax.Array) -> jax.Array:
+        """Arrange `[batch, length, heads, ...]` as `[tiles, batch, kv_heads, group, size, ...]`."""
+        grouped = x.reshape(*x.shape[:2], self.kv_heads, -1, *x.shape[3:])
+        return jnp.moveaxis(self.split(grouped), 2, 4)
 
     def join_heads(self, x: jax.Array) -> jax.Array:
+        """Undo `split_heads`."""
         x = jnp.moveaxis(x, 4, 2).swapaxes(0, 1)
         return x.reshape(len(x), self.count * self.size, -1, *x.shape[5:])[:, : self.length]
 
-    def fold(self, add: Callable[[Any, Any], Any], state: Any, masks: Any) -> Any:
-        """`state = add(state, pair)` for each pair. A CPU passes over those that share no document."""
-        if compute.device().platform != "cpu":  # Neuron has no such loop, and a GPU would stop to ask the host.
-            return jax.lax.scan(lambda state, pair: (add(state, pair), None), state, self.pairs)[0]
+    def loop(self, update: Callable[[State, jax.Array], State], state: State, mask: _TiledMask) -> State:
+        """Run `state = update(state, pair)` for each pair of tiles. A CPU skips the pairs that share no document."""
         pairs = jnp.asarray(self.pairs)
-        queries, keys = masks[0][pairs[:, 0]], masks[1][pairs[:, 1]]
-        meet = ((queries.min(-1) <= keys.max(-1)) & (keys.min(-1) <= queries.max(-1))).any(-1)
-        pairs = pairs[jnp.argsort(~meet)]
-        return jax.lax.fori_loop(0, meet.sum(), lambda at, state: add(state, pairs[at]), state)
+        if compute.device().platform != "cpu":
+            # Neuron has no loop of unknown length, and for one a GPU would stop to ask the host.
+            return jax.lax.scan(lambda state, pair: (update(state, pair), None), state, pairs)[0]
+        queries = mask.query_segments[pairs[:, 0]]
+        keys = mask.key_segments[pairs[:, 1]]
+        may_share_document = ((queries.min(-1) <= keys.max(-1)) & (keys.min(-1) <= queries.max(-1))).any(-1)
+        needed_first = pairs[jnp.argsort(~may_share_document)]
+        needed = may_share_document.sum()
+        return jax.lax.fori_loop(0, needed, lambda index, state: update(state, needed_first[index]), state)
 
-    def visible(self, masks: Any, pair: jax.Array) -> jax.Array:
-        """`[batch, queries, keys]` of one pair of tiles."""
-        (row, column), (q_segments, k_segments, first) = pair, masks
-        visible = q_segments[row][:, :, None] == k_segments[column][:, None, :]
-        if first is not None:
-            visible &= first[row][:, :, None] <= column * self.size + jnp.arange(self.size)
+    def visible(self, mask: _TiledMask, pair: jax.Array) -> jax.Array:
+        """Return the mask `[batch, queries, keys]` of one pair of tiles."""
+        row, column = pair
+        visible = mask.query_segments[row][:, :, None] == mask.key_segments[column][:, None, :]
+        if mask.first_key is not None:
+            visible &= mask.first_key[row][:, :, None] <= column * self.size + jnp.arange(self.size)
         if self.causal:
             visible &= (row - column) * self.size + jnp.arange(self.size)[:, None] >= jnp.arange(self.size)
         return visible
 
 
-def _prepare(queries: Any, keys: Any, causal: bool, window: int | None) -> Any:
-    (q, q_segments, first), (k, v, k_segments) = queries, keys
-    tiles = _Tiles(q.shape[1], k.shape[2], causal, window)
-    masks = (
-        tiles.cut(q_segments, PAD_QUERY),
-        tiles.cut(k_segments, PAD_KEY),
-        None if first is None else tiles.cut(first),
+def _split_into_tiles(
+    queries: Queries, keys: Keys, causal: bool, window: int | None
+) -> tuple[_Tiles, jax.Array, jax.Array, jax.Array, _TiledMask]:
+    """Return the tiling, and q, k, v and the mask in tiles. The keys and values have no group axis."""
+    tiles = _Tiles(queries.q.shape[1], keys.k.shape[2], causal, window)
+    mask = _TiledMask(
+        tiles.split(queries.segments, PAD_QUERY),
+        tiles.split(keys.segments, PAD_KEY),
+        None if queries.first_key is None else tiles.split(queries.first_key),
     )
-    # Masks are the same for every layer, so JAX would compute those of all the tiles once, outside a scan
-    # over layers, and keep them: memory quadratic in length. Tied to the queries, they stay in the loop.
-    q, masks, tiles.pairs = jax.lax.optimization_barrier((q, masks, tiles.pairs))
-    return tiles, tiles.cut_heads(q), tiles.cut_heads(k)[:, :, :, 0], tiles.cut_heads(v)[:, :, :, 0], masks
+    # The mask is the same for every layer. JAX would therefore compute it for all the tiles once, outside a scan over
+    # the layers, and keep it, in memory that is quadratic in the length. Tying it to the queries keeps it in the loop.
+    q, mask, tiles.pairs = jax.lax.optimization_barrier((queries.q, mask, tiles.pairs))
+    q = tiles.split_heads(q)
+    k = tiles.split_heads(keys.k)[:, :, :, 0]
+    v = tiles.split_heads(keys.v)[:, :, :, 0]
+    return tiles, q, k, v, mask
 
 
-def _put(whole: jax.Array, part: jax.Array, index: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_update_index_in_dim(whole, part, index, 0)
+def _set_tile(tiled: jax.Array, index: jax.Array, tile: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(tiled, tile, index, 0)
 
 
-def forward(queries: Any, keys: Any, *, causal: bool, window: int | None) -> tuple[jax.Array, jax.Array]:
-    tiles, q, k, v, masks = _prepare(queries, keys, causal, window)
+def _add_to_tile(tiled: jax.Array, index: jax.Array, tile: jax.Array) -> jax.Array:
+    return _set_tile(tiled, index, tiled[index] + tile)
 
-    def add(state: Any, pair: jax.Array) -> Any:
+
+def forward(queries: Queries, keys: Keys, *, causal: bool, window: int | None) -> Attended:
+    """Compute attention's output and the log-sum-exp of its scores."""
+    tiles, q, k, v, mask = _split_into_tiles(queries, keys, causal, window)
+    scale = q.shape[-1] ** -0.5
+
+    def add_pair(so_far: Attended, pair: jax.Array) -> Attended:
+        out, log_sum = so_far
         row, column = pair
-        scores = product("bhgqd,bhkd->bhgqk", q[row], k[column]) * q.shape[-1] ** -0.5
-        scores = jnp.where(tiles.visible(masks, pair)[:, None, None], scores, MASKED)
-        # The two floors give a query that sees no key weights of 0, and so an output of 0.
-        top = jnp.maximum(scores.max(-1, keepdims=True), MASKED / 2)
-        weights = jnp.exp(scores - top)
+        scores = product("bhgqd,bhkd->bhgqk", q[row], k[column]) * scale
+        scores = jnp.where(tiles.visible(mask, pair)[:, None, None], scores, MASKED)
+        # The two lower bounds give a query that sees no key weights of 0, and so an output of 0.
+        largest = jnp.maximum(scores.max(-1, keepdims=True), MASKED / 2)
+        weights = jnp.exp(scores - largest)
         sums = jnp.maximum(weights.sum(-1, keepdims=True), 0.5)
-        found = product("bhgqk,bhkd->bhgqd", weights, v[column]) / sums, (jnp.log(sums) + top)[..., 0]
-        merged = merge((state[0][row], state[1][row]), found)
-        return tuple(_put(whole, part, row) for whole, part in zip(state, merged, strict=True))
+        pair_out = product("bhgqk,bhkd->bhgqd", weights, v[column]) / sums
+        pair_log_sum = (jnp.log(sums) + largest)[..., 0]
+        row_out, row_log_sum = merge((out[row], log_sum[row]), (pair_out, pair_log_sum))
+        return _set_tile(out, row, row_out), _set_tile(log_sum, row, row_log_sum)
 
-    start = jnp.zeros(q.shape, jnp.float32), jnp.full(q.shape[:-1], 2 * MASKED, jnp.float32)
-    out, log_sum = tiles.fold(add, start, masks)
+    over_no_keys = jnp.zeros(q.shape, jnp.float32), jnp.full(q.shape[:-1], 2 * MASKED, jnp.float32)
+    out, log_sum = tiles.loop(add_pair, over_no_keys, mask)
     return tiles.join_heads(out), tiles.join_heads(log_sum)
 
 
-def backward(queries: Any, known: Known, keys: Any, *, causal: bool, window: int | None) -> tuple[jax.Array, ...]:
-    tiles, q, k, v, masks = _prepare(queries, keys, causal, window)
-    log_sum, row_sums, d_out = map(tiles.cut_heads, (known.log_sum, known.row_sums, known.d_out))
-    # Here a tile has a row for each key. With dq turned too, no product needs the scores transposed.
-    turned_k, scale = k.swapaxes(-1, -2), q.shape[-1] ** -0.5
+def backward(queries: Queries, inputs: BackwardInputs, keys: Keys, *, causal: bool, window: int | None) -> Gradients:
+    """Compute dq, dk and dv in fp32, recomputing each tile's attention weights from the log-sum-exp."""
+    tiles, q, k, v, mask = _split_into_tiles(queries, keys, causal, window)
+    log_sum, row_sums, d_out = map(tiles.split_heads, (inputs.log_sum, inputs.row_sums, inputs.d_out))
+    # Here the scores have a row for each key. With k and dq transposed too, no product has to transpose the scores.
+    k_transposed = k.swapaxes(-1, -2)
+    scale = q.shape[-1] ** -0.5
 
-    def add(grads: Any, pair: jax.Array) -> Any:
+    def add_pair(so_far: Gradients, pair: jax.Array) -> Gradients:
+        dq, dk, dv = so_far
         row, column = pair
-        visible = tiles.visible(masks, pair).swapaxes(1, 2)[:, None, :, None]
+        visible = tiles.visible(mask, pair).swapaxes(1, 2)[:, None, :, None]
         scores = jnp.where(visible, product("bhkd,bhgqd->bhkgq", k[column], q[row]) * scale, MASKED)
         weights = jnp.exp(scores - log_sum[row][:, :, None])
         d_weights = product("bhkd,bhgqd->bhkgq", v[column], d_out[row])
         d_scores = weights * (d_weights - row_sums[row][:, :, None]) * scale
-        found = (
-            (product("bhdk,bhkgq->bhdgq", turned_k[column], d_scores), row),
-            (product("bhkgq,bhgqd->bhkd", d_scores, q[row]), column),
-            (product("bhkgq,bhgqd->bhkd", weights, d_out[row]), column),
-        )
-        return tuple(_put(whole, whole[at] + part, at) for whole, (part, at) in zip(grads, found, strict=True))
+        pair_dq = product("bhdk,bhkgq->bhdgq", k_transposed[column], d_scores)
+        pair_dk = product("bhkgq,bhgqd->bhkd", d_scores, q[row])
+        pair_dv = product("bhkgq,bhgqd->bhkd", weights, d_out[row])
+        return _add_to_tile(dq, row, pair_dq), _add_to_tile(dk, column, pair_dk), _add_to_tile(dv, column, pair_dv)
 
-    start = tuple(jnp.zeros(x.shape, jnp.float32) for x in (jnp.moveaxis(q, -1, 3), k, v))
-    dq, dk, dv = tiles.fold(add, start, masks)
-    return tuple(map(tiles.join_heads, (jnp.moveaxis(dq, 3, -1), dk[:, :, :, None], dv[:, :, :, None])))
+    dq, dk, dv = (jnp.zeros(x.shape, jnp.float32) for x in (jnp.moveaxis(q, -1, 3), k, v))
+    dq, dk, dv = tiles.loop(add_pair, (dq, dk, dv), mask)
+    dq = jnp.moveaxis(dq, 3, -1)
+    dk = dk[:, :, :, None]
+    dv = dv[:, :, :, None]
+    return tiles.join_heads(dq), tiles.join_heads(dk), tiles.join_heads(dv)

@@ -1,4 +1,9 @@
-"""The output head and cross entropy as one operation, so that large logits are never held whole."""
+"""The output head and cross entropy as one operation, so that large logits are never held all at once.
+
+Each device computes logits for its shard of the vocabulary, a chunk of tokens at a time, and reduces them to two
+scores for each token: the log-sum-exp, and the target's logit. The loss is their difference, once the shards' scores
+are combined. The softmax of one chunk is a back end's two passes, which `softmax.py` describes.
+"""
 
 import functools
 import math
@@ -10,278 +15,329 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxtrn.config.schema import KernelsConfig
-from maxtrn.kernels import compute
+from maxtrn.kernels import compute, softmax
 from maxtrn.kernels.dispatch import choose
 from maxtrn.kernels.matmul import gathered_as, product, summed_products
-from maxtrn.kernels.operation import Backend, Operation, Passes
+from maxtrn.kernels.operation import Backend, Operation, Passes, Shape
 from maxtrn.parallel.layout import Axes, mesh_axes, own_part, per_device, shards
 
-_MASKED = -1e30
 # cuBLAS has its fast kernels only for sizes that are multiples of this, which GPT-2's vocabulary is not.
 _GPU_ALIGNMENT = 8
 
 Pair = tuple[jax.Array, jax.Array]
+Scores = Pair  # Each token's log-sum-exp and its target's logit, both `[tokens]`; or the gradients of those.
+_Gradients = Pair  # Of the hidden states and of the table.
+
+
+class _Inputs(NamedTuple):
+    """What a back end takes on one device.
+
+    Attributes:
+        hidden: `[tokens, width]`.
+        table: `[vocabulary, width]`, this device's shard of the output head.
+        targets: `[tokens]`, counted from the shard's first entry. One that is out of range is in another shard.
+        real: `[vocabulary]`, false for the rows of `table` that are padding. None if there are no such rows.
+    """
+
+    hidden: jax.Array
+    table: jax.Array
+    targets: jax.Array
+    real: jax.Array | None
+
+
+class _Settings(NamedTuple):
+    """The static arguments of the functions with custom gradients."""
+
+    softmax: Passes
+    cap: float
+    chunks: int
+    vocabulary_axes: tuple[str, ...] = ()  # The mesh axes that shard the vocabulary.
+
+
+class _Saved(NamedTuple):
+    """What scoring a chunk saves for its gradients."""
+
+    hidden: jax.Array
+    table: jax.Array
+    targets: jax.Array
+    softmax: Any  # Whatever the back end's forward pass saved.
+    capped_logits: jax.Array | None  # Only with a cap.
 
 
 def capped(logits: jax.Array, cap: float) -> jax.Array:
-    """`logits` squashed to lie within `cap` of 0. A `cap` of 0 is none."""
+    """Squash `logits` smoothly to lie between `-cap` and `cap`. A `cap` of 0 leaves them as they are."""
     return cap * jnp.tanh(logits / cap) if cap else logits
 
 
 @jax.named_scope("loss")
 def cross_entropy(hidden: jax.Array, table: jax.Array, targets: jax.Array, cap: float = 0.0) -> jax.Array:
-    """The loss in nats `[batch, length]` of `targets` under the logits `capped(hidden @ table.T, cap)`.
+    """Compute each token's loss in nats, `[batch, length]`, under the logits `capped(hidden @ table.T, cap)`.
 
     Args:
-        hidden: `[batch, length, width]`.
-        table: `[vocabulary, width]`.
+        hidden: the last hidden states, `[batch, length, width]`.
+        table: the output head, `[vocabulary, width]`.
         targets: `[batch, length]` token ids.
+        cap: the soft cap on the logits, or 0 for none.
     """
     head = _ShardedHead(hidden, table, targets, cap)
 
-    def local(*arrays: jax.Array) -> Any:
-        results = head.backend(*head.own_arrays(*arrays), **head.options)
-        return tuple(result.reshape(*arrays[2].shape, 1) for result in results)
+    def on_one_device(hidden: jax.Array, table: jax.Array, targets: jax.Array, ids: jax.Array) -> tuple[jax.Array, ...]:
+        scores = head.backend(*head.backend_inputs(hidden, table, targets, ids), **head.options)
+        return tuple(score.reshape(*targets.shape, 1) for score in scores)
 
-    # Each piece of the vocabulary gives its own log-sum-exp, and the target's logit if it has it.
-    log_sums, picked = per_device(local, head.axes, head.piece_axes)(*head.arrays)
-    return jax.nn.logsumexp(log_sums, axis=-1) - picked.sum(-1)
+    # Each shard of the vocabulary gives its own log-sum-exp, and the target's logit if it has the target.
+    log_sums, target_logits = per_device(on_one_device, head.axes, head.score_axes)(*head.arrays)
+    return jax.nn.logsumexp(log_sums, axis=-1) - target_logits.sum(-1)
 
 
 @jax.named_scope("loss")
 def summed_cross_entropy(
     hidden: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array, cap: float = 0.0
 ) -> Pair:
-    """The sum of `cross_entropy` times `weights` `[batch, length]`, and the losses. Only the sum has a gradient.
+    """Compute the sum of `cross_entropy` times `weights` `[batch, length]`.
 
-    With the weights known, a chunk's gradients can be made while its logits are at hand. `cross_entropy` has to make
-    the logits again, which is a fourth product with the table.
+    This is faster than summing `cross_entropy`. With the weights known, a chunk's gradients can be computed while its
+    logits are at hand. `cross_entropy` has to recompute the logits, which is a fourth product with the table.
+
+    Returns:
+        The sum, and each token's loss `[batch, length]`. Only the sum has a gradient.
     """
-    head, weights = _ShardedHead(hidden, table, targets, cap), jax.lax.stop_gradient(weights)
-    softmax = head.backend.passes
-    if softmax is None or head.chunks == 1:
+    head = _ShardedHead(hidden, table, targets, cap)
+    weights = jax.lax.stop_gradient(weights)
+    passes = head.backend.passes
+    if passes is None or head.chunks == 1:
         losses = cross_entropy(hidden, table, targets, cap)
         return (weights * losses).sum(), jax.lax.stop_gradient(losses)
 
-    def local(weights: jax.Array, *arrays: jax.Array) -> Pair:
-        how = _How(softmax, cap, head.chunks, mesh_axes("vocab"))
-        share, losses = _summed(how, *head.own_arrays(*arrays), weights.reshape(-1))
+    def on_one_device(weights: jax.Array, *arrays: jax.Array) -> Pair:
+        settings = _Settings(passes, cap, head.chunks, mesh_axes("vocab"))
+        share, losses = _weighted_sum(settings, head.backend_inputs(*arrays), weights.reshape(-1))
         return share.reshape(1, 1, 1), jax.lax.stop_gradient(losses).reshape(weights.shape)
 
-    run = per_device(local, (head.token_axes, *head.axes), [head.piece_axes, head.token_axes])
+    run = per_device(on_one_device, (head.token_axes, *head.axes), [head.score_axes, head.token_axes])
     shares, losses = run(weights, *head.arrays)
     return shares.sum(), jax.lax.stop_gradient(losses)
 
 
 class _ShardedHead:
-    """The loss's arrays, how the mesh divides them, and the back end for one device's part."""
+    """The loss's arrays, how the mesh shards them, and the back end for one device's shards.
+
+    Attributes:
+        arrays: the hidden states, the padded table, the targets, and the id of each row of the table.
+        axes: the logical axes of each of `arrays`.
+        token_axes: the logical axes of an array with one value for each token.
+        score_axes: the logical axes of an array with one value for each token and each shard of the vocabulary.
+        options: the back end's keyword arguments.
+        chunks: the number of chunks that one device's tokens make.
+    """
 
     def __init__(self, hidden: jax.Array, table: jax.Array, targets: jax.Array, cap: float) -> None:
-        self._vocabulary, pieces = len(table), shards("vocab")
-        self._padding = -len(table) % (pieces * (_GPU_ALIGNMENT if compute.device().platform == "gpu" else 1))
-        table = jnp.pad(gathered_as(table, ("vocab", "embed"), compute.operand_dtype()), ((0, self._padding), (0, 0)))
+        vocabulary_shards = shards("vocab")
+        alignment = _GPU_ALIGNMENT if compute.device().platform == "gpu" else 1
+        self._vocabulary = len(table)
+        self._padding = -len(table) % (vocabulary_shards * alignment)
+        table = gathered_as(table, ("vocab", "embed"), compute.operand_dtype())
+        table = jnp.pad(table, ((0, self._padding), (0, 0)))
         self.arrays = hidden, table, targets, jnp.arange(len(table))
-        # Devices that do not share the vocabulary can share the tokens instead.
-        vocab = "vocab" if pieces > 1 else None
-        self.token_axes: Axes = ("batch", "seq" if pieces > 1 else "residual")
-        self.piece_axes: Axes = (*self.token_axes, vocab)
-        self.axes: list[Axes] = [(*self.token_axes, None), (vocab, None), self.token_axes, (vocab,)]
-        self.options: dict[str, Any] = {"cap": cap} if cap else {}  # A kernel with no cap still serves other models.
-        shapes = jax.eval_shape(self.own_arrays, *map(own_part, self.arrays, self.axes))
-        self.backend: Backend = choose(LOSS, *shapes, **self.options)
-        self.chunks = _chunk_count(*shapes[:2])
 
-    def own_arrays(self, hidden: jax.Array, table: jax.Array, targets: jax.Array, ids: jax.Array) -> Any:
-        """What a back end takes, from one device's part of `arrays`."""
+        # If the vocabulary is not sharded, the devices can divide the tokens instead.
+        vocab = "vocab" if vocabulary_shards > 1 else None
+        self.token_axes: Axes = ("batch", "seq" if vocab else "residual")
+        self.score_axes: Axes = (*self.token_axes, vocab)
+        self.axes: list[Axes] = [(*self.token_axes, None), (vocab, None), self.token_axes, (vocab,)]
+
+        # `cap` is passed only when it is set, so that a kernel without that argument still serves other models.
+        self.options = {"cap": cap} if cap else {}
+        shapes = jax.eval_shape(self.backend_inputs, *map(own_part, self.arrays, self.axes))
+        self.backend = choose(LOSS, *shapes, passes_for=None, **self.options)
+        self.chunks = _chunk_count(shapes.hidden.shape[0], shapes.table.shape[0])
+
+    def backend_inputs(self, hidden: jax.Array, table: jax.Array, targets: jax.Array, ids: jax.Array) -> _Inputs:
+        """Make a back end's arguments from one device's shards of `arrays`."""
         real = ids < self._vocabulary if self._padding else None
-        return hidden.reshape(-1, hidden.shape[-1]), table, targets.reshape(-1) - ids[0], real
+        return _Inputs(hidden.reshape(-1, hidden.shape[-1]), table, targets.reshape(-1) - ids[0], real)
 
 
 def chunk_bytes(kernels: KernelsConfig, platform: str) -> float:
-    """The most logits to hold at once. Each chunk costs a pass over the table, but Neuron has little room."""
-    return (kernels.loss_chunk_mib or (128 if platform == "neuron" else 512)) * 2**20
+    """Return the most bytes of logits to hold at once.
+
+    Large chunks are faster, because each one costs a pass over the table. Neuron has less memory to spare for them.
+    """
+    default_mib = 128 if platform == "neuron" else 512
+    return (kernels.loss_chunk_mib or default_mib) * 2**20
 
 
-def _chunk_count(hidden: Any, table: Any) -> int:
-    tokens, most = hidden.shape[0], chunk_bytes(compute.current().kernels, compute.device().platform)
-    return min(tokens, math.ceil(tokens * table.shape[0] * 4 / most))
-
-
-class _How(NamedTuple):
-    softmax: Passes
-    cap: float
-    chunks: int
-    vocabulary_axes: tuple[str, ...] = ()  # Of the mesh.
+def _chunk_count(tokens: int, vocabulary: int) -> int:
+    logit_bytes = 4 * tokens * vocabulary
+    return min(tokens, math.ceil(logit_bytes / chunk_bytes(compute.current().kernels, compute.device().platform)))
 
 
 def in_chunks(
-    softmax: Passes, hidden: jax.Array, table: jax.Array, targets: jax.Array, real: jax.Array | None, cap: float = 0.0
-) -> Pair:
-    """Log-sum-exp of the logits `[tokens]`, and the logit of each target, 0 if it is not in `table`.
-
-    `real` `[vocabulary]` is false for rows of `table` that are padding. `softmax.forward(logits, targets)` gives
-    those two and what it would keep; `softmax.backward(kept, targets, d_log_sum, d_picked)`, the logits' gradient.
-    """
-    how = _How(softmax, cap, _chunk_count(hidden, table))
-    return (_score_whole if how.chunks == 1 else _score_in_chunks)(how, hidden, table, targets, real)
+    passes: Passes, hidden: jax.Array, table: jax.Array, targets: jax.Array, real: jax.Array | None, cap: float = 0.0
+) -> Scores:
+    """Score one device's tokens with the softmax `passes`. This is a back end's `run`; `_Inputs` gives the shapes."""
+    settings = _Settings(passes, cap, _chunk_count(len(hidden), len(table)))
+    score = _score_at_once if settings.chunks == 1 else _score_in_chunks
+    return score(settings, _Inputs(hidden, table, targets, real))
 
 
-def _score(how: _How, hidden: jax.Array, table: jax.Array, targets: jax.Array, real: Any) -> tuple[Pair, Any]:
-    """The log-sum-exp and the target's logit of one chunk, and what `_gradients` needs."""
-    logits = capped(product("td,vd->tv", hidden, table), how.cap)
-    log_sum, picked, kept = how.softmax.forward(logits if real is None else jnp.where(real, logits, _MASKED), targets)
-    return (log_sum, picked), (hidden, table, targets, kept, logits if how.cap else None)
+def _score(settings: _Settings, inputs: _Inputs) -> tuple[Scores, _Saved]:
+    """Score one chunk of tokens."""
+    hidden, table, targets, real = inputs
+    logits = capped(product("td,vd->tv", hidden, table), settings.cap)
+    masked = logits if real is None else jnp.where(real, logits, softmax.MASKED)
+    log_sum, target_logits, saved = settings.softmax.forward(masked, targets)
+    return (log_sum, target_logits), _Saved(hidden, table, targets, saved, logits if settings.cap else None)
 
 
-def _gradients(how: _How, saved: Any, cotangents: Pair) -> Pair:
-    """Those of one chunk's `hidden` and of the table, in fp32."""
-    hidden, table, targets, kept, logits = saved
-    d_logits = how.softmax.backward(kept, targets, *cotangents)
-    if how.cap:
-        d_logits *= 1 - (logits / how.cap) ** 2
-    return product("tv,vd->td", d_logits, table), summed_products(d_logits, hidden)
+def _gradients(settings: _Settings, saved: _Saved, d_scores: Scores) -> _Gradients:
+    """Compute one chunk's gradients, in fp32."""
+    d_logits = settings.softmax.backward(saved.softmax, saved.targets, *d_scores)
+    if saved.capped_logits is not None:
+        d_logits *= 1 - (saved.capped_logits / settings.cap) ** 2
+    return product("tv,vd->td", d_logits, saved.table), summed_products(d_logits, saved.hidden)
+
+
+def _input_gradients(d_hidden: jax.Array, d_table: jax.Array) -> _Inputs:
+    """Arrange gradients as the cotangent of `_Inputs`, in which None means that an array has no gradient."""
+    return _Inputs._make((d_hidden, d_table, None, None))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _score_whole(how: _How, hidden: jax.Array, table: jax.Array, targets: jax.Array, real: Any) -> Pair:
-    return _score(how, hidden, table, targets, real)[0]
+def _score_at_once(settings: _Settings, inputs: _Inputs) -> Scores:
+    """Score tokens that fit in one chunk. The backward pass reuses the saved softmax."""
+    return _score(settings, inputs)[0]
 
 
-def _score_whole_backward(how: _How, saved: Any, cotangents: Pair) -> Any:
-    d_hidden, d_table = _gradients(how, saved, cotangents)
-    return d_hidden.astype(saved[0].dtype), d_table.astype(saved[1].dtype), None, None
+def _score_at_once_backward(settings: _Settings, saved: _Saved, d_scores: Scores) -> tuple[_Inputs]:
+    d_hidden, d_table = _gradients(settings, saved, d_scores)
+    return (_input_gradients(d_hidden.astype(saved.hidden.dtype), d_table.astype(saved.table.dtype)),)
 
 
-_score_whole.defvjp(_score, _score_whole_backward)
+_score_at_once.defvjp(_score, _score_at_once_backward)
+
+_ByToken = tuple[jax.Array, ...]  # Arrays whose first axis is the tokens.
 
 
 def _loop_over_chunks(
-    how: _How, arrays: Any, by_token: Any = (), cotangents: Callable[[Pair, Any], Pair] | None = None
-) -> tuple[Pair, Any]:
-    """Score `arrays`, which are `(hidden, table, targets, real)`, a chunk of tokens at a time.
+    settings: _Settings,
+    inputs: _Inputs,
+    by_token: _ByToken = (),
+    d_scores: Callable[..., Scores] | None = None,
+) -> tuple[Scores, _Gradients | None]:
+    """Score the tokens a chunk at a time, and compute the gradients too if `d_scores` is given.
 
-    Returns the scores, and the gradients of `hidden` and `table` if there is `cotangents(scores, by_token)` to give
-    those of each chunk's scores.
+    Args:
+        settings: the softmax, the cap and the number of chunks.
+        inputs: one device's arrays.
+        by_token: further arrays, which are cut into the same chunks.
+        d_scores: `d_scores(scores, *by_token)` gives the gradients of one chunk's scores.
     """
-    hidden, table, targets, real = arrays
-    tokens, chunks = len(hidden), how.chunks
-    narrow_table = table.astype(compute.operand_dtype())  # Once, and not in every turn of the loop.
+    hidden, table, targets, real = inputs
+    tokens = len(hidden)
+    rounded_table = table.astype(compute.operand_dtype())  # Rounded once, and not in every iteration.
 
     def split(x: jax.Array) -> jax.Array:
-        return jnp.pad(x, [(0, -tokens % chunks), *[(0, 0)] * (x.ndim - 1)]).reshape(chunks, -1, *x.shape[1:])
+        padding = [(0, 0)] * x.ndim
+        padding[0] = (0, -tokens % settings.chunks)
+        return jnp.pad(x, padding).reshape(settings.chunks, -1, *x.shape[1:])
 
-    def one_chunk(d_table: Any, chunk: Any) -> Any:
-        own_hidden, own_targets, own_by_token = chunk
-        scores, saved = _score(how, own_hidden, narrow_table, own_targets, real)
-        if cotangents is None:
+    def one_chunk(
+        d_table: jax.Array | None, chunk: _ByToken
+    ) -> tuple[jax.Array | None, tuple[Scores, jax.Array | None]]:
+        chunk_hidden, chunk_targets, *chunk_by_token = chunk
+        scores, saved = _score(settings, _Inputs(chunk_hidden, rounded_table, chunk_targets, real))
+        if d_scores is None or d_table is None:
             return None, (scores, None)
-        d_hidden, own_d_table = _gradients(how, saved, cotangents(scores, own_by_token))
-        return d_table + own_d_table, (scores, d_hidden.astype(hidden.dtype))
+        d_hidden, chunk_d_table = _gradients(settings, saved, d_scores(scores, *chunk_by_token))
+        return d_table + chunk_d_table, (scores, d_hidden.astype(hidden.dtype))
 
-    zeros = None if cotangents is None else jnp.zeros(table.shape, jnp.float32)
-    d_table, by_chunk = jax.lax.scan(one_chunk, zeros, jax.tree.map(split, (hidden, targets, by_token)))
+    zeros = None if d_scores is None else jnp.zeros(table.shape, jnp.float32)
+    d_table, by_chunk = jax.lax.scan(one_chunk, zeros, jax.tree.map(split, (hidden, targets, *by_token)))
     scores, d_hidden = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:tokens], by_chunk)
-    return scores, None if d_table is None else (d_hidden, d_table.astype(table.dtype))
+    if d_table is None:
+        return scores, None
+    return scores, (d_hidden, d_table.astype(table.dtype))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _score_in_chunks(how: _How, *arrays: Any) -> Pair:
-    return _loop_over_chunks(how, arrays)[0]
+def _score_in_chunks(settings: _Settings, inputs: _Inputs) -> Scores:
+    """Score tokens that need several chunks. The backward pass recomputes each chunk's logits."""
+    return _loop_over_chunks(settings, inputs)[0]
 
 
-def _score_in_chunks_backward(how: _How, arrays: Any, cotangents: Pair) -> Any:
-    return *_loop_over_chunks(how, arrays, cotangents, lambda scores, own: own)[1], None, None
+def _score_in_chunks_forward(settings: _Settings, inputs: _Inputs) -> tuple[Scores, _Inputs]:
+    return _score_in_chunks(settings, inputs), inputs
 
 
-_score_in_chunks.defvjp(lambda how, *arrays: (_score_in_chunks(how, *arrays), arrays), _score_in_chunks_backward)
+def _score_in_chunks_backward(settings: _Settings, inputs: _Inputs, d_scores: Scores) -> tuple[_Inputs]:
+    _, gradients = _loop_over_chunks(settings, inputs, d_scores, lambda scores, *chunk_d_scores: chunk_d_scores)
+    assert gradients
+    return (_input_gradients(*gradients),)
 
 
-def _whole_log_sum(how: _How, log_sum: jax.Array) -> jax.Array:
-    """Over the whole vocabulary, from that over this device's piece."""
-    return jax.nn.logsumexp(jax.lax.all_gather(log_sum, how.vocabulary_axes), 0) if how.vocabulary_axes else log_sum
+_score_in_chunks.defvjp(_score_in_chunks_forward, _score_in_chunks_backward)
 
 
-def _share_and_losses(how: _How, scores: Pair, weights: jax.Array) -> Pair:
-    """Each piece of the vocabulary knows the whole sum, and gives an equal share of it."""
-    log_sum, picked = scores
-    losses = _whole_log_sum(how, log_sum) - jax.lax.psum(picked, how.vocabulary_axes)
-    return (weights * losses).sum() / math.prod(map(jax.lax.axis_size, how.vocabulary_axes)), losses
+def _global_log_sum(settings: _Settings, log_sum: jax.Array) -> jax.Array:
+    """Combine the log-sum-exp over this device's shard of the vocabulary with those of the other shards."""
+    if not settings.vocabulary_axes:
+        return log_sum
+    return jax.nn.logsumexp(jax.lax.all_gather(log_sum, settings.vocabulary_axes), 0)
+
+
+def _share_and_losses(settings: _Settings, scores: Scores, weights: jax.Array) -> Pair:
+    """Return this device's share of the weighted sum, and each token's loss.
+
+    Every shard of the vocabulary knows the whole sum, so each returns an equal share of it.
+    """
+    log_sum, target_logits = scores
+    losses = _global_log_sum(settings, log_sum) - jax.lax.psum(target_logits, settings.vocabulary_axes)
+    vocabulary_shards = math.prod(map(jax.lax.axis_size, settings.vocabulary_axes))
+    return (weights * losses).sum() / vocabulary_shards, losses
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _summed(how: _How, hidden: jax.Array, table: jax.Array, targets: jax.Array, real: Any, weights: jax.Array) -> Pair:
-    return _share_and_losses(how, _loop_over_chunks(how, (hidden, table, targets, real))[0], weights)
+def _weighted_sum(settings: _Settings, inputs: _Inputs, weights: jax.Array) -> Pair:
+    """Compute `_share_and_losses`. The forward pass computes the gradients, and the backward pass only scales them."""
+    scores, _ = _loop_over_chunks(settings, inputs)
+    return _share_and_losses(settings, scores, weights)
 
 
-def _summed_forward(how: _How, *arrays_and_weights: Any) -> tuple[Pair, Pair]:
-    def cotangents(scores: Pair, weights: jax.Array) -> Pair:
-        return weights * jnp.exp(scores[0] - _whole_log_sum(how, scores[0])), -weights
+def _weighted_sum_forward(settings: _Settings, inputs: _Inputs, weights: jax.Array) -> tuple[Pair, _Gradients]:
+    def d_scores(scores: Scores, weights: jax.Array) -> Scores:
+        log_sum, _ = scores
+        return weights * jnp.exp(log_sum - _global_log_sum(settings, log_sum)), -weights
 
-    *arrays, weights = arrays_and_weights
-    scores, gradients = _loop_over_chunks(how, arrays, weights, cotangents)
-    return _share_and_losses(how, scores, weights), gradients
-
-
-def _summed_backward(how: _How, gradients: Pair, cotangents: Pair) -> Any:
-    return *((cotangents[0] * gradient).astype(gradient.dtype) for gradient in gradients), None, None, None
+    scores, gradients = _loop_over_chunks(settings, inputs, (weights,), d_scores)
+    assert gradients
+    return _share_and_losses(settings, scores, weights), gradients
 
 
-_summed.defvjp(_summed_forward, _summed_backward)
+def _weighted_sum_backward(settings: _Settings, gradients: _Gradients, d_results: Pair) -> tuple[_Inputs, None]:
+    d_share, _ = d_results
+    d_hidden, d_table = ((d_share * gradient).astype(gradient.dtype) for gradient in gradients)
+    return _input_gradients(d_hidden, d_table), None
 
 
-def _forward(logits: jax.Array, targets: jax.Array) -> Any:
-    if compute.device().platform == "gpu":
-        top, sums = _top_and_sums_in_one_pass(logits)
-        exponentials = jnp.exp(logits - top)
-    else:
-        top = logits.max(-1, keepdims=True)
-        exponentials = jnp.exp(logits - top)
-        sums = exponentials.sum(-1, keepdims=True)
-    if compute.device().platform == "neuron":
-        # There a gather from the logits has faulted at run time, on valid ids.
-        picked = _at_targets(logits, targets, logits.shape[1]).sum(-1)
-    else:
-        index = jnp.clip(targets, 0, logits.shape[1] - 1)
-        picked = jnp.where(index == targets, jnp.take_along_axis(logits, index[:, None], axis=-1)[:, 0], 0)
-    return (jnp.log(sums) + top)[:, 0], picked, (exponentials, sums)
+_weighted_sum.defvjp(_weighted_sum_forward, _weighted_sum_backward)
 
 
-def _top_and_sums_in_one_pass(logits: jax.Array) -> Pair:
-    """Each row's largest logit, and the sum of `exp(logit - largest)`. On a GPU, reading them costs more than `exp`."""
-
-    def combine(first: Pair, second: Pair) -> Pair:
-        top = jnp.maximum(first[0], second[0])
-        return top, first[1] * jnp.exp(first[0] - top) + second[1] * jnp.exp(second[0] - top)
-
-    top, sums = jax.lax.reduce((logits, jnp.ones_like(logits)), (jnp.float32(_MASKED), jnp.float32(0)), combine, (1,))
-    return top[:, None], sums[:, None]
-
-
-def _backward(kept: Any, targets: jax.Array, d_log_sum: jax.Array, d_picked: jax.Array) -> jax.Array:
-    exponentials, sums = kept
-    # A comparison, where autodiff would scatter: one pass over the logits.
-    return exponentials * (d_log_sum[:, None] / sums) + _at_targets(d_picked[:, None], targets, exponentials.shape[1])
-
-
-def _at_targets(values: jax.Array, targets: jax.Array, vocabulary: int) -> jax.Array:
-    return jnp.where(jnp.arange(vocabulary) == targets[:, None], values, 0)
-
-
-def _example(random: np.random.Generator, hidden: Any, table: Any, targets: Any, real: Any) -> Any:
-    size, width = table.shape
-    rows = size - (real is not None and size > 1)
-    # Some targets belong to the other pieces of a sharded vocabulary.
-    ids = random.integers(-rows // 4, rows + rows // 4 + 1, targets.shape)
-    values = random.standard_normal(hidden.shape, np.float32)
-    values[0] *= 40  # The exponentials of its logits overflow.
-    return (
-        values,
-        random.standard_normal(table.shape, np.float32) * 2 * width**-0.5,
-        np.where(ids >= rows, ids + size - rows, ids),
-        np.arange(size) < rows,
-    )
+def _example(
+    random: np.random.Generator, hidden: Shape, table: Shape, targets: Shape, real: Shape | None
+) -> tuple[np.ndarray, ...]:
+    rows, width = table.shape
+    padding = 1 if real is not None and rows > 1 else 0
+    real_rows = rows - padding
+    # Some targets belong to other shards of the vocabulary, and none is a row of padding.
+    ids = random.integers(-real_rows // 4, real_rows + real_rows // 4 + 1, targets.shape)
+    ids = np.where(ids >= real_rows, ids + padding, ids)
+    states = random.standard_normal(hidden.shape, np.float32)
+    states[0] *= 40  # The exponentials of this token's logits overflow.
+    head = random.standard_normal(table.shape, np.float32) * 2 * width**-0.5
+    return states, head, ids, np.arange(rows) < real_rows
 
 
 LOSS = Operation("loss", ("tokens width", "vocab width", "tokens", "vocab"), _example)
-_SOFTMAX = Passes(_forward, _backward)
+_SOFTMAX = Passes(softmax.forward, softmax.backward)
 XLA = Backend(functools.partial(in_chunks, _SOFTMAX), passes=_SOFTMAX)

@@ -1,6 +1,6 @@
-"""Keeping XLA's GPU scheduler from putting work off for too long, when the layers are unrolled."""
+"""Stopping XLA's GPU scheduler from postponing the weights' gradients for too long, when the layers are unrolled."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from jax.custom_derivatives import SymbolicZero
@@ -9,30 +9,37 @@ from maxtrn.kernels import compute
 from maxtrn.parallel.layout import shards
 
 Weights = TypeVar("Weights")
+_Tangents = list[jax.Array | SymbolicZero]
 
 
 def one_layer_ahead(x: jax.Array, next_weights: Weights) -> tuple[jax.Array, Weights]:
-    """A layer's input `x` and the next layer's weights, tied so that their gradients are also ready together.
+    """Tie a layer's input `x` to the next layer's weights, so that their gradients must be ready at the same time.
 
-    Under tensor parallelism XLA saves the weights' gradients up as work to overlap collectives with, and meanwhile
-    holds the gathered inputs of many layers. Other meshes gain more from that freedom than it costs.
+    Under tensor parallelism, XLA postpones the weights' gradients to have work that can overlap collectives, and
+    meanwhile it holds the gathered inputs of many layers. On other meshes that freedom gains more than it costs, so
+    there the arguments are returned unchanged.
     """
     if compute.device().platform != "gpu" or shards("heads") == 1:
         return x, next_weights
     arrays, structure = jax.tree.flatten((x, next_weights))
-    return jax.tree.unflatten(structure, _together(arrays))
+    return jax.tree.unflatten(structure, _barrier(arrays))
 
 
 @jax.custom_jvp
-def _together(arrays: list[jax.Array]) -> list[jax.Array]:
+def _barrier(arrays: list[jax.Array]) -> list[jax.Array]:
     return jax.lax.optimization_barrier(arrays)
 
 
-def _together_with_tangents(primals: Any, tangents: Any) -> Any:
-    """Before JAX 0.11 a barrier gives frozen weights tangents too, and their gradients would then be computed."""
-    trained = {at: tangent for at, tangent in enumerate(tangents[0]) if not isinstance(tangent, SymbolicZero)}
-    trained = jax.lax.optimization_barrier(trained)
-    return _together(primals[0]), [trained.get(at, tangent) for at, tangent in enumerate(tangents[0])]
+def _barrier_jvp(primals: tuple[list[jax.Array]], tangents: tuple[_Tangents]) -> tuple[list[jax.Array], _Tangents]:
+    """Pass only the nonzero tangents through the barrier.
+
+    Before JAX 0.11, a plain barrier gives frozen weights tangents too, and their gradients would then be computed.
+    """
+    (arrays,) = primals
+    (all_tangents,) = tangents
+    nonzero = {index: tangent for index, tangent in enumerate(all_tangents) if not isinstance(tangent, SymbolicZero)}
+    nonzero = jax.lax.optimization_barrier(nonzero)
+    return _barrier(arrays), [nonzero.get(index, tangent) for index, tangent in enumerate(all_tangents)]
 
 
-_together.defjvp(_together_with_tangents, symbolic_zeros=True)
+_barrier.defjvp(_barrier_jvp, symbolic_zeros=True)  # type: ignore[arg-type]  # JAX's types omit symbolic zeros.

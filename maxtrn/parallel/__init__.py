@@ -1,1 +1,1 @@
-"""The mesh, and the rules that place a model on it."""
+"""The device mesh, the rules that shard a model over it, and context and pipeline parallelism."""

@@ -1,12 +1,14 @@
-"""Attention over a row that is spread among the devices of `mesh.context`.
+"""Context parallelism: attention over a row whose tokens are spread among the devices of `mesh.context`.
 
-This runs inside `per_device`, on tokens in the balanced order. Besides its own causal square, a device
-then has the same work for each other device's keys: two of the four pairs of half pieces.
+Everything here runs inside `per_device`, on tokens in zigzag order (see `zigzag.py`). Each device holds an early half
+and a late half of tokens. It attends to its own keys first, then to each other device's, and merges the results by
+their log-sum-exp. Under a causal mask only two of the four pairs of halves are visible between any two devices, so
+every device does the same amount of work.
 """
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,163 +16,258 @@ import numpy as np
 
 AXIS = "context"
 
-
-class Plan(NamedTuple):
-    """How one attention runs. `own` and `others` are kernels' passes, whose signatures `kernels.attention` gives."""
-
-    causal: bool
-    window: int | None
-    own: Any  # For this device's own keys.
-    others: Any = None
-    method: str | None = None  # `ring` or `all_gather`; None where one device has the whole row.
-    ring: tuple[int, ...] = ()  # The devices, in the order in which they pass keys on.
+Tree = TypeVar("Tree")
+State = TypeVar("State")
+# The output `[batch, length, heads, dim]` and the log-sum-exp of the scores `[batch, length, heads]`, both in fp32.
+# A query that sees no key has the output 0 and a hugely negative log-sum-exp.
+Attended = tuple[jax.Array, jax.Array]
+Gradients = tuple[jax.Array, jax.Array, jax.Array]  # dq, dk and dv.
+_KeyGradients = tuple[jax.Array, jax.Array]  # dk and dv.
 
 
-class Known(NamedTuple):
-    """What the backward pass knows of each query, over all of its keys. A kernel reads `row_sums` or `out`."""
+class Queries(NamedTuple):
+    """The queries of one attention pass.
 
-    log_sum: jax.Array  # `[batch, length, heads]`, as is the next.
+    Attributes:
+        q: `[batch, length, heads, dim]`.
+        segments: `[batch, length]`, the document of each query.
+        first_key: with a sliding window, `[1, length]`: the index of the first key that each query may see. Under a
+            causal mask it is never more than `window - 1` before the query itself. None without a window.
+    """
+
+    q: jax.Array
+    segments: jax.Array
+    first_key: jax.Array | None = None
+
+
+class Keys(NamedTuple):
+    """The keys and values `[batch, length, kv_heads, dim]` of one pass, and their documents `[batch, length]`."""
+
+    k: jax.Array
+    v: jax.Array
+    segments: jax.Array
+
+
+class BackwardInputs(NamedTuple):
+    """What the backward pass needs for each query, computed over all of its keys on every device.
+
+    A kernel reads either `row_sums` or `out`.
+
+    Attributes:
+        log_sum: `[batch, length, heads]`, the log-sum-exp of the scores.
+        row_sums: `[batch, length, heads]`, as the function `row_sums` gives them.
+        out: `[batch, length, heads, dim]`, the output.
+        d_out: the output's gradient, of the same shape.
+    """
+
+    log_sum: jax.Array
     row_sums: jax.Array
-    out: jax.Array  # `[batch, length, heads, dim]`, as is its gradient.
+    out: jax.Array
     d_out: jax.Array
 
 
-def merge(first: tuple[jax.Array, jax.Array], second: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """(output `[..., dim]`, log-sum-exp `[...]`) over two sets of keys, from those over each."""
-    # Written so that a side with no visible key is multiplied by exactly 0, and leaves no trace.
-    gap = (first[1] - second[1])[..., None]
-    return first[0] * jax.nn.sigmoid(gap) + second[0] * jax.nn.sigmoid(-gap), jnp.logaddexp(first[1], second[1])
+class AttentionPasses(Protocol):
+    """An attention kernel whose two passes can be called separately."""
+
+    @property
+    def forward(self) -> Callable[..., Attended]:
+        """`forward(queries, keys, causal=, window=)`."""
+
+    @property
+    def backward(self) -> Callable[..., Gradients]:
+        """`backward(queries, backward_inputs, keys, causal=, window=)`, whose results are in fp32."""
+
+
+class AttentionPlan(NamedTuple):
+    """How one attention layer runs.
+
+    Attributes:
+        causal: whether a token sees only itself and earlier tokens.
+        window: the size of the sliding window, or None.
+        own: the kernel for this device's own keys.
+        others: the kernel for other devices' keys, or None if one device has the whole row.
+        method: how keys reach the other devices, `ring` or `all_gather`.
+        ring: the devices, in the order in which they pass keys on.
+    """
+
+    causal: bool
+    window: int | None
+    own: AttentionPasses
+    others: AttentionPasses | None = None
+    method: str | None = None
+    ring: tuple[int, ...] = ()
+
+
+def attend(plan: AttentionPlan, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> Attended:
+    """Compute the output and the log-sum-exp of this device's queries, over the keys of every device."""
+    queries = Queries(q, segments, _first_own_keys(plan, q.shape[1]))
+    own_keys = Keys(k, v, segments)
+    over_own_keys = plan.own.forward(queries, own_keys, causal=plan.causal, window=plan.window)
+    if plan.others is None:
+        return over_own_keys
+    forward = functools.partial(plan.others.forward, causal=False, window=plan.window)
+
+    def visit(so_far: Attended, keys: Keys, other: jax.Array) -> tuple[Attended, None]:
+        if not plan.causal:
+            return merge(so_far, forward(queries, keys)), None
+        pairs = _visible_pairs(plan, Queries(q, segments), None, keys, other)
+        for_late, for_either = (forward(ours, theirs) for ours, _, theirs in pairs)
+        early, late = _halves(so_far)
+        is_earlier = other < jax.lax.axis_index(AXIS)
+        late = merge(late, for_late)
+        merged = merge(_select(is_earlier, early, late), for_either)
+        return _join_halves(_select(is_earlier, merged, early), _select(is_earlier, late, merged)), None
+
+    over_all_keys, _ = _visit_others(plan, own_keys, visit, over_own_keys)
+    return over_all_keys
+
+
+def attend_backward(
+    plan: AttentionPlan, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, inputs: BackwardInputs
+) -> Gradients:
+    """Compute the fp32 gradients of this device's queries, keys and values."""
+    queries = Queries(q, segments, _first_own_keys(plan, q.shape[1]))
+    own_keys = Keys(k, v, segments)
+    dq, dk, dv = plan.own.backward(queries, inputs, own_keys, causal=plan.causal, window=plan.window)
+    if plan.others is None:
+        return dq, dk, dv
+    backward = functools.partial(plan.others.backward, causal=False, window=plan.window)
+
+    def visit(dq: jax.Array, keys: Keys, other: jax.Array) -> tuple[jax.Array, _KeyGradients]:
+        def by_half(gradients: Tree) -> tuple[Tree, Tree]:
+            """Give the second pair's gradients to the half that they belong to, and zeros to the other half."""
+            is_earlier = other < jax.lax.axis_index(AXIS)
+            zeros = jax.tree.map(jnp.zeros_like, gradients)
+            return _select(is_earlier, gradients, zeros), _select(is_earlier, zeros, gradients)
+
+        if not plan.causal:
+            more_dq, their_dk, their_dv = backward(queries, inputs, keys)
+            return dq + more_dq, (their_dk, their_dv)
+        pairs = _visible_pairs(plan, Queries(q, segments), inputs, keys, other)
+        first_pair, second_pair = (backward(*pair) for pair in pairs)
+        dq_early, dq_late = by_half(second_pair[0])
+        d_early_keys, d_late_keys = by_half((second_pair[1], second_pair[2]))
+        d_early_keys = jax.tree.map(jnp.add, (first_pair[1], first_pair[2]), d_early_keys)
+        d_keys = _join_halves(d_early_keys, d_late_keys)
+        return dq + _join_halves(dq_early, dq_late + first_pair[0]), d_keys
+
+    from_others: _KeyGradients
+    dq, from_others = _visit_others(plan, own_keys, visit, dq)
+    dk_from_others, dv_from_others = from_others
+    return dq, jnp.add(dk, dk_from_others), jnp.add(dv, dv_from_others)
+
+
+def merge(first: Attended, second: Attended) -> Attended:
+    """Combine the results of attention over two sets of keys into the result over both."""
+    first_out, first_log_sum = first
+    second_out, second_log_sum = second
+    # In this form a side with no visible key is multiplied by exactly 0, so it has no effect.
+    gap = (first_log_sum - second_log_sum)[..., None]
+    out = first_out * jax.nn.sigmoid(gap) + second_out * jax.nn.sigmoid(-gap)
+    return out, jnp.logaddexp(first_log_sum, second_log_sum)
 
 
 def row_sums(out: jax.Array, d_out: jax.Array) -> jax.Array:
-    """The softmax's backward sums `[...]`, from the output `[..., dim]`, which is much smaller than the weights."""
+    """Compute the sums `[...]` that the softmax's backward pass subtracts from each row.
+
+    They come from the output `[..., dim]` and its gradient, which are much smaller than the attention weights.
+    """
     return jnp.sum(out.astype(jnp.float32) * d_out, axis=-1)
 
 
-def _halves(tree: Any) -> tuple[Any, Any]:
-    return tuple(jax.tree.map(lambda x, at=at: jnp.split(x, 2, axis=1)[at], tree) for at in (0, 1))
-
-
-def _joined(first: Any, second: Any) -> Any:
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), first, second)
-
-
-def _pick(condition: jax.Array, yes: Any, no: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
-
-
-def _pass_on(tree: Any, ring: tuple[int, ...]) -> Any:
-    return jax.lax.ppermute(tree, AXIS, list(zip(ring, (*ring[1:], ring[0]), strict=True)))
-
-
 def _visit_others(
-    plan: Plan, keys: Any, visit: Callable[[Any, Any, jax.Array], tuple[Any, Any]], state: Any
-) -> tuple[Any, Any]:
-    """Run `state, d_keys = visit(state, their_keys, their_index)` for each other device's `keys`.
+    plan: AttentionPlan, keys: Keys, visit: Callable[[State, Keys, jax.Array], tuple[State, Tree]], state: State
+) -> tuple[State, Tree]:
+    """Run `state, d_keys = visit(state, their_keys, their_index)` for each other device.
 
-    Returns the last state, and the sum of the `d_keys` that the others found for this device's keys.
+    Returns:
+        The last state, and the sum of the `d_keys` that the other devices computed for this device's `keys`.
     """
-    count, own = jax.lax.axis_size(AXIS), jax.lax.axis_index(AXIS)
+    count = jax.lax.axis_size(AXIS)
+    own = jax.lax.axis_index(AXIS)
     distances = jnp.arange(1, count)
     if plan.method == "all_gather":
-        everyone = jax.lax.all_gather(keys, AXIS)
+        all_keys = jax.lax.all_gather(keys, AXIS)
 
-        def take(state: Any, distance: jax.Array) -> Any:
+        def visit_gathered(state: State, distance: jax.Array) -> tuple[State, Tree]:
             other = (own - distance) % count
-            return visit(state, jax.tree.map(lambda x: x[other], everyone), other)
+            return visit(state, jax.tree.map(lambda x: x[other], all_keys), other)
 
-        def send_home(found: jax.Array) -> jax.Array:
-            by_distance = jnp.concatenate([jnp.zeros_like(found[:1]), found])
+        def send_to_owners(gradients: jax.Array) -> jax.Array:
+            by_distance = jnp.concatenate([jnp.zeros_like(gradients[:1]), gradients])
             return jax.lax.psum_scatter(by_distance[(own - jnp.arange(count)) % count], AXIS)
 
-        state, found = jax.lax.scan(take, state, distances)
-        return state, jax.tree.map(send_home, found)
+        state, d_keys = jax.lax.scan(visit_gathered, state, distances)
+        return state, jax.tree.map(send_to_owners, d_keys)
 
-    own_place = jnp.asarray(np.argsort(plan.ring))[own]
+    place_in_ring = jnp.asarray(np.argsort(plan.ring))[own]
 
-    def hop(carry: Any, distance: jax.Array) -> Any:
+    def hop(carry: tuple[State, Keys, Tree], distance: jax.Array) -> tuple[tuple[State, Keys, Tree], None]:
         state, keys, sums = carry
-        keys = _pass_on(keys, plan.ring)
-        state, found = visit(state, keys, jnp.asarray(plan.ring)[(own_place - distance) % count])
-        # The sums follow their keys round the ring, and the last hop brings them home.
-        return (state, keys, _pass_on(jax.tree.map(jnp.add, sums, found), plan.ring)), None
+        keys = _send_to_next(keys, plan.ring)
+        other = jnp.asarray(plan.ring)[(place_in_ring - distance) % count]
+        state, d_keys = visit(state, keys, other)
+        # The sums follow their keys round the ring, and the last hop returns them to the keys' owner.
+        sums = _send_to_next(jax.tree.map(jnp.add, sums, d_keys), plan.ring)
+        return (state, keys, sums), None
 
-    sums = jax.tree.map(jnp.zeros_like, jax.eval_shape(visit, state, keys, own)[1])
-    state, _, sums = jax.lax.scan(hop, (state, keys, sums), distances)[0]
+    _, d_keys_shapes = jax.eval_shape(visit, state, keys, own)
+    zeros = jax.tree.map(jnp.zeros_like, d_keys_shapes)
+    (state, _, sums), _ = jax.lax.scan(hop, (state, keys, zeros), distances)
     return state, sums
 
 
-def _own_first_keys(plan: Plan, length: int) -> jax.Array | None:
-    """`[1, length]`: for each of this device's queries, the first of its own keys in the window."""
+def _first_own_keys(plan: AttentionPlan, length: int) -> jax.Array | None:
+    """Compute `Queries.first_key` for attention to this device's own keys."""
     if plan.window is None:
         return None
-    places = jnp.arange(length)[None]
-    first = places - plan.window + 1
-    if plan.method is None:
+    positions = jnp.arange(length)[None]
+    first = positions - plan.window + 1
+    if plan.others is None:
         return first
     # Other devices' tokens lie between the two halves, and use up that much of a late query's window.
     half = length // 2
     between = 2 * (jax.lax.axis_size(AXIS) - 1 - jax.lax.axis_index(AXIS)) * half
-    return jnp.where((places >= half) & (first < half), jnp.minimum(first + between, half), first)
+    reaches_early_half = (positions >= half) & (first < half)
+    return jnp.where(reaches_early_half, jnp.minimum(first + between, half), first)
 
 
-def _pairs(plan: Plan, queries: Any, keys: Any, other: jax.Array) -> Iterator[tuple[Any, Any]]:
-    """The two pairs of (queries, keys) that our tokens make with those of the device `other`.
+def _visible_pairs(
+    plan: AttentionPlan, queries: Queries, by_query: Tree, keys: Keys, other: jax.Array
+) -> Iterator[tuple[Queries, Tree, Keys]]:
+    """Yield the two pairs of our queries and the device `other`'s keys that a causal mask leaves visible.
 
-    Our late queries see its early keys. If it is earlier, so do our early queries; if later, our late see its late.
+    The first pair is our late queries with its early keys. The second is both early halves if `other` is an earlier
+    device, and otherwise both late halves. The arrays of `by_query` are halved along with the queries.
     """
-    (early_q, late_q), (early_keys, late_keys) = _halves(queries), _halves(keys)
-    own, last, half = jax.lax.axis_index(AXIS), 2 * jax.lax.axis_size(AXIS) - 1, early_keys[0].shape[1]
-    either = _pick(other < own, (early_q, early_keys), (late_q, late_keys))
-    for (((q, segments), *rest), their), pieces_apart in (
-        ((late_q, early_keys), last - own - other),
-        (either, abs(own - other)),
-    ):
-        first = None if plan.window is None else pieces_apart * half + jnp.arange(half)[None] - plan.window + 1
-        yield ((q, segments, first), *rest), their
+    early_queries, late_queries = _halves((queries, by_query))
+    early_keys, late_keys = _halves(keys)
+    own = jax.lax.axis_index(AXIS)
+    last_piece = 2 * jax.lax.axis_size(AXIS) - 1
+    half = early_keys.k.shape[1]
+    pairs = [(late_queries, early_keys), _select(other < own, (early_queries, early_keys), (late_queries, late_keys))]
+    distances = [last_piece - own - other, abs(own - other)]  # In pieces of the row, from the keys to the queries.
+    for ((ours, our_inputs), theirs), distance in zip(pairs, distances, strict=True):
+        if plan.window is not None:
+            ours = ours._replace(first_key=distance * half + jnp.arange(half)[None] - plan.window + 1)
+        yield ours, our_inputs, theirs
 
 
-def attend(plan: Plan, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """This device's part of the output, and of the log-sum-exp."""
-    queries = q, segments, _own_first_keys(plan, q.shape[1])
-    own = plan.own.forward(queries, (k, v, segments), causal=plan.causal, window=plan.window)
-    if plan.method is None:
-        return own
-    run = functools.partial(plan.others.forward, causal=False, window=plan.window)
-
-    def visit(state: Any, keys: Any, other: jax.Array) -> Any:
-        if not plan.causal:
-            return merge(state, run(queries, keys)), None
-        for_late, for_either = (run(*mine, theirs) for mine, theirs in _pairs(plan, ((q, segments),), keys, other))
-        (early, late), earlier = _halves(state), other < jax.lax.axis_index(AXIS)
-        late = merge(late, for_late)
-        merged = merge(_pick(earlier, early, late), for_either)
-        return _joined(_pick(earlier, merged, early), _pick(earlier, late, merged)), None
-
-    return _visit_others(plan, (k, v, segments), visit, own)[0]
+def _halves(tree: Tree) -> tuple[Tree, Tree]:
+    """Split each array `[batch, length, ...]` into its early and its late tokens."""
+    early = jax.tree.map(lambda x: jnp.split(x, 2, axis=1)[0], tree)
+    late = jax.tree.map(lambda x: jnp.split(x, 2, axis=1)[1], tree)
+    return early, late
 
 
-def attend_backward(plan: Plan, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, known: Known) -> Any:
-    """dq, dk and dv in fp32."""
-    queries = q, segments, _own_first_keys(plan, q.shape[1])
-    dq, *d_own = plan.own.backward(queries, known, (k, v, segments), causal=plan.causal, window=plan.window)
-    if plan.method is None:
-        return dq, *d_own
-    run = functools.partial(plan.others.backward, causal=False, window=plan.window)
+def _join_halves(early: Tree, late: Tree) -> Tree:
+    return jax.tree.map(lambda *halves: jnp.concatenate(halves, axis=1), early, late)
 
-    def visit(dq: jax.Array, keys: Any, other: jax.Array) -> Any:
-        def placed(grads: Any) -> Any:
-            earlier, nothing = other < jax.lax.axis_index(AXIS), jax.tree.map(jnp.zeros_like, grads)
-            return _pick(earlier, grads, nothing), _pick(earlier, nothing, grads)
 
-        if not plan.causal:
-            found, *d_keys = run(queries, known, keys)
-            return dq + found, d_keys
-        pairs = _pairs(plan, ((q, segments), known), keys, other)
-        (dq_late, *d_early), (dq_either, *d_either) = (run(*mine, theirs) for mine, theirs in pairs)
-        (dq_first, dq_second), (d_first, d_second) = placed(dq_either), placed(d_either)
-        d_keys = _joined(jax.tree.map(jnp.add, d_early, d_first), d_second)
-        return dq + _joined(dq_first, dq_second + dq_late), d_keys
+def _select(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
-    dq, d_others = _visit_others(plan, (k, v, segments), visit, dq)
-    return dq, *jax.tree.map(jnp.add, d_own, d_others)
+
+def _send_to_next(tree: Tree, ring: tuple[int, ...]) -> Tree:
+    successors = (*ring[1:], ring[0])
+    return jax.lax.ppermute(tree, AXIS, list(zip(ring, successors, strict=True)))

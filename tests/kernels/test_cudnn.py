@@ -17,7 +17,7 @@ from maxtrn.config.schema import KernelsConfig
 from maxtrn.errors import InputError
 from maxtrn.hardware.chips import CHIPS
 from maxtrn.hardware.runtime import StandIn
-from maxtrn.kernels import attention, trial
+from maxtrn.kernels import attention, verification
 from maxtrn.kernels.backends import cudnn, cudnn_calls
 from maxtrn.kernels.compute import Compute, running
 from maxtrn.kernels.operation import Call
@@ -120,12 +120,14 @@ def test_rows_of_one_document(options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 9])
-def test_a_rings_trial_covers_its_call_for_earlier_keys(window, monkeypatch):
+def test_a_rings_verification_covers_its_call_for_earlier_keys(window, monkeypatch):
     def verdict():
         like = jax.ShapeDtypeStruct((2, LENGTH, 2, 8), jnp.bfloat16)
         shapes = like, like, like, jax.ShapeDtypeStruct((2, LENGTH), jnp.int32)
         with running(*on_gpu()):
-            return trial.fresh(Call(attention.IN_CONTEXT, shapes, (("causal", True), ("window", window))), "cudnn")
+            return verification.verify(
+                Call(attention.CONTEXT_PARALLEL, shapes, (("causal", True), ("window", window))), "cudnn"
+            )
 
     assert not verdict().fault
     right = cudnn.ATTENTION.earlier_passes

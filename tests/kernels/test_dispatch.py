@@ -1,4 +1,4 @@
-"""Which back end an operation gets: trials, their memory, refusals, and users' own kernels."""
+"""Which back end an operation gets: verification, stored verdicts, refusals, and users' own kernels."""
 
 import copy
 import sys
@@ -14,7 +14,7 @@ from backends import TRAINIUMS, assert_near, attention_inputs, check_attention, 
 from helpers import ROOT, python, refused, tiny
 from maxtrn.config.imports import run_file
 from maxtrn.errors import InputError
-from maxtrn.kernels import attention, loss, mlp, norm, trial
+from maxtrn.kernels import attention, loss, mlp, norm, verification
 from maxtrn.kernels.backends import nkilib, sdk
 from maxtrn.kernels.dispatch import recording_choices
 from maxtrn.registry import KERNELS
@@ -26,14 +26,14 @@ X, SCALE = np.random.default_rng(0).normal(size=(1, 4, 8)).astype("f4"), np.lins
 @pytest.fixture(autouse=True)
 def own_registry_and_verdicts(monkeypatch, tmp_path):
     monkeypatch.setenv("MAXTRN_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(trial, "_verdicts", {})
+    monkeypatch.setattr(verification, "_verdicts", {})
     for registry in KERNELS.values():
         monkeypatch.setattr(registry, "_parts", copy.copy(registry._parts))
 
 
 @pytest.fixture
 def warnings(monkeypatch):
-    monkeypatch.setattr(trial.log, "warning", (said := []).append)
+    monkeypatch.setattr(verification.log, "warning", (said := []).append)
     return said
 
 
@@ -65,7 +65,7 @@ def broken(x, scale, *, eps):
     ],
 )
 @pytest.mark.core
-def test_auto_falls_back_loudly_from_a_kernel_that_fails_its_trial(kernel, fault, warnings):
+def test_auto_falls_back_loudly_from_a_kernel_that_fails_verification(kernel, fault, warnings):
     maxtrn.register_kernel("norm", "mine")(kernel)
     assert normalise() == "xla"
     assert len(warnings) == 1 and "'mine' is not used" in warnings[0] and fault in warnings[0]
@@ -80,12 +80,12 @@ def test_a_bf16_argument_in_an_fp32_run_is_held_to_bf16s_tolerance():
 
 
 def test_a_verdict_is_remembered_until_the_software_the_code_or_the_shapes_change(monkeypatch, tmp_path, warnings):
-    trials, compare = [], trial.compare
-    monkeypatch.setattr(trial, "compare", lambda *given: trials.append(1) or compare(*given))
+    comparisons, compare = [], verification.compare
+    monkeypatch.setattr(verification, "compare", lambda *given: comparisons.append(1) or compare(*given))
 
     def in_a_new_process(**options):
-        trial._verdicts.clear()
-        return normalise(**options), len(trials)
+        verification._verdicts.clear()
+        return normalise(**options), len(comparisons)
 
     maxtrn.register_kernel("norm", "mine")(right)
     assert in_a_new_process() == in_a_new_process() == ("mine", 1)
@@ -100,7 +100,7 @@ def test_a_verdict_is_remembered_until_the_software_the_code_or_the_shapes_chang
     assert len(warnings) == 2  # A remembered failure is as loud as a new one.
 
 
-def test_a_change_to_a_file_that_a_kernel_imports_is_tried(tmp_path, warnings):
+def test_a_change_to_a_file_that_a_kernel_imports_is_verified(tmp_path, warnings):
     (tmp_path / "mine.py").write_text(
         "import maxtrn, its_helper\nfrom maxtrn.kernels import norm\n"
         "maxtrn.register_kernel('norm', 'mine')(lambda *given, eps: norm.XLA(*given, eps=eps) * its_helper.FACTOR)"
@@ -112,7 +112,7 @@ def test_a_change_to_a_file_that_a_kernel_imports_is_tried(tmp_path, warnings):
         assert normalise() == chosen
 
 
-def test_trials_have_padding_and_large_logits(warnings):
+def test_verification_has_padding_and_large_logits(warnings):
     @maxtrn.register_kernel("attention", "mine")
     def nan_on_padding(q, k, v, segments, **options):
         return jnp.where(segments[..., None, None] < 0, jnp.nan, attention.XLA(q, k, v, segments, **options))

@@ -28,7 +28,7 @@ from maxtrn.hardware.chips import find_machine
 from maxtrn.kernels import attention, loss, norm
 from maxtrn.kernels.backends import neuron, sdk
 from maxtrn.kernels.compute import running
-from maxtrn.parallel.context import Known
+from maxtrn.parallel.context import BackwardInputs, Keys, Queries
 from maxtrn.parallel.layout import Layout
 from meshes import answerer, assert_agree, make_batch
 
@@ -84,9 +84,9 @@ def test_a_query_that_sees_no_key_gets_zeros(chip):
     theirs = np.ones_like(ours)
 
     def passes(backend, q, k, v):
-        queries, keys = (q, ours, None), (k, v, theirs)
+        queries, keys = Queries(q, ours), Keys(k, v, theirs)
         out, log_sum = backend.passes.forward(queries, keys, causal=False, window=None)
-        known = Known(log_sum, (out * q).sum(-1), out, q)
+        known = BackwardInputs(log_sum, (out * q).sum(-1), out, q)
         return log_sum, out, *backend.passes.backward(queries, known, keys, causal=False, window=None)
 
     log_sum, out, dq, dk, dv = run(on_trainium(chip), functools.partial(passes, neuron.ATTENTION), q, k, v)
@@ -119,7 +119,8 @@ def test_the_passes_for_earlier_keys_match_xla(edges):
     theirs, ours = np.split(np.searchsorted(edges, np.arange(300), "right")[None].astype("i4"), 2, 1)
 
     def forward(passes, q, k, v):
-        return passes.forward((q, ours, np.arange(150)[None] - 20), (k, v, theirs), causal=False, window=171)[0]
+        queries = Queries(q, ours, first_key=np.arange(150)[None] - 20)
+        return passes.forward(queries, Keys(k, v, theirs), causal=False, window=171)[0]
 
     got = run(on_trainium(TRN2), functools.partial(forward, neuron.ATTENTION.earlier_passes), q, k, v)
     assert_near(got, run(on_cpu(), functools.partial(forward, attention.XLA.passes), q, k, v), "fp32")
@@ -141,10 +142,10 @@ def test_the_widest_norm_and_the_longest_section_fit_the_chip(chip, precision):
     q, k = shape((1, 256, 4, 128)), shape((1, length, 1, 128))
 
     def passes(q, k):
-        queries, keys = (q, np.zeros((1, 256), "i4"), None), (k, k, np.zeros((1, length), "i4"))
+        queries, keys = Queries(q, np.zeros((1, 256), "i4")), Keys(k, k, np.zeros((1, length), "i4"))
         out, log_sum = neuron.ATTENTION.passes.forward(queries, keys, causal=False, window=None)
         return neuron.ATTENTION.passes.backward(
-            queries, Known(log_sum, log_sum, out, q), keys, causal=False, window=None
+            queries, BackwardInputs(log_sum, log_sum, out, q), keys, causal=False, window=None
         )
 
     with running(*on_trainium(chip, precision)):

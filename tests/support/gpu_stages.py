@@ -119,13 +119,13 @@ def on_devices(devices, is_rehearsal, ring=1, packed=True, **kernels):
 
 
 def difference(found, expected):
-    """The largest error of any result or gradient as a share of its norm, which must be within a trial's tolerance."""
+    """The largest error of any result or gradient as a share of its norm. It must pass verification."""
     import jax
 
-    from maxtrn.kernels import trial
+    from maxtrn.kernels import verification
 
     named = [{f"array {at}": x for at, x in enumerate(jax.tree.leaves(side))} for side in (found, expected)]
-    verdict = trial.compare(*named, trial.TOLERANCES["bf16"])
+    verdict = verification.compare(*named, verification.TOLERANCES["bf16"])
     assert not verdict.fault, f"It {verdict.fault}."
     return {"difference": round(verdict.difference, 5)}
 
@@ -159,7 +159,7 @@ def compare_earlier_piece(devices, is_rehearsal, length):
     from maxtrn.kernels.backends import cudnn
 
     arrays, where = attention_example(is_rehearsal, length), on_devices(devices, is_rehearsal, attention="cudnn")
-    calls = (attention.IN_CONTEXT.to_try(backend) for backend in (cudnn.ATTENTION, attention.XLA))
+    calls = (attention.CONTEXT_PARALLEL.to_verify(backend) for backend in (cudnn.ATTENTION, attention.XLA))
     return difference(*(run(where, functools.partial(one, causal=True, window=None), *arrays) for one in calls))
 
 
@@ -292,7 +292,9 @@ def measure(stage, name, count=1):
         rate = statistics.median(contender.run(0.05 if stage.is_rehearsal else 3)[name] for _ in range(5))
     result = {"about": contender.facts["about"], "tokens_per_second": rate, "peak_gib": contender.peak_bytes / 2**30}
     if kernels := contender.facts.get("kernels"):
-        assert "failed its trial" not in kernels, f"It ran with {kernels}, at {rate:,.0f} tokens/s. See `maxtrn check`."
+        assert "failed verification" not in kernels, (
+            f"It ran with {kernels}, at {rate:,.0f} tokens/s. See `maxtrn check`."
+        )
         result["kernels"] = kernels
     if per_token := contender.facts.get("mfu_per_token_per_second"):
         result |= {"mfu": per_token * rate, "target_mfu": TARGET_MFU}

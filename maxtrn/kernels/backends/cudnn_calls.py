@@ -1,7 +1,8 @@
-"""One call to cuDNN's flash attention, forward or backward. It has been compiled for GPUs, but not run on one.
+"""One call to cuDNN's flash attention, forward or backward. It has been compiled for GPUs, but never run on one.
 
-`jax.nn.dot_product_attention` cannot serve. It has no packed layout and no backward pass by itself, it rounds the
-log-sum-exp to bf16, and under a `vmap` its residuals crash XLA. So this binds the two primitives beneath it.
+This binds the two primitives beneath `jax.nn.dot_product_attention`, because that function itself does not suffice.
+It has no packed layout and no separate backward pass, it rounds the log-sum-exp to bf16, and under a `vmap` its
+residuals crash XLA.
 """
 
 from types import ModuleType
@@ -11,35 +12,44 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 
-# Added to a hidden score. cuDNN subtracts such scores from each other, so it must be far from overflow.
+# The bias of a hidden score. cuDNN subtracts such scores from each other, so it must be far from overflow.
 _HIDDEN = -(2.0**41)
 
 
 class Mask(NamedTuple):
-    """The arrays that tell cuDNN which keys each query sees. Results outside the lengths are left undefined.
+    """The arrays that tell cuDNN which keys each query sees. Results beyond the lengths are undefined.
 
-    With `starts`, the rows are read as one, in which each sequence has a slot: there are as many slots as `starts`,
-    a multiple of the rows. The used ones come first, in order, and the others have the length 0.
+    Giving `starts` selects the packed layout. All the rows are then read as one, in which each sequence has a slot.
+    The number of slots is a multiple of the number of rows. The used slots come first, in order, and the others have
+    the length 0.
+
+    Attributes:
+        visible: a dense mask, `[rows, queries, keys]`. cuDNN reads all of it, and skips no tile because of it.
+        query_lengths: the queries in each row `[rows]`, or in each slot `[slots]`.
+        key_lengths: the same for the keys.
+        starts: `[slots]`, the first token of each sequence, counted through all the rows.
     """
 
-    visible: jax.Array | None = None  # `[rows, queries, keys]`. cuDNN reads all of it, and skips no tile for it.
-    query_lengths: jax.Array | None = None  # `[rows]`, or `[slots]`.
+    visible: jax.Array | None = None
+    query_lengths: jax.Array | None = None
     key_lengths: jax.Array | None = None
-    starts: jax.Array | None = None  # `[slots]`: the first token of each sequence, counted through all the rows.
+    starts: jax.Array | None = None
 
 
 def forward(
     q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, *, causal: bool, window: int | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """The output, shaped as `q` `[rows, length, heads, dim]`, and the fp32 log-sum-exp `[rows, length, heads]`."""
+    """Compute the output `[rows, length, heads, dim]` and the fp32 log-sum-exp `[rows, length, heads]`."""
 
     def call(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> tuple[jax.Array, jax.Array]:
         operands, settings = _arguments(q, k, v, mask, causal, window)
         out, log_sum = _binding()._dot_product_attention_fwd_p.bind(*operands, **settings, is_training=True)
-        by_token = log_sum.swapaxes(1, 2)
-        return out, by_token if mask.starts is None else _from_slots(by_token, mask.starts, len(q))
+        log_sum = log_sum.swapaxes(1, 2)
+        if mask.starts is not None:
+            log_sum = _from_slots(log_sum, mask.starts, len(q))
+        return out, log_sum
 
-    # Replicas and pipeline stages are lanes of a `vmap`, which the primitives have no rule for. A device has one lane.
+    # Replicas and pipeline stages are a `vmap`, which the primitives have no rule for. One device has one of each.
     return sequential_vmap(call)(q, k, v, mask)
 
 
@@ -55,19 +65,21 @@ def backward(
     causal: bool,
     window: int | None = None,
 ) -> tuple[jax.Array, ...]:
-    """dq, dk and dv. `log_sum` and `out` are over all of each query's keys, which may be more than these."""
+    """Compute dq, dk and dv. `log_sum` and `out` are over all of each query's keys, which may be more than `k`."""
 
-    def call(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, *results: jax.Array) -> tuple[jax.Array, ...]:
-        log_sum, out, d_out = results
+    def call(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, *by_query: jax.Array) -> tuple[jax.Array, ...]:
+        log_sum, out, d_out = by_query
         operands, settings = _arguments(q, k, v, mask, causal, window)
-        by_head = (log_sum if mask.starts is None else _to_slots(log_sum, mask.starts)).swapaxes(1, 2)
-        return tuple(_binding()._dot_product_attention_bwd_p.bind(*operands, by_head, out, d_out, **settings))
+        if mask.starts is not None:
+            log_sum = _to_slots(log_sum, mask.starts)
+        log_sum = log_sum.swapaxes(1, 2)
+        return tuple(_binding()._dot_product_attention_bwd_p.bind(*operands, log_sum, out, d_out, **settings))
 
     return sequential_vmap(call)(q, k, v, mask, log_sum, out, d_out)
 
 
 def _binding() -> ModuleType:
-    """It is private to JAX. Imported this late, a release that moves it fails the kernel's trial and nothing else."""
+    """Import JAX's private module late, so that a release that moves it fails only this kernel's verification."""
     from jax._src.cudnn import fused_attention_stablehlo
 
     return fused_attention_stablehlo
@@ -76,34 +88,41 @@ def _binding() -> ModuleType:
 def _arguments(
     q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, causal: bool, window: int | None
 ) -> tuple[list[jax.Array], dict[str, object]]:
-    """The operands and the settings that both primitives take."""
-    binding, unused = _binding(), jnp.zeros(0, q.dtype)
-    bias = None if mask.visible is None else jnp.where(mask.visible, 0, _HIDDEN).astype(q.dtype)[:, None]
-    lengths = [mask.query_lengths, mask.key_lengths]
+    """Return the operands and the settings that both primitives take."""
+    binding = _binding()
+    absent = jnp.zeros(0, q.dtype)  # The primitives take an empty array for each operand that is not used.
+    bias = None
+    if mask.visible is not None:
+        bias = jnp.where(mask.visible, 0, _HIDDEN).astype(q.dtype)[:, None]
     offsets: list[jax.Array | None] = [None, None]
     if mask.starts is not None:
-        # Offsets count elements. JAX 0.10 works out those of the keys wrongly for grouped queries, so they are ours.
-        # XLA reads them flat, and takes the count of slots from their shape.
-        starts = jnp.pad(mask.starts, (0, len(q)), constant_values=len(q) * q.shape[1]).reshape(len(q), -1)
+        # Offsets count elements. JAX 0.10 computes those of the keys wrongly for grouped queries, so we compute them.
+        # XLA reads them flat, and takes the number of slots from their shape.
+        rows, length = q.shape[:2]
+        starts = jnp.pad(mask.starts, (0, rows), constant_values=rows * length).reshape(rows, -1)
         offsets = [starts * x.shape[2] * x.shape[3] for x in (q, k)]
-    kinds = ["PADDING"] * (mask.query_lengths is not None) + ["CAUSAL"] * causal
+    if mask.query_lengths is None:
+        mask_type = binding.MaskType.CAUSAL if causal else binding.MaskType.NO_MASK
+    else:
+        mask_type = binding.MaskType.PADDING_CAUSAL if causal else binding.MaskType.PADDING
     settings = {
         "scale": q.shape[-1] ** -0.5,
         "seed": 0,
         "dropout_rate": 0.0,
         "variadic_args": (bias is not None, False),  # Whether there is a bias, and whether it needs a gradient.
-        "mask_type": binding.MaskType["_".join(kinds) or "NO_MASK"],
+        "mask_type": mask_type,
         "layout": binding.AttentionLayout.BTNH.value,
         "sliding_window_length": window,
     }
     if jax.__version_info__ >= (0, 12):
         settings |= {"score_mod_name": None, "score_mod_jaxpr": None}  # No function of ours changes the scores.
     page_tables = [None, None]
-    return [q, k, v, *(unused if x is None else x for x in (bias, *lengths, *offsets, *page_tables))], settings
+    optional = [bias, mask.query_lengths, mask.key_lengths, *offsets, *page_tables]
+    return [q, k, v, *(absent if x is None else x for x in optional)], settings
 
 
 def _from_slots(log_sum: jax.Array, starts: jax.Array, rows: int) -> jax.Array:
-    """`[slots, length, heads]`, where each sequence begins its slot, to `[rows, length, heads]`."""
+    """Arrange `[slots, length, heads]`, in which each sequence begins its own slot, as `[rows, length, heads]`."""
     length = log_sum.shape[1]
     tokens = jnp.arange(rows * length).reshape(rows, length)
     slots = (starts <= tokens[..., None]).sum(-1) - 1
@@ -111,6 +130,6 @@ def _from_slots(log_sum: jax.Array, starts: jax.Array, rows: int) -> jax.Array:
 
 
 def _to_slots(log_sum: jax.Array, starts: jax.Array) -> jax.Array:
-    """The inverse of `_from_slots`."""
+    """Undo `_from_slots`."""
     _, length, heads = log_sum.shape
     return log_sum.reshape(-1, heads).at[starts[:, None] + jnp.arange(length)].get(mode="clip")

@@ -1,11 +1,12 @@
-"""The attention of AWS's kernel library, as Neuron 2.32 documents it. It has not run on a chip.
+"""The `nkilib` back end: the attention of AWS's kernel library, as Neuron 2.32 documents it. It has not run on a chip.
 
-In Neuron 2.29 the packing bounds had no batch axis. There this fails its trial, and `auto` goes on to `nki`.
+In Neuron 2.29 the library's packing bounds had no batch axis. With that release this back end fails verification, and
+`auto` goes on to `nki`.
 """
 
 import functools
 import pkgutil
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,39 +15,48 @@ from maxtrn.hardware import runtime
 from maxtrn.kernels import compute
 from maxtrn.kernels.backends import neuron, sdk
 from maxtrn.kernels.launch import CUSTOM_CALL, launch, target_chip
-from maxtrn.kernels.operation import Backend
+from maxtrn.kernels.operation import Backend, Option, Shape
 from maxtrn.kernels.remat import save_for_backward
 
 _PACKAGE = "nkilib.core.attention"
 
+_Saved = tuple[jax.Array, ...]
 
-def _is_in_name_only() -> bool:
-    """`check` traces for a chip that is not here, whose compiler comes with the library."""
+
+def _is_placeholder() -> bool:
+    """Whether `check` is tracing for a chip that is not here. The library comes with that chip's compiler."""
     return isinstance(compute.device(), runtime.StandIn) and not compute.current().kernels.interpret
 
 
-def _call(name: str, results: list[jax.ShapeDtypeStruct], *arrays: jax.Array, **options: Any) -> Any:
-    """The library's kernel `name`, whose `results` are as AWS documents them."""
-    if not _is_in_name_only():
-        return launch(pkgutil.resolve_name(f"{_PACKAGE}.{name}:{name}"), *arrays, **options)
-    bounds = options["bound_min"], options["bound_max"]
-    return jax.custom_batching.sequential_vmap(jax.ffi.ffi_call(CUSTOM_CALL, results))(*arrays, *bounds)
+def _call(
+    name: str, results: list[Shape], *arrays: jax.Array, bound_min: jax.Array, bound_max: jax.Array, **options: Option
+) -> Sequence[jax.Array]:
+    """Call the library's kernel `name`. `results` are the shapes that AWS documents, which a placeholder needs."""
+    if _is_placeholder():
+        placeholder = jax.ffi.ffi_call(CUSTOM_CALL, results)
+        return jax.custom_batching.sequential_vmap(placeholder)(*arrays, bound_min, bound_max)
+    kernel = pkgutil.resolve_name(f"{_PACKAGE}.{name}:{name}")
+    return launch(kernel, *arrays, bound_min=bound_min, bound_max=bound_max, **options)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(causal: bool, window: int | None, *arrays: jax.Array) -> jax.Array:
-    """q, which is scaled already, k and v are `[batch, heads, head_dim, length]`, as is the result."""
-    return _forward(causal, window, *arrays)[0]
+def _attend(
+    causal: bool, window: int | None, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array
+) -> jax.Array:
+    """Attend in the library's layout: q, k, v and the result are `[batch, heads, dim, length]`. q is already scaled."""
+    return _forward(causal, window, q, k, v, segments)[0]
 
 
-def _forward(causal: bool, window: int | None, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> Any:
-    batch, heads, width, length = q.shape
+def _forward(
+    causal: bool, window: int | None, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array
+) -> tuple[jax.Array, _Saved]:
+    batch, heads, dim, length = q.shape
     first, after = neuron.document_bounds(segments, segments)
-    by_query = jax.ShapeDtypeStruct((batch * heads, neuron.TILE, length // neuron.TILE), jnp.float32)
-    # This kernel has the heads folded into the batch, and its own defaults for the scale and the mask.
-    out, minus_max, reciprocal = _call(
+    by_query = Shape((batch * heads, neuron.TILE, length // neuron.TILE), jnp.float32)
+    # This kernel takes the heads folded into the batch, and has its own defaults for the scale and the mask.
+    out, negative_max, reciprocal_sum = _call(
         "attention_cte",
-        [jax.ShapeDtypeStruct((batch * heads, width, length), q.dtype), by_query, by_query],
+        [Shape((batch * heads, dim, length), q.dtype), by_query, by_query],
         *(x.reshape(-1, *x.shape[2:]) for x in (q, k, v.swapaxes(2, 3))),
         scale=1.0,
         causal_mask=causal,
@@ -58,19 +68,19 @@ def _forward(causal: bool, window: int | None, q: jax.Array, k: jax.Array, v: ja
         bound_min=jnp.repeat(first, heads, 0)[..., None],
         bound_max=jnp.repeat(after, heads, 0)[..., None],
     )
-    log_sum = -(minus_max + jnp.log(reciprocal)).reshape(batch, heads, neuron.TILE, length // neuron.TILE)
+    log_sum = -(negative_max + jnp.log(reciprocal_sum)).reshape(batch, heads, neuron.TILE, length // neuron.TILE)
     out = save_for_backward(out.reshape(q.shape).astype(q.dtype))
     return out, (q, k, v, out, save_for_backward(log_sum), first, after)
 
 
-def _backward(causal: bool, window: int | None, saved: Any, d_out: jax.Array) -> Any:
-    *arrays, log_sum, first, after = saved
+def _backward(
+    causal: bool, window: int | None, saved: _Saved, d_out: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array, None]:
+    q, k, v, out, log_sum, first, after = saved
     gradients = _call(
         "attention_bwd",
-        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays[:3]],
-        *arrays,
-        d_out,
-        log_sum,
+        [Shape(x.shape, x.dtype) for x in (q, k, v)],
+        *(q, k, v, out, d_out, log_sum),
         bound_min=first,
         bound_max=after,
         use_causal_mask=causal,
@@ -78,27 +88,32 @@ def _backward(causal: bool, window: int | None, saved: Any, d_out: jax.Array) ->
         softmax_scale=1.0,
         sliding_window=window,
     )
-    return *(gradient.astype(d_out.dtype) for gradient in gradients), None
+    dq, dk, dv = (gradient.astype(d_out.dtype) for gradient in gradients)
+    return dq, dk, dv, None
 
 
 _attend.defvjp(_forward, _backward)
 
 
-def _run(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, *, causal: bool, window: int | None) -> Any:
-    arrays = (x.astype(compute.operand_dtype()).transpose(0, 2, 3, 1) for x in (q * q.shape[-1] ** -0.5, k, v))
-    return _attend(causal, window, *arrays, segments).transpose(0, 3, 1, 2).astype(q.dtype)
+def _run(
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, *, causal: bool, window: int | None
+) -> jax.Array:
+    dtype = q.dtype
+    q, k, v = (x.astype(compute.operand_dtype()).transpose(0, 2, 3, 1) for x in (q * q.shape[-1] ** -0.5, k, v))
+    return _attend(causal, window, q, k, v, segments).transpose(0, 3, 1, 2).astype(dtype)
 
 
-def _refusal(q: Any, *others: Any, **options: Any) -> str | None:
+def _refusal(q: Shape, *others: Shape, **options: Option) -> str | None:
     if reason := neuron.attention_refusal(q):
         return reason
-    if not (_is_in_name_only() or (sdk.has_aws_nki() and sdk.importable(f"{_PACKAGE}.attention_bwd"))):
+    if not (_is_placeholder() or (sdk.has_aws_nki() and sdk.importable(f"{_PACKAGE}.attention_bwd"))):
         return "AWS's nkilib is not installed; it comes with neuronx-cc"
     if target_chip().target == "trn1":
         return "its packing needs trn2 or later"
     if compute.operand_dtype() != jnp.bfloat16:
         return "it multiplies in bf16, and the run is in fp32"
-    if (length := q.shape[1]) % 512 and length not in (128, 256):
+    length = q.shape[1]
+    if length % 512 and length not in (128, 256):
         return f"it needs a length of 128, 256 or a multiple of 512, not {length}"
     return None
 

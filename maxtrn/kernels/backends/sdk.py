@@ -1,17 +1,29 @@
-"""Which `nki` there is: AWS's own, or the interpreter in its place."""
+"""Which vendor packages are installed, and whether `import nki` gives AWS's package or our interpreter."""
 
 import functools
 import importlib
 import importlib.metadata
+import sys
 
-from maxtrn.kernels import interpreter
-
-PACKAGES: tuple[str, ...] = ("jax", "jaxlib", "jax-neuronx", "libneuronxla", "neuronx-cc", "nki", "nki-library")
-PACKAGES += ("jax-cuda12-plugin", "jax-cuda13-plugin", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13", "jax-rocm7-plugin")
+# The packages that decide what a kernel compiles to.
+PACKAGES = (
+    "jax",
+    "jaxlib",
+    "jax-neuronx",
+    "libneuronxla",
+    "neuronx-cc",
+    "nki",
+    "nki-library",
+    "jax-cuda12-plugin",
+    "jax-cuda13-plugin",
+    "nvidia-cudnn-cu12",
+    "nvidia-cudnn-cu13",
+    "jax-rocm7-plugin",
+)
 
 
 def importable(module: str) -> bool:
-    """PyPI's packages of AWS's names install, but raise on import."""
+    """Whether `module` can really be imported. PyPI's placeholders for AWS's packages install, but raise on import."""
     try:
         importlib.import_module(module)
     except ImportError:
@@ -19,18 +31,30 @@ def importable(module: str) -> bool:
     return True
 
 
+def is_interpreter_installed() -> bool:
+    """Whether `import nki` gives the interpreter. Asking does not import it."""
+    interpreter = sys.modules.get("maxtrn.kernels.interpreter")
+    return interpreter is not None and interpreter.is_installed()
+
+
 def has_aws_nki() -> bool:
-    return not interpreter.is_installed() and importable("nki.isa")
+    """Whether `import nki` gives AWS's package."""
+    return not is_interpreter_installed() and importable("nki.isa")
 
 
 def provide_nki() -> None:
-    """Make `import nki` work: AWS's package where it is installed, and else the interpreter."""
+    """Make `import nki` work: it gives AWS's package where that is installed, and otherwise the interpreter."""
     if not has_aws_nki():
+        from maxtrn.kernels import interpreter  # Imported late, so that a run that needs no NKI never loads it.
+
         interpreter.install()
 
 
 @functools.cache
 def versions() -> dict[str, str]:
-    """Those of the installed packages that decide what a kernel compiles to."""
-    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in PACKAGES}
-    return {name: package.version for name, package in found.items() if package}
+    """Return the version of each of `PACKAGES` that is installed."""
+    found: dict[str, str] = {}
+    for name in PACKAGES:
+        for package in importlib.metadata.distributions(name=name):
+            found.setdefault(name, package.version)
+    return found
