@@ -164,22 +164,40 @@ def test_a_real_jax_trace_of_two_devices(tmp_path):
         assert rank.compute + rank.communication - rank.overlap <= rank.total + 1e-6
 
 
+# Rank 0 runs 100 products alone, and 100 more while it communicates. No step of this depends on how threads are
+# scheduled. The ranks signal through a store, which the profiler does not see, so nothing else is in the trace.
 TORCH = """
-import json, sys, torch, torch.distributed as dist
+import json, sys, time, torch, torch.distributed as dist
 rank, folder = int(sys.argv[1]), sys.argv[2]
-dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
-x, y = torch.ones(200, 200), torch.ones(200, 200)
+store = dist.FileStore(f"{folder}/store", 2)
+dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+x, sent, received = torch.ones(200, 200), torch.ones(2), torch.zeros(2)  # In the profile, these would count as compute.
+arrived = received.numpy()
+
+def multiply():
+    for _ in range(100):
+        torch.mm(x, x)
+
 with torch.profiler.profile() as profile:
-    if rank:
-        dist.recv(torch.zeros(1), 0)
-    work = dist.all_reduce(y, async_op=True)
-    if not rank:  # Rank 1 joins only after these, so they run while rank 0 communicates.
-        for _ in range(200):
-            torch.mm(x, x)
-        dist.send(torch.zeros(1), 1)
-    work.wait()
+    if rank == 0:
+        multiply()
+        work = dist.all_to_all_single(received, sent, async_op=True)
+        # The collective's event begins on one of Gloo's threads, whenever that runs. Unlike an all-reduce, an
+        # all-to-all shows that it has begun: it copies a rank's own part before it waits for the others.
+        while not arrived[0]:
+            time.sleep(0.001)
+        multiply()
+        store.set("multiplied", "")
+        work.wait()
+    else:
+        store.wait(["multiplied"])  # Rank 0's collective cannot end before this rank joins it.
+        dist.all_to_all_single(received, sent)
 profile.export_chrome_trace(f"{folder}/{'ab'[rank]}.json")
-print(json.dumps([(e.name, e.time_range.start, e.time_range.end) for e in profile.events()]))
+with open(f"{folder}/events{rank}", "w") as file:
+    json.dump([(e.name, e.time_range.start, e.time_range.end) for e in profile.events()], file)
+# A rank that left at once could close its connection while the other still reads from it.
+store.set(f"done{rank}", "")
+store.wait(["done0", "done1"])
 dist.destroy_process_group()
 """
 
@@ -187,18 +205,27 @@ dist.destroy_process_group()
 @pytest.mark.slow
 def test_real_pytorch_traces_of_two_processes(tmp_path):
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
-    commands = [[sys.executable, "-c", TORCH, str(rank), tmp_path] for rank in range(2)]
-    jobs = [subprocess.Popen(command, env=env, stdout=subprocess.PIPE) for command in commands]
+    processes = [subprocess.Popen([sys.executable, "-c", TORCH, str(rank), tmp_path], env=env) for rank in range(2)]
     try:
-        events, _ = [json.loads(job.communicate(timeout=600)[0].splitlines()[-1]) for job in jobs]
+        assert [process.wait(timeout=600) for process in processes] == [0, 0]
     finally:
-        for job in jobs:
-            job.kill()
-    ((began, ended),) = [(start, end) for name, start, end in events if name == "gloo:all_reduce"]
-    products = [(start, end) for name, start, end in events if name == "aten::mm"]
-    hidden = math.fsum(max(0, min(end, ended) - max(start, began)) for start, end in products) / 1000
+        for process in processes:
+            process.kill()
+
+    def spans(rank, wanted):
+        """Returns the starts and ends, in milliseconds, that the profiler's own reader gives for an operation."""
+        events = json.loads((tmp_path / f"events{rank}").read_text())
+        return [(start / 1000, end / 1000) for name, start, end in events if name == wanted]
+
+    [(began, ended)] = spans(0, "gloo:all_to_all")
+    products = spans(0, "aten::mm")
+    computed = math.fsum(end - start for start, end in products)
+    hidden = math.fsum(max(0, min(end, ended) - max(start, began)) for start, end in products)
+    assert len(products) == 200 and 0 < hidden < computed
+
     first, second = read_ranks(tmp_path)
     assert (first.name, second.name, first.world_size) == ("rank 0", "rank 1", 2)
-    assert first.compute == pytest.approx(math.fsum(end - start for start, end in products) / 1000, rel=0.05)
-    assert first.overlap == pytest.approx(hidden, rel=0.05) and hidden > 0
-    assert first.communication >= (ended - began) / 1000 - 0.01
+    expected = (computed, ended - began, hidden)
+    assert (first.compute, first.communication, first.overlap) == pytest.approx(expected, abs=0.01)
+    [(began, ended)] = spans(1, "gloo:all_to_all")
+    assert (second.compute, second.communication, second.overlap) == pytest.approx((0, ended - began, 0), abs=0.01)

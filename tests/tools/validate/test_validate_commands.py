@@ -6,6 +6,7 @@ The stand-ins take only the names that the frameworks' sources take, and print t
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tomllib
@@ -15,7 +16,7 @@ import pytest
 import yaml
 
 from maxtrn.tools.validate import rdma, runner, session
-from servers import free_port, is_gone, until
+from servers import is_gone, until
 from suites import actuals, edit, failed, filled, flags, reported, stage, statuses, validate
 
 pytest_plugins = ["servers"]
@@ -42,6 +43,11 @@ def write_executable(path, text):
 def recorded(path):
     """Reads the environment that a stand-in saved with `env -0`."""
     return dict(line.split("=", 1) for line in path.read_text().split("\0") if line)
+
+
+def wait_until_gone(pid):
+    """A process that was sent SIGKILL is still there until it is next scheduled. Left alone, these sleep for 900 s."""
+    until(lambda: is_gone(pid), 60)
 
 
 @pytest.fixture
@@ -87,7 +93,7 @@ def test_a_silent_job_is_ended(megatron, capsys, tmp_path, monkeypatch):
     monkeypatch.setattr(session, "_QUIET_SECONDS_AFTER_ERROR", 1)  # Unlike quiet_seconds, it cannot end a slow start.
     results = validate(capsys, tmp_path, *arguments, status=1)
     assert "No host printed anything for 1 s" in stage(results, "smoke").message
-    assert is_gone(int((tmp_path / "lm/pid").read_text()))
+    wait_until_gone(int((tmp_path / "lm/pid").read_text()))
 
 
 def test_ctrl_c_still_tears_down_and_reports(megatron, tmp_path):
@@ -96,15 +102,18 @@ def test_ctrl_c_still_tears_down_and_reports(megatron, tmp_path):
         pid = int(until(lambda: (tmp_path / "lm/pid").exists() and (tmp_path / "lm/pid").read_text()))
         suite.send_signal(signal.SIGINT)
     results = reported(tmp_path)
-    assert suite.returncode == 75 and is_gone(pid) and results.verdict == "FAIL"
+    wait_until_gone(pid)
+    assert suite.returncode == 75 and results.verdict == "FAIL"
     assert "stopped" in stage(results, "smoke").message and statuses(results)[f"training[{FP8}]"] == "SKIP"
 
 
 def test_a_host_that_does_not_answer_is_named(ssh_cluster_file, capsys, tmp_path):
     (cluster := tmp_path / "cluster.json").write_text(ssh_cluster_file.read_text())
-    closed = f"127.0.0.1:{free_port()}"
-    edit(cluster, lambda tree: tree["node_dict"].update({closed: {}}))
-    results = validate(capsys, tmp_path, "maxtrn_distributed", "--cluster-file", cluster, status=1)
+    with socket.socket() as reserved:  # Nothing listens on this port, and no other test can take it meanwhile.
+        reserved.bind(("127.0.0.1", 0))
+        closed = f"127.0.0.1:{reserved.getsockname()[1]}"
+        edit(cluster, lambda tree: tree["node_dict"].update({closed: {}}))
+        results = validate(capsys, tmp_path, "maxtrn_distributed", "--cluster-file", cluster, status=1)
     assert flags(results) == {closed: "unreachable"}
     assert set(list(statuses(results).values())[1:-1]) == {"SKIP"}
 
@@ -223,22 +232,27 @@ def test_aorta_gets_its_overrides_and_its_traces_are_read(capsys, tmp_path):
 
 @pytest.mark.slow
 def test_torchtitan_is_started_by_the_real_torchrun(capsys, tmp_path):
-    trainer = """
+    trainer = r"""
 import os, shutil, sys
 assert sys.argv[1] == "--job.config_file" and os.environ["WORLD_SIZE"] == "2"
 if os.environ["RANK"] == "1":  # The pipeline's last stage.
     shutil.copy(sys.argv[2], "seen.toml")
 for step in range(1, 11):
     loss = 12 - step if os.environ["RANK"] == "1" else -1
-    print(f"step: {step:2}  loss: {loss:8.5f}  grad_norm:  1.2040  memory: 41.20GiB(52.10%)  tps: 11,767  "
-          "tflops: 410.20  mfu: 41.50%")
+    # One write, as a logger makes. print() writes the newline apart, and the other rank's line could come before it.
+    sys.stdout.write(f"step: {step:2}  loss: {loss:8.5f}  grad_norm:  1.2040  memory: 41.20GiB(52.10%)  tps: 11,767  "
+                     "tflops: 410.20  mfu: 41.50%\n")
 """
     write_executable(tmp_path / "titan/torchtitan/train.py", trainer)
     write_executable(tmp_path / "titan/huggingface_hub.py", "def snapshot_download(name, **_):\n    return name")
     overrides = (
-        *(f"config.torchtitan_root={tmp_path}/titan", "gpus_per_node=2", "model_params.pipeline_parallel_degree=2"),
-        *(f"env_vars.PATH={Path(sys.executable).parent}{os.pathsep}$PATH", f"env_vars.MASTER_PORT={free_port()}"),
-        *("env_vars.HF_HUB_OFFLINE=1", "enforce_thresholds=true"),
+        f"config.torchtitan_root={tmp_path}/titan",
+        "gpus_per_node=2",
+        "model_params.pipeline_parallel_degree=2",
+        f"env_vars.PATH={Path(sys.executable).parent}{os.pathsep}$PATH",
+        "env_vars.MASTER_PORT=0",  # Any port that is free when torchrun binds it.
+        "env_vars.HF_HUB_OFFLINE=1",
+        "enforce_thresholds=true",
     )
     config = filled("torchtitan/mi355_llama3_1_8b_single_config.json", tmp_path)
     arguments = ("torchtitan_single", "metrics[MBS=1,GBS=8,PRECISION=fp8]", *overrides, *NO_PROBES)

@@ -11,14 +11,20 @@ pytestmark = pytest.mark.slow
 
 # A schedule runs on each host before each step, and changes no compiled program.
 FAULTS = """
-import math, os, signal, time
+import math, os, pathlib, signal, time
 import maxtrn
 
 @maxtrn.register_schedule("faulty")
 def faulty(config, progress, *, fault):
     is_second = os.environ.get("JAX_PROCESS_ID") == "1"
-    if fault == "kill" and is_second and progress > 0.3:
-        os.kill(os.getpid(), signal.SIGKILL)
+    if fault == "kill" and progress > 0.3:
+        # The second host dies only once the first has come as far, and so has logged every earlier step.
+        reached = pathlib.Path(__file__).with_name("reached")
+        if is_second:
+            while not reached.exists():
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGKILL)
+        reached.touch()
     if fault == "slow" and is_second:
         time.sleep(1)
     return math.nan if fault == "nan" and progress > 0.3 else 1.0
