@@ -278,6 +278,12 @@ def test_a_baseline_is_compared_and_a_wrong_file_is_explained(visit, pages):
         assert not page.locator(".old").count()
 
 
+def test_a_baseline_that_is_too_large_is_not_read(visit, tmp_path, monkeypatch):
+    monkeypatch.setattr("maxtrn.tools.report.stored.MAX_BYTES", 2**20)
+    page = visit(write_report(validation(), tmp_path / "page.html").html)
+    assert upload(page, b" " * (2**20 + 1)).startswith("old.json is over 1 MiB")
+
+
 def test_text_stays_text_in_the_page_a_baseline_and_the_csv(visit, tmp_path):
     text = f"=1+1;@A1 {MARKUP}{CONTROLS}"
     files = write_report(worded(text), tmp_path / "page.html")

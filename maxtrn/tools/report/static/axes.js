@@ -1,8 +1,8 @@
-// Scales and their ticks.
+// Maps values to pixels, and chooses the ticks of an axis.
 
-/** Round numbers from `low` to `high`, about `count` of them, and at least `least` apart. */
-function ticks(low, high, count, least = 0) {
-  const rough = Math.max((high - low) / count, least);
+/** Returns about `count` round numbers from `low` to `high`, at least `minGap` apart. */
+function ticks(low, high, count, minGap = 0) {
+  const rough = Math.max((high - low) / count, minGap);
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = power * [1, 2, 5, 10].find((factor) => factor * 1.35 >= rough / power);
   const first = Math.ceil(low / step);
@@ -11,7 +11,8 @@ function ticks(low, high, count, least = 0) {
 }
 
 function logTicks(low, high, count) {
-  const [from, to] = [Math.log10(low), Math.log10(high)];
+  const from = Math.log10(low);
+  const to = Math.log10(high);
   if (to - from < 1) return ticks(low, high, count);
   if (to - from > 2.5) return ticks(from, to, count, 1).map((power) => Number(`1e${power}`));
   const powers = [0, 1, 2, 3].map((more) => Math.floor(from) + more);
@@ -19,7 +20,7 @@ function logTicks(low, high, count) {
   return round.filter((value) => value >= low && value <= high);
 }
 
-/** Short labels, with as many digits as it takes to say each exactly. */
+/** Returns a short label, such as "2.5k", for each value. No label is rounded. */
 function tickLabels(values) {
   const largest = Math.max(...values.map(Math.abs));
   return values.map((value) => {
@@ -30,19 +31,20 @@ function tickLabels(values) {
   });
 }
 
-/** Maps values to the pixels from `start` to `end`, and back. */
+/** Returns a function that maps values to the pixels from `start` to `end`. Its `invert` maps them back. */
 function scale(low, high, start, end, isLog = false) {
-  const bend = isLog ? Math.log10 : (value) => value;
-  const [from, span] = [bend(low), bend(high) - bend(low)];
-  const place = (value) => start + ((bend(value) - from) / span) * (end - start);
-  place.invert = (pixel) => {
-    const bent = from + ((pixel - start) / (end - start)) * span;
-    return isLog ? 10 ** bent : bent;
+  const transform = isLog ? Math.log10 : (value) => value;
+  const from = transform(low);
+  const span = transform(high) - from;
+  const toPixel = (value) => start + ((transform(value) - from) / span) * (end - start);
+  toPixel.invert = (pixel) => {
+    const transformed = from + ((pixel - start) / (end - start)) * span;
+    return isLog ? 10 ** transformed : transformed;
   };
-  return place;
+  return toPixel;
 }
 
-/** A range with some room around `low` and `high`, which may be equal. */
+/** Returns a range with some room around `low` and `high`, which may be equal. */
 function padded(low, high, isLog) {
   if (isLog) return padded(Math.log10(low), Math.log10(high), false).map((power) => 10 ** Math.min(power, 308));
   const size = Math.max(Math.abs(low), Math.abs(high));
@@ -50,9 +52,10 @@ function padded(low, high, isLog) {
   return [low - room, high + room];
 }
 
-/** The index of the first of the sorted `steps` that is at least `step`. */
+/** Returns the index of the first of the sorted `steps` that is at least `step`. */
 function bisect(steps, step) {
-  let [low, high] = [0, steps.length];
+  let low = 0;
+  let high = steps.length;
   while (low < high) {
     const middle = (low + high) >> 1;
     if (steps[middle] < step) low = middle + 1;

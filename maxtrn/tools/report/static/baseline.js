@@ -1,10 +1,10 @@
-// Comparing with an earlier results.json, which the reader picks.
+// Compares the page with an earlier results.json, which the reader picks.
 
 const CHANGES = ["worse", "changed", "better", "same"]; // In the table's order.
 
-/** The cells of a results.json. The error's message completes a sentence that starts with the file's name. */
+/** Returns the cells of a results.json. An error's message completes a sentence that starts with the file's name. */
 async function readBaseline(file) {
-  if (file.size > DATA.mostBytes) throw new Error(`is over ${DATA.mostBytes >> 20} MiB, which no results.json is`);
+  if (file.size > DATA.maxBytes) throw new Error(`is over ${DATA.maxBytes >> 20} MiB, which no results.json is`);
   const bytes = new Uint8Array(await file.arrayBuffer());
   const encoding = { 0xff: "utf-16le", 0xfe: "utf-16be" }[bytes[0]] ?? "utf-8";
   let found;
@@ -16,21 +16,24 @@ async function readBaseline(file) {
   if (found?.format !== DATA.format) throw new Error("is not a results.json that maxtrn wrote");
   if (found.version > DATA.version) throw new Error("is from a later release of maxtrn");
   try {
-    return found.cells.map(revivedCell);
+    return found.cells.map(parseCell);
   } catch {
     throw new Error("is damaged");
   }
 }
 
-/** How `now` stands to `old`, and by what share of `old` if both are numbers. */
+/** Returns one of `CHANGES`, and the change as a share of `old` if both are numbers. `tolerance` is in percent. */
 function change(old, now, better, tolerance) {
   if (Object.is(old, now) || old === now) return ["same", Number.isFinite(now) ? 0 : null];
   if (!Number.isFinite(old) || !Number.isFinite(now)) return [Number.isFinite(old) ? "worse" : "changed", null];
   const share = (now - old) / Math.abs(old);
   if (Math.abs(share) * 100 <= tolerance + 1e-9) return ["same", share];
-  return [better ? (now > old === (better === "higher") ? "better" : "worse") : "changed", share];
+  if (!better) return ["changed", share];
+  const hasImproved = better === "higher" ? now > old : now < old;
+  return [hasImproved ? "better" : "worse", share];
 }
 
+/** The Baseline panel. It sets `cell.old` to the cell of the baseline that each cell is compared with. */
 class Baseline {
   constructor(viewer) {
     this.viewer = viewer;
@@ -51,12 +54,13 @@ class Baseline {
     input.value = ""; // So that choosing the same file again is a change.
   }
 
-  /** Cells pair up by key. If none do, a baseline of just one cell serves for all. */
+  /** Pairs the cells with `olds` by key. If no key matches and the baseline has one cell, all get that one. */
   use(olds, name) {
     const byKey = new Map(olds?.map((old) => [old.key, old]));
     const only = olds?.length === 1 && !CELLS.some(({ key }) => byKey.has(key)) ? olds[0] : undefined;
     for (const cell of CELLS) cell.old = only ?? byKey.get(cell.key);
-    const listed = (cells) => cells.slice(0, 5).map(({ key }) => key.slice(0, 200)).join("; ") + (cells[5] ? "; …" : "");
+    const listed = (cells) =>
+      cells.slice(0, 5).map(({ key }) => key.slice(0, 200)).join("; ") + (cells[5] ? "; …" : "");
     const unpaired = CELLS.filter(({ old }) => !old);
     const unused = olds?.filter((old) => !CELLS.some((cell) => cell.old === old)) ?? [];
     this.name = olds && name;
@@ -89,12 +93,14 @@ class Baseline {
   }
 
   show() {
-    const [rows, body] = [this.rows(), document.createDocumentFragment()];
+    const rows = this.rows();
+    const body = document.createDocumentFragment();
     for (const { cell, name, old, now, word, share } of rows) {
-      const percent = Number.isFinite(share) ? `${share > 0 ? "+" : ""}${figure(Number((100 * share).toFixed(1)))}%` : "";
-      const words = [make("span", { class: `badge ${word}` }, word), cell.label, name].map((it) => make("td", {}, it));
-      const numbers = [figure(old), figure(now), percent].map((it) => make("td", { class: "number" }, it));
-      body.append(make("tr", { class: word === "worse" ? "fail" : "" }, ...words, ...numbers));
+      const sign = share > 0 ? "+" : "";
+      const percent = Number.isFinite(share) ? `${sign}${formatNumber(Number((100 * share).toFixed(1)))}%` : "";
+      const words = [html("span", { class: `badge ${word}` }, word), cell.label, name].map((it) => html("td", {}, it));
+      const numbers = [formatNumber(old), formatNumber(now), percent].map((it) => html("td", { class: "number" }, it));
+      body.append(html("tr", { class: word === "worse" ? "fail" : "" }, ...words, ...numbers));
     }
     all("#baseline-table tbody")[0].replaceChildren(body);
     byId("baseline-table").hidden = !rows.length;

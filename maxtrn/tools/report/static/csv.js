@@ -1,6 +1,6 @@
-// Spreadsheets.
+// Writes CSV files for the reader to download.
 
-/** Numbers stay numbers. Text that a spreadsheet would run as a formula gets the apostrophe that stops it. */
+/** Formats one field. Text that a spreadsheet would run as a formula gets an apostrophe before it. */
 function csvField(value) {
   if (typeof value === "number") return String(value);
   if (value === null || value === undefined) return "";
@@ -9,15 +9,15 @@ function csvField(value) {
   return `"${text.replaceAll('"', '""')}"`;
 }
 
-/** With a byte-order mark, without which Excel does not read UTF-8. */
+/** Downloads `rows` as a file. It starts with a byte-order mark, without which Excel does not read UTF-8. */
 function downloadCsv(name, rows) {
   const lines = rows.map((row) => `${row.map(csvField).join(",")}\r\n`);
   const href = URL.createObjectURL(new Blob(["\ufeff", ...lines], { type: "text/csv;charset=utf-8" }));
-  make("a", { href, download: name }).click();
+  html("a", { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-/** A row for each step from `from` to `to`, and a column for each name. A step logged twice has two rows. */
+/** Returns a row for each step from `from` to `to`, with a column for each name. A step logged twice has two rows. */
 function curveRows(label, curves, names, from, to) {
   const rows = new Map();
   names.forEach((name, column) => {

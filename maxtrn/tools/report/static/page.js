@@ -1,7 +1,8 @@
-// Starting the page.
+// Connects the page's controls, and draws it for the first time.
 
 function startTheme() {
-  const [root, system] = [document.documentElement, matchMedia("(prefers-color-scheme: dark)")];
+  const root = document.documentElement;
+  const system = matchMedia("(prefers-color-scheme: dark)");
   const isDark = () => (root.dataset.theme ? root.dataset.theme === "dark" : system.matches);
   const label = () => byId("theme").replaceChildren(isDark() ? "Light" : "Dark");
   byId("theme").addEventListener("click", () => {
@@ -12,7 +13,7 @@ function startTheme() {
   label();
 }
 
-/** Left to the browser, a link in a notebook's frame would load the notebook into it. */
+/** Makes links scroll to their targets. In a notebook's frame, the browser would load the notebook instead. */
 function startLinks(clearFilters) {
   for (const link of all('a[href^="#"]')) {
     link.addEventListener("click", (event) => {
@@ -25,7 +26,7 @@ function startLinks(clearFilters) {
   }
 }
 
-/** A log opens at its end, where the cause of a failure is. */
+/** Makes a log open at its end, where the cause of a failure is. */
 function startLogs() {
   for (const details of all("details.stage, details.log")) {
     details.addEventListener("toggle", () => {
@@ -34,6 +35,7 @@ function startLogs() {
   }
 }
 
+/** Starts the curves, the baseline and the filters. Returns a function that clears the filters. */
 function startCells() {
   const viewer = new Viewer();
   const baseline = new Baseline(viewer);

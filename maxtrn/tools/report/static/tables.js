@@ -1,8 +1,8 @@
-// Sorting, filtering and exporting the tables.
+// Sorts, filters and exports the tables.
 
-const inWords = new Intl.Collator("en", { numeric: true }).compare;
+const compareText = new Intl.Collator("en", { numeric: true }).compare;
 
-/** Numbers go before words, and empty cells last, whichever way the column is sorted. */
+/** Sorts a table by the column of `heading`. In both directions numbers come first, then text, then empty cells. */
 function sortBy(heading) {
   const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
   for (const other of heading.parentElement.children) other.removeAttribute("aria-sort");
@@ -14,13 +14,13 @@ function sortBy(heading) {
     const number = text ? Number(cell.dataset.value ?? text) : NaN;
     return { row, text, number, kind: Number.isFinite(number) ? 0 : text ? 1 : 2 };
   });
-  keyed.sort((a, b) => a.kind - b.kind || sign * (a.kind ? inWords(a.text, b.text) : a.number - b.number));
+  keyed.sort((a, b) => a.kind - b.kind || sign * (a.kind ? compareText(a.text, b.text) : a.number - b.number));
   for (const { row } of keyed) body.append(row);
 }
 
 const wantedStatus = (status) => ["", status].includes(byId("status")?.value ?? "");
 
-/** Hide whatever belongs to a cell that the filters leave out. An option's value lists the cells that it keeps. */
+/** Hides whatever belongs to a cell that the filters leave out. An option's value lists the cells that it keeps. */
 function filterCells() {
   const words = (byId("search")?.value ?? "").toLowerCase().split(/\s+/);
   const kept = all("#filters select").filter(({ value }) => value).map(({ value }) => new Set(value.split(" ")));
@@ -38,7 +38,9 @@ function filterCells() {
 function exportResults() {
   const fields = ["status", "actual", "unit", "expected", "tier", "reason"];
   const rows = CELLS.filter(({ matches }) => matches).flatMap(({ key, metrics }) =>
-    metrics.filter(({ status }) => wantedStatus(status)).map((it) => [key, it.name, ...fields.map((field) => it[field])]),
+    metrics
+      .filter(({ status }) => wantedStatus(status))
+      .map((metric) => [key, metric.name, ...fields.map((field) => metric[field])]),
   );
   downloadCsv("results.csv", [["run", "metric", ...fields], ...rows]);
 }

@@ -1,6 +1,6 @@
-// The curves: which metrics, of which cells, over which steps.
+// Keeps track of which metrics, cells and steps the charts show.
 
-// Title and unit, in the order shown.
+// Each metric's title and unit, in the order in which the charts are shown.
 const KNOWN_CURVES = new Map([
   ["loss", ["Loss", ""]],
   ["val_loss", ["Validation loss", ""]],
@@ -19,11 +19,13 @@ const KNOWN_CURVES = new Map([
   ["val_tokens", ["Validation tokens", ""]],
   ["skipped_steps", ["Skipped steps", "so far"]],
 ]);
+// How many are switched on when the page opens.
 const FIRST_CHARTS = 6;
-const FIRST_CELLS = 10; // As many as there are colours.
+const FIRST_CELLS = 10; // There are ten colours.
 
 const titleOf = (name) => KNOWN_CURVES.get(name) ?? [name, ""];
 
+/** The panel of curves: its charts, and the controls that they share. */
 class Viewer {
   constructor() {
     const found = new Set(CELLS.flatMap((cell) => [...cell.curves.keys()]));
@@ -37,9 +39,10 @@ class Viewer {
     this.listen();
   }
 
+  /** Adds the buttons that switch each metric and each cell on and off. */
   addChips() {
     for (const name of this.names) {
-      const chip = make("button", { title: name, "aria-pressed": this.chosen.has(name) }, titleOf(name)[0]);
+      const chip = html("button", { title: name, "aria-pressed": this.chosen.has(name) }, titleOf(name)[0]);
       chip.addEventListener("click", () => {
         if (!this.chosen.delete(name)) this.chosen.add(name);
         chip.setAttribute("aria-pressed", this.chosen.has(name));
@@ -52,16 +55,16 @@ class Viewer {
       this.show();
     };
     for (const cell of CELLS.filter(({ curves }) => curves.size)) {
-      const note = cell.note && cell.note.length <= 80 ? [make("small", {}, cell.note)] : [];
-      const words = [make("i", { class: `swatch ${cell.tone}` }), cell.label, ...note];
-      cell.chip = make("button", { title: cell.key, "data-cell": cell.index }, ...words);
+      const note = cell.note && cell.note.length <= 80 ? [html("small", {}, cell.note)] : [];
+      const words = [html("i", { class: `swatch ${cell.tone}` }), cell.label, ...note];
+      cell.chip = html("button", { title: cell.key, "data-cell": cell.index }, ...words);
       cell.chip.addEventListener("click", () => choose([cell], !cell.isOn));
       byId("legend").append(cell.chip);
     }
     byId("legend").hidden = CELLS.length === 1;
     if (CELLS.length <= 3) return;
     const every = [true, false].map((isOn) => {
-      const button = make("button", { class: "every" }, isOn ? "All" : "None");
+      const button = html("button", { class: "every" }, isOn ? "All" : "None");
       button.addEventListener("click", () => choose(CELLS, isOn));
       return button;
     });
@@ -88,37 +91,44 @@ class Viewer {
     });
     byId("export-curves").addEventListener("click", () => this.export());
     let width = byId("charts").clientWidth;
-    // On the next frame, since drawing can change the height of what is observed.
+    // The charts are redrawn on the next frame, because drawing can change the height of what is observed.
     new ResizeObserver(() => {
-      if (width !== (width = byId("charts").clientWidth)) requestAnimationFrame(() => this.show());
+      const previous = width;
+      width = byId("charts").clientWidth;
+      if (width !== previous) requestAnimationFrame(() => this.show());
     }).observe(byId("charts"));
   }
 
-  /** Start again from the first of the cells that the filters let through. */
+  /** Switches on the first few cells that the filters let through, and switches off the rest. */
   refilter() {
     const first = CELLS.filter((cell) => cell.matches && cell.curves.size).slice(0, FIRST_CELLS);
     for (const cell of CELLS) cell.isOn = first.includes(cell);
     this.show();
   }
 
-  /** The cells that are drawn, after their baselines so that they lie on top. */
+  /** Returns the baselines and then the cells that are drawn, so that the cells lie on top. */
   sources() {
     const shown = CELLS.filter((cell) => cell.matches && cell.isOn);
     const olds = new Map(shown.filter((cell) => cell.old).reverse().map(({ old, tone }) => [old, tone]));
     const baselines = [...olds].map(([{ key, curves }, tone]) => {
       const label = `baseline: ${shown.find((cell) => cell.key === key)?.label ?? key}`;
-      return { key: `baseline: ${key}`, label, tone, curves, isOld: true };
+      return { key: `baseline: ${key}`, label, tone, curves, isBaseline: true };
     });
     return [...baselines, ...shown];
   }
 
-  /** The first and last step of all that is drawn. */
+  /** Returns the first and the last step of all that is drawn. They always differ. */
   span() {
-    let [from, to] = [Infinity, -Infinity];
+    let from = Infinity;
+    let to = -Infinity;
     for (const { curves } of this.sources()) {
-      for (const { steps } of curves.values()) [from, to] = [Math.min(from, steps[0] ?? from), Math.max(to, steps.at(-1) ?? to)];
+      for (const { steps } of curves.values()) {
+        from = Math.min(from, steps[0] ?? from);
+        to = Math.max(to, steps.at(-1) ?? to);
+      }
     }
-    return from > to ? [0, 1] : [from - (from === to), to + (from === to)];
+    if (from > to) return [0, 1];
+    return from === to ? [from - 1, to + 1] : [from, to];
   }
 
   steps() {
@@ -144,18 +154,27 @@ class Viewer {
   }
 
   show() {
-    const [sources, names, [from, to], isLog] = [this.sources(), this.shownNames(), this.steps(), byId("log").checked];
+    const sources = this.sources();
+    const names = this.shownNames();
+    const [from, to] = this.steps();
+    const isLog = byId("log").checked;
     const elements = names.map((name) => this.charts.get(name).element);
-    const [placed, drawn] = [[...byId("charts").children], []];
-    if (placed.length !== elements.length) byId("charts").replaceChildren(...elements);
+    if (byId("charts").children.length !== elements.length) byId("charts").replaceChildren(...elements);
+    const drawn = [];
     for (const name of names) {
       const having = sources.filter(({ curves }) => curves.get(name)?.steps.length);
-      const series = having.map(({ label, tone, isOld, curves }) => ({ label, tone, isOld, ...curves.get(name) }));
+      const series = having.map(({ label, tone, isBaseline, curves }) => ({
+        label,
+        tone,
+        isBaseline,
+        ...curves.get(name),
+      }));
       this.charts.get(name).show(series, from, to, isLog);
       drawn.push(...series);
     }
     for (const cell of CELLS) cell.chip?.setAttribute("aria-pressed", cell.isOn);
-    [byId("from").value, byId("to").value] = [from, to];
+    byId("from").value = from;
+    byId("to").value = to;
     byId("zoom-out").disabled = !this.zoomed;
     byId("zoom-reset").disabled = !this.zoomed && ![...this.charts.values()].some((chart) => chart.range);
     byId("chart-note").textContent = this.notes(drawn, isLog).join(" ");
@@ -164,13 +183,15 @@ class Viewer {
   notes(drawn, isLog) {
     const off = CELLS.filter((cell) => cell.matches && cell.curves.size && !cell.isOn).length;
     const most = Math.max(0, ...drawn.map(({ points }) => points || 0));
+    const hasNonPositive = ({ values }) => values.some((value) => value !== null && value <= 0);
     return [
       !this.names.length && "No step was logged, so there are no curves.",
       this.names.length && !this.chosen.size && "Choose a metric above.",
-      off && `${whole(off)} of the runs above ${off > 1 ? "are" : "is"} switched off.`,
-      drawn.some(({ isOld }) => isOld) && "Dashed lines are the baseline.",
-      most && `Thinned from up to ${whole(most)} points, keeping the highest and lowest of each stretch of steps.`,
-      isLog && drawn.some(({ values }) => values.some((it) => it !== null && it <= 0)) && "A log scale leaves out zero and below.",
+      off && `${formatWhole(off)} of the runs above ${off > 1 ? "are" : "is"} switched off.`,
+      drawn.some(({ isBaseline }) => isBaseline) && "Dashed lines are the baseline.",
+      most &&
+        `Thinned from up to ${formatWhole(most)} points, keeping the highest and lowest of each stretch of steps.`,
+      isLog && drawn.some(hasNonPositive) && "A log scale leaves out zero and below.",
     ].filter(Boolean);
   }
 
