@@ -6,9 +6,8 @@ import dataclasses
 import os
 from collections.abc import Iterator
 
-from maxtrn.kernels.interpreter.constants import TRN1, TRN2, TRN3, NcVersion
-
 from maxtrn.errors import InputError, suggest
+from maxtrn.kernels.interpreter.constants import TRN1, TRN2, TRN3, NcVersion
 
 PARTITIONS = 128
 BANK_BYTES = 2048
@@ -21,7 +20,7 @@ RESERVED_SBUF_BYTES = 16 * 1024
 class Chip:
     name: str
     version: NcVersion
-    partition_bytes: int  # Of SBUF.
+    partition_bytes: int  # The size of one partition of SBUF.
 
     @property
     def usable_sbuf_bytes(self) -> int:
@@ -44,13 +43,18 @@ def _named(name: str, source: str) -> Chip:
 
 
 def current_chip() -> Chip:
+    """Return the chip of the enclosing `target` block, or else the one that the environment names, or else a trn3."""
     variable = "NEURON_PLATFORM_TARGET_OVERRIDE"
     return _target.get() or _named(os.environ.get(variable) or "trn3", variable)
 
 
 @contextlib.contextmanager
 def target(name: str) -> Iterator[None]:
-    """Simulate trn1, trn2 or trn3 in this block and this thread, whatever the environment says."""
+    """Simulate the chip `name` in this block and this thread, whatever the environment says.
+
+    Args:
+        name: `trn1`, `trn2` or `trn3`.
+    """
     token = _target.set(_named(name, "target()"))
     try:
         yield

@@ -1,10 +1,8 @@
 """NKI's element types, which are strings, and the chip's conversions between them."""
 
-from typing import Any
-
 import ml_dtypes
 import numpy as np
-from maxtrn.kernels.interpreter.errors import broken
+from maxtrn.kernels.interpreter.errors import kernel_error
 
 INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32")
 FP8 = ("float8_e4m3", "float8_e5m2", "float8_e4m3fn")
@@ -21,12 +19,17 @@ NUMPY: dict[str, np.dtype] = {
 ITEMSIZE = {name: dtype.itemsize for name, dtype in NUMPY.items()}
 
 
-def checked(dtype: Any, what: str) -> str:
+def check_dtype(dtype: object, what: str) -> str:
+    """Return `dtype` if it is one of NKI's types, and else raise an error."""
     if isinstance(dtype, str) and dtype in NUMPY:
         return dtype
     if isinstance(dtype, str) and dtype == "int64":
-        raise broken(what, "NKI has int64 only for scalars, and the interpreter does not implement those. Use int32.")
-    raise broken(what, f"{dtype!r} is not an NKI type. Use one from nki.language, such as nl.float32 or nl.int32.")
+        raise kernel_error(
+            what, "NKI has int64 only for scalars, and the interpreter does not implement those. Use int32."
+        )
+    raise kernel_error(
+        what, f"{dtype!r} is not an NKI type. Use one from nki.language, such as nl.float32 or nl.int32."
+    )
 
 
 def fp32(values: np.ndarray) -> np.ndarray:
@@ -34,9 +37,10 @@ def fp32(values: np.ndarray) -> np.ndarray:
 
 
 def convert(values: np.ndarray, dtype: str) -> np.ndarray:
-    """As the engines write: the same type is kept bit for bit, and any other goes through fp32 to the nearest even."""
+    """Convert as the engines do: the same type keeps its bits, and any other goes through fp32 to the nearest even."""
     wanted = NUMPY[dtype]
     if dtype == "tfloat32":
+        # It keeps 10 of the 23 bits of the mantissa. Adding the lowest kept bit sends a tie to the even side.
         bits = np.array(values, np.float32).view(np.uint32)
         rounded = ((bits + 0xFFF + ((bits >> 13) & 1)) & 0xFFFFE000).view(np.float32)
         return np.where(np.isnan(values), np.float32("nan"), rounded)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from maxtrn.kernels.interpreter.core import Core, running
-from maxtrn.kernels.interpreter.errors import broken
+from maxtrn.kernels.interpreter.errors import kernel_error
 
 _END = "the end of the kernel"
 
@@ -46,7 +46,7 @@ class _Pair:
         if isinstance(message, BaseException):
             raise message
         if message[0] != place:
-            raise broken(
+            raise kernel_error(
                 "kernel[2]", f"core 0 waits at {place} but core 1 at {message[0]}. Make both cores do the same."
             )
         return message[1]
@@ -72,12 +72,14 @@ class _Pair:
 
 
 def run_cores(cores: Sequence[Core], body: Callable[[], Any]) -> list[Any]:
-    """What `body` returned on each core."""
+    """Run `body` on each core, and return the results."""
     if len(cores) == 1:
         return [_run(cores[0], body)]
     pair = _Pair()
-    cores[0].meet, cores[1].meet = pair.first_meets, pair.second_meets
-    threading.Thread(target=contextvars.copy_context().run, args=(pair.run_second, cores[1], body), daemon=True).start()
+    cores[0].meet = pair.first_meets
+    cores[1].meet = pair.second_meets
+    context = contextvars.copy_context()  # It holds the target chip.
+    threading.Thread(target=context.run, args=(pair.run_second, cores[1], body), daemon=True).start()
     try:
         return [_run(cores[0], body), pair.first_meets(_END, None)]
     finally:
@@ -85,7 +87,10 @@ def run_cores(cores: Sequence[Core], body: Callable[[], Any]) -> list[Any]:
 
 
 def run_ranks(count: int, body: Callable[[int, MeetRanks], Any]) -> list[Any]:
-    """What `body(rank, meet)` returned on each of `count` devices. `meet(place, value)` gives every rank's value."""
+    """Run `body(rank, meet)` on `count` devices, and return the results.
+
+    `meet(place, value)` waits for every rank to reach `place`, and returns all their values.
+    """
     barrier = threading.Barrier(count)
     offers: list[Any] = [None] * count
     results: list[Any] = [None] * count
@@ -99,7 +104,7 @@ def run_ranks(count: int, body: Callable[[int, MeetRanks], Any]) -> list[Any]:
         for other, (theirs, _) in enumerate(seen):
             if theirs != place:
                 problem = f"rank {rank} waits at {place} but rank {other} at {theirs}. Make every rank do the same."
-                raise broken("nki.collectives", problem)
+                raise kernel_error("nki.collectives", problem)
         return [value for _, value in seen]
 
     def run(rank: int) -> None:

@@ -6,35 +6,40 @@ from typing import Any
 import numpy as np
 from maxtrn.kernels.interpreter.core import Core
 from maxtrn.kernels.interpreter.dtypes import ITEMSIZE, NUMPY, convert, fp32
-from maxtrn.kernels.interpreter.errors import site
+from maxtrn.kernels.interpreter.errors import call_site
 from maxtrn.kernels.interpreter.objects import VirtualRegister
 from maxtrn.kernels.interpreter.storage import WRITTEN, Access
-from maxtrn.kernels.interpreter.tensor import NkiTensor, inside
+from maxtrn.kernels.interpreter.tensor import NkiTensor, is_in_bounds
 
-_EACH_BYTE = {1: 0x01, 2: 0x0101, 4: 0x01010101}
+# A NumPy array, or None in a dry run. Whether the run is dry decides which, and a type checker cannot follow that.
+Values = Any
+
+_EACH_BYTE = {1: 0x01, 2: 0x0101, 4: 0x01010101}  # For each size of element, repeats a mark in all its bytes.
 
 
-def _strided(view: NkiTensor, raw: Any, dtype: Any, pitch: int) -> np.ndarray:
+def _strided(view: NkiTensor, raw: Values, dtype: np.dtype | str, pitch: int) -> np.ndarray:
     itemsize = ITEMSIZE[view.dtype]
-    offset, strides = view.offset * itemsize, [stride * itemsize for stride in view.strides]
+    offset = view.offset * itemsize
+    strides = [stride * itemsize for stride in view.strides]
     if view.storage.on_chip:
         partition, column = divmod(offset, strides[0])
-        offset, strides[0] = partition * pitch + column, pitch
+        offset = partition * pitch + column
+        strides[0] = pitch
     return np.ndarray(view.shape, dtype, raw, offset, strides)
 
 
 def contents(view: NkiTensor) -> np.ndarray:
-    """The elements themselves, unchecked."""
+    """Return a NumPy view of the elements, with no check and no record of the access."""
     return _strided(view, view.storage.data, NUMPY[view.dtype], view.storage.pitch)
 
 
 def _marks(view: NkiTensor) -> np.ndarray:
-    """The marks of each element's bytes as one integer, so that a view of another type sees the right ones."""
+    """Return the marks of each element's bytes as one integer, so that a view of another type sees the right ones."""
     return _strided(view, view.storage.marks, f"u{ITEMSIZE[view.dtype]}", view.storage.row_bytes)
 
 
-def marked(view: NkiTensor, mark: int) -> Any:
-    """Which elements carry `mark`: an array, one bool for them all, or None where a dry run cannot tell."""
+def has_mark(view: NkiTensor, mark: int) -> Values:
+    """Return which elements carry `mark`: an array, one bool for them all, or None where a dry run cannot tell."""
     storage = view.storage
     if storage.mark is not None:
         return storage.mark & mark == mark
@@ -44,9 +49,9 @@ def marked(view: NkiTensor, mark: int) -> Any:
     return _marks(view) & bits == bits
 
 
-def unwritten(view: NkiTensor) -> str | None:
-    """Words for the part of `view` that nothing has written, if there is one."""
-    written = marked(view, WRITTEN)
+def describe_unwritten(view: NkiTensor) -> str | None:
+    """Describe the part of `view` that nothing has written, or return None if there is none."""
+    written = has_mark(view, WRITTEN)
     if written is None:
         short = view.storage.written_bytes < view.size * ITEMSIZE[view.dtype] and view.is_contiguous()
         return "unwritten elements" if short else None
@@ -55,8 +60,8 @@ def unwritten(view: NkiTensor) -> str | None:
     return f"unwritten elements (first {[int(n) for n in np.unravel_index(np.argmin(written), view.shape)]})"
 
 
-def value_of(core: Core, index: Any) -> Any:
-    """What a register or a tile of indices holds, or None in a dry run that cannot know."""
+def value_of(core: Core, index: VirtualRegister | NkiTensor) -> Values:
+    """Return what a register or a tile of indices holds, or None in a dry run that cannot know."""
     if not isinstance(index, VirtualRegister):
         return read(core, index)
     if not index.written:
@@ -64,69 +69,73 @@ def value_of(core: Core, index: Any) -> Any:
     return index.value
 
 
-def displaced(core: Core, view: NkiTensor, index: int, skip: bool = False) -> NkiTensor | None:
-    """An indirect view at one value of its index, or None if that is out of bounds and may be skipped."""
+def at_index(core: Core, view: NkiTensor, index: int, skip: bool = False) -> NkiTensor | None:
+    """Return an indirect view at one value of its index. Out of bounds, return None with `skip`, and else raise."""
     assert view.indirection
     _, stride, extent, per_row = view.indirection
     shape = (1, *view.shape[1:]) if per_row else view.shape
     moved = NkiTensor(view.storage, shape, view.strides, view.offset + index * stride, view.dtype)
-    if 0 <= index < extent and inside(moved):
+    if 0 <= index < extent and is_in_bounds(moved):
         return moved
     if skip:
         return None
     raise core.error(f"the run-time index {index} is out of bounds for {view.storage}. Keep it in range.")
 
 
-def settled(core: Core, view: NkiTensor, skip: bool = False) -> NkiTensor | None:
-    """`view` with its run-time index applied. It stays indirect if the index is unknown or differs by row."""
+def resolve_index(core: Core, view: NkiTensor, skip: bool = False) -> NkiTensor | None:
+    """Apply the run-time index of `view`. The view stays indirect if that index is unknown or differs by row."""
     if view.indirection is None:
         return view
     index = value_of(core, view.indirection.source)
-    if index is None or view.indirection.per_row or not core.weight:
+    if index is None or view.indirection.per_row or not core.executions:
         return view
-    return displaced(core, view, np.asarray(index).item(), skip)
+    return at_index(core, view, np.asarray(index).item(), skip)
 
 
 def _access(core: Core, view: NkiTensor, writing: bool) -> Access:
-    return core.index, writing, view.offset, view.shape, view.strides, ITEMSIZE[view.dtype]
+    return Access(core.index, writing, view.offset, view.shape, view.strides, ITEMSIZE[view.dtype])
 
 
 def _use(core: Core, view: NkiTensor, writing: bool) -> NkiTensor:
+    """Record an access, for the tile's lifetime and for the check of races. Returns the view with its index applied."""
     if view.indirection:
-        view = settled(core, view) or view
-    storage, life = view.storage, view.storage.life
-    life.last = core.clock
-    if not life.first:
-        life.first = core.clock
-    if life.expired:
+        view = resolve_index(core, view) or view
+    storage = view.storage
+    lifetime = view.storage.lifetime
+    lifetime.last = core.clock
+    if not lifetime.first:
+        lifetime.first = core.clock
+    if lifetime.expired:
         raise core.error(f"{storage} was made inside a dynamic loop that has ended. Allocate it before the loop.")
-    if storage.accesses is not None and core.weight and not view.indirection:
+    if storage.accesses is not None and core.executions and not view.indirection:
         access = _access(core, view, writing)
         if access not in storage.accesses:
-            storage.accesses[access] = (core.instruction, site())
+            storage.accesses[access] = (core.instruction, call_site())
     return view
 
 
-def read(core: Core, view: NkiTensor) -> Any:
-    """The elements of `view`, in its own shape and type, or None in a dry run."""
+def read(core: Core, view: NkiTensor) -> Values:
+    """Return the elements of `view`, in its own shape and type. All of them must have been written."""
     view = _use(core, view, False)
     storage = view.storage
-    if not storage.mark and core.weight and (gap := unwritten(view)):
+    if not storage.mark and core.executions and (gap := describe_unwritten(view)):
         shared = ", and call nisa.core_barrier if the other core does" if storage.accesses is not None else ""
         raise core.error(f"reads {gap} in a view of {storage}. Write them first{shared}.")
     return None if core.dry else contents(view)
 
 
-def write(core: Core, view: NkiTensor, values: Any, mark: int = WRITTEN, where: Any = None) -> None:
+def write(core: Core, view: NkiTensor, values: Values, mark: int = WRITTEN, where: Values = None) -> None:
     """Round `values` to the view's type and store them. `where` is a mask of the elements to write."""
     view = _use(core, view, True)
-    if not core.weight:
+    if not core.executions:
         return
-    storage, itemsize = view.storage, ITEMSIZE[view.dtype]
-    storage.written_bytes += view.size * itemsize * core.weight
+    storage = view.storage
+    itemsize = ITEMSIZE[view.dtype]
+    storage.written_bytes += view.size * itemsize * core.executions
     where = True if where is None else where.reshape(view.shape)
     if where is True and view.size * itemsize == storage.nbytes and view.strides == storage.strides:
-        storage.mark, storage.marks = mark, None
+        storage.mark = mark
+        storage.marks = None
     elif storage.mark != mark:
         if not core.dry:
             if storage.marks is None:
@@ -140,9 +149,9 @@ def write(core: Core, view: NkiTensor, values: Any, mark: int = WRITTEN, where: 
             storage.writes.append((_access(core, view, True), contents(view).copy()))
 
 
-def rows(core: Core, operand: Any, raw: bool = False) -> Any:
-    """A tile as [partitions, elements], or a constant as it is; in fp32 unless `raw`. None in a dry run."""
-    if type(operand) is not NkiTensor:
+def read_rows(core: Core, operand: NkiTensor | float | None, raw: bool = False) -> Values:
+    """Read a tile as `[partitions, elements]`, in fp32 unless `raw`. A constant stays a scalar."""
+    if not isinstance(operand, NkiTensor):
         return operand if raw or core.dry or operand is None else np.float32(operand)
     values = read(core, operand)
     if values is None:
@@ -150,9 +159,14 @@ def rows(core: Core, operand: Any, raw: bool = False) -> Any:
     return (values if raw else fp32(values)).reshape(operand.shape[0], -1)
 
 
-def compute(core: Core, dst: NkiTensor, function: Callable[..., Any], *operands: Any, raw: bool = False) -> Any:
-    """Write `function` of the operands' rows to `dst`. Returns the result before rounding, or None in a dry run."""
-    values = [rows(core, operand, raw) for operand in operands]
+def compute(
+    core: Core, dst: NkiTensor, function: Callable[..., Values], *operands: NkiTensor | float | None, raw: bool = False
+) -> Values:
+    """Write `function` of the operands to `dst`, and return the result before rounding.
+
+    The operands are read by `read_rows`. In a dry run `function` is not called.
+    """
+    values = [read_rows(core, operand, raw) for operand in operands]
     result = None if core.dry else function(*values)
     write(core, dst, result)
     return result

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any, NamedTuple, NoReturn
 
-from maxtrn.kernels.interpreter.errors import broken
+from maxtrn.kernels.interpreter.errors import kernel_error
 
 
 class NKIObject:
@@ -21,27 +21,36 @@ class NKIObject:
             raise TypeError(f"{type(self).__name__} has {len(fields)} fields but was given {len(args)} values")
         vars(self).update({name: getattr(self, name, None) for name in fields})
         vars(self).update(zip(fields, args, strict=False), **kwargs)
-        getattr(self, "__post_init__", lambda: None)()
+        if hasattr(self, "__post_init__"):
+            self.__post_init__()
 
 
 class DynamicSlice(NamedTuple):
-    """`nl.ds`. The start may be a register."""
+    """The result of `nl.ds`: a slice whose start may be known only at run time."""
 
-    start: Any
+    start: Any  # An integer, a register or a tile of one index.
     size: int
 
 
 class VirtualRegister(NKIObject):
-    """An integer on the chip. `value` is None where a dry run cannot know it."""
+    """An integer on the chip.
+
+    Args:
+        value: what it holds, or None where a dry run cannot know.
+        written: whether it has been given a value.
+        frozen: whether it is read-only, as a loop's index is.
+    """
 
     def __init__(self, value: int | None = None, written: bool = True, frozen: bool = False) -> None:
-        self.value, self.written, self.frozen = value, written, frozen
+        self.value = value
+        self.written = written
+        self.frozen = frozen
 
     def __repr__(self) -> str:
         return "a register"
 
-    def _unknown(self, *others: Any) -> NoReturn:
-        raise broken(
+    def _unknown(self, *others: object) -> NoReturn:
+        raise kernel_error(
             "register",
             "its value is not known while the kernel is built, so Python cannot test it or compute with it. "
             "Use it as an index or a scalar_offset, or in nl.fori_loop or nl.while_loop.",
@@ -50,6 +59,9 @@ class VirtualRegister(NKIObject):
     __bool__ = __int__ = __index__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _unknown
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = __mod__ = _unknown
     __hash__ = object.__hash__
+
+
+Scalar = int | VirtualRegister  # A constant, or a value that is known only at run time.
 
 
 class NkiInstruction(NKIObject):

@@ -1,17 +1,17 @@
-"""The arithmetic behind tokens such as `nl.add` and `nl.exp`, and which kind of instruction takes each."""
+"""The arithmetic behind operators such as `nl.add` and `nl.exp`, grouped by the kind of instruction that takes them."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from maxtrn.kernels.interpreter.errors import broken
+from maxtrn.kernels.interpreter.errors import kernel_error
 
 Functions = dict[str, Callable[..., Any]]
 
 
-class Token:
-    """Names an operator to an instruction. Most can also be called on tiles."""
+class Operator:
+    """A value such as `nl.add`, which tells an instruction what to compute. Most can also be called on tiles."""
 
     def __init__(self, name: str, call: Callable[..., Any] | None = None) -> None:
         self.__name__ = name
@@ -19,7 +19,7 @@ class Token:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._call is None:
-            raise broken(repr(self), "this only names an operator. Pass it to an nki.isa instruction.")
+            raise kernel_error(repr(self), "this only names an operator. Pass it to an nki.isa instruction.")
         return self._call(*args, **kwargs)
 
     def __repr__(self) -> str:
@@ -99,14 +99,19 @@ IDENTITIES = {
 }
 
 
-def apply(name: str, x: Any, y: Any, reverse: bool = False) -> np.ndarray:
-    """One arithmetic step in fp32. A unary operator ignores `y`."""
-    operands = (x,) if name in UNARY else (y, x) if reverse else (x, y)
-    return FUNCTIONS[name](*operands).astype(np.float32, copy=False)
+def apply(name: str, x: np.ndarray, y: np.ndarray, reverse: bool = False) -> np.ndarray:
+    """Compute the operator `name` in fp32. A unary one ignores `y`, and `reverse` swaps a binary one's operands."""
+    if name in UNARY:
+        result = FUNCTIONS[name](x)
+    elif reverse:
+        result = FUNCTIONS[name](y, x)
+    else:
+        result = FUNCTIONS[name](x, y)
+    return result.astype(np.float32, copy=False)
 
 
-def apply_bits(name: str, x: np.ndarray, y: Any, reverse: bool = False) -> np.ndarray:
-    """One bitvec step. The values are unsigned, so a right shift brings in zeros."""
+def apply_bits(name: str, x: np.ndarray, y: np.ndarray, reverse: bool = False) -> np.ndarray:
+    """Compute the bitwise ("bitvec") operator `name`. The values are unsigned, so a right shift brings in zeros."""
     x = x.view(f"u{x.itemsize}")
     if name == "invert":
         return ~x
@@ -115,7 +120,7 @@ def apply_bits(name: str, x: np.ndarray, y: Any, reverse: bool = False) -> np.nd
 
 
 def fold(name: str, values: np.ndarray, axis: int = -1) -> np.ndarray:
-    """Reduce along `axis`, which is kept."""
+    """Reduce by the operator `name` along `axis`, which is kept with size 1."""
     if name in ("abs_max", "abs_min"):
         pick = np.argmax if name == "abs_max" else np.argmin
         return np.take_along_axis(values, pick(np.abs(values), axis, keepdims=True), axis)

@@ -8,11 +8,12 @@ import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from maxtrn.kernels.interpreter import allocation, arithmetic, dtypes, kernel, language, loops
+from maxtrn.errors import nearest
+from maxtrn.kernels.interpreter import allocation, dtypes, kernel
 from maxtrn.kernels.interpreter.chips import TileSize, current_chip
 from maxtrn.kernels.interpreter.constants import ENUMS, HBM, ON_CHIP, PRIVATE_HBM, PSUM, SBUF, Engine, MemoryRegion
 from maxtrn.kernels.interpreter.core import explain_arguments
-from maxtrn.kernels.interpreter.errors import KernelError, MissingName, broken, located
+from maxtrn.kernels.interpreter.errors import KernelError, MissingName, kernel_error, with_location
 from maxtrn.kernels.interpreter.grids import making, views
 from maxtrn.kernels.interpreter.isa import (
     activations,
@@ -27,11 +28,10 @@ from maxtrn.kernels.interpreter.isa import (
     search,
     selection,
 )
+from maxtrn.kernels.interpreter.language import arithmetic, loops, tensors
 from maxtrn.kernels.interpreter.objects import NkiInstruction, NKIObject, VirtualRegister
-from maxtrn.kernels.interpreter.operators import Token
+from maxtrn.kernels.interpreter.operators import Operator
 from maxtrn.kernels.interpreter.tensor import NkiTensor
-
-from maxtrn.errors import nearest
 
 _REPLACEMENTS = {
     "nki.simulate_kernel": "Use nki.simulate(kernel)(...).",
@@ -69,13 +69,13 @@ _lock = threading.Lock()
 
 
 def _refusal(what: str) -> Callable[..., NoReturn]:
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise broken(what, f"{_REFUSED[what]}.")
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise kernel_error(what, f"{_REFUSED[what]}.")
 
     return refuse
 
 
-def _explained(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _explaining_arguments(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
@@ -86,15 +86,17 @@ def _explained(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _module(name: str, short: str, **members: Any) -> types.ModuleType:
+def _module(name: str, short: str, **members: object) -> types.ModuleType:
+    """Make the module `name`, which errors call `short`. Asking it for a name that it lacks gives an explanation."""
+
     def missing(attribute: str) -> NoReturn:
         what = f"{short}.{attribute}"
         if attribute.startswith("__"):
             raise AttributeError(attribute)
         if what in _REPLACEMENTS:
-            raise MissingName(located(what, f"this is gone from NKI. {_REPLACEMENTS[what]}"))
+            raise MissingName(with_location(what, f"this is gone from NKI. {_REPLACEMENTS[what]}"))
         close = nearest(attribute, members)
-        raise MissingName(located(what, "NKI has no such name." + (f" Did you mean {close}?" if close else "")))
+        raise MissingName(with_location(what, "NKI has no such name." + (f" Did you mean {close}?" if close else "")))
 
     members |= {what.rpartition(".")[2]: _refusal(what) for what in _REFUSED if what.rpartition(".")[0] == short}
     module = types.ModuleType(name, "maxtrn's NKI interpreter.")
@@ -106,20 +108,20 @@ def _module(name: str, short: str, **members: Any) -> types.ModuleType:
 def _language() -> types.ModuleType:
     functions = {
         **arithmetic.FUNCTIONS,
-        **{name: getattr(language, name) for name in _LANGUAGE.split()},
+        **{name: getattr(tensors, name) for name in _LANGUAGE.split()},
         **{name: getattr(making, name) for name in ("tiles", "blocks", "alloc_tiles", "alloc_blocks", "empty_like")},
         **{name: getattr(loops, name) for name in ("dynamic_range", "fori_loop", "while_loop", "no_reorder")},
     }
     return _module(
         "nki.language",
         "nl",
-        **{name: Token(name, _explained(name, function)) for name, function in functions.items()},
-        **{name: Token(name) for name in ("average", "prelu", "bypass")},
+        **{name: Operator(name, _explaining_arguments(name, function)) for name, function in functions.items()},
+        **{name: Operator(name) for name in ("average", "prelu", "bypass")},
         **{name: name for name in (*dtypes.INTEGERS, *dtypes.FLOATS, *dtypes.MX)},
-        **dict.fromkeys(("affine_range", "sequential_range", "static_range"), language.static_range),
+        **dict.fromkeys(("affine_range", "sequential_range", "static_range"), tensors.static_range),
         **MemoryRegion.__members__,
         ndarray=allocation.ndarray,
-        ds=language.ds,
+        ds=tensors.ds,
         hbm=PRIVATE_HBM,
         bool_="bool",
         int64="int64",
@@ -142,6 +144,7 @@ def _language() -> types.ModuleType:
 def _isa() -> types.ModuleType:
     kinds = (activations, dma, elementwise, matmul, mx, random_numbers, reduction, registers, search, selection)
     members = [member for kind in kinds for member in vars(kind).values() if inspect.isfunction(member)]
+    # Of their functions, the instructions are those that `@instruction` has wrapped.
     return _module(
         "nki.isa",
         "nisa",
@@ -162,7 +165,7 @@ def _isa() -> types.ModuleType:
 class _Annotation:
     """`nki.typing.tensor`, which appears only in annotations."""
 
-    def __class_getitem__(cls, shape: Any) -> type:
+    def __class_getitem__(cls, shape: object) -> type:
         return cls
 
 
@@ -172,7 +175,10 @@ def is_installed() -> bool:
 
 
 def install() -> None:
-    """Make `import nki` give the interpreter from now on. Kernels that already imported AWS's package keep it."""
+    """Make `import nki` give the interpreter in this process, from now on.
+
+    Call it before importing a kernel. Kernels that have already imported AWS's package keep that.
+    """
     with _lock:
         if is_installed():
             return

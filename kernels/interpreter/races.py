@@ -7,7 +7,7 @@ import types
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from maxtrn.kernels.interpreter.errors import broken
+from maxtrn.kernels.interpreter.errors import kernel_error
 from maxtrn.kernels.interpreter.shapes import span
 from maxtrn.kernels.interpreter.storage import Access, Storage
 
@@ -26,23 +26,23 @@ def _footprint(access: Access) -> np.ndarray:
 
 
 def _collisions(accesses: Iterable[Access]) -> Iterator[tuple[Access, Access]]:
-    """Each write with an access by the other core that overlaps it.
+    """Yield each write together with each access by the other core that overlaps it.
 
-    A sweep by address, so that only views whose ranges meet get the exact test.
+    This sweeps by address, so that only views whose ranges meet get the exact test.
     """
     ranges = []
     for access in accesses:
-        low, high = span(*access[2:5])
-        ranges.append((low * access[5], (high + 1) * access[5], access))
+        low, high = span(access.offset, access.shape, access.strides)
+        ranges.append((low * access.itemsize, (high + 1) * access.itemsize, access))
     open_ranges: list[list[tuple[int, Access, np.ndarray]]] = [[], []]
     for start, stop, access in sorted(ranges):
-        core, writes = access[:2]
+        other_core = 1 - access.core
         footprint = _footprint(access)
-        open_ranges[1 - core] = [entry for entry in open_ranges[1 - core] if entry[0] > start]
-        for _, other, theirs in open_ranges[1 - core]:
-            if (writes or other[1]) and np.shares_memory(footprint, theirs):
-                yield (other, access) if other[1] else (access, other)
-        open_ranges[core].append((stop, access, footprint))
+        open_ranges[other_core] = [entry for entry in open_ranges[other_core] if entry[0] > start]
+        for _, other, theirs in open_ranges[other_core]:
+            if (access.writes or other.writes) and np.shares_memory(footprint, theirs):
+                yield (other, access) if other.writes else (access, other)
+        open_ranges[access.core].append((stop, access, footprint))
 
 
 def _within(raw: np.ndarray, access: Access) -> np.ndarray:
@@ -55,9 +55,9 @@ def _disagreement(storage: Storage) -> np.ndarray:
     """For each byte, 1 if both cores wrote it and their last values differ."""
     values, written = np.zeros((2, 2, storage.nbytes), np.uint8)
     for access, found in storage.writes:
-        target = _within(values[access[0]], access)
+        target = _within(values[access.core], access)
         target[...] = found.view(target.dtype)
-        _within(written[access[0]], access)[...] = np.iinfo(target.dtype).max
+        _within(written[access.core], access)[...] = np.iinfo(target.dtype).max
     return (written.all(0) & (values[0] != values[1])).view(np.uint8)
 
 
@@ -71,22 +71,30 @@ def _differ(disagreement: np.ndarray, first: Access, second: Access) -> bool:
 
 
 def check_races(storage: Storage) -> None:
-    """Call when both cores have reached a barrier on `storage`, or the end."""
-    accesses, disagreement = storage.accesses, None
+    """Check the accesses to `storage`, and forget them.
+
+    Call this when both cores are at a barrier on it, or at the end.
+    """
+    accesses = storage.accesses
+    disagreement = None
     if not accesses:
         return
-    for writer, other in _collisions(accesses) if any(access[1] for access in accesses) else ():
-        if other[1]:
+    has_writes = any(access.writes for access in accesses)
+    collisions = _collisions(accesses) if has_writes else ()
+    for writer, other in collisions:
+        if other.writes:
             if not storage.writes:  # A dry run has no values to compare.
                 continue
-            disagreement = _disagreement(storage) if disagreement is None else disagreement
+            if disagreement is None:
+                disagreement = _disagreement(storage)
             if not _differ(disagreement, writer, other):
                 continue
         what, where = accesses[other]
-        raise broken(
+        _, (_, writers_line) = accesses[writer]
+        raise kernel_error(
             what,
-            f"core {other[0]} {'writes different values to' if other[1] else 'reads'} elements of {storage} that "
-            f"core {writer[0]} writes at line {accesses[writer][1][1]}, with no barrier between. "
+            f"core {other.core} {'writes different values to' if other.writes else 'reads'} elements of {storage} that "
+            f"core {writer.core} writes at line {writers_line}, with no barrier between. "
             "Divide the work by nl.program_id(0), or call nisa.core_barrier on the tensor.",
             where,
         )

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from maxtrn.kernels.interpreter.errors import broken
+from maxtrn.kernels.interpreter.errors import kernel_error
 from maxtrn.kernels.interpreter.objects import DynamicSlice
 
 Shape = tuple[int, ...]
@@ -15,30 +15,38 @@ def integer(value: Any, what: str) -> int:
     try:
         return operator.index(value)
     except TypeError:
-        raise broken(what, f"{value!r} is not an integer. Use integers, slices of them or nl.ds.") from None
+        raise kernel_error(what, f"{value!r} is not an integer. Use integers, slices of them or nl.ds.") from None
 
 
-def window(index: Any, size: int, axis: int) -> tuple[int, int, int]:
-    """The start, count and step of an integer, a slice or an `nl.ds`. Unlike Python's, slices are not clipped."""
+def resolve_slice(index: object, size: int, axis: int) -> tuple[int, int, int]:
+    """Return the start, count and step of an integer, a slice or an `nl.ds`. Unlike in Python, nothing is clipped."""
     if type(index) is slice:
-        start, stop, step = index.start, index.stop, index.step
-        start = 0 if start is None else start if type(start) is int else integer(start, "indexing")
-        stop = size if stop is None else stop if type(stop) is int else integer(stop, "indexing")
-        step = 1 if step is None else integer(step, "indexing")
-        if start < 0 or stop < 0:
-            start, stop = start + size * (start < 0), stop + size * (stop < 0)
+        start = 0 if index.start is None else integer(index.start, "indexing")
+        stop = size if index.stop is None else integer(index.stop, "indexing")
+        step = 1 if index.step is None else integer(index.step, "indexing")
+        if start < 0:
+            start += size
+        if stop < 0:
+            stop += size
     elif type(index) is DynamicSlice:
-        start, step = integer(index.start, "indexing"), 1
+        start = integer(index.start, "indexing")
         stop = start + integer(index.size, "indexing")
+        step = 1
     else:
-        start, step = integer(index, "indexing"), 1
-        start += size * (start < 0)
+        start = integer(index, "indexing")
+        if start < 0:
+            start += size
         stop = start + 1
+        step = 1
     if step < 1 or start >= stop:
-        raise broken("indexing", f"{start}:{stop}:{step} on axis {axis} is empty or runs backwards. Make it ascend.")
+        raise kernel_error(
+            "indexing", f"{start}:{stop}:{step} on axis {axis} is empty or runs backwards. Make it ascend."
+        )
     count = (stop - start + step - 1) // step
     if start < 0 or start + (count - 1) * step >= size:
-        raise broken("indexing", f"{start}:{stop} is out of range on axis {axis}, of size {size}. Clip it with min().")
+        raise kernel_error(
+            "indexing", f"{start}:{stop} is out of range on axis {axis}, of size {size}. Clip it with min()."
+        )
     return start, count, step
 
 
@@ -53,22 +61,24 @@ def span(offset: int, shape: Shape, strides: Shape) -> tuple[int, int]:
     return low, high
 
 
-def resolved(sizes: Sequence[int], total: int, what: str) -> Shape:
-    """`sizes` with its -1 filled in, so that they multiply to `total`."""
+def infer_shape(sizes: Sequence[int], total: int, what: str) -> Shape:
+    """Fill in the -1 of `sizes`, so that they multiply to `total`."""
     known = math.prod(integer(size, what) for size in sizes if size != -1)
     shape = tuple(total // max(known, 1) if size == -1 else int(size) for size in sizes)
     if math.prod(shape) != total or min(shape, default=1) < 1:
-        raise broken(what, f"{total} elements do not have the shape {tuple(sizes)}. Keep the number of elements.")
+        raise kernel_error(what, f"{total} elements do not have the shape {tuple(sizes)}. Keep the number of elements.")
     return shape
 
 
-def restrided(shape: Shape, strides: Shape, wanted: Shape) -> Shape | None:
-    """Strides that walk the same elements in the shape `wanted`, if there are any."""
-    runs: list[tuple[int, int]] = []
+def reshaped_strides(shape: Shape, strides: Shape, wanted: Shape) -> Shape | None:
+    """Return strides that walk the same elements in the shape `wanted`, or None if there are none."""
+    runs: list[tuple[int, int]] = []  # The size and stride of each group of axes that can be walked as one.
     for size, stride in zip(shape, strides, strict=True):
         if size > 1:
-            merges = runs and runs[-1][1] == size * stride
-            runs.append((size * runs.pop()[0] if merges else size, stride))
+            if runs and runs[-1][1] == size * stride:  # This axis continues the one before it.
+                runs[-1] = (runs[-1][0] * size, stride)
+            else:
+                runs.append((size, stride))
     result: list[int] = []
     left = stride = 1
     for size in reversed(wanted):
@@ -77,7 +87,8 @@ def restrided(shape: Shape, strides: Shape, wanted: Shape) -> Shape | None:
         if left % size:
             return None
         result.insert(0, stride)
-        left, stride = left // size, stride * size
+        left = left // size
+        stride = stride * size
     return tuple(result)
 
 
@@ -86,9 +97,11 @@ def rearrangement(shape: Shape, source: tuple, result: tuple, fixed: dict[str, i
     before, after = ([(item,) if isinstance(item, str) else item for item in side] for side in (source, result))
     names, order = ([name for group in side for name in group] for side in (before, after))
     if len(before) != len(shape) or sorted(names) != sorted(set(order)):
-        raise broken("rearrange", f"{source} to {result} does not fit the shape {shape}. Name each axis once a side.")
+        raise kernel_error(
+            "rearrange", f"{source} to {result} does not fit the shape {shape}. Name each axis once a side."
+        )
     sizes: dict[str, int] = {}
     for group, total in zip(before, shape, strict=True):
-        sizes.update(zip(group, resolved([fixed.get(name, -1) for name in group], total, "rearrange"), strict=True))
+        sizes.update(zip(group, infer_shape([fixed.get(name, -1) for name in group], total, "rearrange"), strict=True))
     merged = tuple(math.prod(sizes[name] for name in group) for group in after)
     return tuple(sizes.values()), tuple(map(names.index, order)), merged

@@ -1,7 +1,7 @@
 """Attention that never writes its scores to HBM.
 
-The keys and values of one key head stay in SBUF while every query of its group goes by, so each array crosses HBM once.
-Both kernels take these, with lengths that are multiples of 128 and `head_dim` at most 128:
+The keys and values of one key head stay in SBUF while all the queries of its group are processed, so each array is
+read or written once. Both kernels take these, with lengths that are multiples of 128 and `head_dim` at most 128:
 
     q: `[batch, queries, heads, head_dim]`.
     k, v: `[batch, keys, kv_heads, head_dim]`, of q's type.
@@ -23,16 +23,16 @@ from maxtrn.kernels.nki.tiles import (
     MASKED,
     ROWS,
     Tile,
-    every,
+    ceil_div,
     filled,
+    hbm_output,
     identity,
     is_trn1,
     load,
     log_sum_exp,
-    own_rows,
-    pieces,
     psum,
-    result,
+    range_list,
+    rows_of_this_core,
     sbuf,
     transposed,
 )
@@ -41,67 +41,85 @@ CHUNK = 2048  # Keys whose weights are made and transposed at once.
 HEADS_AT_ONCE = BANK // ROWS  # In the backward pass, their dq fills one PSUM bank.
 QUERIES_AT_ONCE = 2 * ROWS  # In the backward pass, their shares of dk and dv add up in PSUM.
 # The DMA engines would bound the forward pass if they transposed all its weights. The tensor engine takes one in four.
-TENSOR_ENGINE_TURN = 4
+TENSOR_ENGINE_PERIOD = 4
 HIDDEN = -1e38  # What trn1 adds to a hidden score. Scaled, it is still far below MASKED.
 
 
 @nki.jit
 def forward(q: Tile, k: Tile, v: Tile, bounds: Tile, causal: bool, window: int) -> tuple:
-    """The output, shaped as `q`, and the fp32 log-sum-exp of the scores `[batch, queries, heads]`."""
+    """Return the output, shaped as `q`, and the fp32 log-sum-exp of the scores `[batch, queries, heads]`."""
     batch, queries, heads, width = q.shape
-    keys, kv_heads, group = k.shape[1], k.shape[2], heads // k.shape[2]
-    out, log_sums = result(q.shape, q.dtype), result((batch, queries, heads), nl.float32)
+    keys = k.shape[1]
+    kv_heads = k.shape[2]
+    group = heads // k.shape[2]
+    out = hbm_output(q.shape, q.dtype)
+    log_sums = hbm_output((batch, queries, heads), nl.float32)
     eye = identity(q.dtype)
-    units, tops = _own_work(batch * kv_heads, queries, ROWS)
-    for unit in units:
-        row, kv_head = unit // kv_heads, unit % kv_heads
+    pairs, tops = _work_of_this_core(batch * kv_heads, queries, ROWS)
+    for pair in pairs:
+        row = pair // kv_heads
+        kv_head = pair % kv_heads
         k_t = transposed(load(_in_blocks(k[row, :, kv_head, :])), eye).reshape((width, keys))
         values = load(_in_blocks(v[row, :, kv_head, :]))
         for top in tops:
-            start, stop = _reach(top, top + ROWS, keys, causal, window)
-            own_bounds, masks = load(bounds[row, top : top + ROWS, :]), []
+            start, stop = _visible_keys(top, top + ROWS, keys, causal, window)
+            own_bounds = load(bounds[row, top : top + ROWS, :])
+            masks = []
             for left in range(start, stop, BANK):
-                masks.append(_mask(own_bounds, left, min(BANK, stop - left)))
+                masks.append(_make_mask(own_bounds, left, min(BANK, stop - left)))
             for head in range(kv_head * group, (kv_head + 1) * group, HEADS_AT_ONCE):
                 count = min(HEADS_AT_ONCE, (kv_head + 1) * group - head)
                 q_t = transposed(load(q[row, top : top + ROWS, head : head + count, :]), eye)
-                done, sums, shifts = sbuf((ROWS, count, width), q.dtype), sbuf((ROWS, count)), sbuf((ROWS, count))
-                for at in range(count):
-                    shift, total = shifts[:, at : at + 1], sums[:, at : at + 1]
-                    scores = _row_of_scores(shift, q_t[:, at, :], k_t, masks, start, stop)
+                out_tile = sbuf((ROWS, count, width), q.dtype)
+                sums = sbuf((ROWS, count))
+                shifts = sbuf((ROWS, count))
+                for index in range(count):
+                    shift = shifts[:, index : index + 1]
+                    total = sums[:, index : index + 1]
+                    scores = _row_of_scores(shift, q_t[:, index, :], k_t, masks, start, stop)
                     own_values = values[:, start // ROWS : stop // ROWS, :]
-                    _mix(done[:, at, :], total, scores, shift, own_values, eye, top // ROWS + at)
-                nisa.dma_copy(dst=out[row, top : top + ROWS, head : head + count, :], src=done)
+                    _softmax_times_values(
+                        out_tile[:, index, :], total, scores, shift, own_values, eye, top // ROWS + index
+                    )
+                nisa.dma_copy(dst=out[row, top : top + ROWS, head : head + count, :], src=out_tile)
                 nisa.dma_copy(dst=log_sums[row, top : top + ROWS, head : head + count], src=log_sum_exp(sums, shifts))
     return out, log_sums
 
 
 def _row_of_scores(shift: Tile, q_t: Tile, k_t: Tile, masks: list, start: int, stop: int) -> Tile:
-    """The masked, unscaled scores `[128, stop - start]`. `shift` `[128, 1]` gets minus the largest scaled one.
+    """Return the masked, unscaled scores `[128, stop - start]`, and set `shift` `[128, 1]` to minus the scaled maximum.
 
     The whole row fits in SBUF, so no running softmax is needed.
     """
-    scores, peaks = sbuf((ROWS, stop - start)), sbuf((ROWS, len(masks)))
-    for at in range(len(masks)):
-        left = start + at * BANK
+    scores = sbuf((ROWS, stop - start))
+    peaks = sbuf((ROWS, len(masks)))
+    for index in range(len(masks)):
+        left = start + index * BANK
         size = min(BANK, stop - left)
-        found = _product(q_t, k_t[:, left : left + size])
-        _hide(scores[:, at * BANK : at * BANK + size], found, masks[at], left, peaks[:, at : at + 1])
+        product = _product(q_t, k_t[:, left : left + size])
+        _apply_mask(
+            scores[:, index * BANK : index * BANK + size], product, masks[index], left, peaks[:, index : index + 1]
+        )
     nisa.tensor_reduce(dst=shift, op=nl.maximum, data=peaks, axis=(1,))
-    # The limit gives a query that sees no key weights of 0.
+    # The upper limit makes all the weights 0 for a query that sees no key.
     scale = q_t.shape[0] ** -0.5
     nisa.tensor_scalar(dst=shift, data=shift, op0=nl.multiply, operand0=-scale, op1=nl.minimum, operand1=-MASKED / 2)
     return scores
 
 
-def _mix(out: Tile, total: Tile, scores: Tile, shift: Tile, values: Tile, eye: Tile, turn: int) -> None:
-    """`out` gets the softmax of `scores` times `values` `[128, blocks, head_dim]`, and `total` the softmax's divisor.
+def _softmax_times_values(
+    out: Tile, total: Tile, scores: Tile, shift: Tile, values: Tile, eye: Tile, turn: int
+) -> None:
+    """Write `softmax(scores) @ values` to `out`, and the softmax's denominator to `total`.
 
-    `turn` staggers, from one call to the next, which chunks the tensor engine transposes.
+    `values` is `[128, blocks, head_dim]`. `turn` varies, from one call to the next, which chunks the tensor engine
+    transposes.
     """
-    keys, width = scores.shape[1], values.shape[2]
-    mixed, sums = psum((ROWS, width)), sbuf((ROWS, pieces(keys, CHUNK)))
-    for chunk in range(pieces(keys, CHUNK)):
+    keys = scores.shape[1]
+    width = values.shape[2]
+    mixed = psum((ROWS, width))
+    sums = sbuf((ROWS, ceil_div(keys, CHUNK)))
+    for chunk in range(ceil_div(keys, CHUNK)):
         left = chunk * CHUNK
         size = min(CHUNK, keys - left)
         weights = sbuf((ROWS, size), values.dtype)
@@ -115,28 +133,30 @@ def _mix(out: Tile, total: Tile, scores: Tile, shift: Tile, values: Tile, eye: T
             reduce_res=sums[:, chunk : chunk + 1],
             reduce_cmd=nisa.reduce_cmd.reset_reduce,
         )
-        on_tensor_engine = (turn + chunk) % TENSOR_ENGINE_TURN == 0
+        on_tensor_engine = (turn + chunk) % TENSOR_ENGINE_PERIOD == 0
         weights_t = transposed(weights.reshape((ROWS, size // ROWS, ROWS)), eye, on_tensor_engine)
-        for at in range(size // ROWS):
-            block = left // ROWS + at
-            nisa.nc_matmul(dst=mixed, stationary=weights_t[:, at, :], moving=values[:, block, :], accumulate=block > 0)
+        for index in range(size // ROWS):
+            block = left // ROWS + index
+            nisa.nc_matmul(
+                dst=mixed, stationary=weights_t[:, index, :], moving=values[:, block, :], accumulate=block > 0
+            )
     nisa.tensor_reduce(dst=total, op=nl.add, data=sums, axis=(1,))
     # A sum is about 1 or more if any key was seen. Else this keeps the reciprocal and the log in range.
     nisa.tensor_scalar(dst=total, data=total, op0=nl.maximum, operand0=0.5)
-    share = sbuf((ROWS, 1))
-    nisa.reciprocal(dst=share, data=total)
-    nisa.tensor_scalar(dst=out, data=mixed, op0=nl.multiply, operand0=share)
+    reciprocal = sbuf((ROWS, 1))
+    nisa.reciprocal(dst=reciprocal, data=total)
+    nisa.tensor_scalar(dst=out, data=mixed, op0=nl.multiply, operand0=reciprocal)
 
 
 @dataclass
-class _Queries(nl.NKIObject):
+class _QueryTile(nl.NKIObject):
     """What the backward pass holds of 128 queries, for up to four heads."""
 
-    q: Tile  # `[128, heads, head_dim]`, as is the next.
-    d_out: Tile
-    q_t: Tile  # `[head_dim, heads, 128]`, as are the next two.
-    d_out_t: Tile
-    dq_t: Tile  # In PSUM, where it adds up over the keys.
+    q: Tile  # `[128, heads, head_dim]`.
+    d_out: Tile  # `[128, heads, head_dim]`.
+    q_t: Tile  # `[head_dim, heads, 128]`.
+    d_out_t: Tile  # `[head_dim, heads, 128]`.
+    dq_t: Tile  # `[head_dim, heads, 128]`, in PSUM, where it adds up over the keys.
     shifts: Tile  # `[128, heads]`: minus the log-sum-exp.
     offsets: Tile  # `[128, heads]`: minus the scaled sum of `out * d_out`.
     bounds: Tile  # `[128, 2]`.
@@ -146,29 +166,36 @@ class _Queries(nl.NKIObject):
 def backward(
     q: Tile, k: Tile, v: Tile, bounds: Tile, log_sums: Tile, row_sums: Tile, d_out: Tile, causal: bool, window: int
 ) -> tuple:
-    """dq, and dk and dv as `[parts, *k.shape]` to be added up: cores that share a key head have one part each.
+    """Return dq, dk and dv.
 
-    `log_sums` and `row_sums`, the sum of `out * d_out` over each head, are fp32 `[batch, queries, heads]`.
+    `log_sums` is from the forward pass, and `row_sums` is the sum of `out * d_out` over each head. Both are fp32
+    `[batch, queries, heads]`. dk and dv are `[parts, *k.shape]`, and the caller adds up the parts: cores that share a
+    key head write one each.
     """
     batch, queries, heads, width = q.shape
-    keys, kv_heads, group = k.shape[1], k.shape[2], heads // k.shape[2]
-    parts = nl.num_programs(0) if _shares_heads(batch * kv_heads) else 1
-    dq = result(q.shape, q.dtype)
-    dk = result((parts, batch, keys, kv_heads, width), q.dtype)
-    dv = result(dk.shape, q.dtype)
+    keys = k.shape[1]
+    kv_heads = k.shape[2]
+    group = heads // k.shape[2]
+    parts = nl.num_programs(0) if _cores_share_heads(batch * kv_heads) else 1
+    dq = hbm_output(q.shape, q.dtype)
+    dk = hbm_output((parts, batch, keys, kv_heads, width), q.dtype)
+    dv = hbm_output(dk.shape, q.dtype)
     eye = identity(q.dtype)
-    units, tops = _own_work(batch * kv_heads, queries, QUERIES_AT_ONCE)
-    for unit in units:
-        row, kv_head = unit // kv_heads, unit % kv_heads
+    pairs, tops = _work_of_this_core(batch * kv_heads, queries, QUERIES_AT_ONCE)
+    for pair in pairs:
+        row = pair // kv_heads
+        kv_head = pair % kv_heads
         v_t = transposed(load(_in_blocks(v[row, :, kv_head, :])), eye).reshape((width, keys))
         own_keys = load(_in_blocks(k[row, :, kv_head, :]))
         k_t = transposed(own_keys, eye).reshape((width, keys))
-        dk_t, dv_t = filled((width, keys), 0.0), filled((width, keys), 0.0)
+        dk_t = filled((width, keys), 0.0)
+        dv_t = filled((width, keys), 0.0)
         for top in tops:
             bottom = min(top + QUERIES_AT_ONCE, queries)
-            start, stop = _reach(top, bottom, keys, causal, window)
+            start, stop = _visible_keys(top, bottom, keys, causal, window)
             for head in range(kv_head * group, (kv_head + 1) * group, HEADS_AT_ONCE):
-                count, tiles = min(HEADS_AT_ONCE, (kv_head + 1) * group - head), []
+                count = min(HEADS_AT_ONCE, (kv_head + 1) * group - head)
+                tiles = []
                 for first in range(top, bottom, ROWS):
                     tiles.append(
                         _load_queries(
@@ -182,26 +209,30 @@ def backward(
                     )
                 for left in range(start, stop, BANK):
                     right = min(left + BANK, stop)
-                    more_dk, more_dv = psum((width, right - left)), psum((width, right - left))
-                    for at in range(len(tiles)):
-                        d_scores = _add_to_keys(more_dk, more_dv, tiles[at], k_t, v_t, left, at > 0)
-                        _add_to_dq(tiles[at].dq_t, d_scores, own_keys, left, eye, left > start)
-                    nisa.tensor_tensor(dst=dk_t[:, left:right], data1=dk_t[:, left:right], data2=more_dk, op=nl.add)
-                    nisa.tensor_tensor(dst=dv_t[:, left:right], data1=dv_t[:, left:right], data2=more_dv, op=nl.add)
-                for at in range(len(tiles)):
-                    first = top + at * ROWS
-                    _store_transposed(dq[row, first : first + ROWS, head : head + count, :], tiles[at].dq_t, eye)
+                    partial_dk = psum((width, right - left))
+                    partial_dv = psum((width, right - left))
+                    for index in range(len(tiles)):
+                        d_scores = _add_to_keys(partial_dk, partial_dv, tiles[index], k_t, v_t, left, index > 0)
+                        _add_to_dq(tiles[index].dq_t, d_scores, own_keys, left, eye, left > start)
+                    nisa.tensor_tensor(dst=dk_t[:, left:right], data1=dk_t[:, left:right], data2=partial_dk, op=nl.add)
+                    nisa.tensor_tensor(dst=dv_t[:, left:right], data1=dv_t[:, left:right], data2=partial_dv, op=nl.add)
+                for index in range(len(tiles)):
+                    first = top + index * ROWS
+                    _store_transposed(dq[row, first : first + ROWS, head : head + count, :], tiles[index].dq_t, eye)
         part = nl.program_id(0) % parts
         _store_head(dk[part, row, :, kv_head, :], dk_t, eye)
         _store_head(dv[part, row, :, kv_head, :], dv_t, eye)
     return dq, dk, dv
 
 
-def _load_queries(q: Tile, d_out: Tile, log_sums: Tile, row_sums: Tile, bounds: Tile, eye: Tile) -> _Queries:
-    own_q, own_d_out, shifts, offsets = load(q), load(d_out), load(log_sums), load(row_sums)
+def _load_queries(q: Tile, d_out: Tile, log_sums: Tile, row_sums: Tile, bounds: Tile, eye: Tile) -> _QueryTile:
+    own_q = load(q)
+    own_d_out = load(d_out)
+    shifts = load(log_sums)
+    offsets = load(row_sums)
     nisa.tensor_scalar(dst=shifts, data=shifts, op0=nl.multiply, operand0=-1.0)
     nisa.tensor_scalar(dst=offsets, data=offsets, op0=nl.multiply, operand0=-(q.shape[2] ** -0.5))
-    return _Queries(
+    return _QueryTile(
         q=own_q,
         d_out=own_d_out,
         q_t=transposed(own_q, eye),
@@ -213,49 +244,61 @@ def _load_queries(q: Tile, d_out: Tile, log_sums: Tile, row_sums: Tile, bounds: 
     )
 
 
-def _add_to_keys(dk_t: Tile, dv_t: Tile, own: _Queries, k_t: Tile, v_t: Tile, left: int, accumulate: bool) -> Tile:
+def _add_to_keys(dk_t: Tile, dv_t: Tile, tile: _QueryTile, k_t: Tile, v_t: Tile, left: int, accumulate: bool) -> Tile:
     """Put these queries' shares in `dk_t` and `dv_t`, `[head_dim, size]` in PSUM, for the keys from `left`.
 
     Returns the gradient of the unscaled scores, `[128, heads, size]`.
     """
-    heads, size, scale = own.q.shape[1], dk_t.shape[1], own.q.shape[2] ** -0.5
-    mask, d_scores = _mask(own.bounds, left, size), sbuf((ROWS, heads, size), own.q.dtype)
-    for at in range(heads):
-        scores, weights, centred = sbuf((ROWS, size)), sbuf((ROWS, size), own.q.dtype), sbuf((ROWS, size), own.q.dtype)
-        _hide(scores, _product(own.q_t[:, at, :], k_t[:, left : left + size]), mask, left, None)
-        nisa.activation(dst=weights, op=nl.exp, data=scores, scale=scale, bias=own.shifts[:, at : at + 1])
+    heads = tile.q.shape[1]
+    size = dk_t.shape[1]
+    scale = tile.q.shape[2] ** -0.5
+    mask = _make_mask(tile.bounds, left, size)
+    d_scores = sbuf((ROWS, heads, size), tile.q.dtype)
+    for index in range(heads):
+        scores = sbuf((ROWS, size))
+        weights = sbuf((ROWS, size), tile.q.dtype)
+        centred = sbuf((ROWS, size), tile.q.dtype)
+        _apply_mask(scores, _product(tile.q_t[:, index, :], k_t[:, left : left + size]), mask, left, None)
+        nisa.activation(dst=weights, op=nl.exp, data=scores, scale=scale, bias=tile.shifts[:, index : index + 1])
         # The scalar engine subtracts and rounds, which leaves the vector engine a product at its bf16 speed.
-        d_weights = _product(own.d_out_t[:, at, :], v_t[:, left : left + size])
-        nisa.activation(dst=centred, op=nl.copy, data=d_weights, scale=scale, bias=own.offsets[:, at : at + 1])
-        nisa.tensor_tensor(dst=d_scores[:, at, :], data1=centred, data2=weights, op=nl.multiply)
-        adds = accumulate or at > 0
-        nisa.nc_matmul(dst=dv_t, stationary=own.d_out[:, at, :], moving=weights, accumulate=adds)
-        nisa.nc_matmul(dst=dk_t, stationary=own.q[:, at, :], moving=d_scores[:, at, :], accumulate=adds)
+        d_weights = _product(tile.d_out_t[:, index, :], v_t[:, left : left + size])
+        nisa.activation(dst=centred, op=nl.copy, data=d_weights, scale=scale, bias=tile.offsets[:, index : index + 1])
+        nisa.tensor_tensor(dst=d_scores[:, index, :], data1=centred, data2=weights, op=nl.multiply)
+        adds = accumulate or index > 0
+        nisa.nc_matmul(dst=dv_t, stationary=tile.d_out[:, index, :], moving=weights, accumulate=adds)
+        nisa.nc_matmul(dst=dk_t, stationary=tile.q[:, index, :], moving=d_scores[:, index, :], accumulate=adds)
     return d_scores
 
 
 def _add_to_dq(dq_t: Tile, d_scores: Tile, keys: Tile, left: int, eye: Tile, accumulate: bool) -> None:
     """Put `d_scores` `[128, heads, size]` times the keys from `left` in `dq_t`. One product serves all the heads."""
-    heads, blocks = d_scores.shape[1], d_scores.shape[2] // ROWS
+    heads = d_scores.shape[1]
+    blocks = d_scores.shape[2] // ROWS
     d_scores_t = transposed(d_scores.reshape((ROWS, heads * blocks, ROWS)), eye).reshape((ROWS, heads, blocks, ROWS))
-    for at in range(blocks):
-        block = keys[:, left // ROWS + at, :]
-        nisa.nc_matmul(dst=dq_t, stationary=block, moving=d_scores_t[:, :, at, :], accumulate=accumulate or at > 0)
+    for index in range(blocks):
+        block = keys[:, left // ROWS + index, :]
+        nisa.nc_matmul(
+            dst=dq_t, stationary=block, moving=d_scores_t[:, :, index, :], accumulate=accumulate or index > 0
+        )
 
 
-def _shares_heads(units: int) -> bool:
-    return units % nl.num_programs(0) != 0
+def _cores_share_heads(pairs: int) -> bool:
+    """Whether the (row, key head) pairs cannot be divided evenly among the cores."""
+    return pairs % nl.num_programs(0) != 0
 
 
-def _own_work(units: int, queries: int, step: int) -> tuple:
-    """This core's (row, key head) pairs and runs of `step` queries: half the pairs if they divide, else of the runs."""
-    if _shares_heads(units):
-        return every(0, units, 1), own_rows(queries, step)
-    return every(nl.program_id(0), units, nl.num_programs(0)), every(0, queries, step)
+def _work_of_this_core(pairs: int, queries: int, step: int) -> tuple:
+    """Return this core's (row, key head) pairs, numbered from 0, and the start of each of its blocks of `step` queries.
+
+    The cores divide the pairs between them if they can, and otherwise the blocks of queries.
+    """
+    if _cores_share_heads(pairs):
+        return range_list(0, pairs, 1), rows_of_this_core(queries, step)
+    return range_list(nl.program_id(0), pairs, nl.num_programs(0)), range_list(0, queries, step)
 
 
-def _reach(top: int, bottom: int, keys: int, causal: bool, window: int) -> tuple:
-    """The range of keys, in whole tiles, that the queries from `top` up to `bottom` could see."""
+def _visible_keys(top: int, bottom: int, keys: int, causal: bool, window: int) -> tuple:
+    """Return the range of keys, in whole tiles, that the queries from `top` up to `bottom` could see."""
     if not causal:
         return 0, keys
     start = max(0, top - window + 1) // ROWS * ROWS if window > 0 else 0
@@ -283,23 +326,28 @@ def _store_head(head: Tile, tile_t: Tile, eye: Tile) -> None:
         _store_transposed(_in_blocks(head[left:right, :]), blocks_t[:, left // ROWS : right // ROWS, :], eye)
 
 
-def _mask(bounds: Tile, left: int, size: int) -> Tile:
-    """What `_hide` needs for `size` keys from `left`. trn1 has no `range_select`, so there it is a tile to add."""
+def _make_mask(bounds: Tile, left: int, size: int) -> Tile:
+    """Prepare `_apply_mask` for `size` keys from `left`. trn1 has no `range_select`, so its mask is a tile to add."""
     if not is_trn1():
         return bounds
-    places, early, late = sbuf((ROWS, size)), sbuf((ROWS, size), nl.bfloat16), sbuf((ROWS, size), nl.bfloat16)
-    nisa.iota(dst=places, pattern=[[1, size]], offset=left)
-    first, after = bounds[:, 0:1], bounds[:, 1:2]
-    nisa.tensor_scalar(dst=early, data=places, op0=nl.less, operand0=first, op1=nl.multiply, operand1=HIDDEN)
-    nisa.tensor_scalar(dst=late, data=places, op0=nl.greater_equal, operand0=after, op1=nl.multiply, operand1=HIDDEN)
+    key_indices = sbuf((ROWS, size))
+    early = sbuf((ROWS, size), nl.bfloat16)
+    late = sbuf((ROWS, size), nl.bfloat16)
+    nisa.iota(dst=key_indices, pattern=[[1, size]], offset=left)
+    first = bounds[:, 0:1]
+    after = bounds[:, 1:2]
+    nisa.tensor_scalar(dst=early, data=key_indices, op0=nl.less, operand0=first, op1=nl.multiply, operand1=HIDDEN)
+    nisa.tensor_scalar(
+        dst=late, data=key_indices, op0=nl.greater_equal, operand0=after, op1=nl.multiply, operand1=HIDDEN
+    )
     nisa.tensor_tensor(dst=early, data1=early, data2=late, op=nl.add)
     return early
 
 
-def _hide(dst: Tile, scores: Tile, mask: Tile, left: int, peak: Tile) -> None:
-    """Copy the scores of the keys from `left`, with the hidden ones hugely negative.
+def _apply_mask(dst: Tile, scores: Tile, mask: Tile, left: int, peak: Tile) -> None:
+    """Copy the scores of the keys from `left` to `dst`, making the hidden ones hugely negative.
 
-    `peak` is None, or `[128, 1]` to get the largest.
+    Unless `peak` is None, the largest score of each row is written to it. It is `[128, 1]`.
     """
     if is_trn1():
         nisa.tensor_tensor(dst=dst, data1=scores, data2=mask, op=nl.add)
@@ -321,6 +369,7 @@ def _hide(dst: Tile, scores: Tile, mask: Tile, left: int, peak: Tile) -> None:
 
 
 def _product(stationary: Tile, moving: Tile) -> Tile:
-    found = psum((stationary.shape[1], moving.shape[1]))
-    nisa.nc_matmul(dst=found, stationary=stationary, moving=moving, accumulate=False)
-    return found
+    """Return `stationary.T @ moving`, in PSUM."""
+    product = psum((stationary.shape[1], moving.shape[1]))
+    nisa.nc_matmul(dst=product, stationary=stationary, moving=moving, accumulate=False)
+    return product

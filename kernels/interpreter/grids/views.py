@@ -2,12 +2,12 @@
 
 import dataclasses
 import itertools
-from typing import Any, Self
+from typing import NoReturn, Self
 
-from maxtrn.kernels.interpreter.errors import broken
+from maxtrn.kernels.interpreter.errors import kernel_error
 from maxtrn.kernels.interpreter.objects import NKIObject, VirtualRegister
-from maxtrn.kernels.interpreter.shapes import window
-from maxtrn.kernels.interpreter.tensor import NkiTensor, inside
+from maxtrn.kernels.interpreter.shapes import resolve_slice
+from maxtrn.kernels.interpreter.tensor import Index, NkiTensor, is_in_bounds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +40,12 @@ class Axis:
         """Whether each tile starts where the one before it ends."""
         return all(at + size * self.stride == after for (at, size), (after, _) in itertools.pairwise(self.tiles))
 
-    def selected(self, key: Any, number: int) -> "Axis":
+    def selected(self, key: Index, number: int) -> "Axis":
         if isinstance(key, (VirtualRegister, NkiTensor)):
-            raise broken("indexing", "the interpreter does not index grids at run time. Index the tensor, with nl.ds.")
-        start, count, step = window(key, self.coordinates, number)
+            raise kernel_error(
+                "indexing", "the interpreter does not index grids at run time. Index the tensor, with nl.ds."
+            )
+        start, count, step = resolve_slice(key, self.coordinates, number)
         firsts = [(start + at * step) * self.block_size for at in range(count)]
         tiles = tuple(tile for first in firsts for tile in self.tiles[first : first + self.block_size])
         return dataclasses.replace(self, tiles=tiles, is_open=type(key) is slice)
@@ -62,8 +64,10 @@ class NkiGrid(NKIObject):
     """A view of `source`. An integer index consumes a coordinate, and a slice keeps it."""
 
     def __init__(self, source: NkiTensor, axes: tuple[Axis, ...]) -> None:
-        self.source, self.axes = source, axes
-        self.dtype, self.buffer = source.dtype, source.buffer
+        self.source = source
+        self.axes = axes
+        self.dtype = source.dtype
+        self.buffer = source.buffer
 
     def __repr__(self) -> str:
         return f"a grid {list(self.shape)} of {self.dtype}{list(self.tile_shape)} tiles in {self.buffer.name}"
@@ -88,11 +92,14 @@ class NkiGrid(NKIObject):
     def is_remainder(self) -> bool:
         return any(axis.tiles[-1][1] != axis.tile_size for axis in self.tiled_axes)
 
-    def __getitem__(self, key: Any) -> Self:
-        keys, axes = key if type(key) is tuple else (key,), list(self.axes)
+    def __getitem__(self, key: Index) -> Self:
+        keys = key if type(key) is tuple else (key,)
+        axes = list(self.axes)
         places = [at for at, axis in enumerate(axes) if axis.is_open]
         if len(keys) > len(places):
-            raise broken("indexing", f"{len(keys)} indices are too many for {self}. Give one for each coordinate.")
+            raise kernel_error(
+                "indexing", f"{len(keys)} indices are too many for {self}. Give one for each coordinate."
+            )
         for number, (at, own) in enumerate(zip(places, keys, strict=False)):
             axes[at] = axes[at].selected(own, number)
         slabs = [axis for axis in axes if not (axis.tile_size or axis.is_open)]
@@ -111,7 +118,7 @@ class NkiGrid(NKIObject):
         shape, strides = zip(*reversed(rows), *itertools.chain(*rest), strict=True)
         offset = self.source.offset + sum(axis.tiles[0][0] for axis in self.axes)
         view = NkiTensor(self.source.storage, shape, strides, offset, self.dtype)
-        return view if inside(view) else None  # On chip, rows of tiles cannot lie in different partitions.
+        return view if is_in_bounds(view) else None  # On chip, rows of tiles cannot lie in different partitions.
 
     @property
     def is_data_representable(self) -> bool:
@@ -121,12 +128,14 @@ class NkiGrid(NKIObject):
     def data(self) -> NkiTensor:
         """The selection as an instruction's operand."""
         if (view := self._operand()) is None:
-            raise broken("data", f"{self} is no single access pattern. Select one row of tiles, or only whole ones.")
+            raise kernel_error(
+                "data", f"{self} is no single access pattern. Select one row of tiles, or only whole ones."
+            )
         return view
 
     @property
-    def index_step_elements(self) -> Any:
-        raise broken("index_step_elements", "the interpreter does not implement it. Compute it from tile_shape.")
+    def index_step_elements(self) -> NoReturn:
+        raise kernel_error("index_step_elements", "the interpreter does not implement it. Compute it from tile_shape.")
 
 
 class NkiTileGrid(NkiGrid):

@@ -1,15 +1,14 @@
 """The scalar engine's activation functions."""
 
-from typing import Any
-
 import numpy as np
 from maxtrn.kernels.interpreter.constants import TRN2, TRN3, Engine, ReduceCmd
 from maxtrn.kernels.interpreter.core import Core, instruction
 from maxtrn.kernels.interpreter.dtypes import NUMPY
 from maxtrn.kernels.interpreter.isa import checks
 from maxtrn.kernels.interpreter.isa.accumulator import accumulate
-from maxtrn.kernels.interpreter.memory import compute
-from maxtrn.kernels.interpreter.operators import ACTIVATIONS, DOMAINS, apply
+from maxtrn.kernels.interpreter.isa.checks import PerPartition
+from maxtrn.kernels.interpreter.memory import Values, compute
+from maxtrn.kernels.interpreter.operators import ACTIVATIONS, DOMAINS, Operator, apply
 from maxtrn.kernels.interpreter.tensor import NkiTensor
 from maxtrn.kernels.interpreter.timing import costs, formulas
 
@@ -31,7 +30,13 @@ def _activate(core: Core, name: str, x: np.ndarray, engine: Engine) -> np.ndarra
 
 
 def _reduce(
-    core: Core, dst: NkiTensor, values: Any, op: Any, result: Any, command: ReduceCmd, allowed: tuple[str, ...]
+    core: Core,
+    dst: NkiTensor,
+    values: Values,
+    op: Operator | None,
+    result: NkiTensor | None,
+    command: ReduceCmd,
+    allowed: tuple[str, ...],
 ) -> None:
     checks.choice(core, "reduce_cmd", command, _COMMANDS)
     unused = op is None and command in (ReduceCmd.idle, ReduceCmd.reset)
@@ -51,7 +56,7 @@ def _check_engine(core: Core, engine: Engine, name: str, dst: NkiTensor, data: N
         if name == "log1p":
             raise core.error("the scalar engine has no nl.log1p. On trn3, pass engine=nisa.engine.gpsimd.")
         return
-    core.needs(TRN3, "an activation on the GpSimd engine", "Use the scalar engine.")
+    core.require(TRN3, "an activation on the GpSimd engine", "Use the scalar engine.")
     checks.engine(core, engine, (Engine.gpsimd,), dst, data)
     if reduces or name not in _GPSIMD_FUNCTIONS:
         functions = ", nl.".join(_GPSIMD_FUNCTIONS)
@@ -59,18 +64,25 @@ def _check_engine(core: Core, engine: Engine, name: str, dst: NkiTensor, data: N
 
 
 def _activation(
-    core: Core, dst: NkiTensor, op: Any, data: NkiTensor, bias: Any, scale: Any, engine: Engine, reduces: bool
-) -> Any:
-    checks.alike(core, dst, data=data)
+    core: Core,
+    dst: NkiTensor,
+    op: Operator,
+    data: NkiTensor,
+    bias: PerPartition | None,
+    scale: PerPartition,
+    engine: Engine,
+    reduces: bool,
+) -> Values:
+    checks.elementwise(core, dst, data=data)
     name = checks.operator(core, "op", op, ACTIVATIONS)
     _check_engine(core, engine, name, dst, data, reduces)
-    checks.vector(core, "scale", scale, dst.shape[0])
+    checks.per_partition(core, "scale", scale, dst.shape[0])
     if bias is not None:
-        checks.vector(core, "bias", bias, dst.shape[0], _BIAS_TYPES)
+        checks.per_partition(core, "bias", bias, dst.shape[0], _BIAS_TYPES)
         if not isinstance(bias, NkiTensor):
-            core.needs(TRN2, "a constant bias", "Pass a [P, 1] tile.")
+            core.require(TRN2, "a constant bias", "Pass a [P, 1] tile.")
         if name == "reciprocal":
-            core.needs(TRN2, "a bias with nl.reciprocal", "Add it with nisa.tensor_scalar first.")
+            core.require(TRN2, "a bias with nl.reciprocal", "Add it with nisa.tensor_scalar first.")
     return compute(
         core, dst, lambda x, a, b: _activate(core, name, x * a if b is None else x * a + b, engine), data, scale, bias
     )
@@ -80,11 +92,11 @@ def _activation(
 def activation(
     core: Core,
     dst: NkiTensor,
-    op: Any,
+    op: Operator,
     data: NkiTensor,
-    bias: Any = None,
-    scale: Any = 1.0,
-    reduce_op: Any = None,
+    bias: PerPartition | None = None,
+    scale: PerPartition = 1.0,
+    reduce_op: Operator | None = None,
     reduce_res: NkiTensor | None = None,
     reduce_cmd: ReduceCmd = ReduceCmd.idle,
     engine: Engine = Engine.scalar,
@@ -99,12 +111,12 @@ def activation(
 def activation_reduce(
     core: Core,
     dst: NkiTensor,
-    op: Any,
+    op: Operator,
     data: NkiTensor,
-    reduce_op: Any,
+    reduce_op: Operator,
     reduce_res: NkiTensor | None,
-    bias: Any = None,
-    scale: Any = 1.0,
+    bias: PerPartition | None = None,
+    scale: PerPartition = 1.0,
 ) -> None:
     values = _activation(core, dst, op, data, bias, scale, Engine.scalar, reduces=True)
     _reduce(core, dst, values, reduce_op, reduce_res, ReduceCmd.reset_reduce, ("add",))
@@ -115,32 +127,32 @@ def activation_reduce(
 def activate2(
     core: Core,
     dst: NkiTensor,
-    op: Any,
+    op: Operator,
     data: NkiTensor,
-    imm0: Any,
-    imm1: Any,
-    op0: Any,
-    op1: Any,
-    relu_param: Any = 0.0,
+    imm0: PerPartition,
+    imm1: PerPartition,
+    op0: Operator,
+    op1: Operator,
+    relu_param: PerPartition = 0.0,
     reverse0: bool = False,
     reverse1: bool = False,
-    reduce_op: Any = None,
+    reduce_op: Operator | None = None,
     reduce_res: NkiTensor | None = None,
     reduce_cmd: ReduceCmd = ReduceCmd.idle,
     engine: Engine = Engine.scalar,
 ) -> None:
-    checks.alike(core, dst, data=data)
+    checks.elementwise(core, dst, data=data)
     name = checks.operator(core, "op", op, (*ACTIVATIONS, "prelu"))
     _check_engine(core, engine, name, dst, data, reduce_cmd is not ReduceCmd.idle or reduce_res is not None)
     first = checks.operator(core, "op0", op0, ("multiply", "add", "subtract", "bypass"))
     second = checks.operator(core, "op1", op1, ("add", "subtract", "bypass") if first == "multiply" else ("bypass",))
     if (reverse0 and first == "bypass") or (reverse1 and second == "bypass"):
         raise core.error("a bypassed step cannot be reversed. Drop its reverse flag.")
-    checks.vector(core, "imm0", imm0, dst.shape[0], None)
-    checks.vector(core, "imm1", imm1, dst.shape[0], (imm0.dtype,) if isinstance(imm0, NkiTensor) else None)
-    checks.vector(core, "relu_param", relu_param, dst.shape[0], None)
+    checks.per_partition(core, "imm0", imm0, dst.shape[0], None)
+    checks.per_partition(core, "imm1", imm1, dst.shape[0], (imm0.dtype,) if isinstance(imm0, NkiTensor) else None)
+    checks.per_partition(core, "relu_param", relu_param, dst.shape[0], None)
 
-    def stages(x: np.ndarray, a: Any, b: Any, slope: Any) -> np.ndarray:
+    def stages(x: np.ndarray, a: np.ndarray, b: np.ndarray, slope: np.ndarray) -> np.ndarray:
         x = x if first == "bypass" else apply(first, x, a, reverse0)
         x = x if second == "bypass" else apply(second, x, b, reverse1)
         return np.where(x < 0, x * slope, x) if name == "prelu" else _activate(core, name, x, engine)

@@ -1,17 +1,16 @@
 """`nki.collectives`, among the devices of `simulate_ranks`. A dry run checks rank 0 alone."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from maxtrn.kernels.interpreter.constants import HBM, SBUF, SHARED_HBM, TRN2, TRN3, MemoryRegion
 from maxtrn.kernels.interpreter.core import Core, instruction
 from maxtrn.kernels.interpreter.dtypes import fp32
-from maxtrn.kernels.interpreter.errors import broken
+from maxtrn.kernels.interpreter.errors import kernel_error
 from maxtrn.kernels.interpreter.isa import checks
-from maxtrn.kernels.interpreter.memory import read, write
+from maxtrn.kernels.interpreter.memory import Values, read, write
 from maxtrn.kernels.interpreter.objects import NKIObject, VirtualRegister
-from maxtrn.kernels.interpreter.operators import fold
+from maxtrn.kernels.interpreter.operators import Operator, fold
 from maxtrn.kernels.interpreter.races import check_races
 from maxtrn.kernels.interpreter.tensor import NkiTensor
 from maxtrn.kernels.interpreter.timing import costs, formulas
@@ -28,10 +27,10 @@ class ReplicaGroup(NKIObject):
         self.groups = [list(group) for group in groups] if lists else []
         ranks = [rank for group in self.groups for rank in group]
         if not ranks or len(set(ranks)) < len(ranks) or len(set(map(len, self.groups))) > 1:
-            raise broken("ReplicaGroup", f"{groups!r} is not one. Give equally long lists that share no rank.")
+            raise kernel_error("ReplicaGroup", f"{groups!r} is not one. Give equally long lists that share no rank.")
 
 
-def _own_group(core: Core, replica_group: Any) -> list[int]:
+def _own_group(core: Core, replica_group: ReplicaGroup) -> list[int]:
     if not isinstance(replica_group, ReplicaGroup):
         raise core.error(f"replica_group is {replica_group!r}. Wrap the lists of ranks in ReplicaGroup.")
     for group in replica_group.groups:
@@ -40,7 +39,9 @@ def _own_group(core: Core, replica_group: Any) -> list[int]:
     raise core.error(f"rank {core.rank} runs this, but is in none of {replica_group.groups}. Put it in a group.")
 
 
-def _check_operands(core: Core, srcs: Tensors, dsts: Tensors, spaces: Sequence[MemoryRegion], priority: Any) -> None:
+def _check_operands(
+    core: Core, srcs: Tensors, dsts: Tensors, spaces: Sequence[MemoryRegion], priority: int | None
+) -> None:
     if not all(isinstance(given, (list, tuple)) for given in (srcs, dsts)) or not srcs or len(srcs) != len(dsts):
         raise core.error("srcs and dsts are lists of tensors. Give one dst for each src.")
     for tensor in (*srcs, *dsts):
@@ -50,14 +51,14 @@ def _check_operands(core: Core, srcs: Tensors, dsts: Tensors, spaces: Sequence[M
     if any(tensor.buffer is SBUF for tensor in (*srcs, *dsts)) and (len(srcs) > 1 or srcs[0].buffer != dsts[0].buffer):
         raise core.error("in SBUF a collective takes one src and one dst, both there. Put all the tensors in HBM.")
     if priority is not None:
-        core.needs(TRN3, "priority", "Leave it out.")
-        checks.within(core, "priority", priority, 3, 0)
+        core.require(TRN3, "priority", "Leave it out.")
+        checks.in_range(core, "priority", priority, 3, 0)
 
 
 def _check_shapes(core: Core, srcs: Tensors, dsts: Tensors, axis: int = 0, times: int = 1, pieces: int = 1) -> None:
-    """Each dst is its src with `axis` cut into `pieces`, and that repeated `times`."""
+    """Check that each dst has the shape of its src, with `axis` divided by `pieces` and multiplied by `times`."""
     for src, dst in zip(srcs, dsts, strict=True):
-        checks.typed(core, "each dst", dst, (src.dtype,))
+        checks.dtype(core, "each dst", dst, (src.dtype,))
         if src.shape[axis] % pieces:
             raise core.error(f"axis {axis} of {src} does not divide among {pieces} ranks. Pad it.")
         shape = (*src.shape[:axis], src.shape[axis] // pieces * times, *src.shape[axis + 1 :])
@@ -76,6 +77,7 @@ def _needs_ranks(core: Core) -> None:
 
 
 def _join_cores(core: Core, place: str, tensors: Tensors) -> None:
+    """Under `kernel[2]`, wait for the other core, as at a barrier on `tensors`."""
     if core.lnc == 2:
         core.meet(place, None)
         if core.index == 0:  # It resumes first, while core 1 still waits.
@@ -84,12 +86,12 @@ def _join_cores(core: Core, place: str, tensors: Tensors) -> None:
 
 
 def _meet(
-    core: Core, sent: Tensors, dsts: Tensors, how: Any, senders: list[int], receive: Callable[[list[Any]], None]
+    core: Core, sent: Tensors, dsts: Tensors, how: object, senders: list[int], receive: Callable[[list[Values]], None]
 ) -> None:
     """Call `receive` with each sender's copies of `sent`, or with none in a dry run. Every rank must agree on `how`."""
     _needs_ranks(core)
     costs.charge(core, formulas.CONTROL)
-    if not core.weight:
+    if not core.executions:
         return
     place = f"{core.instruction} of {list(sent)} by {how}"
     _join_cores(core, place, (*sent, *dsts))
@@ -103,11 +105,16 @@ def _meet(
 
 
 def _exchange(
-    core: Core, srcs: Tensors, dsts: Tensors, how: Any, senders: list[int], combine: Callable[[list[Any]], Any]
+    core: Core,
+    srcs: Tensors,
+    dsts: Tensors,
+    how: object,
+    senders: list[int],
+    combine: Callable[[list[Values]], np.ndarray],
 ) -> None:
     """Write `combine` of the senders' copies of each src to its dst."""
 
-    def receive(copies: list[Any]) -> None:
+    def receive(copies: list[Values]) -> None:
         for at, dst in enumerate(dsts):
             if senders or core.dry:
                 write(core, dst, None if core.dry else combine([tensors[at] for tensors in copies]))
@@ -120,8 +127,11 @@ def _reduced(name: str, parts: list[np.ndarray]) -> np.ndarray:
 
 
 @instruction(label="nki.collectives.all_reduce")
-def all_reduce(core: Core, srcs: Tensors, dsts: Tensors, replica_group: Any, op: Any, priority: Any = None) -> None:
-    group, name = _own_group(core, replica_group), checks.operator(core, "op", op, _REDUCTIONS)
+def all_reduce(
+    core: Core, srcs: Tensors, dsts: Tensors, replica_group: ReplicaGroup, op: Operator, priority: int | None = None
+) -> None:
+    group = _own_group(core, replica_group)
+    name = checks.operator(core, "op", op, _REDUCTIONS)
     _check_operands(core, srcs, dsts, (SBUF, *HBM), priority)
     _check_shapes(core, srcs, dsts)
     _exchange(core, srcs, dsts, (name, replica_group.groups), group, lambda parts: _reduced(name, parts))
@@ -129,7 +139,12 @@ def all_reduce(core: Core, srcs: Tensors, dsts: Tensors, replica_group: Any, op:
 
 @instruction(label="nki.collectives.all_gather")
 def all_gather(
-    core: Core, srcs: Tensors, dsts: Tensors, replica_group: Any, collective_dim: int, priority: Any = None
+    core: Core,
+    srcs: Tensors,
+    dsts: Tensors,
+    replica_group: ReplicaGroup,
+    collective_dim: int,
+    priority: int | None = None,
 ) -> None:
     group = _own_group(core, replica_group)
     _check_operands(core, srcs, dsts, (SBUF, *HBM), priority)
@@ -141,9 +156,16 @@ def all_gather(
 
 @instruction(label="nki.collectives.reduce_scatter")
 def reduce_scatter(
-    core: Core, srcs: Tensors, dsts: Tensors, replica_group: Any, collective_dim: int, op: Any, priority: Any = None
+    core: Core,
+    srcs: Tensors,
+    dsts: Tensors,
+    replica_group: ReplicaGroup,
+    collective_dim: int,
+    op: Operator,
+    priority: int | None = None,
 ) -> None:
-    group, name = _own_group(core, replica_group), checks.operator(core, "op", op, _REDUCTIONS)
+    group = _own_group(core, replica_group)
+    name = checks.operator(core, "op", op, _REDUCTIONS)
     _check_operands(core, srcs, dsts, (SBUF, *HBM), priority)
     _check_axis(core, collective_dim)
     _check_shapes(core, srcs, dsts, pieces=len(group))
@@ -156,7 +178,12 @@ def reduce_scatter(
 
 @instruction(label="nki.collectives.all_to_all")
 def all_to_all(
-    core: Core, srcs: Tensors, dsts: Tensors, replica_group: Any, collective_dim: int, priority: Any = None
+    core: Core,
+    srcs: Tensors,
+    dsts: Tensors,
+    replica_group: ReplicaGroup,
+    collective_dim: int,
+    priority: int | None = None,
 ) -> None:
     group = _own_group(core, replica_group)
     _check_operands(core, srcs, dsts, HBM, priority)
@@ -171,11 +198,11 @@ def all_to_all(
 
 @instruction(label="nki.collectives.collective_permute")
 def collective_permute(
-    core: Core, srcs: Tensors, dsts: Tensors, source_target_pairs: Sequence[Sequence[int]], priority: Any = None
+    core: Core, srcs: Tensors, dsts: Tensors, source_target_pairs: Sequence[Sequence[int]], priority: int | None = None
 ) -> None:
     """A rank that is no pair's target keeps its dst as it was."""
     _check_operands(core, srcs, dsts, HBM, priority)
-    checks.within(core, "the number of tensors", len(srcs), 1)
+    checks.in_range(core, "the number of tensors", len(srcs), 1)
     _check_shapes(core, srcs, dsts)
     if len({target for _, target in source_target_pairs}) < len(source_target_pairs):
         raise core.error(f"{source_target_pairs} sends twice to one rank. Name each target once.")
@@ -184,28 +211,37 @@ def collective_permute(
 
 
 def _exchange_uneven(
-    core: Core, srcs: Tensors, dsts: Tensors, replica_group: Any, metadata: Any, column: int, options: tuple[bool, bool]
+    core: Core,
+    srcs: Tensors,
+    dsts: Tensors,
+    replica_group: ReplicaGroup,
+    metadata: NkiTensor,
+    column: int,
+    counts_known: bool,
+    has_starts: bool,
 ) -> None:
-    """From each rank, the run of its flat src that `column` of its metadata names.
+    """Receive from each rank the run of its flattened src that `column` of its metadata names.
 
     The metadata's rows are the counts to send, where they start, the counts received, and where those are put.
     """
-    (counts_known, has_starts), group = options, _own_group(core, replica_group)
-    checks.within(core, "the number of tensors", len(srcs), 1)
-    checks.typed(core, "dst", dsts[0], (srcs[0].dtype,))
+    group = _own_group(core, replica_group)
+    checks.in_range(core, "the number of tensors", len(srcs), 1)
+    checks.dtype(core, "dst", dsts[0], (srcs[0].dtype,))
     checks.tensor(core, "metadata_tensor", metadata, (SHARED_HBM,) if core.lnc == 2 else (SBUF, *HBM))
-    checks.typed(core, "metadata_tensor", metadata, ("uint32",))
+    checks.dtype(core, "metadata_tensor", metadata, ("uint32",))
     height = 4 if has_starts else 3
     if metadata.shape[-1] != len(group) or metadata.size not in (height * len(group), 4 * len(group)):
         raise core.error(f"metadata_tensor is {metadata}. Give it {height} rows of {len(group)}.")
-    dst, slot = dsts[0].reshape((-1,)), dsts[0].size // len(group)
+    dst = dsts[0].reshape((-1,))
+    slot = dsts[0].size // len(group)
 
-    def receive(copies: list[Any]) -> None:
+    def receive(copies: list[Values]) -> None:
         if core.dry:
             write(core, dst, None)
         starts = read(core, metadata[..., 3, :]) if has_starts else np.arange(len(group)) * slot
         for at, (values, table) in enumerate(copies):
-            (count, start), to = table.reshape(2, -1)[:, column].tolist(), int(starts.ravel()[at])
+            count, start = table.reshape(2, -1)[:, column].tolist()
+            to = int(starts.ravel()[at])
             if start + count > values.size or to + count > dst.size or (count > slot and not has_starts):
                 raise core.error(f"the {count} elements from rank {group[at]} overrun src or dst. Mend the metadata.")
             if count:
@@ -222,16 +258,16 @@ def all_gather_v(
     core: Core,
     srcs: Tensors,
     dsts: Tensors,
-    replica_group: Any,
+    replica_group: ReplicaGroup,
     metadata_tensor: NkiTensor,
     recv_counts_known: bool = False,
     has_rdispls: bool = False,
-    priority: Any = None,
+    priority: int | None = None,
 ) -> None:
     _check_operands(core, srcs, dsts, HBM, priority)
     if has_rdispls or core.lnc != 2 or len(_own_group(core, replica_group)) != 4:
         raise core.error("NKI has this only for kernel[2], groups of 4 ranks, and no has_rdispls. Use all_gather.")
-    _exchange_uneven(core, srcs, dsts, replica_group, metadata_tensor, 0, (recv_counts_known, False))
+    _exchange_uneven(core, srcs, dsts, replica_group, metadata_tensor, 0, recv_counts_known, False)
 
 
 @instruction(label="nki.collectives.all_to_all_v")
@@ -239,17 +275,17 @@ def all_to_all_v(
     core: Core,
     srcs: Tensors,
     dsts: Tensors,
-    replica_group: Any,
+    replica_group: ReplicaGroup,
     metadata_tensor: NkiTensor,
     recv_counts_known: bool = False,
     has_rdispls: bool = False,
-    priority: Any = None,
+    priority: int | None = None,
 ) -> None:
     _check_operands(core, srcs, dsts, HBM, priority)
     if has_rdispls:
-        core.needs(TRN3, "has_rdispls", "Leave it out.")
+        core.require(TRN3, "has_rdispls", "Leave it out.")
     column = _own_group(core, replica_group).index(core.rank)
-    _exchange_uneven(core, srcs, dsts, replica_group, metadata_tensor, column, (recv_counts_known, has_rdispls))
+    _exchange_uneven(core, srcs, dsts, replica_group, metadata_tensor, column, recv_counts_known, has_rdispls)
 
 
 @instruction(label="nki.collectives.rank_id")
@@ -259,7 +295,7 @@ def rank_id(core: Core) -> VirtualRegister:
     return VirtualRegister(None if core.dry else core.rank, frozen=True)
 
 
-MEMBERS: dict[str, Any] = {
+MEMBERS: dict[str, object] = {
     member.__name__: member
     for member in (
         ReplicaGroup,

@@ -19,14 +19,15 @@ from maxtrn.kernels.interpreter.constants import (
 from maxtrn.kernels.interpreter.core import Core, instruction
 from maxtrn.kernels.interpreter.dtypes import ITEMSIZE, NUMPY, PACKED, fp32
 from maxtrn.kernels.interpreter.isa import checks
-from maxtrn.kernels.interpreter.memory import displaced, read, settled, write
-from maxtrn.kernels.interpreter.operators import apply
+from maxtrn.kernels.interpreter.memory import Values, at_index, read, resolve_index, write
+from maxtrn.kernels.interpreter.operators import Operator, apply
 from maxtrn.kernels.interpreter.races import check_races
 from maxtrn.kernels.interpreter.tensor import NkiTensor
 from maxtrn.kernels.interpreter.timing import costs, formulas
 
 _SPACES = (SBUF, *HBM)
-_DGE_MODES, _OOB_MODES = tuple(DgeMode), tuple(OobMode)
+_DGE_MODES = tuple(DgeMode)
+_OOB_MODES = tuple(OobMode)
 _ORDERS = {2: (1, 0), 3: (2, 1, 0), 4: (3, 1, 2, 0)}
 _UNPACKED = tuple(dtype for dtype in NUMPY if dtype not in PACKED)
 _TWO_BYTES = tuple(dtype for dtype in _UNPACKED if ITEMSIZE[dtype] == 2)
@@ -38,12 +39,14 @@ def _nbytes(view: NkiTensor) -> int:
 
 
 def count_transfer(core: Core, dst: NkiTensor, src: NkiTensor) -> None:
+    """Add a transfer's bytes to the core's counts."""
     hbm = (0 if dst.buffer is SBUF else _nbytes(dst)) + (0 if src.buffer is SBUF else _nbytes(src))
-    core.hbm_bytes += hbm * core.weight
-    core.dma_bytes += (hbm or _nbytes(dst)) * core.weight
+    core.hbm_bytes += hbm * core.executions
+    core.dma_bytes += (hbm or _nbytes(dst)) * core.executions
 
 
 def _by_row(view: NkiTensor) -> bool:
+    """Whether each row of `view` has its own run-time index."""
     return view.indirection is not None and view.indirection.per_row
 
 
@@ -57,9 +60,9 @@ def _check_transfer(core: Core, dst: NkiTensor, src: NkiTensor, oob_mode: OobMod
         raise core.error(f"DMA cannot cast {src.dtype} to {dst.dtype}. View the source as the packed type first.")
 
 
-def _check_modes(core: Core, dst: NkiTensor, src: NkiTensor, priority: Any, dge_mode: DgeMode) -> None:
+def _check_modes(core: Core, dst: NkiTensor, src: NkiTensor, priority: int | None, dge_mode: DgeMode) -> None:
     if priority is not None:
-        core.needs(TRN3, "priority", "Leave it out.")
+        core.require(TRN3, "priority", "Leave it out.")
         if priority not in range(4):
             raise core.error(f"{priority!r} is no priority. Use 0 to 3.")
     if dge_mode is DgeMode.unknown:
@@ -69,14 +72,15 @@ def _check_modes(core: Core, dst: NkiTensor, src: NkiTensor, priority: Any, dge_
         dynamic = (DgeMode.unknown, DgeMode.swdge, DgeMode.hwdge)
         checks.choice(core, "dge_mode", dge_mode, dynamic[:2] if _by_row(dst) or _by_row(src) else dynamic)
     if dge_mode is DgeMode.hwdge:
-        core.needs(TRN2, "hwdge", "Leave dge_mode unset.")
-        checks.typed(core, "dst under hwdge, which cannot cast,", dst, (src.dtype,))
+        core.require(TRN2, "hwdge", "Leave dge_mode unset.")
+        checks.dtype(core, "dst under hwdge, which cannot cast,", dst, (src.dtype,))
 
 
-def _indices(core: Core, view: NkiTensor) -> Any:
-    """One index for each row of `view`, or None in a dry run."""
+def _indices(core: Core, view: NkiTensor) -> list[int] | None:
+    """Return the run-time index of each row of `view`, or None in a dry run."""
     assert view.indirection
-    index: Any = view.indirection.source
+    index = view.indirection.source
+    assert isinstance(index, NkiTensor)
     if index.size < view.shape[0]:
         raise core.error(f"the indices are {index}, for {view.shape[0]} rows. Give one index a row.")
     values = read(core, index)
@@ -84,12 +88,15 @@ def _indices(core: Core, view: NkiTensor) -> Any:
 
 
 def _pieces(core: Core, views: Sequence[NkiTensor], oob_mode: OobMode) -> Iterator[list[NkiTensor]]:
-    """The transfer as transfers between static views, without those that are out of bounds and may be skipped."""
+    """Split a transfer into transfers between static views, leaving out those that `oob_mode` skips."""
+    if not any(view.indirection for view in views):
+        yield list(views)
+        return
     skip = oob_mode is OobMode.skip
-    whole: list[Any] = [settled(core, view, skip) for view in views]
+    whole: list[Any] = [resolve_index(core, view, skip) for view in views]
     if None in whole:
         return
-    indices = {n: _indices(core, view) for n, view in enumerate(whole) if _by_row(view)}
+    indices: dict[int, Values] = {n: _indices(core, view) for n, view in enumerate(whole) if _by_row(view)}
     if indices and len({view.shape[0] for view in whole}) > 1:
         raise core.error(f"the operands {whole} differ in rows. Give each one row for every index.")
     if not indices or core.dry:
@@ -97,7 +104,7 @@ def _pieces(core: Core, views: Sequence[NkiTensor], oob_mode: OobMode) -> Iterat
         return
     for row in range(whole[0].shape[0]):
         piece: list[Any] = [
-            displaced(core, view, indices[n][row], skip) if n in indices else view[row : row + 1]
+            at_index(core, view, indices[n][row], skip) if n in indices else view[row : row + 1]
             for n, view in enumerate(whole)
         ]
         if None not in piece:
@@ -120,7 +127,7 @@ def dma_copy(
         checks.choice(core, "engine", engine, (Engine.sync, Engine.scalar))
         checks.choice(core, "dge_mode", dge_mode, (DgeMode.hwdge,))
     costs.dma_copy(core, dst, src)
-    for to, source in _pieces(core, (dst, src), oob_mode) if dst.indirection or src.indirection else ([dst, src],):
+    for to, source in _pieces(core, (dst, src), oob_mode):
         write(core, to, read(core, source))
         count_transfer(core, to, source)
 
@@ -130,22 +137,22 @@ def dma_compute(
     core: Core,
     dst: NkiTensor,
     srcs: Sequence[NkiTensor],
-    reduce_op: Any,
+    reduce_op: Operator,
     scales: Sequence[float] | None = None,
     unique_indices: bool = True,
     oob_mode: OobMode = OobMode.error,
 ) -> None:
     checks.operator(core, "reduce_op", reduce_op, ("add",))
-    checks.within(core, "the number of sources", len(srcs), 16)
+    checks.in_range(core, "the number of sources", len(srcs), 16)
     for src in srcs:
         _check_transfer(core, dst, src, oob_mode)
-    checks.typed(core, "dst", dst, _UNPACKED)
+    checks.dtype(core, "dst", dst, _UNPACKED)
     if scales is not None and list(scales) != [1.0] * len(srcs):
         raise core.error("NKI takes only scales of 1.0, one for each source. Scale with nisa.tensor_scalar.")
     if any(map(_by_row, (dst, *srcs))) and (len(srcs) != 2 or not any(src.storage is dst.storage for src in srcs)):
         raise core.error("an indirect sum updates dst in place. Give two sources, of which dst is one.")
     indices = (_indices(core, dst) or []) if _by_row(dst) else []
-    targets = [index for index in indices if displaced(core, dst, index, skip=True)]
+    targets = [index for index in indices if at_index(core, dst, index, skip=True)]
     if not unique_indices or len(set(targets)) < len(targets):
         raise core.error("the indices of a scattered sum must be unique. Add the repeats in separate instructions.")
     costs.dma_unpublished(core, dst, *srcs)
@@ -153,15 +160,16 @@ def dma_compute(
         terms = [read(core, source) for source in sources]
         write(core, to, None if core.dry else sum(fp32(term).ravel() for term in terms))
         hbm = sum(_nbytes(view) for view in (to, *sources) if view.buffer in HBM)
-        core.hbm_bytes += hbm * core.weight
-        core.dma_bytes += (hbm or sum(map(_nbytes, sources))) * core.weight
+        core.hbm_bytes += hbm * core.executions
+        core.dma_bytes += (hbm or sum(map(_nbytes, sources))) * core.executions
 
 
 def _check_gather_transpose(core: Core, src: NkiTensor) -> None:
     assert src.indirection
-    index: Any = src.indirection.source
-    checks.typed(core, "src of an indirect transpose", src, _TWO_BYTES)
-    checks.typed(core, "the indices", index, ("uint32",))
+    index = src.indirection.source
+    assert isinstance(index, NkiTensor)
+    checks.dtype(core, "src of an indirect transpose", src, _TWO_BYTES)
+    checks.dtype(core, "the indices", index, ("uint32",))
     if src.shape[0] % 16 or (src.ndim == 4 and 1 not in src.shape[1:3]):
         raise core.error(f"src is {src}. Gather a multiple of 16 rows, and in four axes keep a middle one at size 1.")
     if index.ndim != 2 or index.shape[0] % (16 if index.shape[1] == 1 else 128):
@@ -181,8 +189,8 @@ def dma_transpose(
     checks.tensor(core, "dst", dst, (SBUF,))
     _check_transfer(core, dst, src, oob_mode)
     _check_modes(core, dst, src, priority, dge_mode)
-    checks.typed(core, "src", src, _TRANSPOSABLE)
-    checks.typed(core, "dst", dst, (src.dtype,))
+    checks.dtype(core, "src", src, _TRANSPOSABLE)
+    checks.dtype(core, "dst", dst, (src.dtype,))
     order = _ORDERS.get(src.ndim)
     if order is None or (axes is not None and tuple(axes) != order):
         raise core.error(f"{src} cannot take the order {axes}. Use one of {list(_ORDERS.values())}.")
@@ -195,7 +203,7 @@ def dma_transpose(
     else:
         checks.choice(core, "dge_mode", dge_mode, (DgeMode.unknown, DgeMode.hwdge))
     if dge_mode is DgeMode.hwdge:
-        checks.typed(core, "src under hwdge", src, _TWO_BYTES)
+        checks.dtype(core, "src under hwdge", src, _TWO_BYTES)
         rows = src.shape[0]
         if 16 % rows or (rows * src.shape[-2] if src.ndim > 2 else rows) % 16:
             raise core.error(f"hwdge transposes 16 rows at a time, which {src} does not give. Leave dge_mode unset.")
@@ -210,7 +218,7 @@ def dma_transpose(
         write(core, dst, read(core, src))
         count_transfer(core, dst, src)
     for row, index in enumerate(indices or ()):
-        if gathered := displaced(core, src, index, oob_mode is OobMode.skip):
+        if gathered := at_index(core, src, index, oob_mode is OobMode.skip):
             write(core, dst[..., row : row + 1], read(core, gathered).transpose(order))
             count_transfer(core, dst[..., row : row + 1], gathered)
 
@@ -228,7 +236,7 @@ def core_barrier(core: Core, data: NkiTensor, cores: Sequence[int], engine: Engi
     if tuple(cores) != (0, 1):
         raise core.error(f"a barrier cannot join the cores {cores}. Pass (0, 1).")
     costs.charge(core, formulas.CONTROL)
-    if core.weight:
+    if core.executions:
         core.meet(f"a core_barrier on {data.storage}", None)
         if core.index == 0:  # It resumes first, while core 1 still stands at the barrier.
             check_races(data.storage)
@@ -246,40 +254,42 @@ def sendrecv(
 ) -> None:
     _two_cores(core)
     checks.tensor(core, "src", src, (SBUF,))
-    checks.sized(core, "dst", dst, src.shape[0], checks.free(src), (SBUF,))
-    checks.typed(core, "dst", dst, (src.dtype,))
+    checks.tile_of_size(core, "dst", dst, src.shape[0], checks.free_size(src), (SBUF,))
+    checks.dtype(core, "dst", dst, (src.dtype,))
     checks.choice(core, "dma_engine", dma_engine, list(DmaEngine))
     if dma_engine is DmaEngine.gpsimd_dma:
-        checks.within(core, "the free size under gpsimd_dma", checks.free(src), 256)
-    write(core, dst, _traded(core, src, send_to_rank, recv_from_rank, f"on pipe {pipe_id}")[1])
+        checks.in_range(core, "the free size under gpsimd_dma", checks.free_size(src), 256)
+    write(core, dst, _exchange_with_peer(core, src, send_to_rank, recv_from_rank, f"on pipe {pipe_id}")[1])
     count_transfer(core, dst, src)
     costs.dma_unpublished(core, dst, src)
 
 
-def _traded(core: Core, src: NkiTensor, send_to_rank: int, recv_from_rank: int, detail: str) -> tuple[Any, Any]:
-    """This core's `src` and the one that it receives. The cores must agree on `detail`."""
+def _exchange_with_peer(
+    core: Core, src: NkiTensor, send_to_rank: int, recv_from_rank: int, detail: str
+) -> tuple[Values, Values]:
+    """Return the values of this core's `src` and of the one that it receives. The cores must agree on `detail`."""
     if send_to_rank != recv_from_rank or send_to_rank not in (0, 1):
         raise core.error("with two cores, each sends to the one it receives from. Pass 1 - nl.program_id(0) for both.")
     own = None if (values := read(core, src)) is None else np.array(values)
-    if send_to_rank == core.index or not core.weight:
+    if send_to_rank == core.index or not core.executions:
         return own, own
     call = core.instruction.removeprefix("nisa.")
-    return own, core.meet(f"a {call} of {src.dtype}{[src.shape[0], checks.free(src)]} {detail}", own)
+    return own, core.meet(f"a {call} of {src.dtype}{[src.shape[0], checks.free_size(src)]} {detail}", own)
 
 
 @instruction(since=TRN2)
 def sendrecv_compute(
-    core: Core, src: NkiTensor, dst: NkiTensor, send_to_rank: int, recv_from_rank: int, reduce_op: Any
+    core: Core, src: NkiTensor, dst: NkiTensor, send_to_rank: int, recv_from_rank: int, reduce_op: Operator
 ) -> None:
     _two_cores(core)
     checks.tensor(core, "src", src, (SBUF, PRIVATE_HBM))
     checks.tensor(core, "dst", dst, (src.buffer,))
-    checks.typed(core, "src", src, _UNPACKED)
-    checks.typed(core, "dst", dst, (src.dtype,))
+    checks.dtype(core, "src", src, _UNPACKED)
+    checks.dtype(core, "dst", dst, (src.dtype,))
     if dst.shape != src.shape:
         raise core.error(f"dst is {dst} and src is {src}. Give them the same shape.")
     name = checks.operator(core, "reduce_op", reduce_op, ("add", "maximum", "minimum"))
-    own, theirs = _traded(core, src, send_to_rank, recv_from_rank, f"by nl.{name}")
+    own, theirs = _exchange_with_peer(core, src, send_to_rank, recv_from_rank, f"by nl.{name}")
     write(core, dst, None if core.dry else apply(name, fp32(own), fp32(theirs).reshape(own.shape)))
     count_transfer(core, dst, src)
     costs.dma_unpublished(core, dst, src, src)

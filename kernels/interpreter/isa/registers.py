@@ -8,10 +8,10 @@ import numpy as np
 from maxtrn.kernels.interpreter.constants import HBM, SBUF, Engine
 from maxtrn.kernels.interpreter.core import Core, instruction
 from maxtrn.kernels.interpreter.dtypes import INTEGERS, NUMPY
-from maxtrn.kernels.interpreter.errors import broken, site
+from maxtrn.kernels.interpreter.errors import call_site, kernel_error
 from maxtrn.kernels.interpreter.isa import checks
 from maxtrn.kernels.interpreter.memory import compute, read, value_of
-from maxtrn.kernels.interpreter.objects import VirtualRegister
+from maxtrn.kernels.interpreter.objects import Scalar, VirtualRegister
 from maxtrn.kernels.interpreter.shapes import integer
 from maxtrn.kernels.interpreter.tensor import NkiTensor
 from maxtrn.kernels.interpreter.timing import costs, formulas
@@ -21,22 +21,23 @@ def register_alloc(x: int | None = None) -> VirtualRegister:
     return VirtualRegister(written=False) if x is None else VirtualRegister(integer(x, "nisa.register_alloc"))
 
 
-def _set(core: Core, dst: Any, value: int | None) -> None:
+def _set(core: Core, dst: object, value: int | None) -> None:
     if not isinstance(dst, VirtualRegister) or dst.frozen:
         raise core.error("dst must be a register, and not a loop's index. Make one with nisa.register_alloc.")
-    if core.weight or not dst.written:
-        dst.value, dst.written = value, True
+    if core.executions or not dst.written:
+        dst.value = value
+        dst.written = True
 
 
 def _scalar(core: Core, role: str, tensor: NkiTensor) -> None:
     checks.tensor(core, role, tensor, (SBUF, *HBM))
-    checks.typed(core, role, tensor, INTEGERS)
+    checks.dtype(core, role, tensor, INTEGERS)
     if tensor.size != 1:
         raise core.error(f"a register holds one value, but {role} is {tensor}. Slice it to one element.")
 
 
-def scalar_value(core: Core, role: str, value: Any) -> int | None:
-    """A constant, or what a register holds."""
+def scalar_value(core: Core, role: str, value: Scalar) -> int | None:
+    """Return the value of a constant or a register, or None where a dry run cannot know it."""
     if isinstance(value, VirtualRegister):
         return value_of(core, value)
     checks.constant(core, role, value, whole=True)
@@ -44,7 +45,7 @@ def scalar_value(core: Core, role: str, value: Any) -> int | None:
 
 
 @instruction()
-def register_move(core: Core, dst: VirtualRegister, src: Any) -> None:
+def register_move(core: Core, dst: VirtualRegister, src: Scalar) -> None:
     _set(core, dst, scalar_value(core, "src", src))
     costs.charge(core, formulas.CONTROL)
 
@@ -66,17 +67,20 @@ def register_store(core: Core, dst: NkiTensor, src: VirtualRegister) -> None:
 
 
 def _arithmetic(function: Callable[[int, int], int], reverse: bool = False, compares: bool = False) -> Any:
-    def method(self: "NkiScalar", other: Any) -> "NkiScalar":
+    def method(self: "NkiScalar", other: object) -> "NkiScalar":
         if isinstance(other, (int, np.integer)):
             limits = np.iinfo(self.dtype)
             if not limits.min <= other <= limits.max:
-                raise broken("NkiScalar", f"{other} does not fit {self.dtype}. Use a constant that does.")
+                raise kernel_error("NkiScalar", f"{other} does not fit {self.dtype}. Use a constant that does.")
             other = NkiScalar(int(other), self.dtype)
         if not isinstance(other, NkiScalar) or other.dtype != self.dtype:
-            raise broken("NkiScalar", f"{other!r} cannot be combined with {self!r}. Use an int, or the same type.")
+            raise kernel_error(
+                "NkiScalar", f"{other!r} cannot be combined with {self!r}. Use an int, or the same type."
+            )
         if self.engine and other.engine and self.engine is not other.engine:
-            raise broken("NkiScalar", "the operands were loaded on different engines. Load both on one.")
-        dtype, engine = "int32" if compares else self.dtype, self.engine or other.engine
+            raise kernel_error("NkiScalar", "the operands were loaded on different engines. Load both on one.")
+        dtype = "int32" if compares else self.dtype
+        engine = self.engine or other.engine
         if self.value is None or other.value is None:
             return NkiScalar(None, dtype, engine)
         exact = function(other.value, self.value) if reverse else function(self.value, other.value)
@@ -90,7 +94,8 @@ class NkiScalar(VirtualRegister):
 
     def __init__(self, value: int | None, dtype: str, engine: Engine | None = None) -> None:
         super().__init__(value, frozen=True)
-        self.dtype, self.engine = dtype, engine
+        self.dtype = dtype
+        self.engine = engine
 
     def __repr__(self) -> str:
         return f"a scalar of {self.dtype}"
@@ -98,8 +103,8 @@ class NkiScalar(VirtualRegister):
     def __neg__(self) -> "NkiScalar":
         return 0 - self
 
-    def _undocumented(self, other: Any) -> NoReturn:
-        raise broken("NkiScalar", "AWS documents only +, -, * and comparisons as its operators. Use those.")
+    def _undocumented(self, *others: object) -> NoReturn:
+        raise kernel_error("NkiScalar", "AWS documents only +, -, * and comparisons as its operators. Use those.")
 
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(operator.mul)
@@ -117,12 +122,12 @@ class NkiScalar(VirtualRegister):
 
 def _scalar_place(core: Core, role: str, tensor: NkiTensor, engine: Engine | None) -> None:
     _scalar(core, role, tensor)
-    checks.typed(core, role, tensor, ("int32", "uint32"))
+    checks.dtype(core, role, tensor, ("int32", "uint32"))
     if engine is not None:
         checks.choice(core, "engine", engine, [one for one in Engine if one not in (Engine.unknown, Engine.dma)])
     if tensor.storage.is_argument:
         raise core.error(f"{role} cannot be an argument of the kernel. Go through a tile, with nisa.dma_copy.")
-    tensor.storage.scalar_access = (core.instruction, site())
+    tensor.storage.scalar_access = (core.instruction, call_site())
     costs.charge(core, formulas.CONTROL)
 
 
@@ -138,7 +143,7 @@ def scalar_store(core: Core, dst: NkiTensor, value: NkiScalar, engine: Engine | 
     if not isinstance(value, NkiScalar):
         raise core.error(f"value must come from nisa.scalar_load, and is {value!r}. For a constant, use nisa.memset.")
     _scalar_place(core, "dst", dst, engine)
-    checks.typed(core, "dst", dst, (value.dtype,))
+    checks.dtype(core, "dst", dst, (value.dtype,))
     if value.engine and value.engine is not engine:
         raise core.error(f"only the {value.engine.name} engine holds the value. Pass that as engine.")
     compute(core, dst, lambda: np.array(value.value, NUMPY[dst.dtype]))

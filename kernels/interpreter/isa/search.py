@@ -1,14 +1,13 @@
 """Gathers, shuffles and searches within tiles."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from maxtrn.kernels.interpreter.constants import SBUF, TRN2
 from maxtrn.kernels.interpreter.core import Core, instruction
 from maxtrn.kernels.interpreter.dtypes import NUMPY
 from maxtrn.kernels.interpreter.isa import checks
-from maxtrn.kernels.interpreter.memory import compute, read, rows, write
+from maxtrn.kernels.interpreter.memory import Values, compute, read, read_rows, write
 from maxtrn.kernels.interpreter.tensor import NkiTensor
 from maxtrn.kernels.interpreter.timing import costs, formulas
 
@@ -24,13 +23,13 @@ def _gather(core: Core, values: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 @instruction()
 def nc_n_gather(core: Core, dst: NkiTensor, data: NkiTensor, indices: NkiTensor) -> None:
-    checks.alike(core, dst, (SBUF,), indices=indices)
+    checks.elementwise(core, dst, (SBUF,), indices=indices)
     checks.tile(core, "data", data, (SBUF,))
-    checks.sized(core, "data", data, dst.shape[0], checks.free(data))
-    checks.typed(core, "dst", dst, (data.dtype,))
-    checks.typed(core, "indices", indices, ("uint32",))
+    checks.tile_of_size(core, "data", data, dst.shape[0], checks.free_size(data))
+    checks.dtype(core, "dst", dst, (data.dtype,))
+    checks.dtype(core, "indices", indices, ("uint32",))
     compute(core, dst, lambda x, at: _gather(core, x, at), data, indices, raw=True)
-    costs.charge(core, formulas.GPSIMD_UNPUBLISHED, 2 * checks.free(dst))
+    costs.charge(core, formulas.GPSIMD_UNPUBLISHED, 2 * checks.free_size(dst))
 
 
 @instruction()
@@ -44,14 +43,15 @@ def local_gather(
 ) -> None:
     checks.tile(core, "src_buffer", src_buffer, (SBUF,))
     checks.tile(core, "index", index, (SBUF,))
-    checks.typed(core, "index", index, ("uint16",))
-    partitions, listed = src_buffer.shape[0], _GROUP * checks.free(index)
+    checks.dtype(core, "index", index, ("uint16",))
+    partitions = src_buffer.shape[0]
+    listed = _GROUP * checks.free_size(index)
     if partitions % _GROUP or index.shape[0] != partitions or num_elem_per_idx not in (1, 2, 4, 8, 16, 32):
         raise core.error("give src_buffer and index the same multiple of 16 partitions, and take 1, 2, 4 ... 32 each.")
     count = listed if num_valid_indices is None else num_valid_indices
-    checks.within(core, "the number of indices", count, min(listed, 4096))
-    checks.sized(core, "dst", dst, partitions, count * num_elem_per_idx, (SBUF,))
-    checks.typed(core, "dst", dst, (src_buffer.dtype,))
+    checks.in_range(core, "the number of indices", count, min(listed, 4096))
+    checks.tile_of_size(core, "dst", dst, partitions, count * num_elem_per_idx, (SBUF,))
+    checks.dtype(core, "dst", dst, (src_buffer.dtype,))
 
     def gather(x: np.ndarray, at: np.ndarray) -> np.ndarray:
         starts = at.reshape(-1, _GROUP, at.shape[1]).swapaxes(1, 2).reshape(-1, listed)[:, :count]
@@ -66,8 +66,8 @@ def local_gather(
 def nc_stream_shuffle(core: Core, dst: NkiTensor, src: NkiTensor, shuffle_mask: Sequence[int]) -> None:
     checks.tile(core, "src", src)
     checks.tile(core, "dst", dst)
-    checks.sized(core, "dst", dst, dst.shape[0], checks.free(src))
-    checks.typed(core, "dst", dst, (src.dtype,))
+    checks.tile_of_size(core, "dst", dst, dst.shape[0], checks.free_size(src))
+    checks.dtype(core, "dst", dst, (src.dtype,))
     if len(shuffle_mask) != 32 or not all(0 <= lane < 32 or lane == 255 for lane in shuffle_mask):
         raise core.error("shuffle_mask has one entry for each partition of a quadrant. Give 32, each 0 to 31 or 255.")
     moves = {row: row // 32 * 32 + lane for row in range(dst.shape[0]) if (lane := shuffle_mask[row % 32]) != 255}
@@ -83,16 +83,17 @@ def nc_stream_shuffle(core: Core, dst: NkiTensor, src: NkiTensor, shuffle_mask: 
         write(core, dst[row], sources[source])
 
 
-def _searched(core: Core, role: str, data: NkiTensor) -> int:
+def _check_search_input(core: Core, role: str, data: NkiTensor) -> int:
     checks.tile(core, role, data)
-    checks.within(core, f"the free size of {role}", checks.free(data), 16384, 8)
-    checks.within(core, f"the number of axes of {role}", data.ndim, 3)
+    checks.in_range(core, f"the free size of {role}", checks.free_size(data), 16384, 8)
+    checks.in_range(core, f"the number of axes of {role}", data.ndim, 3)
     return data.shape[0]
 
 
 def _matches(data: np.ndarray, values: np.ndarray, order: range) -> np.ndarray:
     """[P, 8]: where each value first occurs, or -1. Values take their turns in `order`, and no place is used twice."""
-    places, taken = np.full(values.shape, -1), np.zeros(data.shape, bool)
+    places = np.full(values.shape, -1)
+    taken = np.zeros(data.shape, bool)
     for n in order:
         hits = (data == values[:, n, None]) & ~taken
         found = np.flatnonzero(hits.any(1))
@@ -103,16 +104,16 @@ def _matches(data: np.ndarray, values: np.ndarray, order: range) -> np.ndarray:
 
 @instruction()
 def max8(core: Core, dst: NkiTensor, src: NkiTensor) -> None:
-    checks.sized(core, "dst", dst, _searched(core, "src", src), 8)
+    checks.tile_of_size(core, "dst", dst, _check_search_input(core, "src", src), 8)
     compute(core, dst, lambda x: np.sort(x)[:, :-9:-1], src)
     costs.charge(core, formulas.VECTOR_SEARCH, src)
 
 
 @instruction()
 def nc_find_index8(core: Core, dst: NkiTensor, data: NkiTensor, vals: NkiTensor) -> None:
-    checks.sized(core, "vals", vals, _searched(core, "data", data), 8)
-    checks.sized(core, "dst", dst, data.shape[0], 8)
-    checks.typed(core, "dst", dst, _INDEX_TYPES)
+    checks.tile_of_size(core, "vals", vals, _check_search_input(core, "data", data), 8)
+    checks.tile_of_size(core, "dst", dst, data.shape[0], 8)
+    checks.dtype(core, "dst", dst, _INDEX_TYPES)
     compute(core, dst, lambda x, wanted: _matches(x, wanted, range(8)).astype(NUMPY[dst.dtype]), data, vals)
     costs.charge(core, formulas.VECTOR_SEARCH, data)
 
@@ -121,19 +122,21 @@ def nc_find_index8(core: Core, dst: NkiTensor, data: NkiTensor, vals: NkiTensor)
 def nc_match_replace8(
     core: Core, dst: NkiTensor, data: NkiTensor, vals: NkiTensor, imm: float, dst_idx: NkiTensor | None = None
 ) -> None:
-    checks.sized(core, "vals", vals, _searched(core, "data", data), 8)
-    checks.alike(core, dst, data=data)
+    checks.tile_of_size(core, "vals", vals, _check_search_input(core, "data", data), 8)
+    checks.elementwise(core, dst, data=data)
     checks.constant(core, "imm", imm)
-    values, wanted = rows(core, data), rows(core, vals)
-    places: Any = None
+    values = read_rows(core, data)
+    wanted = read_rows(core, vals)
+    places: Values = None
     if not core.dry:
-        places, values = _matches(values, wanted, range(7, -1, -1)), values.copy()
+        places = _matches(values, wanted, range(7, -1, -1))
+        values = values.copy()
         values[np.nonzero(places >= 0)[0], places[places >= 0]] = imm
     write(core, dst, values)
     costs.charge(core, formulas.MATCH_REPLACE, data)
     if dst_idx is not None:
-        checks.sized(core, "dst_idx", dst_idx, data.shape[0], 8)
-        checks.typed(core, "dst_idx", dst_idx, _INDEX_TYPES)
+        checks.tile_of_size(core, "dst_idx", dst_idx, data.shape[0], 8)
+        checks.dtype(core, "dst_idx", dst_idx, _INDEX_TYPES)
         compute(core, dst_idx, lambda: places.astype(NUMPY[dst_idx.dtype]))
 
 
@@ -141,10 +144,10 @@ def nc_match_replace8(
 def sequence_bounds(core: Core, dst: NkiTensor, segment_ids: NkiTensor) -> None:
     """dst [1, 2, n]: where each element's segment starts and ends. Segment 0 is padding, and gets n and -1."""
     checks.tile(core, "segment_ids", segment_ids, (SBUF,))
-    checks.within(core, "the number of partitions", segment_ids.shape[0], 1)
-    checks.sized(core, "dst", dst, 1, 2 * segment_ids.size, (SBUF,))
-    checks.typed(core, "segment_ids", segment_ids, ("float32", "int32"))
-    checks.typed(core, "dst", dst, ("float32", "int32"))
+    checks.in_range(core, "the number of partitions", segment_ids.shape[0], 1)
+    checks.tile_of_size(core, "dst", dst, 1, 2 * segment_ids.size, (SBUF,))
+    checks.dtype(core, "segment_ids", segment_ids, ("float32", "int32"))
+    checks.dtype(core, "dst", dst, ("float32", "int32"))
 
     def bounds(row: np.ndarray) -> np.ndarray:
         ids = row[0]
@@ -161,9 +164,9 @@ def nonzero_with_count(
 ) -> None:
     """In every 16th partition: the places of the nonzero elements, then padding, then how many there were."""
     checks.tile(core, "src", src, (SBUF,))
-    checks.sized(core, "dst", dst, src.shape[0], checks.free(src) + 1, (SBUF,))
-    checks.typed(core, "src", src, ("float32", "int32"))
-    checks.typed(core, "dst", dst, ("int32",))
+    checks.tile_of_size(core, "dst", dst, src.shape[0], checks.free_size(src) + 1, (SBUF,))
+    checks.dtype(core, "src", src, ("float32", "int32"))
+    checks.dtype(core, "dst", dst, ("int32",))
 
     def listed(x: np.ndarray) -> np.ndarray:
         places = np.flatnonzero(x)
@@ -174,14 +177,14 @@ def nonzero_with_count(
     costs.charge(core, formulas.GPSIMD_UNPUBLISHED, src)
 
 
-def _snakes(core: Core, src: NkiTensor, n: int) -> Any:
+def _read_by_columns(core: Core, src: NkiTensor, n: int) -> Values:
     """fp32 `[groups, n]`, read down the columns of each 16 partitions; or None in a dry run."""
     whole, rest = divmod(n, _GROUP)
     found = []
     for top in range(0, src.shape[0], _GROUP):
         parts = [src[top : top + _GROUP, :whole]] if whole else []
         parts += [src[top : top + rest, whole : whole + 1]] if rest else []
-        found.append([rows(core, part) for part in parts])
+        found.append([read_rows(core, part) for part in parts])
     return None if core.dry else np.stack([np.concatenate([part.T.ravel() for part in parts]) for parts in found])
 
 
@@ -194,26 +197,31 @@ def topk(core: Core, val_dst: NkiTensor, idx_dst: NkiTensor, src: NkiTensor, n: 
     """
     checks.tile(core, "src", src, (SBUF,))
     checks.tile(core, "val_dst", val_dst, (SBUF,))
-    partitions, k = src.shape[0], checks.free(val_dst)
+    partitions = src.shape[0]
+    k = checks.free_size(val_dst)
     for role, tile, dtype in (
         ("src", src, "bfloat16"),
         ("val_dst", val_dst, "bfloat16"),
         ("idx_dst", idx_dst, "uint32"),
     ):
-        checks.sized(core, role, tile, partitions, checks.free(src) if role == "src" else k, (SBUF,))
-        checks.typed(core, role, tile, (dtype,))
+        checks.tile_of_size(core, role, tile, partitions, checks.free_size(src) if role == "src" else k, (SBUF,))
+        checks.dtype(core, role, tile, (dtype,))
     checks.constant(core, "n", n, whole=True)
-    checks.within(core, "n", n, min(65535, _GROUP * checks.free(src)), 8)
-    checks.within(core, "k, the free size of val_dst,", k, min(n, 8192 if sorted else 32767))
+    checks.in_range(core, "n", n, min(65535, _GROUP * checks.free_size(src)), 8)
+    checks.in_range(core, "k, the free size of val_dst,", k, min(n, 8192 if sorted else 32767))
     if partitions % _GROUP:
         raise core.error(f"src is {src}, but is searched in groups of {_GROUP} partitions. Give a multiple of that.")
-    values, columns = _snakes(core, src.reshape((partitions, -1)), n), -(-k // _GROUP)
+    values = _read_by_columns(core, src.reshape((partitions, -1)), n)
+    columns = -(-k // _GROUP)
     largest = places = None
     if not core.dry:
         if np.isnan(values).any():
             raise core.error("src holds NaN, for which the result is undefined. Replace it first.")
-        places = np.argsort(-values, 1, kind="stable")[:, :k][:, :: 1 if sorted else -1]
-        largest, places = np.take_along_axis(values, places, 1), places.astype(np.uint32)
+        places = np.argsort(-values, 1, kind="stable")[:, :k]
+        if not sorted:
+            places = places[:, ::-1]
+        largest = np.take_along_axis(values, places, 1)
+        places = places.astype(np.uint32)
     # The rest of the last column holds unspecified data on the chip, and later columns are never written.
     for tile, found, filler in ((val_dst, largest, np.nan), (idx_dst, places, 2**32 - 1)):
         if found is not None:

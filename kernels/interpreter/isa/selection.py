@@ -1,7 +1,7 @@
 """Index patterns, and choosing elements by a pattern, a range or a predicate."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from maxtrn.kernels.interpreter.constants import PSUM, SBUF, TRN2, Engine, ReduceCmd
@@ -9,24 +9,26 @@ from maxtrn.kernels.interpreter.core import Core, instruction
 from maxtrn.kernels.interpreter.dtypes import FLOATS, INTEGERS, NUMPY, convert
 from maxtrn.kernels.interpreter.isa import checks
 from maxtrn.kernels.interpreter.isa.accumulator import accumulate
-from maxtrn.kernels.interpreter.memory import compute, rows, write
-from maxtrn.kernels.interpreter.operators import COMPARISONS, Token
+from maxtrn.kernels.interpreter.isa.checks import PerPartition
+from maxtrn.kernels.interpreter.memory import Values, compute, read_rows, write
+from maxtrn.kernels.interpreter.operators import COMPARISONS, Operator
 from maxtrn.kernels.interpreter.tensor import NkiTensor
 from maxtrn.kernels.interpreter.timing import costs, formulas
 
 FP32_MIN = np.finfo(np.float32).min
-_EQUAL, _MAXIMUM = Token("equal"), Token("maximum")
+_EQUAL = Operator("equal")
+_MAXIMUM = Operator("maximum")
 _RANGE_TESTS = tuple(name for name in COMPARISONS if name != "not_equal")
 _SELECTABLE = tuple(dtype for dtype in NUMPY if dtype not in ("tfloat32", "int32", "uint32"))
 _COMMANDS = (ReduceCmd.idle, ReduceCmd.reset_reduce, ReduceCmd.reduce, ReduceCmd.reset)
 
 
-def _affine(core: Core, dst: NkiTensor, pattern: Any, offset: int, multiplier: int) -> Any:
-    """int32 [partitions, elements], or None in a dry run."""
-    checks.within(core, "the number of axes in the pattern", len(pattern), 4)
+def _affine(core: Core, dst: NkiTensor, pattern: Sequence[Sequence[int]], offset: int, multiplier: int) -> Values:
+    """Return the index that the pattern gives each element of `dst`, as int32 `[partitions, elements]`."""
+    checks.in_range(core, "the number of axes in the pattern", len(pattern), 4)
     for value in (offset, multiplier, *[value for pair in pattern for value in pair]):
         checks.constant(core, "each term of the pattern", value, whole=True)
-    if (count := math.prod([size for _, size in pattern])) != checks.free(dst):
+    if (count := math.prod([size for _, size in pattern])) != checks.free_size(dst):
         raise core.error(f"the pattern has {count} elements and dst is {dst}. Make it cover one partition of dst.")
     if core.dry:
         return None
@@ -37,7 +39,9 @@ def _affine(core: Core, dst: NkiTensor, pattern: Any, offset: int, multiplier: i
 
 
 @instruction()
-def iota(core: Core, dst: NkiTensor, pattern: Any, offset: int = 0, channel_multiplier: int = 0) -> None:
+def iota(
+    core: Core, dst: NkiTensor, pattern: Sequence[Sequence[int]], offset: int = 0, channel_multiplier: int = 0
+) -> None:
     checks.tile(core, "dst", dst, (SBUF,))
     values = _affine(core, dst, pattern, offset, channel_multiplier)
     compute(core, dst, lambda: values.astype(NUMPY[dst.dtype]) if dst.dtype in INTEGERS else values)
@@ -48,14 +52,14 @@ def iota(core: Core, dst: NkiTensor, pattern: Any, offset: int = 0, channel_mult
 def affine_select(
     core: Core,
     dst: NkiTensor,
-    pattern: Any,
+    pattern: Sequence[Sequence[int]],
     channel_multiplier: int,
     on_true_tile: NkiTensor,
     on_false_value: float,
-    cmp_op: Any = _EQUAL,
+    cmp_op: Operator = _EQUAL,
     offset: int = 0,
 ) -> None:
-    checks.alike(core, dst, (SBUF,), on_true_tile=on_true_tile)
+    checks.elementwise(core, dst, (SBUF,), on_true_tile=on_true_tile)
     checks.constant(core, "on_false_value", on_false_value)
     test = COMPARISONS[checks.operator(core, "cmp_op", cmp_op, COMPARISONS)]
     values = _affine(core, dst, pattern, offset, channel_multiplier)
@@ -67,12 +71,14 @@ def affine_select(
     costs.charge(core, formulas.GPSIMD, dst)
 
 
-def _running_maximum(core: Core, dst: NkiTensor, values: Any, op: Any, result: Any, command: ReduceCmd) -> None:
+def _running_maximum(
+    core: Core, dst: NkiTensor, values: Values, op: Operator, result: NkiTensor | None, command: ReduceCmd
+) -> None:
     checks.operator(core, "reduce_op", op, ("maximum",), reduction=True)
     checks.choice(core, "reduce_cmd", command, _COMMANDS)
     accumulate(core, Engine.vector, command, "maximum", dst.shape[0], values, result)
     if result is not None:
-        checks.typed(core, "reduce_res", result, FLOATS)
+        checks.dtype(core, "reduce_res", result, FLOATS)
 
 
 @instruction(since=TRN2)
@@ -80,25 +86,27 @@ def range_select(
     core: Core,
     dst: NkiTensor,
     on_true_tile: NkiTensor,
-    comp_op0: Any,
-    comp_op1: Any,
+    comp_op0: Operator,
+    comp_op1: Operator,
     bound0: NkiTensor,
     bound1: NkiTensor,
     reduce_cmd: ReduceCmd = ReduceCmd.reset_reduce,
     reduce_res: NkiTensor | None = None,
-    reduce_op: Any = _MAXIMUM,
+    reduce_op: Operator = _MAXIMUM,
     range_start: int = 0,
-    on_false_value: Any = FP32_MIN,
+    on_false_value: float | np.float32 = FP32_MIN,
 ) -> None:
-    checks.alike(core, dst, on_true_tile=on_true_tile)
-    checks.typed(core, "on_true_tile", on_true_tile, FLOATS)
+    checks.elementwise(core, dst, on_true_tile=on_true_tile)
+    checks.dtype(core, "on_true_tile", on_true_tile, FLOATS)
     for role, bound in (("bound0", bound0), ("bound1", bound1)):
-        checks.sized(core, role, bound, dst.shape[0], 1)
-        checks.typed(core, role, bound, checks.FP32)
+        checks.tile_of_size(core, role, bound, dst.shape[0], 1)
+        checks.dtype(core, role, bound, checks.FP32)
     first = COMPARISONS[checks.operator(core, "comp_op0", comp_op0, _RANGE_TESTS)]
     second = COMPARISONS[checks.operator(core, "comp_op1", comp_op1, _RANGE_TESTS)]
     checks.constant(core, "range_start", range_start, whole=True)
-    checks.within(core, "the last index, which is compared in fp32,", range_start + checks.free(dst), 2**24, -(2**24))
+    checks.in_range(
+        core, "the last index, which is compared in fp32,", range_start + checks.free_size(dst), 2**24, -(2**24)
+    )
     if np.float32(on_false_value) != FP32_MIN:
         raise core.error(f"the chip fills only with the lowest fp32, not {on_false_value}. Leave on_false_value out.")
 
@@ -117,16 +125,16 @@ def select_reduce(
     dst: NkiTensor,
     predicate: NkiTensor,
     on_true: NkiTensor,
-    on_false: Any,
+    on_false: PerPartition,
     reduce_res: NkiTensor | None = None,
     reduce_cmd: ReduceCmd = ReduceCmd.idle,
-    reduce_op: Any = _MAXIMUM,
+    reduce_op: Operator = _MAXIMUM,
     reverse_pred: bool = False,
 ) -> None:
-    checks.alike(core, dst, predicate=predicate, on_true=on_true)
-    checks.typed(core, "predicate", predicate, ("int8", "uint8", "int16", "uint16"))
-    checks.typed(core, "on_true", on_true, _SELECTABLE)
-    checks.vector(core, "on_false", on_false, dst.shape[0], None)
+    checks.elementwise(core, dst, predicate=predicate, on_true=on_true)
+    checks.dtype(core, "predicate", predicate, ("int8", "uint8", "int16", "uint16"))
+    checks.dtype(core, "on_true", on_true, _SELECTABLE)
+    checks.per_partition(core, "on_false", on_false, dst.shape[0], None)
     values = compute(core, dst, lambda p, x, y: np.where((p != 0) != reverse_pred, x, y), predicate, on_true, on_false)
     costs.charge(
         core, formulas.SELECT_PSUM if PSUM in (predicate.buffer, on_true.buffer) else formulas.SELECT_SBUF, dst
@@ -136,15 +144,16 @@ def select_reduce(
 
 @instruction()
 def tensor_copy_predicated(
-    core: Core, dst: NkiTensor, src: Any, predicate: NkiTensor, reverse_pred: bool = False
+    core: Core, dst: NkiTensor, src: NkiTensor | float, predicate: NkiTensor, reverse_pred: bool = False
 ) -> None:
     if isinstance(src, checks.NUMBERS):
-        checks.alike(core, dst, predicate=predicate)
+        checks.elementwise(core, dst, predicate=predicate)
     else:
-        checks.alike(core, dst, src=src, predicate=predicate)
-        checks.typed(core, "src", src, (dst.dtype,))
-    checks.typed(core, "predicate", predicate, ("uint8", "uint16", "uint32"))
-    values, mask = rows(core, src, raw=True), rows(core, predicate, raw=True)
+        checks.elementwise(core, dst, src=src, predicate=predicate)
+        checks.dtype(core, "src", src, (dst.dtype,))
+    checks.dtype(core, "predicate", predicate, ("uint8", "uint16", "uint32"))
+    values = read_rows(core, src, raw=True)
+    mask = read_rows(core, predicate, raw=True)
     write(core, dst, values, where=None if core.dry else (mask != 0) != reverse_pred)
     if isinstance(src, NkiTensor):
         costs.charge(core, formulas.VECTOR if src.buffer is not predicate.buffer else formulas.VECTOR_TWO_INPUTS, dst)

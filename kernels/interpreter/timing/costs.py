@@ -8,7 +8,7 @@ import math
 from maxtrn.kernels.interpreter.constants import PSUM, SBUF, TRN1, TRN3, Engine
 from maxtrn.kernels.interpreter.core import Core
 from maxtrn.kernels.interpreter.dtypes import ITEMSIZE
-from maxtrn.kernels.interpreter.errors import site
+from maxtrn.kernels.interpreter.errors import call_site
 from maxtrn.kernels.interpreter.tensor import NkiTensor
 from maxtrn.kernels.interpreter.timing import formulas
 from maxtrn.kernels.interpreter.timing.formulas import Formula
@@ -20,9 +20,9 @@ def charge(core: Core, formula: Formula, size: NkiTensor | float = 0) -> None:
     """Add the current instruction's cost. `size` is the formula's N, or the tile whose free size that is."""
     elements = size.size // size.shape[0] if isinstance(size, NkiTensor) else size
     cycles = math.ceil(max(formula.least, formula.per_element * elements)) + formula.extra
-    totals = core.costs[site(), core.instruction, formula]
-    totals[0] += core.weight
-    totals[1] += core.weight * cycles
+    totals = core.costs[call_site(), core.instruction, formula]
+    totals[0] += core.executions
+    totals[1] += core.executions * cycles
 
 
 def _are_16_bit(*tiles: NkiTensor) -> bool:
@@ -115,7 +115,7 @@ def local_gather(core: Core, dtype: str, indices: int, elements_each: int) -> No
 def _contiguous_bytes(view: NkiTensor) -> int:
     """The length of the unbroken runs in memory that `view` is made of. None crosses a partition."""
     run = 1
-    for size, stride in reversed(list(zip(view.shape, view.strides, strict=True))[view.storage.on_chip :]):
+    for size, stride in reversed(list(zip(view.shape, view.strides, strict=True))[view.storage.first_free_axis :]):
         if size > 1 and stride != run:
             break
         run *= size

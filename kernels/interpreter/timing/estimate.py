@@ -10,7 +10,7 @@ from maxtrn.kernels.interpreter.timing.formulas import ENGINES, RATES
 
 @dataclasses.dataclass(frozen=True)
 class LineEstimate:
-    """The calls of one instruction, on one line of the kernel, that one formula prices."""
+    """The cost of the calls on one line of the kernel that share an instruction and a formula."""
 
     file: str
     line: int
@@ -24,14 +24,21 @@ class LineEstimate:
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """How long each engine of one physical core would be busy, by AWS's formulas. Nothing here is measured."""
+    """How long each engine of one physical core would be busy, by AWS's formulas. Nothing here is measured.
+
+    Printing it gives a table.
+
+    Attributes:
+        chip: `trn1`, `trn2` or `trn3`.
+        lines: the cost of each line of the kernel, the longest first.
+    """
 
     chip: str
-    lines: tuple[LineEstimate, ...]  # The longest first.
+    lines: tuple[LineEstimate, ...]
 
     @property
     def busy_seconds(self) -> dict[str, float]:
-        """For each engine."""
+        """The time for which each engine is busy, by its name."""
         return _by_engine(self.lines)
 
     @property
@@ -41,6 +48,7 @@ class Estimate:
 
     @property
     def bound_engine(self) -> str:
+        """The name of the busiest engine."""
         busy = self.busy_seconds
         return max(busy, key=busy.__getitem__)
 
@@ -50,8 +58,9 @@ class Estimate:
         return max(self.busy_seconds.values())
 
     def table(self, most_lines: int | None = 10) -> str:
-        """The engines, the longest lines, and the sources of their formulas, as text. None shows every line."""
-        assumed, shown = self.assumed_seconds, self.lines[:most_lines]
+        """Return a text of the engines, the `most_lines` longest lines (all for None), and their formulas' sources."""
+        assumed = self.assumed_seconds
+        shown = self.lines[:most_lines]
         rows = [
             f"Estimated for one physical core of a {self.chip}: "
             f"at least {self.bound_seconds * 1e6:,.1f} us, bound by {self.bound_engine}",
@@ -82,7 +91,8 @@ def _by_engine(lines: Sequence[LineEstimate]) -> dict[str, float]:
 
 
 def _of_core(core: Core) -> Estimate:
-    rates, lines = RATES[core.chip.name], []
+    rates = RATES[core.chip.name]
+    lines = []
     for (place, instruction, formula), (calls, cycles) in core.costs.items():
         if calls:
             seconds = cycles / rates[formula.engine] / 1e9 if cycles else 0.0
@@ -93,5 +103,5 @@ def _of_core(core: Core) -> Estimate:
 
 
 def estimate(cores: Sequence[Core]) -> Estimate:
-    """That of the core whose bound is the longest, or of the busier if their bounds are equal."""
+    """Return the estimate of the core whose bound is the longest, or of the busier if their bounds are equal."""
     return max(map(_of_core, cores), key=lambda found: (found.bound_seconds, sum(found.busy_seconds.values())))

@@ -10,14 +10,15 @@ from maxtrn.kernels.interpreter.allocation import ndarray
 from maxtrn.kernels.interpreter.constants import ON_CHIP, Engine
 from maxtrn.kernels.interpreter.core import Core, instruction
 from maxtrn.kernels.interpreter.dtypes import FLOATS, ITEMSIZE
-from maxtrn.kernels.interpreter.errors import broken
+from maxtrn.kernels.interpreter.errors import kernel_error
 from maxtrn.kernels.interpreter.isa import checks
 from maxtrn.kernels.interpreter.isa.activations import activation
+from maxtrn.kernels.interpreter.isa.checks import Unchecked
 from maxtrn.kernels.interpreter.isa.elementwise import reciprocal, tensor_scalar, tensor_tensor
-from maxtrn.kernels.interpreter.isa.reduction import kept_axes, tensor_reduce
-from maxtrn.kernels.interpreter.language import operands
+from maxtrn.kernels.interpreter.isa.reduction import Axes, kept_axes, tensor_reduce
+from maxtrn.kernels.interpreter.language.tensors import check_operands
 from maxtrn.kernels.interpreter.memory import compute
-from maxtrn.kernels.interpreter.operators import ACTIVATIONS, ARITHMETIC, BITVEC, Token
+from maxtrn.kernels.interpreter.operators import ACTIVATIONS, ARITHMETIC, BITVEC, Operator
 from maxtrn.kernels.interpreter.tensor import NkiTensor
 from maxtrn.kernels.interpreter.timing import costs, formulas
 
@@ -30,23 +31,23 @@ _REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minim
 @functools.cache
 def _composite(name: str) -> Callable[..., Any]:
     @instruction(label=f"nl.{name}")
-    def issue(core: Core, dst: NkiTensor, function: Callable[..., Any], *inputs: Any) -> None:
+    def issue(core: Core, dst: NkiTensor, function: Callable[..., np.ndarray], *inputs: NkiTensor | float) -> None:
         for value in inputs:
             if not isinstance(value, checks.NUMBERS):
                 checks.tile(core, "each operand", value)
         compute(core, dst, function, *inputs)
         tiles = [value for value in inputs if isinstance(value, NkiTensor)]
-        costs.charge(core, formulas.VECTOR_WRAPPER, sum(map(checks.free, tiles)))
+        costs.charge(core, formulas.VECTOR_WRAPPER, sum(map(checks.free_size, tiles)))
 
     return issue
 
 
-def _result(name: str, dtype: str | None, *inputs: Any) -> NkiTensor:
+def _result(name: str, dtype: str | None, *inputs: Unchecked) -> NkiTensor:
     """A tile for the elementwise result of `inputs`: of the widest type among them, unless `dtype` is given."""
     tiles = [value for value in inputs if not isinstance(value, checks.NUMBERS)] or list(inputs)
     for tile in tiles:
-        core = operands(f"nl.{name}", ON_CHIP, **{"each operand": tile})
-        checks.sized(core, "each operand", tile, tiles[0].shape[0], checks.free(tiles[0]))
+        core = check_operands(f"nl.{name}", ON_CHIP, **{"each operand": tile})
+        checks.tile_of_size(core, "each operand", tile, tiles[0].shape[0], checks.free_size(tiles[0]))
     widest = max((tile.dtype for tile in tiles), key=lambda dtype: (dtype in FLOATS, ITEMSIZE[dtype]))
     return ndarray(tiles[0].shape, dtype or widest)
 
@@ -58,76 +59,87 @@ def _unary(name: str, x: NkiTensor, dtype: str | None = None) -> NkiTensor:
     elif name == "reciprocal":
         reciprocal(result, x)
     elif name in ("rsqrt", "invert"):
-        tensor_scalar(result, x, Token(name), None)
+        tensor_scalar(result, x, Operator(name), None)
     else:
-        activation(result, Token(name), x, engine=Engine.gpsimd if name == "log1p" else Engine.scalar)
+        activation(result, Operator(name), x, engine=Engine.gpsimd if name == "log1p" else Engine.scalar)
     return result
 
 
-def _binary(name: str, x: Any, y: Any, dtype: str | None = None) -> NkiTensor:
+def _binary(name: str, x: NkiTensor | float, y: NkiTensor | float, dtype: str | None = None) -> NkiTensor:
     # Only these two are documented to take one value for each partition.
     by_row = name in ("abs_max", "abs_min") and isinstance(x, NkiTensor) and getattr(y, "size", 0) == x.shape[0]
     result = _result(name, dtype, x, 0 if by_row else y)
     if name in _DIVISIONS:
-        raise broken(f"nl.{name}", "the chip has no instruction for it. Multiply by nl.reciprocal of the divisor.")
+        raise kernel_error(
+            f"nl.{name}", "the chip has no instruction for it. Multiply by nl.reciprocal of the divisor."
+        )
     if name == "power" and not (isinstance(x, NkiTensor) and isinstance(y, NkiTensor)):
-        raise broken("nl.power", "AWS's compiler takes no constant here. Fill a tile with nl.full.")
+        raise kernel_error("nl.power", "AWS's compiler takes no constant here. Fill a tile with nl.full.")
     if isinstance(x, checks.NUMBERS):
-        tensor_scalar(result, y, Token(name), x, reverse0=True)
+        tensor_scalar(result, y, Operator(name), x, reverse0=True)
     elif by_row or isinstance(y, checks.NUMBERS):
-        tensor_scalar(result, x, Token(name), y)
+        tensor_scalar(result, x, Operator(name), y)
     else:
-        tensor_tensor(result, x, y, Token(name))
+        tensor_tensor(result, x, y, Operator(name))
     return result
 
 
-def _groups(name: str, x: NkiTensor, axis: Any) -> tuple[int, Callable[[np.ndarray], np.ndarray]]:
+def _groups(name: str, x: NkiTensor, axis: Axes) -> tuple[int, Callable[[np.ndarray], np.ndarray]]:
     """The number of axes that a reduction keeps, and a function that gives each reduced group a row."""
-    operands(f"nl.{name}", ON_CHIP, x=x)
+    check_operands(f"nl.{name}", ON_CHIP, x=x)
     kept = kept_axes(f"nl.{name}", x, axis)
     return kept, lambda values: values.reshape(math.prod(x.shape[:kept]), -1)
 
 
-def _reduction(name: str, x: NkiTensor, axis: Any, dtype: str | None = None, keepdims: bool = False) -> NkiTensor:
+def _reduction(name: str, x: NkiTensor, axis: Axes, dtype: str | None = None, keepdims: bool = False) -> NkiTensor:
     kept, grouped = _groups(name, x, axis)
     ones = x.ndim - kept if keepdims or name == "var" else int(kept == 1)
     result = ndarray(x.shape[:kept] + (1,) * ones, dtype or x.dtype)
     if name in _REDUCTIONS:
-        tensor_reduce(result, Token(_REDUCTIONS[name]), x, axis)
+        tensor_reduce(result, Operator(_REDUCTIONS[name]), x, axis)
     else:
         _composite(name)(result, lambda values: getattr(np, name)(grouped(values), 1), x)
     return result
 
 
-def softmax(x: NkiTensor, axis: Any = -1, dtype: str | None = None) -> NkiTensor:
+def softmax(x: NkiTensor, axis: Axes = -1, dtype: str | None = None) -> NkiTensor:
     _, grouped = _groups("softmax", x, axis)
 
     def normalized(values: np.ndarray) -> np.ndarray:
         weights = np.exp(grouped(values) - grouped(values).max(1, keepdims=True))
         return weights / weights.sum(1, keepdims=True)
 
-    _composite("softmax")(result := _result("softmax", dtype, x), normalized, x)
+    result = _result("softmax", dtype, x)
+    _composite("softmax")(result, normalized, x)
     return result
 
 
 def rms_norm(
-    x: NkiTensor, w: NkiTensor, axis: Any, n: int, epsilon: float = 1e-6, dtype: Any = None, compute_dtype: Any = None
+    x: NkiTensor,
+    w: NkiTensor,
+    axis: Axes,
+    n: int,
+    epsilon: float = 1e-6,
+    dtype: str | None = None,
+    compute_dtype: str | None = None,
 ) -> NkiTensor:
     _, grouped = _groups("rms_norm", x, axis)
     if compute_dtype not in (None, "float32"):
-        raise broken("nl.rms_norm", "the interpreter computes this only in fp32. Drop compute_dtype.")
+        raise kernel_error("nl.rms_norm", "the interpreter computes this only in fp32. Drop compute_dtype.")
 
     def normalized(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
         squares = np.square(grouped(values)).sum(1, keepdims=True)
         return grouped(values) / np.sqrt(squares / n + epsilon) * grouped(weights)
 
-    _composite("rms_norm")(result := _result("rms_norm", dtype or x.dtype, x, w), normalized, x, w)
+    result = _result("rms_norm", dtype or x.dtype, x, w)
+    _composite("rms_norm")(result, normalized, x, w)
     return result
 
 
-def where(condition: NkiTensor, x: Any, y: Any, dtype: str | None = None) -> NkiTensor:
+def where(condition: NkiTensor, x: NkiTensor | float, y: NkiTensor | float, dtype: str | None = None) -> NkiTensor:
     dtype = dtype or getattr(x, "dtype", None) or getattr(y, "dtype", None)
-    _composite("where")(result := _result("where", dtype, condition, x, y), np.where, condition, x, y)
+    result = _result("where", dtype, condition, x, y)
+    _composite("where")(result, np.where, condition, x, y)
     return result
 
 
