@@ -14,7 +14,7 @@ from maxtrn.config.schema import Config
 from maxtrn.hardware import runtime
 from maxtrn.planning.tables import table
 from maxtrn.pretrained.resolving import resolve
-from maxtrn.training.compile_ahead import Rehearsal
+from maxtrn.training.compile_ahead import compile_ahead
 
 PIPELINE = "mesh.fsdp=1 mesh.stage=4 mesh.stage_repeats=4 mesh.zero1=true data.micro_batch_size=1"
 CASES = {
@@ -59,11 +59,11 @@ def main() -> None:
         for devices in (64, 512):
             print(f"Compiling {name} for {devices} devices", file=sys.stderr)
             sizes = check_layout(config, devices)
-            rehearsal = Rehearsal.of(config, sizes)
-            plan, xla = rehearsal.figures().values()
+            step = compile_ahead(config, sizes)
+            plan, xla = step.figures().values()
             sent, least = (
                 sum(xla["traffic"].values()),
-                least_bytes(config, sizes, rehearsal.work.subject.model.parameter_count),
+                least_bytes(config, sizes, step.work.subject.model.parameter_count),
             )
             cells = [f"{sent / 2**30:,.0f}", f"{least / 2**30:,.0f}", f"{sent / least:.2f}"]
             for key in ("state_bytes", "temporary_bytes"):

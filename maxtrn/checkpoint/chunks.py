@@ -1,4 +1,4 @@
-"""Arrays as TensorStore keeps them: in chunks, on a disk or in a bucket.
+"""Reads and writes arrays through TensorStore, in chunks, on a disk or in a bucket.
 
 A chunk is a file or an object of its own, and lies inside one shard. So a process writes and reads just its own part,
 straight from and into memory, and needs no disk that the others can see.
@@ -10,102 +10,135 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from maxtrn.errors import InputError
 from maxtrn.storage.s3 import Place, Url, client
 
-Index = tuple[slice, ...]  # A start and a stop on every axis.
+if TYPE_CHECKING:
+    from tensorstore import TensorStore
+
+Index = tuple[slice, ...]  # A slice with a start and a stop on every axis.
+Bounds = tuple[tuple[int, int], ...]  # The same as (start, stop) pairs, which can be hashed and sorted.
 
 CHUNK_BYTES = 2**23
-# What TensorStore says of a file that is missing, too short, or not what its checksum says.
-_DAMAGE = ("NOT_FOUND", "DATA_LOSS", "OUT_OF_RANGE", "INVALID_ARGUMENT", "FAILED_PRECONDITION")
+# TensorStore's statuses for a file that is missing, too short, or not what its checksum says.
+_DAMAGE_STATUSES = ("NOT_FOUND", "DATA_LOSS", "OUT_OF_RANGE", "INVALID_ARGUMENT", "FAILED_PRECONDITION")
+_OUTAGE_STATUSES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED")
 
 
 class CorruptError(Exception):
-    """The files were read, and are wrong. Whatever keeps them from being read is another error."""
+    """The files were read, and their contents are wrong. A failure to read them is another error."""
 
 
-def at_once(place: Place) -> int:
-    """How many chunks to read at a time. Each is in memory once more meanwhile, and a bucket mostly makes one wait."""
+def concurrent_reads(place: Place) -> int:
+    """Returns how many chunks to read at a time. Each costs a copy in memory, but a bucket's reads mostly wait."""
     return 16 if isinstance(place, Url) else max(3, min(16, os.cpu_count() or 1))
 
 
 def chunk_shape(shape: Sequence[int], shard: Sequence[int], itemsize: int) -> list[int]:
-    """About `CHUNK_BYTES`. Leading axes are cut first, so that one layer can be read without the rest of its stack."""
+    """Returns a chunk of about `CHUNK_BYTES` for an array of `shape` whose shards have the shape `shard`.
+
+    Leading axes are cut first, so that one layer can be read without the rest of its stack.
+    """
     chunk = [max(1, size) for size in shard]
     for axis, size in enumerate(chunk):
-        wanted = max(1, CHUNK_BYTES // (itemsize * math.prod(chunk) // size))
+        bytes_per_index = itemsize * math.prod(chunk) // size
+        wanted = max(1, CHUNK_BYTES // bytes_per_index)
         if wanted >= size:
             break
-        if size == shape[axis]:  # Only the array's own edge may fall inside a chunk.
+        if size == shape[axis]:
             chunk[axis] = math.ceil(size / math.ceil(size / wanted))
         else:
-            chunk[axis] = next(
-                part for part in (*range(wanted, wanted // 4, -1), *range(wanted + 1, size + 1)) if size % part == 0
-            )
+            # The axis is sharded. No chunk may lie in two shards, so its length must divide the shard's.
+            smaller_then_larger = (*range(wanted, wanted // 4, -1), *range(wanted + 1, size + 1))
+            chunk[axis] = next(length for length in smaller_then_larger if size % length == 0)
     return chunk
 
 
-def bounded(index: Sequence[slice], shape: Sequence[int]) -> Index:
-    return tuple(slice(*cut.indices(size)[:2]) for cut, size in zip(index, shape, strict=True))
+def bounds_of(index: Sequence[slice], shape: Sequence[int]) -> Bounds:
+    """Returns where `index`, whose slices may be open-ended, starts and stops in an array of `shape`."""
+    return tuple(axis.indices(size)[:2] for axis, size in zip(index, shape, strict=True))
 
 
-def key_of(index: Index) -> tuple[tuple[int, int], ...]:
-    return tuple((cut.start, cut.stop) for cut in index)
+def index_of(bounds: Bounds) -> Index:
+    return tuple(slice(start, stop) for start, stop in bounds)
 
 
-def pieces(index: Index, chunk: Sequence[int]) -> Iterator[tuple[Index, Any]]:
-    """The part of `index` in each chunk: where it is in the array, and where in `index`."""
-    axes = [
-        [slice(max(at, cut.start), min(at + size, cut.stop)) for at in range(cut.start // size * size, cut.stop, size)]
-        for cut, size in zip(index, chunk, strict=True)
-    ]
-    for piece in itertools.product(*axes):
-        # With the ellipsis, NumPy gives a view even of a scalar.
-        yield piece, (*(slice(a.start - b.start, a.stop - b.start) for a, b in zip(piece, index, strict=True)), ...)
+def split_into_chunks(index: Index, chunk: Sequence[int]) -> Iterator[tuple[Index, tuple[slice | EllipsisType, ...]]]:
+    """Yields the part of `index` that lies in each chunk: its index in the whole array, and its index in `index`."""
+    cuts_by_axis = []
+    for axis, size in zip(index, chunk, strict=True):
+        chunk_starts = range(axis.start // size * size, axis.stop, size)
+        cuts_by_axis.append([slice(max(start, axis.start), min(start + size, axis.stop)) for start in chunk_starts])
+    for part in itertools.product(*cuts_by_axis):
+        relative = [slice(cut.start - axis.start, cut.stop - axis.start) for cut, axis in zip(part, index, strict=True)]
+        yield part, (*relative, ...)  # With the ellipsis, NumPy gives a view even of a scalar.
 
 
-class Folder:
-    """One item of a checkpoint. Format 1 packed its chunks in OCDBT; since then each has a CRC-32C."""
+class ItemStore:
+    """The arrays of one item of a checkpoint, such as `STEP/model`.
+
+    Format 1 packed its chunks in OCDBT. Since format 2 each chunk is a Zarr 3 file with a CRC-32C. TensorStore is
+    imported only when it is needed, because it is slow to load.
+
+    Args:
+        place: The item's folder.
+        version: The checkpoint's format version.
+        before_retry: Called before each new attempt on a bucket that was unreachable. It may raise to give up.
+    """
 
     def __init__(self, place: Place, version: int = 2, before_retry: Callable[[], None] = lambda: None) -> None:
         import tensorstore
 
-        self._place, self._before_retry = place, before_retry
+        self._place = place
+        self._before_retry = before_retry
         self._driver = "zarr" if version == 1 else "zarr3"
-        spec: dict[str, Any]
-        context = None
+        spec: dict[str, object]
         if isinstance(place, Url):
-            spec, context = place.connection.kvstore(place.key), place.connection.context
-        else:  # The whole folder is renamed once it is written, so no file in it needs a lock or a rename.
+            spec = place.connection.kvstore(place.key)
+            context = place.connection.context
+        else:
+            # The whole folder is renamed once it is written, so no file in it needs a lock or a rename.
             spec = {"driver": "file", "path": f"{place}/", "file_io_locking": {"mode": "non_atomic"}}
+            context = None
         if version == 1:
             spec = {"driver": "ocdbt", "base": spec, "cache_pool": {"total_bytes_limit": 2**26}}
-        self._files = self._do(lambda: tensorstore.KvStore.open(spec, context=context))
+        self._files = self._run(lambda: tensorstore.KvStore.open(spec, context=context))
 
-    def touch(self, name: str) -> None:
-        """Read a file, to learn whether TensorStore can."""
-        self._do(lambda: self._files.read(name))
+    def check_readable(self, name: str) -> None:
+        """Reads the file `name`, to learn whether TensorStore has access to it."""
+        self._run(lambda: self._files.read(name))
 
-    def open(self, name: str) -> Any:
+    def open(self, name: str) -> "TensorStore":
+        """Opens the array `name` for reading. A missing chunk is then an error, and not zeros."""
         return self._open(name, {"fill_missing_data_reads": False}, read=True)
 
-    def read(self, array: Any, piece: Index, into: np.ndarray) -> None:
+    def read(self, array: "TensorStore", index: Index, buffer: np.ndarray) -> None:
+        """Reads `array[index]` into `buffer`, converting it to the buffer's type."""
         import tensorstore
 
-        if into.dtype == array.dtype.numpy_dtype:
-            target = tensorstore.array(into, copy=False, write=True)
-            self._do(lambda: target.write(array[piece].translate_to[0] if piece else array))
+        if buffer.dtype == array.dtype.numpy_dtype:
+            target = tensorstore.array(buffer, copy=False, write=True)
+            self._run(lambda: target.write(array[index].translate_to[0] if index else array))
         else:
-            into[...] = self._do(array[piece].read)
+            buffer[...] = self._run(array[index].read)
 
-    def create(self, name: str, shape: Sequence[int], dtype: np.dtype, chunk: Sequence[int]) -> tuple[Any, str]:
-        """An array to write to, and the `zarr.json` that one process must `describe` it with. No request is made."""
+    def create(
+        self, name: str, shape: Sequence[int], dtype: np.dtype, chunk: Sequence[int]
+    ) -> tuple["TensorStore", str]:
+        """Returns an array to write to, and its `zarr.json`, which one process must pass to `write_metadata`.
+
+        It makes no request.
+        """
         metadata = {
-            **{"zarr_format": 3, "node_type": "array", "shape": list(shape), "data_type": dtype.name},
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": list(shape),
+            "data_type": dtype.name,
             "fill_value": {"b": False, "c": [0, 0]}.get(dtype.kind, 0),
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(chunk)}},
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
@@ -116,40 +149,47 @@ class Folder:
         spec = {"metadata": metadata, "store_data_equal_to_fill_value": True}
         return self._open(name, spec, assume_metadata=True), json.dumps(metadata)
 
-    def describe(self, name: str, metadata: str) -> None:
-        self._do(lambda: self._files.write(f"{name}/zarr.json", metadata))
+    def write_metadata(self, name: str, metadata: str) -> None:
+        self._run(lambda: self._files.write(f"{name}/zarr.json", metadata))
 
-    def write(self, array: Any, piece: Index, values: np.ndarray) -> None:
-        self._do(lambda: array[piece].write(values, can_reference_source_data_indefinitely=True))
+    def write(self, array: "TensorStore", index: Index, values: np.ndarray) -> None:
+        self._run(lambda: array[index].write(values, can_reference_source_data_indefinitely=True))
 
-    def _open(self, name: str, spec: dict[str, Any], **options: Any) -> Any:
+    def _open(self, name: str, spec: dict[str, object], **options: Any) -> "TensorStore":
         import tensorstore
 
         spec = {"driver": self._driver, **spec}
-        return self._do(lambda: tensorstore.open(spec, kvstore=self._files / f"{name}/", open=True, **options))
+        return self._run(lambda: tensorstore.open(spec, kvstore=self._files / f"{name}/", open=True, **options))
 
-    def _do(self, start: Callable[[], Any]) -> Any:
+    def _run(self, start: Callable[[], Any]) -> Any:
+        """Waits for the TensorStore future that `start` returns. In a bucket, it tries again during an outage."""
+
         def attempt() -> Any:
             try:
                 return start().result()
             except (ValueError, IndexError) as error:
-                raise self._explained(str(error)) from None
+                raise self._translate_error(str(error)) from None
 
-        return client.patiently(self._place, attempt, self._before_retry) if isinstance(self._place, Url) else attempt()
+        if isinstance(self._place, Url):
+            return client.patiently(self._place, attempt, self._before_retry)
+        return attempt()
 
-    def _explained(self, text: str) -> Exception:
-        """TensorStore has one exception, whose text starts with a status and ends with `[name='value']` notes."""
-        notes, status = dict(re.findall(r"\[(\w+)='([^']*)'\]", text)), text.partition(":")[0]
-        if (number := notes.get("os_error_code")) and status != "NOT_FOUND":
-            return OSError(int(number), os.strerror(int(number)), str(self._place))
+    def _translate_error(self, text: str) -> Exception:
+        """TensorStore has one exception class. Its text starts with a status, and ends with `[name='value']` notes."""
+        status = text.partition(":")[0]
+        notes = dict(re.findall(r"\[(\w+)='([^']*)'\]", text))
+        if notes.get("os_error_code") and status != "NOT_FOUND":
+            number = int(notes["os_error_code"])
+            return OSError(number, os.strerror(number), str(self._place))
         if isinstance(self._place, Url):
             http = int(notes.get("http_response_code", 0))
-            if "curl_code" in notes or http >= 500 or status in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED"):
+            if "curl_code" in notes or http >= 500 or status in _OUTAGE_STATUSES:
                 return client.Outage(f"HTTP {http}" if http >= 400 else "no connection")
-            if http >= 300 and http != 416:
+            if http >= 300 and http != 416:  # 416 is a range past the end of an object that was cut short.
                 return InputError(
                     f"S3 refuses TensorStore's request for {self._place} (HTTP {http}). Check the keys and the "
                     "bucket's policy. For a profile that uses SSO, run `aws configure export-credentials`."
                 )
-        reason = re.sub(r" \[(source locations|\w+)=.*", "", text, flags=re.S).replace(f"{self._place}/", "")[-400:]
-        return CorruptError(reason) if status in _DAMAGE else OSError(None, reason, str(self._place))
+        without_notes = re.sub(r" \[(source locations|\w+)=.*", "", text, flags=re.S)
+        reason = without_notes.replace(f"{self._place}/", "")[-400:]
+        return CorruptError(reason) if status in _DAMAGE_STATUSES else OSError(None, reason, str(self._place))

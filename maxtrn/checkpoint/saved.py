@@ -1,8 +1,9 @@
-"""Reading one checkpoint.
+"""Reads one checkpoint.
 
-`STEP/model` holds the weights and `STEP/optimizer` the rest of the state, each as an Orbax item of
-arrays by dotted name. `STEP/metadata/metadata.json` has the format version, every array's shape and
-what the trainer adds; `STEP/tokenizer/tokenizer.json` is there unless the tokenizer is bytes.
+STEP/model/                     The weights: an Orbax item of arrays by dotted name.
+STEP/optimizer/                 The rest of the state, in the same form.
+STEP/metadata/metadata.json     The format version, every array's shape, and what the trainer adds.
+STEP/tokenizer/tokenizer.json   Absent if the tokenizer is bytes.
 """
 
 import contextlib
@@ -10,25 +11,34 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from maxtrn.checkpoint import chunks
+from maxtrn.checkpoint.arrays import ArrayLike, by_item, describe, is_random_key, item_of, named_arrays
+from maxtrn.checkpoint.metadata import FORMAT_VERSION, digest_of, upgrade
 from maxtrn.checkpoint.steps import METADATA, TOKENIZER, saved_steps
 from maxtrn.errors import InputError
 from maxtrn.logs import warn_once
 from maxtrn.storage import s3
-from maxtrn.storage.files import fingerprint
+from maxtrn.storage.files import JsonObject, fingerprint
 from maxtrn.storage.s3 import Place
 from maxtrn.storage.s3.urls import for_each
 from maxtrn.tokenizers.tokenizer import Conventions, Tokenizer
 
-FORMAT_VERSION = 2
-_ALIGNMENT = 64  # XLA's CPU back end takes memory that starts so without copying it.
-_BATCH_BYTES = 2**28  # Read at once, unless one array's shards are larger.
+if TYPE_CHECKING:
+    from tensorstore import TensorStore
+
+Tree = TypeVar("Tree")
+# A part of a stored array, and the memory to read it into.
+_Read = tuple[str, chunks.Index, np.ndarray]
+
+_ALIGNMENT = 64  # XLA's CPU back end adopts memory with this alignment without copying it.
+_BATCH_BYTES = 2**28  # How much is read at once, unless one array is larger.
+_MAX_DIFFERENCES_SHOWN = 8
 
 
 class DamageError(InputError):
@@ -39,203 +49,188 @@ class DamageError(InputError):
             f"{path} is damaged, or is not a maxtrn checkpoint ({reason}). "
             "Copy it again, or move it away so that the one before it is used."
         )
-        self.path, self.reason = path, reason
-
-
-def named_arrays(tree: Any) -> dict[str, Any]:
-    """The leaves of `tree` by dotted path, so that a checkpoint depends on no library's classes."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
-
-
-def _item_of(name: str) -> str:
-    return "model" if name.startswith(("params.", "frozen.")) else "optimizer"
-
-
-def by_item(arrays: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    items: dict[str, dict[str, Any]] = {}
-    for name, array in arrays.items():
-        items.setdefault(_item_of(name), {})[name] = array
-    return items
-
-
-def describe(array: Any) -> str:
-    return f"{array.dtype}{list(array.shape)}"
-
-
-def sealed(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Metadata with a digest of the rest of itself."""
-    rest = {key: value for key, value in record.items() if key != "digest"}
-    return {**rest, "digest": fingerprint(rest)}
-
-
-def _aligned(shape: Sequence[int], dtype: Any) -> np.ndarray:
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)
-
-
-def _is_key(array: Any) -> bool:
-    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+        self.path = path
+        self.reason = reason
 
 
 class Checkpoint:
-    """One `checkpoints/STEP` folder, on a disk or in a bucket."""
+    """One `checkpoints/STEP` folder, on a disk or in a bucket. Opening it reads and verifies only its metadata.
+
+    Attributes:
+        path: The folder.
+        step: The number of steps that the run had taken.
+        metadata: The metadata in this release's form, whichever release wrote it.
+        raw_metadata: `metadata.json` as it is stored, for writing it back with additions.
+    """
 
     def __init__(self, path: Place) -> None:
         self.path = path.absolute() if isinstance(path, Path) else path
-        self.metadata = self._json(METADATA)
-        if not isinstance(version := self.metadata.get("format_version"), int):
-            raise DamageError(self.path, "it has no format version")
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format version {version}, and this maxtrn reads up to {FORMAT_VERSION}. Upgrade maxtrn."
-            )
-        if (version > 1 or "digest" in self.metadata) and sealed(self.metadata)["digest"] != self.metadata.get(
-            "digest"
-        ):
-            raise DamageError(self.path, f"{METADATA} is not as it was written")
-        if not {"step", "arrays"} <= self.metadata.keys():
-            raise DamageError(self.path, f"{METADATA} lacks the step or the arrays")
-        self.step: int = self.metadata["step"]
-        self._folders: dict[str, chunks.Folder] = {}
-        self._opened: dict[str, Any] = {}
+        self.raw_metadata = self._read_json(METADATA)
+        self._verify_metadata()
+        self.metadata = upgrade(self.raw_metadata, str(self.path))
+        self.step = self.metadata["step"]
+        self._items: dict[str, chunks.ItemStore] = {}
+        self._opened: dict[str, TensorStore] = {}
 
     @classmethod
     def newest(cls, folder: Place, *, warn: bool = False) -> "Checkpoint | None":
-        """Of those whose metadata can be read. If there are only others, that is an error."""
-        passed: list[DamageError] = []
+        """Returns the newest checkpoint in `folder` whose metadata is sound, or None if there is no checkpoint.
+
+        With `warn`, each damaged one that is passed over is logged.
+
+        Raises:
+            DamageError: If there are checkpoints, and all are damaged.
+        """
+        damaged: list[DamageError] = []
         for step in reversed(saved_steps(folder)):
             try:
                 found = cls(folder / str(step))
             except DamageError as error:
-                passed.append(error)
+                damaged.append(error)
                 continue
-            for damage in passed if warn else ():
-                warn_once(f"{damage.path} is damaged or half copied ({damage.reason}), so {found.path} is used.")
+            if warn:
+                for damage in damaged:
+                    warn_once(f"{damage.path} is damaged or half copied ({damage.reason}), so {found.path} is used.")
             return found
-        if passed:
-            raise passed[0]
+        if damaged:
+            raise damaged[0]
         return None
 
     @classmethod
     def at(cls, path: Place) -> "Checkpoint | None":
-        """The checkpoint `path`, or the newest of the run directory `path`."""
+        """Returns the checkpoint `path`, or the newest one if `path` is a run directory or a folder of checkpoints."""
         if (path / METADATA).parent.is_dir() and (path / "model").is_dir():
             return cls(path)
         return cls.newest(path / "checkpoints", warn=True) or cls.newest(path, warn=True)
 
     @classmethod
     def find(cls, model: str | os.PathLike[str]) -> "Checkpoint":
-        if found := cls.at(path := s3.place(model)):
+        """Like `at`, for a path or URL that a user gave. It raises `InputError` if there is no checkpoint."""
+        path = s3.place(model)
+        found = cls.at(path)
+        if found:
             return found
         problem = "holds no checkpoint" if path.exists() else "does not exist"
         raise InputError(f"{path} {problem}. Give a run directory, or one of its checkpoints/STEP folders.")
 
     def tokenizer(self) -> Tokenizer:
-        saved = self.metadata["tokenizer"]
-        conventions = Conventions(**saved.get("conventions", {}))
-        return Tokenizer.restore(self.tokenizer_definition(), saved["bos"], saved["eos"], conventions)
+        """Returns the tokenizer that the run was trained with."""
+        stored = self.metadata["tokenizer"]
+        conventions = Conventions(
+            config=stored["conventions"]["config"],
+            generation=stored["conventions"]["generation"],
+            published=stored["conventions"]["published"],
+        )
+        return Tokenizer.restore(self.tokenizer_definition(), stored["bos"], stored["eos"], conventions)
 
-    def tokenizer_definition(self) -> dict[str, Any] | None:
-        if (saved := self.metadata["tokenizer"])["kind"] == "bytes":
+    def tokenizer_definition(self) -> JsonObject | None:
+        """Returns the verified contents of `tokenizer.json`, or None if the tokenizer is bytes."""
+        stored = self.metadata["tokenizer"]
+        if stored["kind"] == "bytes":
             return None
-        definition = self._json(TOKENIZER)
-        if "digest" in saved and saved["digest"] != fingerprint(definition):
+        definition = self._read_json(TOKENIZER)
+        if "digest" in stored and stored["digest"] != fingerprint(definition):
             raise DamageError(self.path, f"{TOKENIZER} is not as it was written")
         return definition
 
-    def restore(self, like: Any) -> Any:
-        """The saved values of `like`, a tree of arrays or shapes, read straight into its shardings.
+    def restore(self, like: Tree) -> Tree:
+        """Returns the saved values of `like`, a tree of arrays or shapes, read straight into its shardings.
 
         The mesh that saved them plays no part. `like` may leave out the whole optimizer state. Each process reads its
         own shards and no others, and waits for no other process.
         """
         arrays = named_arrays(like)
+        saved = by_item(self.metadata["arrays"])
         for item, wanted in by_item(arrays).items():
-            self._check_same(by_item(self.metadata["arrays"]).get(item, {}), wanted)
-        restored: dict[str, Any] = {}
-        batch, size = {}, 0
-        for name, array in arrays.items():
-            batch[name], size = array, size + array.size * array.dtype.itemsize
-            if size >= _BATCH_BYTES or len(restored) + len(batch) == len(arrays):
-                restored |= self._restore(batch)
-                batch, size = {}, 0
+            self._check_same_arrays(saved.get(item, {}), wanted)
+        restored: dict[str, jax.Array] = {}
+        for batch in _batches_to_read(arrays):
+            restored |= self._restore_batch(batch)
         return jax.tree.unflatten(jax.tree.structure(like), [restored[name] for name in arrays])
 
-    def _restore(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
-        parts: dict[tuple[str, Any], np.ndarray] = {}
-        placed: dict[str, dict[Any, Any]] = {}
-        shapes = {name: jax.eval_shape(jax.random.key_data, x) if _is_key(x) else x for name, x in arrays.items()}
-        for name, array in shapes.items():
-            sharding, whole = getattr(arrays[name], "sharding", None), (slice(None),) * array.ndim
-            indexes = sharding.addressable_devices_indices_map(array.shape) if sharding else {None: whole}
-            placed[name] = {device: chunks.key_of(chunks.bounded(at, array.shape)) for device, at in indexes.items()}
-            for key in set(placed[name].values()):
-                parts[name, key] = _aligned([stop - start for start, stop in key], array.dtype)
-        for_each(self._open, arrays)
-        for name, array in shapes.items():
-            if tuple(self._open(name).shape) != tuple(array.shape):
-                raise DamageError(self.path, f"{name} has another shape than {METADATA} gives")
-        self._fill([(name, tuple(slice(*pair) for pair in key), part) for (name, key), part in parts.items()])
-        restored = {}
-        for name, keys in placed.items():
-            like, shards, used = arrays[name], [], set()
-            for device, key in keys.items():
-                # Replicas on a CPU would otherwise be one piece of memory.
-                is_shared = key in used and device.platform == "cpu"
-                shards.append(jax.device_put(parts[name, key].copy() if is_shared else parts[name, key], device))
-                used.add(key)
-            if None not in keys:
-                shards = [jax.make_array_from_single_device_arrays(shapes[name].shape, like.sharding, shards)]
-            impl = jax.random.key_impl(jnp.zeros((), like.dtype)) if _is_key(like) else None
-            restored[name] = jax.random.wrap_key_data(shards[0], impl=impl) if impl else shards[0]
-        return jax.block_until_ready(restored)
-
     def read(self, name: str, index: chunks.Index) -> np.ndarray:
-        """A part of the array `name`, in the type that it is stored in."""
-        result = np.empty([cut.stop - cut.start for cut in index], self._open(name).dtype.numpy_dtype)
-        self._fill([(name, index, result)])
+        """Returns a part of the array `name`, in the type that it is stored in."""
+        result = np.empty([axis.stop - axis.start for axis in index], self._open(name).dtype.numpy_dtype)
+        self._read_into([(name, index, result)])
         return result
 
-    def _open(self, name: str) -> Any:
+    def _verify_metadata(self) -> None:
+        stored = self.raw_metadata
+        version = stored.get("format_version")
+        if not isinstance(version, int):
+            raise DamageError(self.path, "it has no format version")
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{self.path} has format version {version}, and this maxtrn reads up to {FORMAT_VERSION}. "
+                "Upgrade maxtrn."
+            )
+        has_digest = version > 1 or "digest" in stored
+        if has_digest and stored.get("digest") != digest_of(stored):
+            raise DamageError(self.path, f"{METADATA} is not as it was written")
+        if not {"step", "arrays"} <= stored.keys():
+            raise DamageError(self.path, f"{METADATA} lacks the step or the arrays")
+
+    def _restore_batch(self, arrays: Mapping[str, ArrayLike]) -> dict[str, jax.Array]:
+        for_each(self._open, arrays)
+        reads: list[_Read] = []
+        buffers: dict[str, dict[jax.Device | None, np.ndarray]] = {}
+        for name, like in arrays.items():
+            data = _as_stored(like)
+            if tuple(self._open(name).shape) != tuple(data.shape):
+                raise DamageError(self.path, f"{name} has another shape than {METADATA} gives")
+            # Devices that hold the same shard share one read.
+            device_bounds = _bounds_by_device(like, data.shape)
+            shards = {bounds: _aligned_empty(bounds, data.dtype) for bounds in set(device_bounds.values())}
+            reads += [(name, chunks.index_of(bounds), shard) for bounds, shard in shards.items()]
+            buffers[name] = {device: shards[bounds] for device, bounds in device_bounds.items()}
+        self._read_into(reads)
+        return jax.block_until_ready({name: _put_on_devices(like, buffers[name]) for name, like in arrays.items()})
+
+    def _open(self, name: str) -> "TensorStore":
         if name not in self._opened:
+            item = item_of(name)
             with self._reading(name):
-                if (item := _item_of(name)) not in self._folders:
-                    self._folders[item] = chunks.Folder(self.path / item, self.metadata["format_version"])
-                self._opened[name] = self._folders[item].open(name)
+                if item not in self._items:
+                    self._items[item] = chunks.ItemStore(self.path / item, self.metadata["format_version"])
+                self._opened[name] = self._items[item].open(name)
         return self._opened[name]
 
-    def _fill(self, parts: Sequence[tuple[str, chunks.Index, np.ndarray]]) -> None:
-        def read(job: tuple[str, chunks.Index, np.ndarray]) -> None:
-            name, piece, into = job
+    def _read_into(self, reads: Sequence[_Read]) -> None:
+        """Does `reads` a chunk at a time, in threads."""
+
+        def read_chunk(read: _Read) -> None:
+            name, index, buffer = read
             with self._reading(name):
-                self._folders[_item_of(name)].read(self._open(name), piece, into)
+                self._items[item_of(name)].read(self._open(name), index, buffer)
 
-        jobs = [
-            (name, piece, into[within])
-            for name, index, into in parts
-            for piece, within in chunks.pieces(index, self._open(name).chunk_layout.read_chunk.shape or ())
-        ]
-        for_each(read, jobs, chunks.at_once(self.path))
+        chunk_reads: list[_Read] = []
+        for name, index, buffer in reads:
+            chunk_shape = cast(Sequence[int], self._open(name).chunk_layout.read_chunk.shape or ())
+            for in_array, in_buffer in chunks.split_into_chunks(index, chunk_shape):
+                chunk_reads.append((name, in_array, buffer[in_buffer]))
+        for_each(read_chunk, chunk_reads, chunks.concurrent_reads(self.path))
 
-    def _check_same(self, saved: Mapping[str, str], wanted: Mapping[str, Any]) -> None:
-        now = {name: describe(array) for name, array in wanted.items()}
-        lines = [
-            f"  {name}: {saved.get(name, 'absent')} -> {now.get(name, 'absent')}"
-            for name in sorted({*saved, *now})
-            # Reading converts between the two, as a change of `train.precision` needs.
-            if saved.get(name, "").replace("bfloat16", "float32") != now.get(name, "").replace("bfloat16", "float32")
-        ]
-        if lines:
-            shown = "\n".join(lines[:8]) + (f"\n  and {len(lines) - 8} more" if len(lines) > 8 else "")
-            raise InputError(
-                f"The arrays in {self.path} are not those of this model and optimizer:\n{shown}\n"
-                "Use the code that saved them, or train in a new run.dir."
-            )
+    def _check_same_arrays(self, saved: Mapping[str, str], wanted: Mapping[str, ArrayLike]) -> None:
+        described = {name: describe(array) for name, array in wanted.items()}
+        lines = []
+        for name in sorted({*saved, *described}):
+            before = saved.get(name, "absent")
+            now = described.get(name, "absent")
+            # Reading converts between these two types, which a change of `train.precision` needs.
+            if before.replace("bfloat16", "float32") != now.replace("bfloat16", "float32"):
+                lines.append(f"  {name}: {before} -> {now}")
+        if not lines:
+            return
+        if len(lines) > _MAX_DIFFERENCES_SHOWN:
+            lines[_MAX_DIFFERENCES_SHOWN:] = [f"  and {len(lines) - _MAX_DIFFERENCES_SHOWN} more"]
+        shown = "\n".join(lines)
+        raise InputError(
+            f"The arrays in {self.path} are not those of this model and optimizer:\n{shown}\n"
+            "Use the code that saved them, or train in a new run.dir."
+        )
 
-    def _json(self, name: str) -> dict[str, Any]:
+    def _read_json(self, name: str) -> JsonObject:
+        """Reads a file that maxtrn wrote. Unlike a user's file, one that does not parse is damaged."""
         with self._reading(name):
             content = (self.path / name).read_bytes()
         try:
@@ -245,6 +240,7 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[None]:
+        """Tells damage, for which a run goes back to an earlier checkpoint, from a failure to read."""
         try:
             yield
         except chunks.CorruptError as error:
@@ -255,3 +251,58 @@ class Checkpoint:
             raise InputError(
                 f"Cannot read {name} in {self.path}: {error.strerror}. Check the disk and the files' permissions."
             ) from None
+
+
+def _batches_to_read(arrays: Mapping[str, ArrayLike]) -> Iterator[dict[str, ArrayLike]]:
+    """Groups the arrays, so that the host never holds much more than `_BATCH_BYTES` on their way to the devices."""
+    batch: dict[str, ArrayLike] = {}
+    size = 0
+    for name, array in arrays.items():
+        batch[name] = array
+        size += array.size * array.dtype.itemsize
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch = {}
+            size = 0
+    if batch:
+        yield batch
+
+
+def _as_stored(like: ArrayLike) -> ArrayLike:
+    """Returns the shape and type under which `like` is stored. A random key is stored as its integers."""
+    return jax.eval_shape(jax.random.key_data, like) if is_random_key(like) else like
+
+
+def _bounds_by_device(like: ArrayLike, shape: tuple[int, ...]) -> dict[jax.Device | None, chunks.Bounds]:
+    """Returns the shard of each of this process's devices. An array with no sharding is one shard, under None."""
+    sharding = getattr(like, "sharding", None)
+    if sharding is None:
+        return {None: tuple((0, size) for size in shape)}
+    indexes = sharding.addressable_devices_indices_map(shape)
+    return {device: chunks.bounds_of(index, shape) for device, index in indexes.items()}
+
+
+def _aligned_empty(bounds: chunks.Bounds, dtype: np.dtype) -> np.ndarray:
+    shape = [stop - start for start, stop in bounds]
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def _put_on_devices(like: ArrayLike, buffers: Mapping[jax.Device | None, np.ndarray]) -> jax.Array:
+    shards = []
+    adopted = set()
+    for device, buffer in buffers.items():
+        # A CPU device adopts the buffer, so two replicas would otherwise be one piece of memory.
+        needs_copy = id(buffer) in adopted and device is not None and device.platform == "cpu"
+        shards.append(jax.device_put(buffer.copy() if needs_copy else buffer, device))
+        adopted.add(id(buffer))
+    sharding = getattr(like, "sharding", None)
+    if sharding is None:
+        array = shards[0]
+    else:
+        array = jax.make_array_from_single_device_arrays(_as_stored(like).shape, sharding, shards)
+    if is_random_key(like):
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
+    return array

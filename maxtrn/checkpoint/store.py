@@ -1,19 +1,21 @@
-"""A folder of checkpoints: saved in the background, atomically, and thinned as they age."""
+"""A folder of checkpoints, which are saved atomically in the background and removed as they age."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Protocol, Self, SupportsInt, TypeVar
 
-from maxtrn.checkpoint import chunks, saved, steps
-from maxtrn.checkpoint.saved import Checkpoint
+from maxtrn.checkpoint import chunks, steps
+from maxtrn.checkpoint.arrays import by_item, describe, named_arrays
+from maxtrn.checkpoint.metadata import FORMAT_VERSION, StoredTokenizer, digest_of
+from maxtrn.checkpoint.saved import Checkpoint, DamageError
 from maxtrn.errors import InputError, MaxtrnError, TrainingError
 from maxtrn.hardware import processes
+from maxtrn.hardware.error_reports import PeerError
 from maxtrn.logs import log
 from maxtrn.storage import s3
 from maxtrn.storage.files import fingerprint, finite, write_text
@@ -21,17 +23,37 @@ from maxtrn.tokenizers.tokenizer import Tokenizer
 from maxtrn.version import __version__
 
 if TYPE_CHECKING:
-    from maxtrn.checkpoint.writing import Save
+    from maxtrn.checkpoint.writing import CheckpointWriter
+
+Tree = TypeVar("Tree")
+
+
+class HasStep(Protocol):
+    """A tree of arrays that counts its steps, such as a `TrainState`."""
+
+    @property
+    def step(self) -> SupportsInt: ...
 
 
 class CheckpointStore:
-    """Keeps the newest `keep` checkpoints and, with `keep_best`, the one with the lowest `val_loss`.
+    """Saves training states to a folder in the background, and restores them on any mesh.
 
-    `directory` is a path or an `s3://` URL. One job may save to it at a time, with all its processes making the same
-    calls. Use it in a `with` block, or call `close()`.
+    One job may save to a folder at a time, and all its processes must make the same calls. Use the store in a `with`
+    block, or call `close()`, so that the last save finishes.
 
-    From the background, `check` is called before writing and after an outage, and `before_commit` when a checkpoint is
-    about to count. Either may raise to prevent that.
+    Args:
+        directory: A path or an `s3://` URL. Each checkpoint is a folder in it, named by its step.
+        keep: How many of the newest checkpoints to keep.
+        keep_best: Whether also to keep the checkpoint with the lowest `val_loss`.
+        check: Called from the background before writing, and after an outage. It may raise to abandon the save.
+        before_commit: Called from the background when a checkpoint is about to count as complete. It may raise too.
+
+    Example:
+        >>> with maxtrn.CheckpointStore("checkpoints") as store:
+        ...     if store.steps():
+        ...         state = store.restore(state)
+        ...     state, metrics = train_step(state, batch)
+        ...     store.save(state)
     """
 
     def __init__(
@@ -47,91 +69,126 @@ class CheckpointStore:
             raise InputError(f"keep must be at least 1, not {keep}.")
         place = s3.place(directory, "directory")
         self.directory = place.absolute() if isinstance(place, Path) else place
-        self._keep, self._keep_best, self._check, self._before_commit = keep, keep_best, check, before_commit
-        self._saving: tuple[Save, Future[None]] | None = None
-        self._newest: int | None = None  # Known from the first save on, so that later ones ask the store nothing.
-        self._scores: dict[int, float | None] = {}
+        self._keep = keep
+        self._keep_best = keep_best
+        self._check = check
+        self._before_commit = before_commit
+        self._saving: tuple[CheckpointWriter, Future[None]] | None = None
+        self._newest_step: int | None = None  # Remembered from the first save on, so later ones need no listing.
+        self._val_losses: dict[int, float | None] = {}
 
     def steps(self) -> list[int]:
-        """The steps that are completely saved."""
+        """Returns the steps that are completely saved, in rising order."""
         return steps.saved_steps(self.directory)
 
     def save(
         self,
-        state: Any,
+        state: HasStep,
         *,
         val_loss: float | None = None,
         tokenizer: Tokenizer | None = None,
-        metadata: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, object] | None = None,
     ) -> None:
-        """Start saving a `TrainState` under its step. It may be donated as soon as this returns."""
-        from maxtrn.checkpoint.writing import Save  # Orbax is slow to import, and reading does without it.
+        """Starts to save `state` under its step, after waiting for the save before.
 
-        step, arrays = int(state.step), saved.named_arrays(state)
+        It returns once the arrays are copied to the host, so `state` may then be given to the next step.
+
+        Args:
+            state: A `TrainState`.
+            val_loss: The score by which `keep_best` chooses.
+            tokenizer: A tokenizer to store with the weights.
+            metadata: JSON values to add to `metadata.json`.
+
+        Raises:
+            InputError: If the folder already has this step or a later one.
+            TrainingError: If this save, or the one before, cannot be written.
+        """
+        from maxtrn.checkpoint.writing import CheckpointWriter  # Orbax is slow to import, and reading does without it.
+
+        step = int(state.step)
+        arrays = named_arrays(state)
         self.wait()
-        with self._reporting():
-            newest = self._begin() if self._newest is None else self._newest
+        with self._reporting_failure():
+            newest = self._prepare_folder() if self._newest_step is None else self._newest_step
         if step <= newest:
             raise InputError(f"{self.directory} already has step {newest}. Restore it, or save to another folder.")
-        record = {**(metadata or {}), "format_version": saved.FORMAT_VERSION, "maxtrn": __version__, "step": step}
-        record |= {"id": uuid.uuid4().hex, "val_loss": finite(val_loss)}
-        record["arrays"] = {name: saved.describe(array) for name, array in arrays.items()}
+        record = {
+            **(metadata or {}),
+            "format_version": FORMAT_VERSION,
+            "maxtrn": __version__,
+            "step": step,
+            "id": uuid.uuid4().hex,
+            "val_loss": finite(val_loss),
+            "arrays": {name: describe(array) for name, array in arrays.items()},
+        }
         files = {}
         if tokenizer:
-            about = {"kind": "bytes", "bos": tokenizer.bos, "eos": tokenizer.eos}
-            if (definition := tokenizer.definition) is not None:
-                about |= {"kind": "subword", "digest": fingerprint(definition)}
+            definition = tokenizer.definition
+            record["tokenizer"] = _describe_tokenizer(tokenizer, definition)
+            if definition is not None:
                 files[steps.TOKENIZER] = json.dumps(definition)
-            record["tokenizer"] = {**about, "conventions": dataclasses.asdict(tokenizer.conventions)}
-        files[steps.METADATA] = _as_text(record)
-        save = Save(self.directory / str(step), files, self._check, self._before_commit)
-        with self._reporting():
-            save.start(saved.by_item(arrays))
-        self._scores[step], self._newest = finite(val_loss), step
-        finishing = ThreadPoolExecutor(1)
-        self._saving = save, finishing.submit(self._finish, save)
-        finishing.shutdown(wait=False)
+        files[steps.METADATA] = _metadata_text(record)
 
-    def amend(self, step: int, *, val_loss: float | None, metadata: Mapping[str, Any]) -> None:
-        """Add to a checkpoint what was learnt after it was saved, such as its score."""
+        writer = CheckpointWriter(self.directory / str(step), files, self._check, self._before_commit)
+        with self._reporting_failure():
+            writer.start(by_item(arrays))
+        self._val_losses[step] = finite(val_loss)
+        self._newest_step = step
+        background = ThreadPoolExecutor(1)
+        self._saving = (writer, background.submit(self._finish, writer))
+        background.shutdown(wait=False)
+
+    def amend(self, step: int, *, val_loss: float | None, metadata: Mapping[str, object]) -> None:
+        """Adds to a checkpoint's metadata what became known after it was saved, such as its validation loss."""
         self.wait()
-        self._scores[step] = finite(val_loss)
-        if processes.is_first():
-            with self._reporting():
-                found = Checkpoint(self.directory / str(step))
-            text = _as_text({**found.metadata, **metadata, "val_loss": finite(val_loss)})
-            with self._reporting():
-                self._before_commit()
-                self._check()
-                if isinstance(path := found.path / steps.METADATA, Path):
-                    write_text(path, text)
-                else:
-                    path.write_bytes(text.encode())
+        self._val_losses[step] = finite(val_loss)
+        if not processes.is_first():
+            return
+        with self._reporting_failure():
+            found = Checkpoint(self.directory / str(step))
+        text = _metadata_text({**found.raw_metadata, **metadata, "val_loss": finite(val_loss)})
+        path = found.path / steps.METADATA
+        with self._reporting_failure():
+            self._before_commit()
+            self._check()
+            if isinstance(path, Path):
+                write_text(path, text)
+            else:
+                path.write_bytes(text.encode())
 
-    def restore(self, like: Any, step: int | None = None) -> Any:
-        """The state at `step`, by default the newest, sharded as `like` is."""
+    def restore(self, like: Tree, step: int | None = None) -> Tree:
+        """Returns a saved state.
+
+        Args:
+            like: A state, or a tree of `jax.ShapeDtypeStruct`, with the shapes and shardings that the result will
+                have. Its mesh need not be the one that saved.
+            step: The checkpoint to read. The default is the newest.
+        """
         self.wait()
         return Checkpoint.find(self.directory if step is None else self.directory / str(step)).restore(like)
 
     def wait(self) -> None:
-        """Return once the last save is committed."""
-        if self._saving:
-            save, finished = self._saving
-            try:
-                finished.exception()
-            except KeyboardInterrupt as interrupt:
-                save.abandon(interrupt)
-                raise
-            finally:
-                self._saving = None
-            with self._reporting():
-                finished.result()
+        """Returns once the last save is complete. If that failed, it raises `TrainingError`."""
+        if not self._saving:
+            return
+        writer, finished = self._saving
+        try:
+            finished.exception()  # Waits, and raises nothing of the save's.
+        except KeyboardInterrupt as interrupt:
+            writer.abandon(interrupt)
+            raise
+        finally:
+            self._saving = None
+        with self._reporting_failure():
+            finished.result()
 
     def close(self) -> None:
+        """Waits for the last save. The store can be used again afterwards."""
         try:
             self.wait()
         finally:
-            self._newest, self._scores = None, {}
+            self._newest_step = None
+            self._val_losses = {}
 
     def __enter__(self) -> Self:
         return self
@@ -139,56 +196,78 @@ class CheckpointStore:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _begin(self) -> int:
-        """The newest step, or -1. Done on the first save, so that a store which only reads changes nothing."""
+    def _prepare_folder(self) -> int:
+        """Clears unfinished saves, and returns the newest step or -1. A store that only reads never does this."""
         if processes.is_first():
             self._check()
-            steps.remove_remains(self.directory)
+            steps.remove_unfinished(self.directory)
         return max(self.steps(), default=-1)
 
-    def _finish(self, save: "Save") -> None:
+    def _finish(self, writer: "CheckpointWriter") -> None:
         try:
-            save.wait()
+            writer.wait()
         except BaseException:
             if processes.is_first() and isinstance(self.directory, Path):
-                steps.remove_remains(self.directory)  # Which leaves a full disk as it was.
+                steps.remove_unfinished(self.directory)  # This gives a full disk its space back.
             raise
         if processes.is_first():
             try:
-                self._thin()
+                self._remove_old()
             except (OSError, MaxtrnError) as error:
                 log.warning(f"Could not remove an old checkpoint from {self.directory}: {error}")
 
-    def _thin(self) -> None:
-        found = self.steps()
-        for step in set(found) - self._scores.keys():
-            with contextlib.suppress(saved.DamageError):
-                self._scores[step] = Checkpoint(self.directory / str(step)).metadata.get("val_loss")
-        scored = [(score, step) for step in found if (score := self._scores.get(step)) is not None]
-        kept = found[-self._keep :] + ([min(scored)[1]] if scored and self._keep_best else [])
-        for step in found:
+    def _remove_old(self) -> None:
+        saved = self.steps()
+        for step in set(saved) - self._val_losses.keys():
+            with contextlib.suppress(DamageError):
+                self._val_losses[step] = Checkpoint(self.directory / str(step)).metadata["val_loss"]
+        kept = saved[-self._keep :]
+        scored = [(loss, step) for step, loss in self._val_losses.items() if step in saved and loss is not None]
+        if scored and self._keep_best:
+            _, best_step = min(scored)
+            kept.append(best_step)
+        for step in saved:
             if step not in kept:
                 steps.remove(self.directory / str(step))
 
     @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
-        """As a `TrainingError` whatever it was, since only one of the processes may have met it."""
+    def _reporting_failure(self) -> Iterator[None]:
+        """Raises any failure as a `TrainingError`. An `InputError` would imply that all the processes had met it."""
         try:
             yield
         except (OSError, MaxtrnError, chunks.CorruptError) as error:
-            self._newest = None
+            self._newest_step = None
             reason = str(getattr(error, "strerror", None) or error).rstrip(".")
-            fix = " Make room or restore access, and run the command again." * (not isinstance(error, MaxtrnError))
-            raise TrainingError(
-                f"Could not save a checkpoint in {self.directory}: {reason}. Earlier checkpoints are intact.{fix}"
-            ) from error
+            message = f"Could not save a checkpoint in {self.directory}: {reason}. Earlier checkpoints are intact."
+            if not isinstance(error, MaxtrnError):
+                message += " Make room or restore access, and run the command again."
+            error_class = PeerError if isinstance(error, PeerError) else TrainingError
+            raise error_class(message) from error
 
 
-def _as_text(record: dict[str, Any]) -> str:
-    """With lists in place of arrays."""
+def _describe_tokenizer(tokenizer: Tokenizer, definition: Mapping[str, object] | None) -> StoredTokenizer:
+    conventions = tokenizer.conventions
+    stored: StoredTokenizer = {
+        "kind": "bytes" if definition is None else "subword",
+        "bos": tokenizer.bos,
+        "eos": tokenizer.eos,
+        "conventions": {
+            "config": conventions.config,
+            "generation": conventions.generation,
+            "published": conventions.published,
+        },
+    }
+    if definition is not None:
+        stored["digest"] = fingerprint(definition)
+    return stored
+
+
+def _metadata_text(record: Mapping[str, object]) -> str:
+    """Returns `record` as JSON, with lists in place of arrays, and with its digest."""
     try:
-        return json.dumps(saved.sealed(json.loads(json.dumps(record, default=lambda value: value.tolist()))))
+        plain = json.loads(json.dumps(record, default=lambda value: value.tolist()))
     except (AttributeError, TypeError) as error:
         raise InputError(
             f"A checkpoint's metadata and callbacks' state must be JSON values or arrays: {error}."
         ) from None
+    return json.dumps({**plain, "digest": digest_of(plain)})

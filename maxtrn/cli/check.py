@@ -1,4 +1,4 @@
-"""`maxtrn check`."""
+"""`maxtrn check`: says whether a config will run, on the devices here or on a machine elsewhere."""
 
 import argparse
 import math
@@ -7,12 +7,13 @@ from pathlib import Path
 
 from maxtrn.cli.arguments import add_overrides, at_least, printable, read_config, read_nodes
 from maxtrn.config.layouts import check_layout
+from maxtrn.config.schema import Config
 from maxtrn.errors import InputError
-from maxtrn.hardware.chips import MACHINES, find_machine
+from maxtrn.hardware.chips import MACHINES, Machine, find_machine
 from maxtrn.hardware.environment import as_configured
 from maxtrn.storage.files import to_json
 
-_MOST_DEVICES = 4096
+_MAX_DEVICES = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,18 +37,19 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.compile and not arguments.hardware:
         raise InputError("--compile needs --hardware, as in --hardware h100. On a GPU, check compiles a step anyway.")
     if arguments.config and "=" in arguments.config and not Path(arguments.config).exists():
-        arguments.config, arguments.overrides = None, [arguments.config, *arguments.overrides]
-    fits_rows = not arguments.config and not any(text.startswith("data.batch_size=") for text in arguments.overrides)
+        # No CONFIG was given, and argparse took the first override for it.
+        arguments.overrides = [arguments.config, *arguments.overrides]
+        arguments.config = None
+    # The default model is to check the devices, so its batch is made to suit any number of them.
+    has_batch = bool(arguments.config) or any(text.startswith("data.batch_size=") for text in arguments.overrides)
     arguments.config = arguments.config or "configs/base.py"
     config = read_config(arguments)
-    machine, nodes = arguments.hardware and find_machine(arguments.hardware), read_nodes(arguments)
-    machine = machine and as_configured(machine, os.environ, config.mesh.neuron_cores)
-    if machine and machine.devices * nodes > _MOST_DEVICES:
-        raise InputError(
-            f"That is {machine.devices * nodes:,} devices, and the limit is {_MOST_DEVICES:,}. Lower --nodes."
-        )
-    if not fits_rows:
+    nodes = read_nodes(arguments)
+    machine = _read_machine(arguments.hardware, nodes, config) if arguments.hardware else None
+    if has_batch:
         check_layout(config)
+
+    # These load JAX, so bad input is refused before them.
     from maxtrn.cli import check_compile
     from maxtrn.hardware.absent_gpus import check_can_compile
     from maxtrn.parallel.mesh import find_devices
@@ -55,15 +57,23 @@ def run(arguments: argparse.Namespace) -> int:
     from maxtrn.tools.check.here import check_here
     from maxtrn.training.setup import runtime_options
 
-    if arguments.compile:
+    if machine and arguments.compile:
         check_can_compile(machine)
-    if fits_rows:
+    if not has_batch:
         count = machine.devices * nodes if machine else len(find_devices(config.mesh, options=runtime_options(config)))
         arguments.overrides = [*arguments.overrides, f"data.batch_size={math.lcm(config.data.batch_size, count)}"]
         config = read_config(arguments)
     report = check_for(config, machine, nodes, will_compile=arguments.compile) if machine else check_here(config)
-    if arguments.compile and report.has_train_step:
+    if machine and arguments.compile and report.has_train_step:
         request = check_compile.Request(arguments.config, arguments.overrides, machine.name, nodes)
         check_compile.add_to_report(request, report)
     print(to_json(report.to_dict(), indent=2) if arguments.json else printable(str(report)))
     return 1 if report.findings else 0
+
+
+def _read_machine(name: str, nodes: int, config: Config) -> Machine:
+    machine = as_configured(find_machine(name), os.environ, config.mesh.neuron_cores)
+    devices = machine.devices * nodes
+    if devices > _MAX_DEVICES:
+        raise InputError(f"That is {devices:,} devices, and the limit is {_MAX_DEVICES:,}. Lower --nodes.")
+    return machine

@@ -1,4 +1,4 @@
-"""`maxtrn check --compile`. XLA's GPU compiler can crash, so it runs in a child process, whose program this also is."""
+"""`maxtrn check --compile`. XLA's GPU compiler can crash, so it runs in a child process, which runs this module."""
 
 import json
 import signal
@@ -23,7 +23,7 @@ _REMEDY = "Try kernels.attention=xla, then a smaller mesh, to see which is to bl
 
 
 class Request(NamedTuple):
-    """The child reads the recipe for itself, so that it has the models and kernels which that registers."""
+    """What the child is to compile. It reads the recipe itself, to get any models and kernels that it registers."""
 
     recipe: str
     overrides: list[str]
@@ -32,7 +32,7 @@ class Request(NamedTuple):
 
 
 def add_to_report(request: Request, report: Report) -> None:
-    """Compile in a child process, and add its figures to `report`, or its failure as a finding."""
+    """Compiles in a child process, and adds its figures to `report`, or its failure as a finding."""
     machine = MACHINES[request.machine]
     log.info(f"Compiling the train step for the {machine.chip.name}. A large model takes a few minutes")
     with tempfile.TemporaryDirectory() as folder:
@@ -45,7 +45,7 @@ def add_to_report(request: Request, report: Report) -> None:
     if "figures" in reply:
         compiling.describe(reply["figures"], machine, request.nodes, report)
     else:
-        report.note(_failure(reply.get("error"), child))
+        report.add_findings(_failure(reply.get("error"), child))
 
 
 def _failure(error: str | None, child: subprocess.CompletedProcess[str]) -> Finding:
@@ -54,20 +54,21 @@ def _failure(error: str | None, child: subprocess.CompletedProcess[str]) -> Find
     if child.returncode == -signal.SIGKILL:
         return Finding("The compiler was killed, probably for want of this machine's memory.", "Lower model.layers.")
     how = f"of {signal.Signals(-child.returncode).name}" if child.returncode < 0 else f"with status {child.returncode}"
-    # XLA's own last words are followed by a stack of addresses, which says less.
-    words = [line for line in child.stderr.splitlines() if line.strip() and not line.lstrip().startswith(("@", "*"))]
-    return Finding(f"XLA's GPU compiler died {how} on the train step.", _REMEDY, words[-1][:600] if words else "")
+    # XLA's last message is followed by a stack of addresses, which says less.
+    lines = [line for line in child.stderr.splitlines() if line.strip() and not line.lstrip().startswith(("@", "*"))]
+    return Finding(f"XLA's GPU compiler died {how} on the train step.", _REMEDY, lines[-1][:600] if lines else "")
 
 
 def _compile(request: Request) -> dict[str, object]:
-    """The child's reply."""
+    """Runs in the child. Returns its reply, which has one of the keys `figures`, `refusal` and `error`."""
     machine = MACHINES[request.machine]
     compiling.start_compiler(machine)
     try:
         absent_gpus.check_toolchain(machine)
         config = with_vocabulary(resolve(load_config(request.recipe, request.overrides)))
         config = config.replace("kernels", interpret=False)
-        setup, compiled = compiling.compile_step(config, sizes_to_check(config, machine, request.nodes)[0], machine)
+        sizes, _ = sizes_to_check(config, machine, request.nodes)
+        setup, compiled = compiling.compile_step(config, sizes, machine)
         return {"figures": compiling.read_figures(setup, compiled, machine)}
     except InputError as error:
         return {"refusal": str(error)}

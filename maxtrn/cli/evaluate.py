@@ -1,4 +1,4 @@
-"""`maxtrn eval`."""
+"""`maxtrn eval`: scores a model on a file."""
 
 import argparse
 

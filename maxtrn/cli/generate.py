@@ -1,9 +1,8 @@
-"""`maxtrn generate`."""
+"""`maxtrn generate`: continues prompts with a model."""
 
 import argparse
 import json
 import sys
-from typing import Any
 
 from maxtrn.cli.arguments import add_model, add_overrides, at_least, printable, read_model
 from maxtrn.errors import InputError
@@ -34,13 +33,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.top_p is not None and not 0 < arguments.top_p <= 1:
         raise InputError(f"--top-p must be above 0 and at most 1, not {arguments.top_p}.")
-    prompts: list[Any] = arguments.prompt
+    prompts = arguments.prompt
     if arguments.chat or arguments.system is not None:
-        first = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
-        prompts = [[*first, {"role": "user", "content": prompt}] for prompt in prompts]
+        system_turn = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+        prompts = [[*system_turn, {"role": "user", "content": prompt}] for prompt in prompts]
     model, _ = read_model(arguments)
-    options = ("max_tokens", "temperature", "seed", "top_k", "top_p", "stop", "batch_size")
-    texts = model.generate(prompts, **{name: getattr(arguments, name) for name in options})
+    texts = model.generate(
+        prompts,
+        max_tokens=arguments.max_tokens,
+        temperature=arguments.temperature,
+        seed=arguments.seed,
+        top_k=arguments.top_k,
+        top_p=arguments.top_p,
+        stop=arguments.stop,
+        batch_size=arguments.batch_size,
+    )
     for prompt, text in zip(arguments.prompt, texts, strict=True):
         if arguments.json or len(texts) > 1:
             print(json.dumps({"prompt": prompt, "text": text}))

@@ -47,9 +47,9 @@ def run(arguments: argparse.Namespace) -> int:
 def _compile_only(config: Config) -> int:
     if not config.run.compile_cache:
         raise InputError("--compile-only has nowhere to keep its work with run.compile_cache=false. Remove that.")
-    from maxtrn.training.warming import warmed
+    from maxtrn.training.compile_cache import fill_compile_cache
 
-    trainer, cache = warmed(config)
+    trainer, cache = fill_compile_cache(config)
     _sample(trainer)
     if trainer.directory.writes:
         print(f"Compile cache: {printable(cache)}")

@@ -1,6 +1,11 @@
-"""Ending a process that has hung. It works inside the process, and so under any scheduler."""
+"""Ends a process that has hung. It works from a thread inside the process, and so under any scheduler.
+
+Each phase of a run has a deadline. The thread also sends the launcher a heartbeat, so that a process which is too
+frozen to end itself is noticed from outside.
+"""
 
 import contextlib
+import dataclasses
 import faulthandler
 import os
 import sys
@@ -8,81 +13,118 @@ import threading
 import traceback
 from collections.abc import Iterator
 
-from maxtrn.hardware import deadlines, tether
+from maxtrn.hardware import deadlines, error_reports, tether
 
-PULSE_SECONDS = 1
+PULSE_SECONDS = 1  # The time between two heartbeats.
 WAITING = "was waiting for the other processes"
-_COMPILING = ("step", "validation")  # The first of each may also compile, or wait for a process that does.
-_HEAD_START = 5  # Seconds that a process which is only waiting leaves to the one at fault.
+_MAY_COMPILE = ("step", "validation")  # The first of each may also compile, or wait for a process that does.
+_HEAD_START_SECONDS = 5  # A process that is only waiting lets the one at fault report first.
 
 
-class _Watch(threading.Thread):
-    """It counts its own pulses, so that time spent suspended is not taken for a hang."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Phase:
+    """One stay in a phase. Each is a new object, which is how the thread knows to count from zero."""
+
+    name: str
+    limit: float  # In seconds.
+
+
+class _Watchdog(threading.Thread):
+    """Times each phase by counting its own heartbeats, so that time spent suspended is not taken for a hang."""
 
     def __init__(self, limits: dict[str, float]) -> None:
         super().__init__(daemon=True)
-        self.limits, self.over = limits, threading.Event()
+        self.limits = limits
+        self.finished = threading.Event()
         self.entered: set[str] = set()
-        self.phase = ("start", limits["start"], object())
+        self.phase = _Phase("start", limits["start"])
+        self.is_waiting_for_others = False
 
     def run(self) -> None:
-        watched, seconds = None, 0
-        while not self.over.wait(PULSE_SECONDS):
-            name, limit, turn = self.phase
-            watched, seconds = turn, seconds + PULSE_SECONDS if turn is watched else 0
-            # How long a silence may last. A save is slow, but unlike a compiler it never holds up this thread.
-            tether.note("pulse", f"{name} {self.limits['step'] if name == 'save' else limit}")
-            if seconds > limit:
-                stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
-                if not any(frame.name == "process_allgather" for frame in stack):
-                    self._expire(name, limit, f"was in {stack[-1].name} ({stack[-1].filename}:{stack[-1].lineno})")
-                elif seconds > limit + _HEAD_START:
-                    self._expire(name, limit, WAITING)
+        timed = None
+        seconds = 0
+        while not self.finished.wait(PULSE_SECONDS):
+            phase = self.phase
+            seconds = seconds + PULSE_SECONDS if phase is timed else 0
+            timed = phase
+            # A save is slow, but unlike a compiler it never holds up this thread.
+            longest_silence = self.limits["step"] if phase.name == "save" else phase.limit
+            tether.note("pulse", f"{phase.name} {longest_silence}")
+            if seconds > phase.limit:
+                self._handle_overrun(phase, seconds)
         tether.note("pulse", "exit")
 
-    def _expire(self, name: str, limit: float, where: str) -> None:
-        try:
-            faulthandler.dump_traceback(2)
-            advice = (
-                f"If it is only slow, raise the deadline: `launch --deadline {name}=SECONDS`, or {deadlines.VARIABLE}."
-            )
-            os.write(2, f"error: The {name} phase took over {limit:g} s. This process {where}. {advice}\n".encode())
-        finally:
-            os._exit(1)
+    def _handle_overrun(self, phase: _Phase, seconds: float) -> None:
+        stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+        is_waiting = self.is_waiting_for_others or any(frame.name == "process_allgather" for frame in stack)
+        if not is_waiting:
+            _exit(phase, f"was in {stack[-1].name} ({stack[-1].filename}:{stack[-1].lineno})")
+        elif seconds > phase.limit + _HEAD_START_SECONDS:
+            tether.note(error_reports.NOTE, error_reports.PEER_FAILED)
+            _exit(phase, WAITING)
 
 
-_watch: _Watch | None = None
+def _exit(phase: _Phase, doing: str) -> None:
+    try:
+        faulthandler.dump_traceback(2)
+        message = (
+            f"error: The {phase.name} phase took over {phase.limit:g} s. This process {doing}. If it is only slow, "
+            f"raise the deadline: `launch --deadline {phase.name}=SECONDS`, or {deadlines.VARIABLE}.\n"
+        )
+        os.write(2, message.encode())
+    finally:
+        os._exit(1)
+
+
+_watchdog: _Watchdog | None = None
 
 
 @contextlib.contextmanager
 def watching() -> Iterator[None]:
-    """Hold this block's phases to the deadlines that the environment gives, if it gives any."""
-    global _watch
-    if not (limits := deadlines.given(os.environ)):
+    """Holds the phases in this block to the deadlines that the environment gives, if it gives any."""
+    global _watchdog
+    limits = deadlines.given(os.environ)
+    if not limits:
         yield
         return
-    _watch = watch = _Watch(limits)
-    watch.start()
+    _watchdog = watchdog = _Watchdog(limits)
+    watchdog.start()
     try:
         yield
     finally:
-        _watch = None
-        watch.over.set()
-        watch.join()
+        _watchdog = None
+        watchdog.finished.set()
+        watchdog.join()
 
 
 @contextlib.contextmanager
 def phase(name: str) -> Iterator[None]:
-    """This block, or decorated function, has the deadline `name`. That of the phase around it begins again after."""
-    if not (watch := _watch):
+    """Gives this block, or decorated function, the deadline `name`. The phase around it is timed afresh afterwards."""
+    watchdog = _watchdog
+    if not watchdog:
         yield
         return
-    outer, limit = watch.phase, watch.limits[name]
-    if name not in watch.entered:
-        watch.entered.add(name)
-        limit += watch.limits["compile"] if name in _COMPILING else 0
-    watch.phase = (name, limit, object())
+    outer = watchdog.phase
+    limit = watchdog.limits[name]
+    if name in _MAY_COMPILE and name not in watchdog.entered:
+        limit += watchdog.limits["compile"]
+    watchdog.entered.add(name)
+    watchdog.phase = _Phase(name, limit)
     try:
         yield
     finally:
-        watch.phase = (*outer[:2], object())
+        watchdog.phase = _Phase(outer.name, outer.limit)
+
+
+@contextlib.contextmanager
+def waiting_for_others(is_waiting: bool) -> Iterator[None]:
+    """Marks a block that cannot end before the other processes reach it, so that a hang is not blamed on this one."""
+    watchdog = _watchdog
+    if not watchdog:
+        yield
+        return
+    watchdog.is_waiting_for_others = is_waiting
+    try:
+        yield
+    finally:
+        watchdog.is_waiting_for_others = False

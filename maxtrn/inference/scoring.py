@@ -1,54 +1,79 @@
-"""Scoring a model on batches."""
+"""Scores a model's weights on batches, for validation and for `maxtrn eval` alike."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import Protocol
 
 import jax
 import numpy as np
 
+from maxtrn.data.batching.packing import Batch as HostBatch
 from maxtrn.kernels.compute import Compute, running
 from maxtrn.models.definition import Arrays, ModelDef
-from maxtrn.objectives.loss import Loss, Objective, divide
+from maxtrn.objectives.applying import apply_objective
+from maxtrn.objectives.loss import Batch, Loss, Objective, divide
 from maxtrn.parallel.layout import Layout
-from maxtrn.training.gradients import run_objective
 
-Scores = dict[str, Any]
+Scores = dict[str, float | None]
+
+_MAX_EXPONENT = 700  # `math.exp` overflows a little above this.
 
 
-def make_eval_step(model: ModelDef, objective: Objective, layout: Layout, compute: Compute) -> Any:
-    """The jitted `loss = score(params, frozen, batch)`."""
+class Evaluator(Protocol):
+    """Returns `loss`, `bpb`, `perplexity`, `tokens` and the objective's own metrics, for weights on `batches`.
 
-    def score(params: Arrays, frozen: Arrays, batch: Any) -> Loss:
+    Each is one sum over all the batches, divided once. It is None if there was nothing to divide by. `rows` is the size
+    of a batch over all the processes, as for `Layout.shard_batch`.
+    """
+
+    def __call__(
+        self, params: Arrays, frozen: Arrays, batches: Iterable[HostBatch], rows: int | None = None
+    ) -> Scores: ...
+
+
+def make_eval_step(model: ModelDef, objective: Objective, layout: Layout, compute: Compute) -> jax.stages.Wrapped:
+    """Returns the jitted function `loss = score(params, frozen, batch)`."""
+
+    def score(params: Arrays, frozen: Arrays, batch: Batch) -> Loss:
         with running(layout, compute):
-            return run_objective(objective, model.bind(params, frozen), batch)[1]
+            _, loss = apply_objective(objective, model.bind(params, frozen), batch)
+        return loss
 
     return jax.jit(score, out_shardings=layout.replicated)
 
 
-def make_evaluator(model: ModelDef, objective: Objective, layout: Layout, compute: Compute) -> Callable[..., Scores]:
-    """`evaluate(params, frozen, batches)`, which gives `loss`, `bpb`, `perplexity`, `tokens` and the objective's own.
-
-    Each is one sum over all batches divided once; it is None where there was nothing to divide by.
-    `rows` is as for `Layout.shard_batch`.
-    """
+def make_evaluator(model: ModelDef, objective: Objective, layout: Layout, compute: Compute) -> Evaluator:
+    """Returns an `Evaluator`, which compiles its step when it is first called."""
     score = make_eval_step(model, objective, layout, compute)
 
-    def evaluate(params: Arrays, frozen: Arrays, batches: Iterable[Any], rows: int | None = None) -> Scores:
+    def evaluate(params: Arrays, frozen: Arrays, batches: Iterable[HostBatch], rows: int | None = None) -> Scores:
         summed = None
         for batch in batches:
-            # An fp32 sum would stop counting tokens at 17 million.
             loss = score(params, frozen, layout.shard_batch(batch, rows))
+            # An fp32 sum would stop counting tokens at 17 million.
             loss = jax.tree.map(lambda x: np.asarray(x, np.float64), loss)
             summed = loss if summed is None else summed + loss
-        summed = summed or Loss(0.0, 0.0)
-        scores: Scores = {
-            name: float(divide(total, count, np)) if np.any(count) else None
-            for name, (total, count) in summed.ratios().items()
-        }
-        # The loss of preference pairs is not of tokens. Their `nll`, of the chosen replies, is.
-        loss, tokens = scores.get("nll", scores["loss"]), summed.ratios().get("nll", (0, summed.weight))[1]
-        perplexity = None if loss is None else math.inf if loss > 700 else math.exp(loss)
-        return {"loss": None, "bpb": None, "perplexity": perplexity, "tokens": round(float(tokens)), **scores}
+        return _scores_of(summed or Loss(0.0, 0.0))
 
     return evaluate
+
+
+def _scores_of(summed: Loss) -> Scores:
+    ratios = summed.ratios()
+    means: Scores = {
+        name: float(divide(total, count, np)) if np.any(count) else None for name, (total, count) in ratios.items()
+    }
+    if "nll" in ratios:
+        # A loss on preference pairs is not a mean over tokens. Their `nll`, of the chosen replies, is.
+        nats = means["nll"]
+        _, tokens = ratios["nll"]
+    else:
+        nats = means["loss"]
+        tokens = summed.weight
+    return {"loss": None, "bpb": None, "perplexity": _perplexity(nats), "tokens": round(float(tokens)), **means}
+
+
+def _perplexity(nats: float | None) -> float | None:
+    if nats is None:
+        return None
+    return math.inf if nats > _MAX_EXPONENT else math.exp(nats)

@@ -1,1 +1,1 @@
-"""The step, the loop around it, and using what they trained."""
+"""The training step, the loop around it, and the `Trainer` that runs both."""

@@ -1,103 +1,96 @@
-"""Accumulating gradients by a loop on the host, with one program for a micro-batch and one for the update.
+"""Compiles a function of a batch's gradients: as one program, or on Neuron as a loop on the host over several.
 
-Neuron's compiler limits the instructions in a program, and may unroll a loop. This way their count does not grow with
-the batch.
+Neuron's compiler limits the instructions in a program, and may unroll a loop. With one program for a micro-batch and
+one for the update, their count does not grow with the batch.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Concatenate
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
+from maxtrn.hardware.programs import Program
 from maxtrn.kernels.compute import Compute, running
 from maxtrn.models.definition import Arrays
-from maxtrn.objectives.loss import Loss
+from maxtrn.objectives.loss import Batch
 from maxtrn.parallel.layout import Layout
-from maxtrn.training.gradients import Accumulation, loss_and_gradients
-from maxtrn.training.state import TrainState
+from maxtrn.training.gradients import Accumulation, Totals
+from maxtrn.training.state import PyTree, TrainState
 
-
-class Program(NamedTuple):
-    """A jitted function with its arguments, which may be only shapes with their shardings."""
-
-    function: Any
-    arguments: tuple[Any, ...]
-    keywords: dict[str, Any]
-
-    def trace(self) -> Any:
-        return self.function.trace(*self.arguments, **self.keywords)
+GradientUser = Callable[Concatenate[TrainState, Totals, Arrays, ...], PyTree]
 
 
 def accumulates_from_host(layout: Layout, accumulation: int) -> bool:
     return layout.device.platform == "neuron" and accumulation > 1
 
 
-def with_gradients(stages: Accumulation, compute: Compute, use: Callable[..., Any], **jit_options: Any) -> Any:
-    """A function `(state, batch, **extras)` that returns `use(state, loss, gradients, **extras)`.
+def jit_with_gradients(
+    accumulation: Accumulation, compute: Compute, use: GradientUser, **jit_options: Any
+) -> "jax.stages.Wrapped | HostAccumulation":
+    """Returns a function `(state, batch, **extras)` whose result is `use(state, totals, gradients, **extras)`.
 
-    The loss and the gradients are those of `loss_and_gradients`. It is one program, compiled with `jit_options`,
-    except where the host accumulates.
+    The totals and the gradients are those of `accumulation.run`. `jit_options` go to the `jax.jit` that holds `use`.
     """
-    if accumulates_from_host(stages.layout, stages.count):
-        return HostAccumulation(stages, compute, use, **jit_options)
+    if accumulates_from_host(accumulation.layout, accumulation.count):
+        return HostAccumulation(accumulation, compute, use, **jit_options)
 
-    def step(state: TrainState, batch: Any, **extras: Any) -> Any:
-        with running(stages.layout, compute):
-            loss, grads = loss_and_gradients(stages.model, stages.objective, state, batch, stages.count)
-        return use(state, loss, grads, **extras)
+    def step(state: TrainState, batch: Batch, **extras: PyTree) -> PyTree:
+        with running(accumulation.layout, compute):
+            totals, grads = accumulation.run(state, batch)
+        return use(state, totals, grads, **extras)
 
     return jax.jit(step, **jit_options)
 
 
 class HostAccumulation:
-    """What `with_gradients` gives where the host accumulates."""
+    """The function that `jit_with_gradients` returns where the host loops over the micro-batches."""
 
-    def __init__(self, stages: Accumulation, compute: Compute, use: Callable[..., Any], **jit_options: Any) -> None:
-        layout = stages.layout
+    def __init__(self, accumulation: Accumulation, compute: Compute, use: GradientUser, **jit_options: Any) -> None:
+        layout = accumulation.layout
 
-        def divide(state: TrainState, batch: Any) -> tuple[Arrays, list[Any], list[jax.Array]]:
+        def divide(state: TrainState, batch: Batch) -> tuple[Arrays, list[Batch], list[jax.Array]]:
             with running(layout, compute):
-                rows, keys = stages.divide(state, batch)
-            micro_batches = [jax.tree.map(lambda x, index=index: x[index], rows) for index in range(stages.count)]
-            return stages.zeros(state), micro_batches, list(keys)
+                rows, keys = accumulation.split(state, batch)
+            micro_batches = [jax.tree.map(lambda x, index=index: x[index], rows) for index in range(accumulation.count)]
+            return accumulation.zeros(state), micro_batches, list(keys)
 
-        def micro_batch(state: TrainState, summed: Arrays, rows: Any, key: jax.Array) -> tuple[Arrays, Loss]:
+        def micro_batch(state: TrainState, summed: Arrays, rows: Batch, key: jax.Array) -> tuple[Arrays, Totals]:
             with running(layout, compute):
-                return stages.one_pass(state, summed, rows, key)
+                return accumulation.one_pass(state, summed, rows, key)
 
-        def add_losses(losses: list[Loss]) -> Loss:
-            return jax.tree.map(lambda *parts: jnp.stack(parts).sum(0), *losses)
+        def add_totals(passes: list[Totals]) -> Totals:
+            return jax.tree.map(lambda *parts: jnp.stack(parts).sum(0), *passes)
 
-        def update(state: TrainState, summed: Arrays, loss: Loss, **extras: Any) -> Any:
+        def update(state: TrainState, summed: Arrays, totals: Totals, **extras: PyTree) -> PyTree:
             with running(layout, compute):
-                loss, grads = stages.finish(summed, loss)
-            return use(state, loss, grads, **extras)
+                totals, grads = accumulation.finish(summed, totals)
+            return use(state, totals, grads, **extras)
 
-        sums, replicated = stages.shardings_of_sums(), layout.replicated
+        sums = accumulation.shardings_of_sums()
         rows = NamedSharding(layout.mesh, layout.spec("batch"))
-        self._divide = jax.jit(divide, out_shardings=(sums, rows, replicated))
-        self._micro_batch = jax.jit(micro_batch, donate_argnums=1, out_shardings=(sums, replicated))
-        self._add_losses = jax.jit(add_losses, out_shardings=replicated)
+        self._divide = jax.jit(divide, out_shardings=(sums, rows, layout.replicated))
+        self._micro_batch = jax.jit(micro_batch, donate_argnums=1, out_shardings=(sums, layout.replicated))
+        self._add_totals = jax.jit(add_totals, out_shardings=layout.replicated)
         self._update = jax.jit(update, **jit_options)
 
-    def __call__(self, state: TrainState, batch: Any, **extras: Any) -> Any:
+    def __call__(self, state: TrainState, batch: Batch, **extras: PyTree) -> PyTree:
         summed, micro_batches, keys = self._divide(state, batch)
-        losses = []
+        passes = []
         for rows, key in zip(micro_batches, keys, strict=True):
-            summed, loss = self._micro_batch(state, summed, rows, key)
-            losses.append(loss)
-        return self._update(state, summed, self._add_losses(losses), **extras)
+            summed, totals = self._micro_batch(state, summed, rows, key)
+            passes.append(totals)
+        return self._update(state, summed, self._add_totals(passes), **extras)
 
-    def programs(self, state: TrainState, batch: Any, **extras: Any) -> dict[str, Program]:
-        """What a call runs, by name. Only the first and the third grow with the batch, by a few operations a pass."""
+    def programs(self, state: TrainState, batch: Batch, **extras: PyTree) -> dict[str, Program]:
+        """Returns what a call runs, by name. Only the first and the third grow with the batch, and only slightly."""
         summed, micro_batches, keys = self._divide.eval_shape(state, batch)
-        one_pass = state, summed, micro_batches[0], keys[0]
-        loss = self._micro_batch.eval_shape(*one_pass)[1]
+        one_pass = (state, summed, micro_batches[0], keys[0])
+        _, totals = self._micro_batch.eval_shape(*one_pass)
         return {
             "dividing the batch": Program(self._divide, (state, batch), {}),
             "train step, micro-batch": Program(self._micro_batch, one_pass, {}),
-            "adding the losses": Program(self._add_losses, ([loss] * len(keys),), {}),
-            "train step, update": Program(self._update, (state, summed, loss), extras),
+            "adding the losses": Program(self._add_totals, ([totals] * len(keys),), {}),
+            "train step, update": Program(self._update, (state, summed, totals), extras),
         }

@@ -1,4 +1,4 @@
-"""Running out of memory, told as the plan's table and what to change."""
+"""Explains a lack of memory with the planner's table, and with what to change."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,36 +12,23 @@ from maxtrn.planning.workload import Subject, Workload
 from maxtrn.training.setup import Setup
 
 
-def _planned(setup: Setup) -> tuple[Workload, dict[str, int]]:
-    subject, sizes = Subject(setup.config, setup.model), dict(setup.layout.mesh.shape)
-    device = setup.layout.device
-    # An accelerator that the table lacks is taken for the first of its platform there.
-    alike = (chip for chip in CHIPS.values() if chip.platform == device.platform)
-    work = Workload(setup.config, subject, sizes, setup.compute.precision, runtime.chip_of(device) or next(alike, None))
-    return work, memory_by_kind(work)
-
-
-def _error(setup: Setup, what: str) -> TrainingError:
-    work, memory = _planned(setup)
-    return TrainingError(
-        f"{what}\nBy the plan, each device needs:\n{memory_table(memory)}\n{advice(work, memory)} "
-        "`maxtrn plan CONFIG --hardware NAME --search` finds settings that fit."
-    )
-
-
 def check_host_memory(setup: Setup) -> None:
-    """On a CPU no allocation fails: the operating system kills the process. So a hopeless run does not start."""
-    if setup.layout.device.platform == "cpu":
-        memory, devices = _planned(setup)[1], len(setup.layout.mesh.local_devices)
-        # The state is exact. The rest is an estimate, and gets the benefit of a large doubt.
-        least = devices * sum(count if kind in STATE else count / 2 for kind, count in memory.items())
-        if least > (available := host.memory_bytes()):
-            shared = f", shared by {devices} devices" * (devices > 1)
-            raise _error(setup, f"The run would be out of memory: this machine has {size_text(available)}{shared}.")
+    """Refuses a run on a CPU that cannot fit. No allocation would fail there: the system would kill the process."""
+    if setup.layout.device.platform != "cpu":
+        return
+    memory = memory_by_kind(_workload(setup))
+    devices = len(setup.layout.mesh.local_devices)
+    # The size of the state is exact. The rest is an estimate, so only half of it is counted.
+    least = devices * sum(size if kind in STATE else size / 2 for kind, size in memory.items())
+    available = host.memory_bytes()
+    if least > available:
+        shared = f", shared by {devices} devices" if devices > 1 else ""
+        raise _error(setup, f"The run would be out of memory: this machine has {size_text(available)}{shared}.")
 
 
 @contextlib.contextmanager
 def explaining_memory(setup: Setup) -> Iterator[None]:
+    """Turns a device's out-of-memory error in this block into a `TrainingError` with advice."""
     try:
         yield
     except (RuntimeError, ValueError, MemoryError) as error:
@@ -49,3 +36,21 @@ def explaining_memory(setup: Setup) -> Iterator[None]:
             raise
         reason = str(error).partition("\n")[0][:160]
         raise _error(setup, f"A device ran out of memory ({reason})") from None
+
+
+def _workload(setup: Setup) -> Workload:
+    device = setup.layout.device
+    # An accelerator that the table lacks is planned as the first chip of its platform.
+    similar = (chip for chip in CHIPS.values() if chip.platform == device.platform)
+    chip = runtime.chip_of(device) or next(similar, None)
+    subject = Subject(setup.config, setup.model)
+    return Workload(setup.config, subject, dict(setup.layout.mesh.shape), setup.compute.precision, chip)
+
+
+def _error(setup: Setup, problem: str) -> TrainingError:
+    work = _workload(setup)
+    memory = memory_by_kind(work)
+    return TrainingError(
+        f"{problem}\nBy the plan, each device needs:\n{memory_table(memory)}\n{advice(work, memory)} "
+        "`maxtrn plan CONFIG --hardware NAME --search` finds settings that fit."
+    )

@@ -1,12 +1,11 @@
-"""From a checked config to the parts that a loop needs."""
+"""Builds what a checked config describes: the layout, model, objective, optimizer and step. No weights are made."""
 
 import dataclasses
-import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding
 
 from maxtrn.config.fields import Resume
@@ -22,6 +21,7 @@ from maxtrn.inference.scoring import make_evaluator
 from maxtrn.kernels.compute import Compute, packs_documents, scans_layers
 from maxtrn.models.definition import Arrays
 from maxtrn.models.tuned import model_to_train
+from maxtrn.objectives.loss import Batch
 from maxtrn.objectives.matching import check_objective
 from maxtrn.optim.optimizers import make_optimizer
 from maxtrn.optim.schedules import make_schedule
@@ -31,30 +31,34 @@ from maxtrn.planning.plan import routing_advice
 from maxtrn.registry import KERNELS, OBJECTIVES
 from maxtrn.training.run.directory import profile_folder
 from maxtrn.training.state import TrainState, abstract_state
-from maxtrn.training.step import make_train_step
+from maxtrn.training.step import TrainStep, make_train_step, programs_of
 
-_PLACES = ("run.dir", "run.imports", "data.cache_dir", "model.init_from", "lora.base")
+GradientHook = Callable[[Arrays], Arrays]
+
+# Hosts may keep the same files in different places, so these keys may differ between processes.
+_PATH_KEYS = ("run.dir", "run.imports", "data.cache_dir", "model.init_from", "lora.base")
 
 
 def runtime_options(config: Config) -> RuntimeOptions:
-    run, mesh = config.run, config.mesh
+    """Returns the settings that an accelerator's runtime must be given before JAX starts."""
+    run = config.run
     folder = str(profile_folder(run.dir)) if config.train.profile_start else None
-    return RuntimeOptions(config.train.precision, run.seed, run.compile_cache, mesh.stage, mesh.neuron_cores, folder)
+    return RuntimeOptions(
+        config.train.precision, run.seed, run.compile_cache, config.mesh.stage, config.mesh.neuron_cores, folder
+    )
 
 
 def make_layout(config: Config) -> Layout:
-    """Start JAX, and lay `config` out on its devices."""
-    data, mesh = config.data, config.mesh
-    shares = (
-        data.batch_size
-        // data.ramp_stages
-        // (data.micro_batch_size or 1)
-        // ((mesh.stage > 1 and mesh.microbatches) or 1)
-    )
-    devices = find_devices(mesh, lambda replicas: shares % replicas == 0 and shares > 0, runtime_options(config))
-    # Hosts may keep the same files in different places; the data is compared by content.
-    shared = (key for key, field in FIELDS.items() if field.metadata["rules"].resume is not Resume.BY_CONTENT)
-    processes.check_same({key: operator.attrgetter(key)(config) for key in shared if key not in _PLACES})
+    """Starts JAX, and lays `config` out on its devices."""
+    data = config.data
+    pipeline_microbatches = (config.mesh.microbatches or 1) if config.mesh.stage > 1 else 1
+    most_replicas = data.batch_size // data.ramp_stages // (data.micro_batch_size or 1) // pipeline_microbatches
+
+    def divides_batch(replicas: int) -> bool:
+        return most_replicas > 0 and most_replicas % replicas == 0
+
+    devices = find_devices(config.mesh, divides_batch, runtime_options(config))
+    _check_same_settings(config)
     wiring = wiring_of(devices)
     sizes = check_layout(config, len(devices), lambda sizes: not wiring or wiring.routes(sizes))
     if wiring and (problem := wiring.layout_problem(sizes)):
@@ -66,51 +70,83 @@ def make_layout(config: Config) -> Layout:
 def layout_on(
     config: Config, devices: Sequence[runtime.Device], sizes: Sizes, stand_in: runtime.StandIn | None = None
 ) -> Layout:
+    """Lays `config` out on a mesh of `sizes`. With `stand_in`, programs are traced as if for that chip."""
     options = dataclasses.replace(config.mesh, microbatches=split_batch(config, sizes).microbatches)
     wiring = Wiring.of(stand_in.machine) if stand_in and stand_in.machine else wiring_of(devices)
     is_tied = bool(config.model.tie_embeddings)
     return Layout(make_mesh(devices, sizes), options, stand_in=stand_in, tied_table=is_tied, wiring=wiring)
 
 
+def _check_same_settings(config: Config) -> None:
+    """Refuses processes whose settings differ. Their data is compared later, by its content."""
+    settings = {}
+    for key, field in FIELDS.items():
+        if key not in _PATH_KEYS and field.metadata["rules"].resume is not Resume.BY_CONTENT:
+            settings[key] = operator.attrgetter(key)(config)
+    processes.check_same(settings)
+
+
 class Setup:
-    """The model, objective, optimizer and schedule of `config`, whose `model.vocab_size` is filled in."""
+    """The parts of a run that hold no arrays.
+
+    Args:
+        config: A resolved config, whose `model.vocab_size` is filled in.
+        layout: From `make_layout` or `layout_on`.
+
+    Attributes:
+        compute: How the training step computes. `eval_compute` is the same for validation.
+        evaluate: Scores weights on batches, as `inference.scoring.Evaluator` describes.
+        split: How the batch is divided into accumulation passes and pipeline micro-batches.
+        accumulation: The number of passes that a step takes over the whole batch.
+        flops_per_token: The FLOPs of training on one token.
+    """
 
     def __init__(self, config: Config, layout: Layout) -> None:
-        data, train, device = config.data, config.train, layout.device
-        self.config, self.layout = config, layout
+        train = config.train
+        device = layout.device
+        self.config = config
+        self.layout = layout
         precision = runtime.best_precision(device) if train.precision == "auto" else train.precision
         # A CPU widens a frozen bf16 matrix to use it, and so would hold it twice.
-        self.model = model = model_to_train(config, "fp32" if device.platform == "cpu" else precision)
+        self.model = model_to_train(config, "fp32" if device.platform == "cpu" else precision)
         self.objective = OBJECTIVES.bind(train.objective, train.options, "train.options")
-        check_objective(train.objective, model, config.model.labels)
-        self.optimizer = make_optimizer(config.optimizer, model.params)
+        check_objective(train.objective, self.model, config.model.labels)
+        self.optimizer = make_optimizer(config.optimizer, self.model.params)
         self.schedule = make_schedule(config.optimizer, config.steps)
+
         scan_layers = scans_layers(config, device.platform)
         self.compute = Compute(
             precision, train.remat, scan_layers, config.kernels, train.remat_layers, packed=packs_documents(config)
         )
-        self.eval_compute = self.compute
-        if train.budget_seconds and precision != "fp32":
-            # A budget's score is its result, and so is computed as `maxtrn eval` does it. Some kernels have no fp32.
-            others = {name: "auto" for name in KERNELS if getattr(config.kernels, name) != "xla"}
-            kernels = dataclasses.replace(config.kernels, **others)  # type: ignore[arg-type]
-            self.eval_compute = dataclasses.replace(self.compute, precision="fp32", kernels=kernels)
-        self.evaluate = make_evaluator(model, self.objective, layout, self.eval_compute)
+        # A budget's score is its result, and so is computed in fp32, as `maxtrn eval` computes it.
+        self.eval_compute = _in_fp32(self.compute) if train.budget_seconds else self.compute
+        self.evaluate = make_evaluator(self.model, self.objective, layout, self.eval_compute)
 
         self.split = split_batch(config, layout.mesh.shape)
         self.accumulation = self.split.accumulation
-        self.flops_per_token = model.flops_per_token(Shape(**vars(config.model)), data.seq_len)
+        self.flops_per_token = self.model.flops_per_token(Shape(**vars(config.model)), config.data.seq_len)
         self._peak_tflops = config.run.peak_tflops or runtime.peak_tflops(device)
 
+    @property
+    def rows_per_pass(self) -> int:
+        """The rows that all the devices take at once. Validation's batches have as many."""
+        return self.config.data.batch_size // self.accumulation
+
     def passes(self, rows: int | None = None) -> int:
-        """How many a step accumulates: for the whole batch, or for a stage of its ramp that has `rows`."""
+        """Returns how many passes a step accumulates: for the whole batch, or for `rows` of the batch ramp."""
         data = self.config.data
         if rows is None or data.ramp_stages == 1:
             return self.accumulation
         return max(1, self.accumulation * rows // data.batch_size)
 
-    def make_step(self, gradient_hooks: Sequence[Callable[[Arrays], Arrays]], rows: int | None = None) -> Any:
-        """The step for the whole batch, or for a stage of its ramp that has `rows`."""
+    def make_step(self, gradient_hooks: Sequence[GradientHook], rows: int | None = None) -> TrainStep:
+        """Returns the training step for the whole batch, or for `rows` of the batch ramp."""
+
+        def on_gradients(grads: Arrays) -> Arrays:
+            for hook in gradient_hooks:
+                grads = hook(grads)
+            return grads
+
         return make_train_step(
             self.model,
             self.objective,
@@ -119,19 +155,37 @@ class Setup:
             compute=self.compute,
             accumulation=self.passes(rows),
             clip_norm=self.config.optimizer.clip_norm,
-            on_gradients=lambda grads: functools.reduce(lambda so_far, hook: hook(so_far), gradient_hooks, grads),
+            on_gradients=on_gradients,
         )
 
-    def abstract_inputs(self, evaluating: bool = False) -> tuple[TrainState, dict[str, jax.ShapeDtypeStruct]]:
-        """The state and a batch, as shapes with their shardings. Evaluation takes one pass's rows at a time."""
-        layout, data = self.layout, self.config.data
-        count = data.batch_size // (self.accumulation if evaluating else 1)
-        shapes = batch_shapes(self.config.train.needs.rows, count, data.seq_len)
-        rows = NamedSharding(layout.mesh, layout.spec("batch"))
-        batch = {name: jax.ShapeDtypeStruct(*shape, sharding=rows) for name, shape in shapes.items()}
-        return abstract_state(self.model, self.optimizer, layout, self.compute.state_dtype), batch
+    def compile_step(self) -> jax.stages.Compiled:
+        """Compiles the training step from shapes alone. It must be one program, as it is everywhere but on Neuron."""
+        (program,) = programs_of(self.make_step([]), *self.abstract_inputs(), learning_rate=np.float32(0)).values()
+        return program.trace().lower().compile()
+
+    def abstract_state(self) -> TrainState:
+        """Returns the state as shapes with their shardings."""
+        return abstract_state(self.model, self.optimizer, self.layout, self.compute.state_dtype)
+
+    def abstract_inputs(self, evaluating: bool = False) -> tuple[TrainState, Batch]:
+        """Returns the state and a batch for training or for evaluation, as shapes with their shardings."""
+        data = self.config.data
+        rows = self.rows_per_pass if evaluating else data.batch_size
+        shapes = batch_shapes(self.config.train.needs.rows, rows, data.seq_len)
+        sharding = NamedSharding(self.layout.mesh, self.layout.spec("batch"))
+        batch = {name: jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for name, (shape, dtype) in shapes.items()}
+        return self.abstract_state(), batch  # type: ignore[return-value]
 
     def mfu(self, tokens_per_second: float) -> float | None:
-        """The share of the mesh's peak FLOP/s that the model's own arithmetic takes, if the peak is known."""
+        """Returns the model's FLOP/s at this speed as a share of the mesh's peak, or None if the peak is unknown."""
         peak = (self._peak_tflops or 0) * 1e12 * self.layout.mesh.size
         return self.flops_per_token * tokens_per_second / peak if peak else None
+
+
+def _in_fp32(compute: Compute) -> Compute:
+    if compute.precision == "fp32":
+        return compute
+    # A kernel that was asked for by name may have no fp32.
+    automatic = {name: "auto" for name in KERNELS if getattr(compute.kernels, name) != "xla"}
+    kernels = dataclasses.replace(compute.kernels, **automatic)  # type: ignore[arg-type]
+    return dataclasses.replace(compute, precision="fp32", kernels=kernels)

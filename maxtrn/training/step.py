@@ -1,20 +1,27 @@
-"""One training step."""
+"""One training step: the gradients of a batch, and the update of the state."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol, cast
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from maxtrn.hardware.programs import Program
 from maxtrn.kernels.compute import Compute, running
 from maxtrn.models.definition import Arrays, ModelDef
-from maxtrn.objectives.loss import Loss, Objective, divide
+from maxtrn.objectives.loss import Batch, Objective, divide
 from maxtrn.optim.rounding import rounded_like, widened
 from maxtrn.parallel.layout import Layout
-from maxtrn.training.gradients import Accumulation
-from maxtrn.training.host_accumulation import HostAccumulation, Program, with_gradients
-from maxtrn.training.state import TrainState, abstract_state, shardings_of
+from maxtrn.training.gradients import Accumulation, Totals
+from maxtrn.training.host_accumulation import HostAccumulation, jit_with_gradients
+from maxtrn.training.state import PyTree, TrainState, abstract_state, shardings_of
+
+
+class TrainStep(Protocol):
+    """What `make_train_step` returns."""
+
+    def __call__(self, state: TrainState, batch: Batch, **extras: PyTree) -> tuple[TrainState, Arrays]: ...
 
 
 def make_train_step(
@@ -27,14 +34,33 @@ def make_train_step(
     accumulation: int = 1,
     clip_norm: float = 0.0,
     on_gradients: Callable[[Arrays], Arrays] = lambda grads: grads,
-) -> Any:
-    """The jitted `state, metrics = step(state, batch, **extras)`, which consumes the state it is given.
+) -> TrainStep:
+    """Returns the jitted training step, `state, metrics = step(state, batch, **extras)`.
 
-    `batch` is a tree of `[rows, ...]` arrays from `layout.shard_batch`, and `extras` go to the optimizer's
-    `update`. `metrics` has `loss`, the objective's own, `grad_norm` before clipping, and `skipped`: true
-    when the loss or a gradient was not finite, and so the weights and optimizer were left as they were.
+    The step consumes the state that it is given. `batch` is a tree of `[rows, ...]` arrays from `layout.shard_batch`,
+    and `extras` go to the optimizer's `update`. `metrics` has these scalars:
+
+    - `loss` and the objective's own metrics, each a sum over the whole batch that is divided once;
+    - `grad_norm`, taken before clipping;
+    - `skipped`, true if the loss or a gradient was not finite. Only `state.step` has then changed.
 
     On Neuron, a step that accumulates is called in the same way, but runs a program for each micro-batch.
+
+    Args:
+        model: The model's structure.
+        objective: A function `(module, batch) -> maxtrn.Loss` of sums. It may be given any share of the rows.
+        optimizer: Any optax transformation.
+        layout: The mesh, and the rules that shard arrays on it.
+        compute: The precision, rematerialisation and kernels. The default is `Compute()`.
+        accumulation: How many micro-batches to divide each replica's rows into. More need less memory.
+        clip_norm: The global norm that larger gradients are scaled down to. 0 turns clipping off.
+        on_gradients: Changes the gradients, by name, before clipping. It is traced, so it must be pure JAX.
+
+    Example:
+        >>> state = maxtrn.init_state(model, optimizer, layout)
+        >>> train_step = maxtrn.make_train_step(model, objective, optimizer, layout, clip_norm=1.0)
+        >>> for batch in batches:
+        ...     state, metrics = train_step(state, layout.shard_batch(batch))
     """
     compute = compute or Compute()
     optimizer_update = optax.with_extra_args_support(optimizer).update
@@ -42,32 +68,50 @@ def make_train_step(
     shares = {name: layout.optimizer_sharding(name, info.shape, info.axes) for name, info in model.params.items()}
 
     @jax.named_scope("optimizer")
-    def update(state: TrainState, loss: Loss, grads: Arrays, **extras: Any) -> tuple[TrainState, Arrays]:
+    def update(
+        state: TrainState, totals: Totals, grads: Arrays, stop_requests: jax.Array | None = None, **extras: PyTree
+    ) -> tuple[TrainState, Arrays]:
+        loss = totals.loss
         grads = on_gradients(grads)
         norm = optax.tree.norm(grads)
         if clip_norm:
             grads = optax.tree.scale(clip_norm / jnp.maximum(norm, clip_norm), grads)
-        old = jax.lax.with_sharding_constraint(state.params, shares), state.opt_state
+
+        old = (jax.lax.with_sharding_constraint(state.params, shares), state.opt_state)
         params, opt_state = widened(old)
         with running(layout, compute):
             updates, opt_state = optimizer_update(grads, opt_state, params, **extras)
-            key = jax.random.fold_in(jax.random.key(~state.seed), state.step)
-        new = rounded_like((optax.apply_updates(params, updates), opt_state), old, key)
-        finite = jnp.isfinite(loss.total) & jnp.isfinite(norm)
-        # A select, because Neuron's compiler has no conditional.
-        params, opt_state = jax.tree.map(lambda a, b: jnp.where(finite & (loss.weight > 0), a, b), new, old)
-        params = jax.lax.with_sharding_constraint(params, shares)
+            rounding_key = jax.random.fold_in(jax.random.key(~state.seed), state.step)
+        new = rounded_like((optax.apply_updates(params, updates), opt_state), old, rounding_key)
+
+        is_finite = jnp.isfinite(loss.total) & jnp.isfinite(norm)
+        is_applied = is_finite & (loss.weight > 0)
+        step = state.step + 1
         metrics = {name: divide(*pair) for name, pair in loss.ratios().items()}
-        metrics |= {"loss": loss.total / loss.divisor, "grad_norm": norm, "skipped": ~finite}
-        return TrainState(state.step + 1, params, state.frozen, opt_state, state.seed), metrics
+        metrics |= {"loss": loss.total / loss.divisor, "grad_norm": norm, "skipped": ~is_finite}
+        if stop_requests is not None:
+            # Only a Trainer with several processes passes this. See `training.stopping.StopRequest`.
+            metrics["stop_request"] = stop_requests.max(0)
+            is_cancelled = metrics["stop_request"].max() > 0
+            is_applied &= ~is_cancelled
+            step = jnp.where(is_cancelled, state.step, step)
 
-    shardings = shardings_of(abstract_state(model, optimizer, layout)), layout.replicated
-    stages = Accumulation(model, objective, layout, accumulation)
-    return with_gradients(stages, compute, update, donate_argnums=0, out_shardings=shardings)
+        def select(new: jax.Array, old: jax.Array) -> jax.Array:
+            return jnp.where(is_applied, new, old)  # Neuron's compiler has no conditional.
+
+        params, opt_state = jax.tree.map(select, new, old)
+        params = jax.lax.with_sharding_constraint(params, shares)
+        updated = model.updated_state(state.frozen, totals.statistics)
+        frozen = state.frozen | {name: select(updated[name], state.frozen[name]) for name in totals.statistics}
+        return TrainState(step, params, frozen, opt_state, state.seed), metrics
+
+    shardings = (shardings_of(abstract_state(model, optimizer, layout)), layout.replicated)
+    passes = Accumulation(model, objective, layout, accumulation)
+    return jit_with_gradients(passes, compute, update, donate_argnums=0, out_shardings=shardings)
 
 
-def programs_of(step: Any, state: TrainState, batch: Any, **extras: Any) -> dict[str, Program]:
-    """The programs that `step`, from `make_train_step`, runs for such arguments, by name."""
+def programs_of(step: TrainStep, state: TrainState, batch: Batch, **extras: PyTree) -> dict[str, Program]:
+    """Returns the programs that `step` runs for these arguments, by name. The arguments may be only shapes."""
     if isinstance(step, HostAccumulation):
         return step.programs(state, batch, **extras)
-    return {"train step": Program(step, (state, batch), extras)}
+    return {"train step": Program(cast(jax.stages.Wrapped, step), (state, batch), extras)}

@@ -1,250 +1,330 @@
-"""A run, as a program or a notebook sees it."""
+"""`Trainer`: a training run, as a program or a notebook uses it."""
 
 import contextlib
 import itertools
 import math
 import secrets
+import signal
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from types import GeneratorType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from ml_collections import ConfigDict
 
 from maxtrn.checkpoint.store import CheckpointStore
+from maxtrn.config.schema import Config
 from maxtrn.data.batching.packing import Batch
 from maxtrn.data.corpus import prepare
-from maxtrn.data.loader import TrainingData, rows_of, validation_batches
-from maxtrn.errors import InputError
-from maxtrn.hardware import host, processes, watchdog
+from maxtrn.data.loader import TrainingData, rows_of
+from maxtrn.errors import EXIT_STOPPED, InputError
+from maxtrn.hardware import processes, watchdog
+from maxtrn.inference.generation import Continuations
 from maxtrn.inference.model import Model
 from maxtrn.kernels.dispatch import recording_choices
 from maxtrn.logs import log
 from maxtrn.models.definition import Arrays
 from maxtrn.pretrained import starting
 from maxtrn.pretrained.resolving import resolve
+from maxtrn.storage.metrics import Row
 from maxtrn.training import inspection
+from maxtrn.training.batches import BatchSource, DatasetBatches
 from maxtrn.training.budget import sizing
-from maxtrn.training.callbacks import trackers
+from maxtrn.training.budget.clock import ClockPace
 from maxtrn.training.callbacks.base import Callback, check_callback
-from maxtrn.training.interrupts import Interrupts
-from maxtrn.training.loop import Loop, Metrics
+from maxtrn.training.callbacks.dispatch import Callbacks, built_in_callbacks, by_saved_name
+from maxtrn.training.callbacks.trackers import make_trackers
+from maxtrn.training.loop import Loop
 from maxtrn.training.out_of_memory import check_host_memory, explaining_memory
+from maxtrn.training.pace import Pace, StepPace
+from maxtrn.training.run import summaries
 from maxtrn.training.run.directory import RunDirectory
 from maxtrn.training.run.progress import Progress, Result
-from maxtrn.training.run.resuming import check_one_disk, trained_bpe
-from maxtrn.training.run.run_state import RunState
+from maxtrn.training.run.resuming import check_shared_disk, stored_bpe
+from maxtrn.training.run.run import Run
 from maxtrn.training.setup import Setup, make_layout
 from maxtrn.training.state import TrainState
-from maxtrn.training.step import programs_of
+from maxtrn.training.step import TrainStep
+from maxtrn.training.stepper import Stepper
+from maxtrn.training.stopping import DeferredSignals, StopRequest
 
-_IN_PYTHON = "(given in Python)"
+_IN_PYTHON = "(given in Python)"  # Stands for `data.train` or `data.valid` in the config.
 
 
 class Trainer:
-    """One run. It resumes from `config.run.dir` if that holds a checkpoint.
+    """Trains the model that a config describes. If `config.run.dir` holds a checkpoint, it resumes from that.
 
-    `data` and `valid` replace `data.train` and `data.valid` with a list, a DataFrame or a Hugging Face
-    dataset. Nothing is written to the run directory before `fit()` or `steps()`.
+    Making a Trainer tokenises the data, makes or restores the weights, and traces the step, so most mistakes show at
+    once. Nothing is written to the run directory before `fit()` or `steps()`.
+
+    Args:
+        config: From `maxtrn.load_config`. It is read once, so make a new Trainer after changing it.
+        callbacks: Instances of subclasses of `maxtrn.Callback`, which are called in this order.
+        data: Replaces `data.train` with a list of texts or rows, a DataFrame or a Hugging Face dataset.
+        valid: Replaces `data.valid` in the same way.
+
+    Attributes:
+        config: The resolved config, with every default and size filled in.
+        layout: The mesh, and the rules that shard arrays on it.
+        tokenizer: The run's tokenizer.
+
+    Example:
+        >>> trainer = maxtrn.Trainer(maxtrn.load_config("configs/base.py", ["train.steps=200"]))
+        >>> result = trainer.fit()  # Or a step at a time: `for metrics in trainer.steps(): ...`
+        >>> print(result.val_loss, trainer.generate("def main("))
     """
 
-    def __init__(self, config: Any, callbacks: Iterable[Callback] = (), *, data: Any = None, valid: Any = None) -> None:
-        started = time.monotonic()
-        config = resolve(config)
-        given = {key: _IN_PYTHON for key, rows in (("train", data), ("valid", valid)) if rows is not None}
-        callbacks = callbacks if isinstance(callbacks, Iterable) else [callbacks]
-        self.callbacks = [check_callback(callback) for callback in callbacks]
-        self.callbacks += trackers.named(config.train.trackers)
-        self.layout = make_layout(sizing.for_any_mesh(config))
-        job = processes.gather(secrets.randbits(31), secrets.randbits(31))[0].tobytes().hex()
-        with contextlib.ExitStack() as stack:
+    def __init__(
+        self,
+        config: ConfigDict | Config,
+        callbacks: Iterable[Callback] | Callback = (),
+        *,
+        data: Iterable[object] | None = None,
+        valid: Iterable[object] | None = None,
+    ) -> None:
+        started = time.perf_counter()
+        self.config = resolve(config)
+        given = callbacks if isinstance(callbacks, Iterable) else [callbacks]
+        self.callbacks = [check_callback(callback) for callback in given] + make_trackers(self.config.train.trackers)
+        self.layout = make_layout(sizing.for_any_mesh(self.config))
+        job_id = processes.gather(secrets.randbits(31), secrets.randbits(31))[0].tobytes().hex()
+        with contextlib.ExitStack() as lock:
             with watchdog.phase("data"), processes.together():
-                self.directory = directory = RunDirectory(config.run.dir, processes.is_first(), job)
-                stack.enter_context(directory.inspecting())
-                tokenizer = trained_bpe(directory.checkpoints, config) or starting.tokenizer(config)
-                self.corpus = prepare(config, data, valid, tokenizer)
+                self.directory = RunDirectory(self.config.run.dir, processes.is_first(), job_id)
+                lock.enter_context(self.directory.locked_if_present())
+                tokenizer = stored_bpe(self.directory.checkpoints, self.config) or starting.tokenizer(self.config)
+                self.corpus = prepare(self.config, data, valid, tokenizer)
             self.tokenizer = self.corpus.tokenizer
-            config = config.replace("model", vocab_size=self.corpus.vocab_size, labels=self.corpus.labels)
-            self.picks = ""  # What `train.pick` came to, in words.
-            if config.train.pick:
-                with watchdog.phase("compile"):
-                    config, self.picks = sizing.pick(config, self.corpus, self.layout, directory.checkpoints)
-                self.layout = make_layout(config)
-            own_rows = self.layout.own_rows(config.data.batch_size)
-            with watchdog.phase("data"):
-                self.data = TrainingData(self.corpus, config.data, config.run.seed, own_rows)
-            if (config.train.epochs or not config.train.steps) and not config.train.budget_seconds:
-                config = config.replace("train", steps=self.data.steps_for(config.train.epochs or 1))
-            self.config = config = config.replace("data", **given)
-            self.setup = Setup(config, self.layout)
+            self._complete_config()
+            in_python = {key: _IN_PYTHON for key, rows in (("train", data), ("valid", valid)) if rows is not None}
+            self.config = self.config.replace("data", **in_python)
+            self.setup = Setup(self.config, self.layout)
             check_host_memory(self.setup)
+            self._batches: BatchSource = DatasetBatches(self.data, self.layout)
             with watchdog.phase("restore"), explaining_memory(self.setup):
-                self._run = RunState(config, self.corpus, self.setup, directory, self.callbacks)
-        hooks, whole = [callback.on_gradients for callback in self.callbacks], config.data.batch_size
-        self.train_step, stage = self.setup.make_step(hooks), whole // config.data.ramp_stages
-        self._ramp = {rows: self.setup.make_step(hooks, rows) for rows in range(stage, whole, stage)}
+                self._run = Run(self.setup, self.corpus, self.directory, self._batches, by_saved_name(self.callbacks))
+
+        self._stop = StopRequest(self._run, DeferredSignals(save=self.close))
+        self._stepper = Stepper(self._run, [callback.on_gradients for callback in self.callbacks])
         # Tracing is where a model's faults show, so it comes before any file is touched.
         with watchdog.phase("compile"), recording_choices() as self.kernels:
-            self._traced = [
-                program.trace()
-                for rows in range(self.progress.next_rows(config), whole + 1, stage)
-                for program in programs_of(
-                    self.step_for(rows), self.state, self._placed(None, rows), learning_rate=np.float32(0)
-                ).values()
-            ]
-        self._edited_at: int | None = None
-        self._interrupts = Interrupts()
-        self._loop: Loop | None = None
-        self._iterator: Callable[[], Any] = lambda: None
-        self.startup_seconds = time.monotonic() - started
+            self._stepper.trace(self._batches, self._stop)
+        self._loop: Loop | None = None  # Set while one is running.
+        self._last_iterator: Callable[[], GeneratorType | None] = lambda: None
+        self._state_replaced_at: int | None = None
+        self._is_startup_charged = False
+        self.startup_seconds = time.perf_counter() - started
+
+    def _complete_config(self) -> None:
+        """Fills in the settings that depend on the data or on the machine's speed, and orders the training rows."""
+        config = self.config.replace("model", vocab_size=self.corpus.vocab_size, labels=self.corpus.labels)
+        self.picks = ""  # What `train.pick` chose, in words.
+        if config.train.pick:
+            with watchdog.phase("compile"):
+                config, self.picks = sizing.pick(config, self.corpus, self.layout, self.directory.checkpoints)
+            self.layout = make_layout(config)
+        own_rows = self.layout.own_rows(config.data.batch_size)
+        with watchdog.phase("data"):
+            self.data = TrainingData(self.corpus, config.data, config.run.seed, own_rows)
+        if (config.train.epochs or not config.train.steps) and not config.train.budget_seconds:
+            config = config.replace("train", steps=self.data.steps_for(config.train.epochs or 1))
+        self.config = config
 
     @property
     def step(self) -> int:
-        """Steps taken so far."""
+        """The number of steps taken so far."""
         return self._run.progress.step
 
     @property
     def state(self) -> TrainState:
-        """The arrays on the devices. The next step consumes them; a callback may put others in their place."""
-        return self._run.arrays
+        """The arrays on the devices. The next step consumes them. A callback may assign others in their place."""
+        return self._run.state
 
     @state.setter
     def state(self, state: TrainState) -> None:
-        self._run.arrays, self._edited_at = state, self.step
+        self._run.state = state
+        self._state_replaced_at = self.step
 
     @property
     def progress(self) -> Progress:
+        """The run's counts of steps, rows and seconds."""
         return self._run.progress
 
     @property
-    def notices(self) -> list[str]:
-        """What is unusual about where the state came from: another job, or a checkpoint that is not the newest."""
-        return self._run.notices
-
-    @property
     def store(self) -> CheckpointStore:
+        """The run's checkpoints."""
         return self._run.store
 
+    @property
+    def train_step(self) -> TrainStep:
+        """The jitted step for a whole batch, from `make_train_step`. It takes `learning_rate=` as well."""
+        return self._stepper.train_steps[self.config.data.batch_size]
+
+    @train_step.setter
+    def train_step(self, step: TrainStep) -> None:
+        self._stepper.train_steps[self.config.data.batch_size] = step
+
     def fit(self) -> Result:
-        """Train to the run's end. Ctrl-C saves and returns early, and another call goes on from there."""
+        """Trains to the end of the run, and returns its results.
+
+        Ctrl-C saves and returns early, with `interrupted` set, and another call goes on from there. SIGTERM saves and
+        raises `SystemExit(75)`.
+        """
         steps = self.steps()
-        with self._interrupts.deferred():
-            check_one_disk(self.directory.path)
+        with self._stop.signals.deferred():
+            check_shared_disk(self.directory.path)
             for _ in steps:
                 pass
         return self.result()
 
-    def steps(self) -> Iterator[Metrics]:
-        """Train a step at a time, giving each one's metrics. Leaving the loop early saves."""
+    def steps(self) -> Iterator[Row]:
+        """Trains a step at a time, and yields each one's metrics, such as `step` and `loss`. Leaving the loop saves."""
         self.close()
-        self._interrupts.received = None
-        # Only the first loop to begin has the making of the Trainer on its clock.
-        startup = self._loop.startup if self._loop else self.startup_seconds
-        self._loop = Loop(self, self._run, self._interrupts, startup)
-        iterator = self._loop.steps()
-        # Held weakly, so that a `break` drops the last reference and ends the loop at once.
-        self._iterator = weakref.ref(iterator)
+        self._stop.reset()
+        iterator: Any = self._train()
+        # The reference is weak, so that a `break` drops the last one and ends the loop at once.
+        self._last_iterator = weakref.ref(iterator)
         return iterator
 
     def stop(self) -> None:
-        """End the run after this step, as if it were the last."""
-        if not (self._loop and self._loop.active):
+        """Ends the run after this step, as if it were the last. That holds until the run's length is changed."""
+        if not self._loop:
             raise InputError("stop() works during fit() or steps(). Call it from a callback or from the loop.")
-        self._loop.stop_asked = True
+        self._stop.ask()
 
     def save(self) -> None:
-        """Save this step: in the background during training, and otherwise before returning."""
-        run = self._run
-        if self._edited_at == self.step == run.saved_step:
+        """Saves a checkpoint of this step: in the background during training, and otherwise before returning."""
+        if self._state_replaced_at == self.step == self._run.saved_step:
             raise InputError(f"Step {self.step:,} has a checkpoint already, or is the first. Take a step, then save.")
-        if self._loop and self._loop.active:
-            self._loop.save()
+        if self._loop:
+            self._loop.between_steps.save()
             return
-        with self.directory.locked(), run.store:
-            if run.is_stale():
+        with self.directory.locked(), self.store:
+            if self._run.is_stale():
                 raise InputError("Not saved: a step was aborted, or the run directory has changed. fit() reloads it.")
-            run.save()
+            self._run.save()
 
     def close(self) -> None:
-        """Save and end a `steps()` loop that was left half run."""
-        if iterator := self._iterator():
-            if iterator.gi_running:
-                raise InputError(f"A Trainer is running in {self.directory.path}. Stop it, or set another run.dir.")
-            iterator.close()
+        """Saves and ends a `steps()` loop that was left half run."""
+        iterator = self._last_iterator()
+        if iterator is None:
+            return
+        if iterator.gi_running:
+            raise InputError(f"A Trainer is running in {self.directory.path}. Stop it, or set another run.dir.")
+        iterator.close()
 
     def compile(self) -> None:
-        """Compile the step now, if that is still to do, so that no step's time includes it."""
-        if self._traced:
-            started = time.monotonic()
-            log.info("Compiling the step")
-            for traced in self._traced:
-                traced.lower().compile()
-            self._traced = []
-            host.release_freed_memory()  # What reading the weights and compiling took.
-            self.startup_seconds += time.monotonic() - started
-
-    def time_validation(self) -> float:
-        """About how many seconds `evaluate()` takes, from one batch. It is compiled first."""
-        for _ in range(2):
-            started, answers = time.monotonic(), iter((False, True))
-            self.evaluate(until=answers.__next__)
-        data = self.config.data
-        rows = sum(len(rows_of(part, self.tokenizer, data)) for part in self.corpus.valid)
-        return (time.monotonic() - started) * math.ceil(rows * self.setup.accumulation / data.batch_size)
-
-    def step_for(self, rows: int) -> Any:
-        """`train_step`, or its like for a batch of the ramp."""
-        return self._ramp.get(rows, self.train_step)
+        """Compiles the step now, unless that is done. Training does so too, before it times any step."""
+        started = time.perf_counter()
+        self._stepper.compile()
+        self.startup_seconds += time.perf_counter() - started
 
     def result(self) -> Result:
-        """Where the run stands."""
-        interrupted = bool(self._loop and self._loop.signal)
-        return self.progress.result(self.directory.path, self.config.data.seq_len, interrupted)
+        """Returns where the run stands, as `fit()` does."""
+        return self.progress.result(self.directory.path, self.config.data.seq_len, bool(self._stop.signal))
 
-    def history(self) -> list[Metrics]:
-        """The rows of `metrics.jsonl`, ready for a DataFrame."""
+    def history(self) -> list[Row]:
+        """Returns the rows of `metrics.jsonl`, ready for a DataFrame."""
         return self.directory.read_metrics()
 
-    def evaluate(self, *, until: Callable[[], bool] = lambda: False) -> Metrics:
-        """`val_loss`, `val_bpb` and the objective's own metrics, over all the validation data or `until()`."""
+    def evaluate(self, *, max_batches: int | None = None) -> Row:
+        """Returns `step`, `val_loss`, `val_bpb` and the objective's own metrics, for the present weights.
+
+        Args:
+            max_batches: Score only so many batches. The default is all the validation data.
+        """
         if not self.corpus.valid:
             raise InputError("There is nothing to validate on. Set data.valid or data.holdout.")
-        data, state = self.config.data, self.state.averaged()
-        rows = data.batch_size // self.setup.accumulation
-        batches = validation_batches(self.corpus.valid, self.tokenizer, data, rows, self.layout.own_rows(rows))
-        scores = self.setup.evaluate(
-            state.params, state.frozen, itertools.takewhile(lambda _: not until(), batches), rows
-        )
-        return {"step": self.step, **{f"val_{name}": value for name, value in scores.items()}}
+        if max_batches is not None and max_batches < 1:
+            raise InputError(f"max_batches must be at least 1, not {max_batches}. Leave it out to score all the data.")
+        return self._run.evaluate(itertools.islice(self._run.validation_batches(), max_batches))
 
-    def generate(self, *arguments: Any, **options: Any) -> Any:
-        """`Model.generate`, from the present weights."""
-        setup, weights = self.setup, (self.state.averaged().params, self.state.frozen)
-        model = Model(self.config.to_dict(), self.tokenizer, setup.model, *weights, self.layout, setup.compute)
+    def time_validation(self) -> float:
+        """Returns about how many seconds `evaluate()` takes, from the time of one batch."""
+        self.evaluate(max_batches=1)  # This compiles it.
+        started = time.perf_counter()
+        self.evaluate(max_batches=1)
+        seconds = time.perf_counter() - started
+        rows = sum(len(rows_of(part, self.tokenizer, self.config.data)) for part in self.corpus.valid)
+        return seconds * math.ceil(rows / self.setup.rows_per_pass)
+
+    def generate(self, *arguments: Any, **options: Any) -> Continuations:
+        """Continues a prompt with the present weights. It takes the arguments of a loaded model's `generate`."""
+        state = self.state.averaged()
+        setup = self.setup
+        config = self.config.to_dict()
+        model = Model(config, self.tokenizer, setup.model, state.params, state.frozen, self.layout, setup.compute)
         return model.generate(*arguments, **options)
 
     def next_batch(self) -> Batch:
-        """The batch that the next step will take; with several processes, this one's rows of it."""
-        return self.data.batch(self.progress.rows, self.layout.own_rows(self.progress.next_rows(self.config)))
+        """Returns the batch that the next step will take. With several processes, it has this one's rows."""
+        return self._batches.peek(self.progress.rows, self._run.next_rows)
 
     def parameters(self) -> Arrays:
-        """Copies of the weights, by name, with their shardings."""
+        """Returns copies of the weights by name, with their shardings. A stack's layers are on the first axis."""
         return jax.tree.map(jnp.copy, self.state.params)
 
     def gradients(self, batch: Batch | None = None) -> Arrays:
-        """The gradients by name, before clipping, on `batch` or else the next one."""
-        return inspection.gradients(self.setup, self.state, self._placed(batch))
+        """Returns the gradients by name, before clipping, on `batch` or else on the next one."""
+        return inspection.gradients(self.setup, self.state, self._on_devices(batch))
 
     def activations(self, batch: Batch | None = None) -> Arrays:
-        """Each layer's outputs `[batch, length, width]` by name, on `batch` or else the next one."""
-        return inspection.activations(self.setup, self.state, self._placed(batch))
+        """Returns each layer's outputs `[batch, length, width]` by name, on `batch` or else on the next one."""
+        return inspection.activations(self.setup, self.state, self._on_devices(batch))
 
-    def _placed(self, batch: Batch | None, rows: int | None = None) -> Any:
+    def _on_devices(self, batch: Batch | None) -> Arrays:
         if batch is None:
-            rows = rows or self.progress.next_rows(self.config)
-            return self.layout.shard_batch(self.data.batch(self.progress.rows, self.layout.own_rows(rows)), rows)
+            return self.layout.shard_batch(self.next_batch(), self._run.next_rows)
         if not isinstance(batch, dict):
             raise InputError(f"A batch is a dictionary of arrays, as next_batch() gives, not {type(batch).__name__}.")
         return self.layout.shard_batch(batch)
+
+    def _train(self) -> Generator[Row, None, None]:
+        """Locks the run's folder, runs one `Loop`, and releases everything however that ends."""
+        run = self._run
+        # A budget charges the making of the Trainer to its first loop alone.
+        launched_at = time.monotonic() - (0.0 if self._is_startup_charged else self.startup_seconds)
+        with self._stop.signals.deferred(), contextlib.ExitStack() as stack:
+            with processes.together():
+                stack.enter_context(self.directory.locked(release=self.close))
+            stack.enter_context(explaining_memory(self.setup))
+            run.reload_if_stale()
+            if run.is_finished and processes.first_says(self.directory.read_summary().get("steps") == self.step):
+                log.info(summaries.already_finished(run))
+                return
+
+            stack.enter_context(self.directory.logging())
+            log.info(summaries.introduction(run, self.data, str(self.kernels), self.picks))
+            run.begin()
+            if not run.is_finished:
+                with watchdog.phase("compile"):
+                    self.compile()
+            stack.enter_context(run.store)
+
+            clock = ClockPace(run, launched_at) if self.config.train.budget_seconds and not run.is_finished else None
+            pace: Pace = clock or StepPace(run)
+            callbacks = Callbacks(self, self.callbacks + built_in_callbacks(self))
+            self._loop = Loop(run, self._batches, pace, self._stop, self._stepper, callbacks)
+            stack.callback(setattr, self, "_loop", None)
+            stack.enter_context(callbacks.started())
+            if clock:
+                self._start_clock(clock)
+            # `yield from` raises GeneratorExit here again after the loop has dealt with it.
+            with contextlib.suppress(GeneratorExit):
+                yield from self._loop.steps()
+            if run.is_finished and not run.lacks_validation:
+                self.directory.finish(summaries.summary(run, self.startup_seconds))
+            elif self.step:
+                log.info(f"Stopped and saved at step {self.step:,}. Start again to go on.")
+        if signal.SIGTERM in (self._stop.signal, self._stop.signals.received):
+            raise SystemExit(EXIT_STOPPED)
+
+    def _start_clock(self, clock: ClockPace) -> None:
+        with watchdog.phase("compile"):
+            validates = self.config.train.eval_every and self.corpus.valid
+            validation_seconds = self.time_validation() if validates else 0.0
+        clock.start(validation_seconds)
+        self._is_startup_charged = True

@@ -12,7 +12,7 @@ from maxtrn.hardware.chips import CHIPS
 from maxtrn.hardware.runtime import StandIn
 from maxtrn.kernels.compute import running
 from maxtrn.pretrained.resolving import resolve
-from maxtrn.training.compile_ahead import Rehearsal
+from maxtrn.training.compile_ahead import compile_ahead
 from maxtrn.training.gradients import loss_and_gradients
 from maxtrn.training.setup import Setup, make_layout
 from maxtrn.training.state import shardings_of
@@ -45,7 +45,7 @@ def make_config(*overrides):
 @functools.cache
 def rehearse(overrides):
     config = make_config(overrides)
-    return Rehearsal.of(config, check_layout(config))
+    return compile_ahead(config, check_layout(config))
 
 
 def make_setup(*overrides, chip=None):

@@ -35,6 +35,27 @@ maxtrn.Trainer(maxtrn.load_config("base", sys.argv[1:]), [Watch()]).fit()
 """
 
 
+STOPPING = """
+import json, sys
+import jax, maxtrn
+from maxtrn.hardware import processes
+
+gathers, counts = [], []
+gather = processes.gather
+processes.gather = lambda *values: gathers.append(values) or gather(*values)
+
+class Stop(maxtrn.Callback):
+    def on_step_end(self, trainer, metrics):
+        counts.append(len(gathers))
+        if trainer.step == 5 and jax.process_index() == 1:
+            trainer.stop()
+
+trainer = maxtrn.Trainer(maxtrn.load_config("base", sys.argv[1:]), [Stop()])
+result = trainer.fit()
+print("result", json.dumps([result.steps, int(trainer.state.step), result.interrupted, counts[-1] - counts[0]]))
+"""
+
+
 LEAVING = """
 import os, signal
 import jax, maxtrn
@@ -87,6 +108,18 @@ def test_two_processes_match_one_and_stop_together(corpus, straight, tmp_path):
     assert maxtrn.load(run).evaluate(corpus) == pytest.approx(
         maxtrn.load(straight.directory.path).evaluate(corpus), 1e-4
     )
+
+
+@pytest.mark.slow
+def test_one_process_stops_both_with_no_exchange_between_steps(corpus, straight, tmp_path):
+    run = tmp_path / "run"
+    for status, out, err in two_processes(tmp_path, "-c", STOPPING, *tiny(corpus, run)):
+        assert status == 0, err
+        assert json.loads(out.partition("result ")[2].splitlines()[0]) == [5, 5, False, 0]
+    *rows, validation = learning(run)
+    for got, expected in zip(rows, learning(straight.directory.path)[:5], strict=True):
+        assert got == pytest.approx(expected, 1e-4)
+    assert validation["step"] == 5 and json.loads((run / "summary.json").read_text())["steps"] == 5
 
 
 @pytest.mark.slow

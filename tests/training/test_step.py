@@ -17,6 +17,7 @@ from maxtrn.hardware import host
 from maxtrn.inference.scoring import make_evaluator
 from maxtrn.objectives.lm import language_modelling
 from maxtrn.training.state import abstract_state, shardings_of
+from maxtrn.training.stopping import abstract_stop_requests
 
 MODEL = ModelDef.from_config(
     fill_sizes(ModelConfig(layers=1, width=16, heads=4, kv_heads=2, vocab_size=37, init_std=0.2))
@@ -160,3 +161,21 @@ def test_objective_must_return_sums():
     step = maxtrn.make_train_step(MODEL, lambda *_: jnp.zeros(()), SGD, layout)
     with pytest.raises(maxtrn.InputError, match=r"maxtrn\.Loss"):
         step.trace(abstract_state(MODEL, SGD, layout), SPARSE)
+
+
+def test_one_devices_stop_request_cancels_the_step_on_all():
+    layout = Layout.create(data=2, fsdp=2)
+    step = maxtrn.make_train_step(MODEL, language_modelling, SGD, layout)
+    shardings = shardings_of(abstract_state(MODEL, SGD, layout))
+
+    def run(requests):
+        state = jax.device_put(jax.tree.map(np.copy, initial()), shardings)
+        placed = jax.device_put(np.array(requests, "f4"), abstract_stop_requests(layout).sharding)
+        return step(state, layout.shard_batch(SPARSE), stop_requests=placed)
+
+    state, metrics = run([[0, 0], [2, 0], [0, 1], [15, 0]])
+    assert metrics["stop_request"].tolist() == [15, 1]
+    assert_same(state, initial())
+    state, metrics = run([[0, 0]] * 4)
+    assert state.step == 1 and not metrics["stop_request"].any()
+    assert_close(state.opt_state[0].trace, mean_over_tokens()[1])

@@ -47,6 +47,14 @@ def test_eval_agrees_with_the_logits_and_with_training(straight, config, capsys,
     assert (status, json.loads(out)) == (0, pytest.approx({**expected, "tokens": len(nats)}, 1e-5))
 
 
+def test_evaluate_can_stop_after_some_batches(config, corpus):
+    trainer = maxtrn.Trainer(config(f"data.valid={corpus}"))
+    assert [trainer.evaluate(max_batches=count)["val_tokens"] for count in (1, 2)] == [8 * 16, 2 * 8 * 16]
+    assert trainer.evaluate(max_batches=99) == trainer.evaluate()
+    with pytest.raises(maxtrn.InputError, match="max_batches must be at least 1"):
+        trainer.evaluate(max_batches=0)
+
+
 @pytest.mark.slow
 def test_validation_does_not_depend_on_accumulation(config, corpus, tmp_path):
     """Fault 7 (pytorch/torchtitan#4167): validation loss was divided by the accumulation count."""

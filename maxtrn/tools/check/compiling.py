@@ -1,11 +1,9 @@
-"""Putting a config's train step through XLA's GPU compiler with no GPU, and reading what comes out."""
+"""`maxtrn check --compile`: puts the training step through XLA's GPU compiler with no GPU, and reads the result."""
 
 import math
 import os
-from typing import Any
 
 import jax
-import numpy as np
 
 from maxtrn.config.layouts import Sizes
 from maxtrn.config.schema import Config
@@ -14,36 +12,41 @@ from maxtrn.hardware import absent_gpus, environment, runtime
 from maxtrn.hardware.chips import GIB, Machine
 from maxtrn.planning.gpu_speeds import GpuSpeeds
 from maxtrn.planning.roofline import Roofline
-from maxtrn.planning.tables import size_text, table
+from maxtrn.planning.tables import size_text
+from maxtrn.storage.files import JsonObject
+from maxtrn.tables import format_table
 from maxtrn.tools.check.report import Finding, Report
 from maxtrn.training.setup import Setup, layout_on, runtime_options
 
-Figures = dict[str, Any]  # What `check --compile --json` prints as `compiled`.
+Figures = JsonObject  # What `check --compile --json` prints as `compiled`.
 # These skip the polishing of each kernel's machine code. The kernels, their order and their memory stay the same.
 _QUICKER = "--xla_gpu_disable_gpuasm_optimizations=true --xla_llvm_disable_expensive_passes=true"
 _SMALLEST_SHARE_SHOWN = 0.002  # Of the step's time.
 
 
 def start_compiler(machine: Machine) -> None:
-    """Start JAX with the flags that a run on `machine` would have. Nothing in this process may have started it."""
-    if flags := environment.defaults("cuda", machine, os.environ, environment.RuntimeOptions()).get("XLA_FLAGS"):
+    """Starts JAX with the flags that a run on `machine` would have. Nothing in this process may have started it."""
+    flags = environment.defaults("cuda", machine, os.environ, environment.RuntimeOptions()).get("XLA_FLAGS")
+    if flags:
         runtime.set_variables({"XLA_FLAGS": f"{flags} {_QUICKER}"})
     runtime.stay_on_cpu(1)
     jax.config.update("jax_enable_compilation_cache", False)
 
 
 def compile_step(config: Config, sizes: Sizes, machine: Machine) -> tuple[Setup, jax.stages.Compiled]:
-    """The train step on a mesh of `sizes` of `machine`'s GPUs. `model.vocab_size` must be filled in."""
+    """Compiles the training step for a mesh of `sizes` of `machine`'s GPUs. `model.vocab_size` must be filled in."""
     variables = environment.defaults("cuda", machine, os.environ, runtime_options(config))
     jax.config.update("jax_optimization_level", variables["JAX_OPTIMIZATION_LEVEL"])
     devices = absent_gpus.compile_only_devices(machine, math.prod(sizes.values()))
     setup = Setup(config, layout_on(config, devices, sizes, runtime.StandIn(machine.chip)))
-    return setup, setup.make_step([]).lower(*setup.abstract_inputs(), learning_rate=np.float32(0)).compile()
+    return setup, setup.compile_step()
 
 
 def read_figures(setup: Setup, compiled: jax.stages.Compiled, machine: Machine) -> Figures:
-    """Memory, kernels, collectives and time, for one device and one step."""
-    memory, text, data = compiled.memory_analysis(), compiled.as_text(), setup.config.data
+    """Returns the memory, kernels, collectives and time of `compiled`, for one device and one step."""
+    memory = compiled.memory_analysis()
+    text = compiled.as_text()
+    data = setup.config.data
     if memory is None or text is None:
         raise InputError(f"JAX {jax.__version__} does not show what it compiled. {absent_gpus.INSTALL}")
     roofline = Roofline(text, setup.layout.mesh.shape, machine)
@@ -94,37 +97,44 @@ def _assumptions(machine: Machine, roofline: Roofline) -> list[str]:
 
 
 def describe(figures: Figures, machine: Machine, nodes: int, report: Report) -> None:
-    """Add `figures` to `report`, with a finding if the step does not fit."""
+    """Adds `figures` to `report`, with a finding if the step does not fit."""
     report.figures["compiled"] = figures
-    step, needed = figures["step_seconds"], figures["bytes_per_device"] + figures["workspace_bytes"]
-    waiting = sum(collective["waiting_seconds"] for collective in figures["collectives"])
-    asked, workspace = machine.devices * nodes, figures["workspace_bytes"]
-    fewer = f", since the config does not suit {asked:,}" * (figures["devices"] < asked)
-    report.say(
+    step_seconds = figures["step_seconds"]
+    waiting_seconds = sum(collective["waiting_seconds"] for collective in figures["collectives"])
+    devices = f"{figures['devices']:,} x {machine.chip.name}"
+    if figures["devices"] < machine.devices * nodes:
+        devices += f", since the config does not suit {machine.devices * nodes:,}"
+    memory = f"{size_text(figures['bytes_per_device'])} of {machine.usable_bytes / GIB:.1f} GiB"
+    if figures["workspace_bytes"]:
+        memory += f", and up to {size_text(figures['workspace_bytes'])} more for cuDNN's workspace"
+    report.add_lines(
         "Compiled",
-        f"by XLA for {figures['devices']:,} x {machine.chip.name}{fewer}; "
-        "these are estimates for one device and one step",
-        f"memory: {size_text(figures['bytes_per_device'])} of {machine.usable_bytes / GIB:.1f} GiB"
-        + f", and up to {size_text(workspace)} more for cuDNN's workspace" * bool(workspace),
-        f"time: {_milliseconds(step)}, of which {_milliseconds(waiting)} waits for collectives",
+        f"by XLA for {devices}; these are estimates for one device and one step",
+        f"memory: {memory}",
+        f"time: {_milliseconds(step_seconds)}, of which {_milliseconds(waiting_seconds)} waits for collectives",
         f"MFU: {figures['mfu']:.1%}",
     )
-    shown = [kernel for kernel in figures["kernels"] if kernel["seconds"] >= _SMALLEST_SHARE_SHOWN * step]
+
+    shown = [kernel for kernel in figures["kernels"] if kernel["seconds"] >= _SMALLEST_SHARE_SHOWN * step_seconds]
     rest = [kernel for kernel in figures["kernels"] if kernel not in shown]
     rows = [_kernel_row(f"{kernel['operation']}: {kernel['kernel']}", [kernel]) for kernel in shown]
-    rows += [_kernel_row("all the smaller ones", rest)] if rest else []
-    report.say("Compiled", *_indented([("operation: kernel", "launches", "moves", "takes"), *rows]))
-    if rows := [_collective_row(collective) for collective in figures["collectives"]]:
-        report.say("Compiled", *_indented([("collective", "launches", "sends", "takes", "not overlapped"), *rows]))
-    report.say("Assumptions", *figures["assumptions"])
+    if rest:
+        rows.append(_kernel_row("all the smaller ones", rest))
+    report.add_lines("Compiled", *_table_lines([("operation: kernel", "launches", "moves", "takes"), *rows]))
+    if figures["collectives"]:
+        headings = ("collective", "launches", "sends", "takes", "not overlapped")
+        report.add_lines("Compiled", *_table_lines([headings, *map(_collective_row, figures["collectives"])]))
+    report.add_lines("Assumptions", *figures["assumptions"])
+
+    needed = figures["bytes_per_device"] + figures["workspace_bytes"]
     if needed > machine.usable_bytes:
         what = f"The compiled step needs {needed / GIB:,.1f} GiB of a device's {machine.usable_bytes / GIB:.1f}."
-        report.note(Finding(what, "`maxtrn plan --search` finds a layout that fits."))
+        report.add_findings(Finding(what, "`maxtrn plan --search` finds a layout that fits."))
 
 
 def _kernel_row(name: str, kernels: list[Figures]) -> tuple[str, ...]:
-    launches, moved, seconds = (sum(one[key] for one in kernels) for key in ("launches", "moved_bytes", "seconds"))
-    return name, f"{launches:,}", size_text(moved), _milliseconds(seconds)
+    total = {key: sum(kernel[key] for kernel in kernels) for key in ("launches", "moved_bytes", "seconds")}
+    return name, f"{total['launches']:,}", size_text(total["moved_bytes"]), _milliseconds(total["seconds"])
 
 
 def _collective_row(collective: Figures) -> tuple[str, ...]:
@@ -137,5 +147,5 @@ def _milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:,.{1 if seconds >= 1e-3 else 3}f} ms"
 
 
-def _indented(rows: list[tuple[str, ...]]) -> list[str]:
-    return table(rows).splitlines()
+def _table_lines(rows: list[tuple[str, ...]]) -> list[str]:
+    return format_table(rows, align="lr", indent=2, gap=3).splitlines()

@@ -1,47 +1,73 @@
-"""What a check has to say."""
+"""The result of `maxtrn check`: what it saw, and what it found wrong."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import linecache
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from maxtrn.errors import counted
+from maxtrn.storage.files import JsonObject
 
 
 class Finding(NamedTuple):
+    """One problem, with its fix."""
+
     what: str
     remedy: str
     where: str = ""  # FILE:LINE, and that line's text.
-    is_caution: bool = False  # It has gone wrong for others, but is not known to fail.
+    is_caution: bool = False  # It has gone wrong for others but is not known to fail, so it does not fail the check.
 
     def __str__(self) -> str:
         return "\n    ".join(filter(None, [self.what, self.where, self.remedy]))
 
 
+def quote_line(file: str, line: int) -> str:
+    """Returns a place in the source, in the form of `Finding.where`."""
+    return f"{file}:{line}: {linecache.getline(file, line).strip()}"
+
+
 @dataclasses.dataclass
 class Report:
-    sections: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    noted: dict[Finding, None] = dataclasses.field(default_factory=dict)  # In order, each once.
-    figures: dict[str, Any] = dataclasses.field(default_factory=dict)  # In JSON, these replace a section's lines.
-    has_train_step: bool = False  # Whether it could be traced.
+    """Collects the lines and the findings of one check.
 
-    def say(self, section: str, *lines: str) -> None:
+    Attributes:
+        sections: Lines of text under their headings.
+        figures: Values for the JSON form. Each replaces the lines of the section that has its name.
+        has_train_step: Whether the training step could be traced.
+    """
+
+    sections: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    figures: JsonObject = dataclasses.field(default_factory=dict)
+    has_train_step: bool = False
+    _all_findings: list[Finding] = dataclasses.field(default_factory=list)
+
+    def add_lines(self, section: str, *lines: str) -> None:
         self.sections.setdefault(section, []).extend(lines)
 
-    def note(self, *findings: Finding) -> None:
-        self.noted |= dict.fromkeys(findings)
+    def add_findings(self, *findings: Finding) -> None:
+        """Adds those of `findings` that the report does not have already."""
+        self._all_findings = list(dict.fromkeys([*self._all_findings, *findings]))
 
     @property
     def findings(self) -> list[Finding]:
-        return [finding for finding in self.noted if not finding.is_caution]
+        """The findings that fail the check."""
+        return [finding for finding in self._all_findings if not finding.is_caution]
 
-    def to_dict(self) -> dict[str, Any]:
-        noted = [finding._asdict() for finding in self.noted]
+    @property
+    def cautions(self) -> list[Finding]:
+        """The findings that do not."""
+        return [finding for finding in self._all_findings if finding.is_caution]
+
+    def to_dict(self) -> JsonObject:
         return {
             "passed": not self.findings,
             **{name.lower(): lines for name, lines in self.sections.items()},
             **self.figures,
-            "findings": noted,
+            "findings": [finding._asdict() for finding in self._all_findings],
         }
 
     def __str__(self) -> str:
-        cautions, count = [finding for finding in self.noted if finding.is_caution], len(self.findings)
-        sections: dict[str, Any] = {**self.sections, "Cautions": cautions, "Findings": self.findings}
-        parts = ["\n  ".join([name, *map(str, lines)]) for name, lines in sections.items() if lines]
-        return "\n\n".join([*parts, f"Failed: {count} finding{'s' * (count > 1)}." if count else "Passed."])
+        sections: dict[str, Sequence[object]] = {**self.sections, "Cautions": self.cautions, "Findings": self.findings}
+        paragraphs = ["\n  ".join([name, *map(str, lines)]) for name, lines in sections.items() if lines]
+        verdict = f"Failed: {counted(len(self.findings), 'finding')}." if self.findings else "Passed."
+        return "\n\n".join([*paragraphs, verdict])

@@ -1,6 +1,6 @@
 """What Neuron cannot compile, from AWS's list of known issues and its compiler's error codes (NCC_...)."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ import flax
 import jax
 import jax.numpy as jnp
 import optax
+from jax.extend.core import JaxprEqn
 
 from maxtrn.config.layouts import Sizes
 from maxtrn.hardware.chips import Chip
@@ -16,8 +17,8 @@ from maxtrn.tools.check.report import Finding
 LIBRARIES = tuple(f"{Path(str(module.__file__)).parent}/" for module in (jax, flax, optax))
 _ELSEWHERE = "Do it on the host, in a callback between steps, or express it with matrix products."
 _IN_FP32 = "Convert to float32 first, which is exact up to 2 ** 24."
-# By the names of JAX's primitives.
-_ABSENT = {
+# The problem and the remedy for each of JAX's primitives that Neuron lacks. A key may name several.
+_UNSUPPORTED_GROUPS = {
     "cond": ("lax.cond and lax.switch are not supported", "Compute both sides, and pick with jnp.where."),
     "while": (
         "Only a while loop with a fixed count of turns is supported, and this one does not show its count",
@@ -46,11 +47,13 @@ _ABSENT = {
     "sort": ("Sorts are not supported (NCC_EVRF029)", "Use lax.top_k, or sort on the host between steps."),
     "pallas_call": ("Pallas kernels do not compile for Neuron", "Register an NKI kernel beside it."),
 }
-ABSENT = {name: Finding(f"{what}.", remedy) for names, (what, remedy) in _ABSENT.items() for name in names.split()}
-SORT = ABSENT["sort"]
+_UNSUPPORTED = {
+    name: Finding(f"{what}.", remedy) for names, (what, remedy) in _UNSUPPORTED_GROUPS.items() for name in names.split()
+}
+SORT = _UNSUPPORTED["sort"]
 INTEGER_ALL_REDUCE = Finding("An all-reduce of integers is not supported (NCC_EVRF061).", _IN_FP32)
 INTEGER_REDUCE_SCATTER = Finding("A reduce-scatter of integers is not supported (NCC_EVRF063).", _IN_FP32)
-_INTEGER_SUMS = {
+_FLOATS_ONLY = {
     "dot_general": "A matrix product of integers is not supported (NCC_EVRF035).",
     **dict.fromkeys(("psum", "psum_invariant", "pmax", "pmin"), INTEGER_ALL_REDUCE.what),
     "reduce_scatter": INTEGER_REDUCE_SCATTER.what,
@@ -60,7 +63,8 @@ _INTEGER_SUMS = {
         "A scatter that combines integers is not supported (NCC_EVRF016).",
     ),
 }
-_RUNNING, _WIDEST_WINDOW = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"), 1024
+_CUMULATIVE = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
+_WIDEST_WINDOW = 1024
 
 
 def is_own_code(file: str) -> bool:
@@ -68,32 +72,32 @@ def is_own_code(file: str) -> bool:
     return not file.startswith(LIBRARIES) and Path(file).name != "contextlib.py"
 
 
-def faults(equation: Any, chip: Chip, sizes: Sizes) -> Iterator[Finding]:
-    """What is wrong with one equation of a jaxpr. `sizes` are the mesh's."""
-    name, params = equation.primitive.name, equation.params
-    kinds = [getattr(variable.aval, "dtype", None) for variable in equation.invars]
-    first = kinds[0] if kinds else None
-    is_integer = first is not None and (jnp.issubdtype(first, jnp.integer) or first == jnp.bool_)
+def faults(equation: JaxprEqn, chip: Chip, sizes: Sizes) -> Iterator[Finding]:
+    """Yields what is wrong with one equation of a jaxpr, on a mesh of `sizes`."""
+    name = equation.primitive.name
+    params = equation.params
+    dtype = getattr(equation.invars[0].aval, "dtype", None) if equation.invars else None  # Of the first operand.
+    is_integer = dtype is not None and (jnp.issubdtype(dtype, jnp.integer) or dtype == jnp.bool_)
     function = params.get("name") if name in ("jit", "pjit") else None
-    if name in ABSENT:
-        yield ABSENT[name]
-    if name in _INTEGER_SUMS and is_integer:
-        yield Finding(_INTEGER_SUMS[name], _IN_FP32)
-    if name in ("reduce", "reduce_window") and len(kinds) > 2:
+    if name in _UNSUPPORTED:
+        yield _UNSUPPORTED[name]
+    if name in _FLOATS_ONLY and is_integer:
+        yield Finding(_FLOATS_ONLY[name], _IN_FP32)
+    if name in ("reduce", "reduce_window") and len(equation.invars) > 2:
         yield Finding("A reduction of several arrays at once is not supported.", "Reduce each by itself.")
-    if name == "random_bits" and "fry" in str(first):
+    if name == "random_bits" and "fry" in str(dtype):
         yield Finding(
             "Threefry random numbers are not fully supported.", 'Use the key that the model is given, or impl="rbg".'
         )
     if function == "_randint":
         yield Finding("jax.random.randint is wrongly distributed.", "Scale jax.random.uniform, and round it down.")
-    if name == "shift_right_arithmetic" and first and first.itemsize != 4:
+    if name == "shift_right_arithmetic" and dtype and dtype.itemsize != 4:
         yield Finding("An arithmetic shift needs 32 bits (NCC_EVRF022).", "Convert to int32 first.")
     if _is_dilated(name, params):
         yield Finding("This dilation is not supported (NCC_EVRF010, 011, 017, 018).", "Pad or slice the input instead.")
     if name == "cumsum" and is_integer:
         yield Finding("A running sum of integers has given wrong values.", _IN_FP32, is_caution=True)
-    if name in _RUNNING and (width := equation.invars[0].aval.shape[params["axis"]]) > _WIDEST_WINDOW:
+    if name in _CUMULATIVE and (width := getattr(equation.invars[0].aval, "shape", ())[params["axis"]]) > _WIDEST_WINDOW:
         yield Finding(
             f"This {name} becomes a window of {width:,} values at each of {width:,} places, which may be very slow.",
             "Add copies shifted by 1, 2, 4 and so on, as maxtrn.kernels.experts.running_sum does.",
@@ -109,7 +113,7 @@ def faults(equation: Any, chip: Chip, sizes: Sizes) -> Iterator[Finding]:
         yield from _type_faults(str(getattr(variable.aval, "dtype", "")), chip)
 
 
-def _is_dilated(name: str, params: Any) -> bool:
+def _is_dilated(name: str, params: Mapping[str, Any]) -> bool:
     def grows(key: str) -> bool:
         return any(step > 1 for step in params.get(key) or ())
 
@@ -129,7 +133,7 @@ def _type_faults(dtype: str, chip: Chip) -> Iterator[Finding]:
 
 
 def custom_call_fault(target: str) -> Finding | None:
-    """JAX's own markers are gone before Neuron's compiler sees the program."""
+    """Returns a finding, unless the call is Neuron's own, or a marker of JAX's that the compiler never sees."""
     if target.startswith(("AwsNeuron", "Neuron", "Resize", "Sharding", "SPMD", "xla.sdy.", "mhlo.", "stablehlo.")):
         return None
     return Finding(

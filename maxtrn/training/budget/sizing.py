@@ -1,4 +1,4 @@
-"""`train.pick`: a model, a batch and rates for a time budget. `docs/budget.md` gives the rules and their grounds."""
+"""`train.pick`: chooses a model, a batch and rates for a time budget. `docs/budget.md` explains the rules."""
 
 import dataclasses
 import math
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from maxtrn.checkpoint.metadata import is_from_trainer
 from maxtrn.checkpoint.saved import Checkpoint
 from maxtrn.config.layouts import Sizes, clashes, divisors, replicas
 from maxtrn.config.picking import with_picks
@@ -21,38 +22,136 @@ from maxtrn.parallel.layout import Layout
 from maxtrn.registry import Rows
 from maxtrn.storage.s3 import Place
 from maxtrn.training.budget.speed import measure_speed
-from maxtrn.training.run.resuming import check_shared
+from maxtrn.training.run.resuming import check_same_checkpoints
 
-_EFFICIENCY = 0.7  # Of a wide model's whole step, against `measure_speed`.
-_HALF_SPEED_WIDTH = 80  # Here a CPU spends as long on what lies between the products as on them.
+_EFFICIENCY = 0.7  # The share of `measure_speed` that a wide model's whole step reaches.
+_HALF_SPEED_WIDTH = 80  # At this width, a CPU spends as long on what lies between the products as on them.
 _WIDTHS = (32, 48, 64, 80, 96, 128, 160, 192, *range(256, 1024, 128), *range(1024, 8193, 256))
-_WIDTH_A_LAYER = 56
-_EPOCHS = 2.5  # Past these, a larger model does more good than more passes.
-_BY_HEART = 15  # Epochs that dropout and decay cannot make up for.
-_SHORTEST_STEP = 0.015  # Seconds. The host's share of a shorter one is too large.
+_WIDTH_PER_LAYER = 56
+_USEFUL_EPOCHS = 2.5  # Past these, a larger model does more good than more passes.
+_SINGLE_PASS_EPOCHS = 1.3  # Up to these, the text counts as seen once.
+_MEMORISING_EPOCHS = 15  # Past these, dropout and weight decay cannot keep a model from learning the text by heart.
+_MIN_STEP_SECONDS = 0.015  # The host's share of a shorter step is too large.
+_HIGHLY_DIVISIBLE = 2**10 * 3**2 * 5 * 7
+
+
+def pick(config: Config, corpus: Corpus, layout: Layout, checkpoints: Place) -> tuple[Config, str]:
+    """Returns `config` with the keys of `train.pick` filled in, and a line that says what was picked and why.
+
+    A run that has a checkpoint keeps what it picked when it began.
+    """
+    if config.train.needs.rows is not Rows.TEXT:
+        keys = ", ".join(config.train.pick)
+        raise InputError(
+            f"train.pick sizes a run of the objective lm, or another on plain text. Give values to {keys}."
+        )
+    with processes.together():
+        newest = Checkpoint.newest(checkpoints)
+    check_same_checkpoints([newest.step] if newest else [])
+    if newest and is_from_trainer(newest.metadata):
+        stored = newest.metadata["config"]
+        values = {f"{section}.{name}": value for section in stored for name, value in stored[section].items()}
+        config = with_picks(config, values)
+        why = "as when the run began"
+    else:
+        config, why = _pick_for_machine(config, corpus, layout)
+    picked = " ".join(f"{key}={operator.attrgetter(key)(config)}" for key in config.train.pick)
+    return config, f"{picked}, {why}"
 
 
 def for_any_mesh(config: Config) -> Config:
-    """`config`, with a batch that is still to be picked out of the devices' way."""
-    more = 2**10 * 3**2 * 5 * 7 if "data.batch_size" in config.train.pick else 1
-    return config.replace("data", batch_size=config.data.batch_size * more)
+    """Returns `config` with a batch that nearly any mesh divides, if the batch is still to be picked."""
+    if "data.batch_size" not in config.train.pick:
+        return config
+    return config.replace("data", batch_size=config.data.batch_size * _HIGHLY_DIVISIBLE)
 
 
-def _shapes(config: Config, sizes: Sizes) -> Iterator[Config]:
-    """Each model that keeps the sizes given, and that the mesh can run."""
-    model, pick = config.model, config.train.pick
-    unset = dict.fromkeys(f"model.{name}" for name in ("kv_heads", "head_dim", "mlp_width"))
-    for width in _WIDTHS if "model.width" in pick else [model.width or 0]:
-        head = 40 if width <= 192 else 64 if width <= 512 else 128
-        unit = math.lcm(sizes["tensor"], 1 if "model.kv_heads" in pick else model.kv_heads or 1)
-        counts = [count for count in divisors(max(1, width // 2)) if count % unit == 0]
-        heads = min(counts, key=lambda count: abs(math.log(count * head / width)), default=unit)
-        for layers in (
-            range(1, 2 * width // _WIDTH_A_LAYER + 2 + (model.layers or 0))
-            if "model.layers" in pick
-            else [model.layers]
-        ):
-            sized = with_picks(config, {**unset, "model.layers": layers, "model.width": width, "model.heads": heads})
+def sized_for(config: Config, flops: float, text_tokens: int, sizes: Sizes) -> tuple[Config, float]:
+    """Returns `config` with its picks, and the number of tokens that it should get through.
+
+    Args:
+        config: Its `train.pick` names the keys to fill in.
+        flops: What the machine can do in the whole budget.
+        text_tokens: The size of the training data.
+        sizes: The mesh.
+    """
+    config = _best_model(config, flops, text_tokens, sizes)
+    shape = Shape(**vars(config.model))
+    data = config.data
+    cost = _cost_per_token(config)
+    tokens = flops / 6 / cost
+    epochs = tokens / text_tokens
+
+    wanted_batch = max(2.0 * math.sqrt(tokens), tokens * _MIN_STEP_SECONDS / (config.train.budget_seconds or 1))
+    row_multiple = replicas(sizes) * data.ramp_stages * (config.mesh.microbatches or 1) * (data.micro_batch_size or 1)
+    dropout = _dropout(epochs)
+    picks = {
+        "data.batch_size": row_multiple * max(1, round(wanted_batch / data.seq_len / row_multiple)),
+        "optimizer.lr": _to_two_digits(0.11 / math.sqrt(shape.width)),
+        "model.ngrams": _longest_ngram(epochs, is_subword=shape.vocab_size > 1024),
+        "model.dropout": dropout,
+        "model.embedding_dropout": dropout,
+    }
+    config = with_picks(config, picks)
+
+    # The rest depends on the values above, which the user may have given.
+    batch_tokens = config.data.batch_size * data.seq_len
+    tables = max(1, config.model.ngrams - 1)
+    is_single_pass = epochs <= _SINGLE_PASS_EPOCHS
+    # Every step updates all of a table on every replica. This many rows add about an eighth to its time.
+    affordable_rows = batch_tokens * cost / replicas(sizes) / 200 / tables / row_width(shape.width)
+    useful_rows = text_tokens / (32 if is_single_pass else 256)
+    rows = np.clip(min(affordable_rows, useful_rows), 256, 2**20)
+    # Over the whole run, at the peak rate, decay takes away this many times a weight.
+    total_decay = 0.3 if is_single_pass else epochs
+    weight_decay = min(1.0, total_decay * batch_tokens / tokens / (config.optimizer.lr or 1))
+    picks = {"model.ngram_rows": _largest_prime_up_to(rows), "optimizer.weight_decay": _to_two_digits(weight_decay)}
+    return with_picks(config, picks), tokens
+
+
+def _pick_for_machine(config: Config, corpus: Corpus, layout: Layout) -> tuple[Config, str]:
+    speed = measure_speed(layout, config.train.precision)
+    text_tokens = sum(len(part.stream) for part in corpus.train)
+    flops = speed * _EFFICIENCY * (config.train.budget_seconds or 0)
+    config, tokens = sized_for(config, flops, text_tokens, layout.mesh.shape)
+    epochs = tokens / text_tokens
+    if epochs > _MEMORISING_EPOCHS:
+        log.warning(
+            f"The text will be seen about {epochs:,.0f} times, and may be learnt by heart. Add text, lower "
+            "train.budget_seconds, or set train.eval_every and use the best checkpoint."
+        )
+    return config, f"for the {speed / 1e9:,.1f} GFLOP/s measured: about {tokens:,.0f} tokens, or {epochs:.2g} epochs"
+
+
+def _best_model(config: Config, flops: float, text_tokens: int, sizes: Sizes) -> Config:
+    """Returns the candidate that is nearest to the wanted tokens per weight, and to the wanted width per layer."""
+    # Small models gain more from tokens than from weights, since their n-gram tables remember for them.
+    max_tokens_per_weight = float(np.clip(28 * (flops / 1e12) ** -0.12, 8, 28))
+
+    def misfit(candidate: Config) -> float:
+        shape = Shape(**vars(candidate.model))
+        weights = _block_weights(shape)
+        tokens = flops / 6 / _cost_per_token(candidate)
+        wanted_tokens = np.clip(_USEFUL_EPOCHS * text_tokens, 5 * weights, max_tokens_per_weight * weights)
+        return math.log(tokens / wanted_tokens) ** 2 + math.log(shape.width / shape.layers / _WIDTH_PER_LAYER) ** 2
+
+    best = min(_candidate_models(config, sizes), key=misfit, default=None)
+    if best is None:
+        raise InputError("No model suits both the sizes given and the mesh. Set model.width and model.heads too.")
+    return best
+
+
+def _candidate_models(config: Config, sizes: Sizes) -> Iterator[Config]:
+    """Yields each model that keeps the sizes which the user gave, and that the mesh can run."""
+    model = config.model
+    to_pick = config.train.pick
+    derived = dict.fromkeys(("model.kv_heads", "model.head_dim", "model.mlp_width"))  # `fill_sizes` sets these.
+    head_multiple = math.lcm(sizes["tensor"], 1 if "model.kv_heads" in to_pick else model.kv_heads or 1)
+    for width in _WIDTHS if "model.width" in to_pick else [model.width or 0]:
+        heads = _head_count(width, head_multiple)
+        most_layers = 2 * width // _WIDTH_PER_LAYER + 1 + (model.layers or 0)
+        for layers in range(1, most_layers + 1) if "model.layers" in to_pick else [model.layers or 0]:
+            sized = with_picks(config, {**derived, "model.layers": layers, "model.width": width, "model.heads": heads})
             try:
                 sized = dataclasses.replace(sized, model=fill_sizes(sized.model))
             except InputError:
@@ -61,92 +160,55 @@ def _shapes(config: Config, sizes: Sizes) -> Iterator[Config]:
                 yield sized
 
 
-def _weights(config: Config) -> tuple[int, float]:
-    """The weights that a token meets in the blocks; and its whole cost, with attention and the head, in weights."""
+def _head_count(width: int, multiple: int) -> int:
+    """Returns the multiple of `multiple` that gives heads of an even size, nearest to the usual one for `width`."""
+    if width <= 192:
+        head_dim = 40
+    elif width <= 512:
+        head_dim = 64
+    else:
+        head_dim = 128
+    counts = [count for count in divisors(max(1, width // 2)) if count % multiple == 0]
+    return min(counts, key=lambda count: abs(math.log(count * head_dim / width)), default=multiple)
+
+
+def _block_weights(shape: Shape) -> int:
+    """Returns the number of weights that one token meets in the blocks."""
+    matrices_per_mlp = 3 if shape.activation == "swiglu" else 2
+    active_mlps = min(shape.experts or 1, shape.experts_per_token)
+    mlp = matrices_per_mlp * active_mlps * shape.mlp_width
+    attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
+    return shape.layers * shape.width * (mlp + attention)
+
+
+def _cost_per_token(config: Config) -> float:
+    """Returns a token's whole cost, with attention and the output head, as a number of weights of 6 FLOPs each."""
     shape = Shape(**vars(config.model))
-    matrices = (3 if shape.activation == "swiglu" else 2) * min(shape.experts or 1, shape.experts_per_token)
-    blocks = (
-        shape.layers * shape.width * (matrices * shape.mlp_width + 2 * (shape.heads + shape.kv_heads) * shape.head_dim)
-    )
     attention = 2 * shape.layers * shape.heads * shape.head_dim * config.data.seq_len
-    return blocks, (blocks + attention + shape.width * shape.vocab_size) * (1 + _HALF_SPEED_WIDTH / shape.width)
+    head = shape.width * shape.vocab_size
+    return (_block_weights(shape) + attention + head) * (1 + _HALF_SPEED_WIDTH / shape.width)
 
 
-def _best_shape(config: Config, flops: float, text: int, sizes: Sizes) -> Config:
-    # Small models gain more from tokens than from weights, since their n-gram tables remember for them.
-    plenty = float(np.clip(28 * (flops / 1e12) ** -0.12, 8, 28))
-
-    def misfit(one: Config) -> float:
-        (blocks, cost), shape = _weights(one), Shape(**vars(one.model))
-        wanted = np.clip(_EPOCHS * text, 5 * blocks, plenty * blocks)
-        return math.log(flops / 6 / cost / wanted) ** 2 + math.log(shape.width / shape.layers / _WIDTH_A_LAYER) ** 2
-
-    if not (best := min(_shapes(config, sizes), key=misfit, default=None)):
-        raise InputError("No model suits both the sizes given and the mesh. Set model.width and model.heads too.")
-    return best
+def _longest_ngram(epochs: float, *, is_subword: bool) -> int:
+    """Long n-grams learn repeated text by heart. A subword token is worth several bytes."""
+    if epochs <= _SINGLE_PASS_EPOCHS:
+        in_bytes = 6
+    elif epochs <= 4:
+        in_bytes = 4
+    else:
+        in_bytes = 2
+    return in_bytes // 2 if is_subword else in_bytes
 
 
-def _prime_below(limit: float) -> int:
+def _dropout(epochs: float) -> float:
+    if epochs <= 4:
+        return 0.0
+    return 0.1 if epochs <= 12 else 0.2
+
+
+def _largest_prime_up_to(limit: float) -> int:
     return next(number for number in range(int(limit), 1, -1) if len(divisors(number)) == 2)
 
 
-def sized_for(config: Config, flops: float, text: int, sizes: Sizes) -> tuple[Config, float]:
-    """`config` with its picks, and the tokens that it should get through.
-
-    The run has `flops` in all, `text` tokens to train on, and a mesh of `sizes`.
-    """
-    config = _best_shape(config, flops, text, sizes)
-    shape, data, cost = Shape(**vars(config.model)), config.data, _weights(config)[1]
-    tokens = flops / 6 / cost
-    batch = max(2.0 * math.sqrt(tokens), tokens * _SHORTEST_STEP / (config.train.budget_seconds or 1))
-    unit = replicas(sizes) * data.ramp_stages * (config.mesh.microbatches or 1) * (data.micro_batch_size or 1)
-    # Long n-grams learn repeated text by heart. A subword token is worth several bytes.
-    epochs, is_subword = tokens / text, shape.vocab_size > 1024
-    ngrams = (6, 3)[is_subword] if epochs <= 1.3 else (4, 2)[is_subword] if epochs <= 4 else (2, 1)[is_subword]
-    dropout = 0.0 if epochs <= 4 else 0.1 if epochs <= 12 else 0.2
-    config = with_picks(
-        config,
-        {
-            "data.batch_size": unit * max(1, round(batch / data.seq_len / unit)),
-            "optimizer.lr": float(f"{0.11 / math.sqrt(shape.width):.2g}"),
-            **{"model.ngrams": ngrams, "model.dropout": dropout, "model.embedding_dropout": dropout},
-        },
-    )
-    batch, tables = config.data.batch_size * data.seq_len, max(1, config.model.ngrams - 1)
-    # Every step updates all of a table on every replica, which may add about an eighth to its time.
-    affordable = batch * cost / replicas(sizes) / 200 / tables / row_width(shape.width)
-    rows = np.clip(min(affordable, text / (32 if epochs <= 1.3 else 256)), 256, 2**20)
-    # Decay takes away this many times a weight over the run, at the peak rate.
-    decays = 0.3 if epochs <= 1.3 else epochs
-    decay = min(1.0, decays * batch / tokens / (config.optimizer.lr or 1))
-    return with_picks(
-        config, {"model.ngram_rows": _prime_below(rows), "optimizer.weight_decay": float(f"{decay:.2g}")}
-    ), tokens
-
-
-def pick(config: Config, corpus: Corpus, layout: Layout, checkpoints: Place) -> tuple[Config, str]:
-    """`config` with the keys of `train.pick` filled in, and a line that says how. A run keeps what it first picked."""
-    if config.train.needs.rows is not Rows.TEXT:
-        keys = ", ".join(config.train.pick)
-        raise InputError(
-            f"train.pick sizes a run of the objective lm, or another on plain text. Give values to {keys}."
-        )
-    with processes.together():
-        found = Checkpoint.newest(checkpoints)
-    check_shared([found.step] if found else [])
-    if found and (saved := found.metadata.get("config")):
-        config = with_picks(
-            config, {f"{section}.{name}": value for section in saved for name, value in saved[section].items()}
-        )
-        why = "as when the run began"
-    else:
-        speed, text = measure_speed(layout, config.train.precision), sum(len(part.stream) for part in corpus.train)
-        flops = speed * _EFFICIENCY * (config.train.budget_seconds or 0)
-        config, tokens = sized_for(config, flops, text, layout.mesh.shape)
-        if tokens > _BY_HEART * text:
-            log.warning(
-                f"The text will be seen about {tokens / text:,.0f} times, and may be learnt by heart. Add text, lower "
-                "train.budget_seconds, or set train.eval_every and use the best checkpoint."
-            )
-        why = f"for the {speed / 1e9:,.1f} GFLOP/s measured: about {tokens:,.0f} tokens, or {tokens / text:.2g} epochs"
-    return config, " ".join(f"{key}={operator.attrgetter(key)(config)}" for key in config.train.pick) + f", {why}"
+def _to_two_digits(value: float) -> float:
+    return float(f"{value:.2g}")

@@ -1,100 +1,135 @@
-"""Hooks into the training loop."""
+"""`Callback`, the base class of hooks into the training loop, and `EarlyStopping`."""
+
+from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from maxtrn.errors import InputError, suggest
 from maxtrn.logs import log
 
-if TYPE_CHECKING:
-    from maxtrn.training.trainer import Trainer
+if TYPE_CHECKING:  # Defining a callback does not load JAX.
+    from maxtrn.data.batching.packing import Batch
+    from maxtrn.models.definition import Arrays
+    from maxtrn.storage.files import JsonObject
+    from maxtrn.storage.metrics import Row
+    from maxtrn.training.callbacks.view import TrainerView
 
 
 class Callback:
-    """Override the hooks you need. All run on the host, between steps, except `on_gradients`."""
+    """Runs your own code at points of the training loop. Subclass it, and override the hooks that you need.
 
-    def on_fit_start(self, trainer: "Trainer") -> None:
-        """Training starts or resumes."""
+    Every hook but `on_gradients` runs on the host, between steps, in every process. Its `trainer` is the `Trainer`.
 
-    def on_step_start(self, trainer: "Trainer", batch: dict[str, Any]) -> dict[str, Any] | None:
-        """`batch` has NumPy arrays `[batch_size, seq_len]`. Return another to train on that instead."""
+    Example:
+        >>> class WeightNorm(maxtrn.Callback):
+        ...     def on_step_end(self, trainer, metrics):
+        ...         metrics["weight_norm"] = float(optax.tree.norm(trainer.state.params))
+        >>> maxtrn.Trainer(config, callbacks=[WeightNorm()]).fit()
+    """
+
+    def on_fit_start(self, trainer: TrainerView) -> None:
+        """Called when training starts or resumes."""
+
+    def on_step_start(self, trainer: TrainerView, batch: Batch) -> Batch | None:
+        """Called before each step. Return another batch to train on that one instead.
+
+        `batch` has NumPy arrays `[rows, seq_len]`. With several processes it has this one's rows, and the last step
+        before a stop may be cancelled after this call.
+        """
         return None
 
-    def on_gradients(self, grads: dict[str, Any]) -> dict[str, Any]:
-        """Change the gradients before clipping. This is traced into the step, so it must be pure JAX."""
+    def on_gradients(self, grads: Arrays) -> Arrays:
+        """Returns the gradients to use, by name, before clipping. It is traced into the step, so must be pure JAX."""
         return grads
 
-    def on_step_end(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
-        """A step is done. Numbers added to `metrics` are logged with it."""
+    def on_step_end(self, trainer: TrainerView, metrics: Row) -> None:
+        """Called after each step, with its `step`, `loss` and other metrics. Numbers that you add are logged too."""
 
-    def on_epoch_end(self, trainer: "Trainer", epoch: int) -> None:
-        """The rows consumed have reached `epoch` times the training data."""
+    def on_epoch_end(self, trainer: TrainerView, epoch: int) -> None:
+        """Called when the rows consumed have reached `epoch` times the training data."""
 
-    def on_eval_start(self, trainer: "Trainer") -> None:
-        """Validation starts."""
+    def on_eval_start(self, trainer: TrainerView) -> None:
+        """Called before each validation."""
 
-    def on_eval_end(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
-        """`metrics` has `step`, `val_loss` and `val_bpb`. Numbers added to it are logged too."""
+    def on_eval_end(self, trainer: TrainerView, metrics: Row) -> None:
+        """Called after each validation, with `step`, `val_loss` and `val_bpb`. Numbers that you add are logged too."""
 
-    def on_log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
-        """`row` goes to `metrics.jsonl`: the place to feed another tracker."""
+    def on_log(self, trainer: TrainerView, row: Row) -> None:
+        """Called with each row of `metrics.jsonl`. This is the place to feed another tracker."""
 
-    def on_save(self, trainer: "Trainer", step: int) -> None:
-        """A checkpoint is being written in the background; `trainer.store.wait()` waits for it."""
+    def on_save(self, trainer: TrainerView, step: int) -> None:
+        """Called when a checkpoint starts to be written in the background. `trainer.store.wait()` waits for it."""
 
-    def on_exception(self, trainer: "Trainer", error: BaseException) -> None:
-        """`error` is ending the run."""
+    def on_exception(self, trainer: TrainerView, error: BaseException) -> None:
+        """Called when `error` is ending the run."""
 
-    def on_fit_end(self, trainer: "Trainer") -> None:
-        """Training has finished, been stopped or failed. Release resources here."""
+    def on_fit_end(self, trainer: TrainerView) -> None:
+        """Called when training has finished, been stopped or failed. Release resources here."""
 
-    def state_dict(self) -> dict[str, Any]:
-        """JSON values to keep in each checkpoint."""
+    def state_dict(self) -> JsonObject:
+        """Returns JSON values to keep in each checkpoint."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` gave, on resuming."""
+    def load_state_dict(self, state: JsonObject) -> None:
+        """Takes back what `state_dict` returned, on resuming."""
 
 
-def check_callback(callback: Any) -> Callback:
-    """A misspelt hook would never be called, and no one would know."""
+def check_callback(callback: object) -> Callback:
+    """Returns `callback` if it is one. A misspelt hook is refused, since it would silently never be called."""
     if not isinstance(callback, Callback):
         raise InputError(f"{callback!r:.80} is not a callback. Pass an instance of a subclass of maxtrn.Callback.")
     hooks = [name for name in vars(Callback) if name.startswith("on_")]
     for name in dir(callback):
-        if name.startswith("on_") and name not in hooks and callable(getattr(type(callback), name, None)):
+        is_method = callable(getattr(type(callback), name, None))
+        if is_method and name.startswith("on_") and name not in hooks:
             raise InputError(f"{type(callback).__name__}.{name} is not a hook. {suggest(name, hooks)}")
     return callback
 
 
 class EarlyStopping(Callback):
-    """Ends the run after `patience` validations in a row that fail to lower `monitor` by `min_delta`."""
+    """Ends the run when validation has stopped improving. It needs `train.eval_every` and validation data.
+
+    Args:
+        patience: How many validations in a row may fail to improve.
+        min_delta: By how much the metric must fall below its best value to count as an improvement.
+        monitor: The validation metric to watch. Lower is better.
+
+    Example:
+        >>> maxtrn.Trainer(config, callbacks=[maxtrn.EarlyStopping(patience=2)]).fit()
+    """
 
     def __init__(self, patience: int = 3, min_delta: float = 0.0, monitor: str = "val_loss") -> None:
-        self.patience, self.min_delta, self.monitor = patience, min_delta, monitor
+        self.patience = patience
+        self.min_delta = min_delta
+        self.monitor = monitor
         self.best: float | None = None
-        self.waited = 0
+        self.waited = 0  # Validations since the best one.
 
-    def on_fit_start(self, trainer: "Trainer") -> None:
+    def on_fit_start(self, trainer: TrainerView) -> None:
         if not (trainer.config.train.eval_every and trainer.corpus.valid):
             raise InputError(
                 "EarlyStopping needs validations to watch. Set train.eval_every, and give validation data."
             )
 
-    def on_eval_end(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
-        if metrics.get(self.monitor) is None:
+    def on_eval_end(self, trainer: TrainerView, metrics: Row) -> None:
+        score = metrics.get(self.monitor)
+        if score is None:
             known = [name for name, value in metrics.items() if value is not None]
             raise InputError(f"EarlyStopping cannot watch {self.monitor!r}. {suggest(self.monitor, known)}")
-        if metrics[self.monitor] < (math.inf if self.best is None else self.best) - self.min_delta:
-            self.best, self.waited = metrics[self.monitor], 0
+        best = math.inf if self.best is None else self.best
+        if score < best - self.min_delta:
+            self.best = score
+            self.waited = 0
             return
         self.waited += 1
         if self.waited >= self.patience:
             log.info(f"Stopping early: {self.monitor} has not improved in {self.waited} validations.")
             trainer.stop()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> JsonObject:
         return {"best": self.best, "waited": self.waited}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best, self.waited = state["best"], state["waited"]
+    def load_state_dict(self, state: JsonObject) -> None:
+        self.best = state["best"]
+        self.waited = state["waited"]

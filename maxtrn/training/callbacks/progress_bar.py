@@ -1,4 +1,4 @@
-"""Showing progress: a bar in a terminal or a notebook, and plain lines anywhere else."""
+"""Shows a run's progress: as a bar in a terminal or a notebook, and as plain lines anywhere else."""
 
 import collections
 import datetime
@@ -6,16 +6,88 @@ import html
 import statistics
 import sys
 import time
-from typing import TYPE_CHECKING, Any
 
 from maxtrn.logs import FILE_ONLY, log
+from maxtrn.storage.metrics import Row
 from maxtrn.training.callbacks.base import Callback
 from maxtrn.training.callbacks.step_lines import StepLines
-
-if TYPE_CHECKING:
-    from maxtrn.training.trainer import Trainer
+from maxtrn.training.callbacks.view import TrainerView
 
 _REFRESH_SECONDS = 0.25
+_RECENT_STEPS = 25  # The speed that is shown is their median.
+
+
+class ProgressDisplay(Callback):
+    """Shows the loss, the tokens a second, the MFU and the time left. `train.log` always gets the plain lines."""
+
+    def __init__(self) -> None:
+        self._bar: _TerminalBar | _NotebookBar | None = None
+        self._recent: collections.deque[Row] = collections.deque(maxlen=_RECENT_STEPS)
+        self._shown_at = 0.0
+        self._step_lines: StepLines | None = None  # Set if the lines are in another trainer's format.
+
+    def on_fit_start(self, trainer: TrainerView) -> None:
+        self._recent.clear()
+        self._step_lines = StepLines(trainer) if trainer.config.train.log_format != "maxtrn" else None
+        if _in_notebook():
+            self._bar = _NotebookBar(trainer.config.train.budget_seconds or trainer.config.steps)
+        elif sys.stderr.isatty():
+            self._bar = _TerminalBar()
+
+    def on_step_end(self, trainer: TrainerView, metrics: Row) -> None:
+        self._recent.append(dict(metrics))
+        if self._step_lines:
+            self._step_lines.add_step(metrics)
+        if self._bar and time.monotonic() - self._shown_at > _REFRESH_SECONDS:
+            self._shown_at = time.monotonic()
+            self._bar.show(trainer.progress.fraction_done(trainer.config), self._step_text(trainer))
+
+    def on_log(self, trainer: TrainerView, row: Row) -> None:
+        if self._step_lines:
+            log.info(self._step_lines.line(row))
+        elif "val_loss" in row:
+            log.info(_validation_text(row))
+        else:
+            log.info(self._step_text(trainer), extra=FILE_ONLY if self._bar else None)
+
+    def on_fit_end(self, trainer: TrainerView) -> None:
+        bar = self._bar
+        self._bar = None
+        if bar:
+            if self._recent:
+                bar.show(trainer.progress.fraction_done(trainer.config), self._step_text(trainer))
+            bar.close()
+
+    def _step_text(self, trainer: TrainerView) -> str:
+        last = self._recent[-1]
+        usual_seconds = statistics.median(metrics["step_seconds"] for metrics in self._recent)
+        to_usual_speed = last["step_seconds"] / usual_seconds
+        speed = f"{last['tokens_per_second'] * to_usual_speed:,.0f} tokens/s"
+        mfu = "n/a" if last["mfu"] is None else f"{last['mfu'] * to_usual_speed:.1%}"
+        budget = trainer.config.train.budget_seconds
+        if budget:
+            step = str(last["step"])
+            seconds_left = max(0, budget - trainer.progress.train_seconds)
+        else:
+            step = f"{last['step']}/{trainer.config.steps}"
+            seconds_left = (trainer.config.steps - last["step"]) * usual_seconds
+        left = datetime.timedelta(seconds=round(seconds_left))
+        return f"step {step}  loss {last['loss']:.4f}  {speed}  MFU {mfu}  {left} left"
+
+
+def _validation_text(row: Row) -> str:
+    loss = "n/a" if row["val_loss"] is None else f"{row['val_loss']:.4f}"
+    text = f"step {row['step']}  validation loss {loss}"
+    if row["val_bpb"] is not None:
+        text += f", {row['val_bpb']:.4f} bits per byte"
+    if row.get("val_accuracy") is not None:
+        text += f", accuracy {row['val_accuracy']:.4f}"
+    return text
+
+
+def _in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel")
 
 
 class _TerminalBar:
@@ -24,27 +96,26 @@ class _TerminalBar:
         from rich.progress import BarColumn, Progress, TextColumn
         from rich.table import Column
 
-        # Drawn only when told to: a refresh thread would compete with the step for the cores.
         self._bar = Progress(
             BarColumn(bar_width=None, table_column=Column(ratio=1)),
             TextColumn("{task.description}", markup=False),
             console=Console(stderr=True, soft_wrap=False),
-            auto_refresh=False,
+            auto_refresh=False,  # A refresh thread would compete with the step for the cores.
             redirect_stdout=sys.stdout.isatty(),
             expand=True,
         )
         self._task = self._bar.add_task("", total=1)
         self._bar.start()
 
-    def show(self, share: float, text: str) -> None:
-        self._bar.update(self._task, completed=share, description=text, refresh=True)
+    def show(self, fraction: float, text: str) -> None:
+        self._bar.update(self._task, completed=fraction, description=text, refresh=True)
 
     def close(self) -> None:
         self._bar.stop()
 
 
 class _NotebookBar:
-    """Plain HTML, which needs no widget extension and survives in the saved notebook."""
+    """A bar in plain HTML, which needs no widget extension and survives in the saved notebook."""
 
     def __init__(self, total: float) -> None:
         from IPython.display import display
@@ -52,72 +123,9 @@ class _NotebookBar:
         self._total = total
         self._handle = display({"text/plain": ""}, raw=True, display_id=True)
 
-    def show(self, share: float, text: str) -> None:
-        bar = f'<progress value="{share * self._total:.0f}" max="{self._total:.0f}"></progress>'
-        bar += f" <code>{html.escape(text)}</code>"
-        self._handle.update({"text/html": bar, "text/plain": text}, raw=True)
+    def show(self, fraction: float, text: str) -> None:
+        bar = f'<progress value="{fraction * self._total:.0f}" max="{self._total:.0f}"></progress>'
+        self._handle.update({"text/html": f"{bar} <code>{html.escape(text)}</code>", "text/plain": text}, raw=True)
 
     def close(self) -> None:
         pass
-
-
-def _in_notebook() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return hasattr(shell, "kernel")
-
-
-def scores_text(loss: float | None, bpb: float | None) -> str:
-    return f"loss {'n/a' if loss is None else f'{loss:.4f}'}" + ("" if bpb is None else f", {bpb:.4f} bits per byte")
-
-
-class ProgressDisplay(Callback):
-    """Loss, tokens a second, MFU and time left. `train.log` gets the plain lines in any case."""
-
-    def __init__(self) -> None:
-        self._bar: _TerminalBar | _NotebookBar | None = None
-        self._recent: collections.deque[dict[str, Any]] = collections.deque(maxlen=25)
-        self._shown_at = 0.0
-        self._lines: StepLines | None = None
-
-    def on_fit_start(self, trainer: "Trainer") -> None:
-        self._recent.clear()
-        self._lines = StepLines(trainer) if trainer.config.train.log_format != "maxtrn" else None
-        if _in_notebook():
-            self._bar = _NotebookBar(trainer.config.train.budget_seconds or trainer.config.steps)
-        elif sys.stderr.isatty():
-            self._bar = _TerminalBar()
-
-    def on_step_end(self, trainer: "Trainer", metrics: dict[str, Any]) -> None:
-        self._recent.append(dict(metrics))
-        if self._lines:
-            self._lines.count(metrics)
-        if self._bar and time.monotonic() - self._shown_at > _REFRESH_SECONDS:
-            self._shown_at = time.monotonic()
-            self._bar.show(trainer.progress.used(trainer.config), self._text(trainer))
-
-    def on_log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
-        if self._lines:
-            log.info(self._lines.line(row))
-        elif "val_loss" in row:
-            classes = "" if row.get("val_accuracy") is None else f", accuracy {row['val_accuracy']:.4f}"
-            log.info(f"step {row['step']}  validation {scores_text(row['val_loss'], row['val_bpb'])}{classes}")
-        else:
-            log.info(self._text(trainer), extra=FILE_ONLY if self._bar else None)
-
-    def on_fit_end(self, trainer: "Trainer") -> None:
-        bar, self._bar = self._bar, None
-        if bar:
-            if self._recent:
-                bar.show(trainer.progress.used(trainer.config), self._text(trainer))
-            bar.close()
-
-    def _text(self, trainer: "Trainer") -> str:
-        last, steps = self._recent[-1], trainer.config.steps
-        seconds = statistics.median(metrics["step_seconds"] for metrics in self._recent)
-        scale = last["step_seconds"] / seconds
-        mfu = "n/a" if last["mfu"] is None else f"{last['mfu'] * scale:.1%}"
-        budget = trainer.config.train.budget_seconds
-        to_go = max(0, budget - trainer.progress.train_seconds) if budget else (steps - last["step"]) * seconds
-        left, place = datetime.timedelta(seconds=round(to_go)), f"{last['step']}" + ("" if budget else f"/{steps}")
-        speed = f"{last['tokens_per_second'] * scale:,.0f} tokens/s"
-        return f"step {place}  loss {last['loss']:.4f}  {speed}  MFU {mfu}  {left} left"

@@ -1,4 +1,6 @@
-"""MLflow and Weights & Biases, as callbacks that never stop a run."""
+"""Callbacks that send a run's metrics to MLflow or Weights & Biases, and that never stop it."""
+
+from __future__ import annotations
 
 import contextlib
 import importlib
@@ -13,26 +15,30 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from maxtrn.errors import InputError, suggest
 from maxtrn.logs import log
-from maxtrn.storage.files import finite, without_secrets
+from maxtrn.redaction import redact
+from maxtrn.storage.files import JsonObject, finite
+from maxtrn.storage.metrics import Row
 from maxtrn.training.callbacks.base import Callback
 
-if TYPE_CHECKING:
-    from maxtrn.training.trainer import Trainer
+if TYPE_CHECKING:  # Making a tracker does not load JAX.
+    from maxtrn.training.callbacks.view import TrainerView
 
-Row = dict[str, float]
-_MOST_WAITING = 100_000  # Rows kept for a tracker that is down. metrics.jsonl has them all.
-_MOST_AT_ONCE = 50  # Rows. MLflow takes 1,000 numbers a request.
+Numbers = dict[str, float]  # The finite numbers of one row of `metrics.jsonl`.
+
+_MAX_QUEUED_ROWS = 100_000  # Later rows are dropped while a tracker is down. `metrics.jsonl` has them all.
+_MAX_ROWS_PER_REQUEST = 50  # MLflow takes 1,000 numbers in a request.
 
 
 class Tracker(Callback):
-    """Sends each row of `metrics.jsonl` from a thread of its own, so that a slow or dead server costs no step.
+    """Sends each row of `metrics.jsonl` from a thread of its own, so that a slow or dead server delays no step.
 
-    The run's id is kept in each checkpoint, and a resumed run goes on under it.
+    The tracker run's id is kept in each checkpoint, and a resumed run goes on under it. A subclass names its `package`
+    and implements `open`, `send` and `close`, which are tried again if they raise.
     """
 
-    package: ClassVar[str]  # Also the name of the extra.
+    package: ClassVar[str]  # This is also the name of maxtrn's extra.
     retry_seconds = 15.0
-    closing_seconds = 30.0  # How long the end of training waits for what is still to send.
+    closing_seconds = 30.0  # How long the end of training waits for the rows that are still to be sent.
 
     def __init__(self) -> None:
         try:
@@ -42,77 +48,98 @@ class Tracker(Callback):
         self.run_id: str | None = None
         self._thread: threading.Thread | None = None
 
-    def open(self, name: str, config: dict[str, Any]) -> None:
-        """Go on with the run `run_id`, or start it."""
+    def open(self, name: str, config: JsonObject) -> None:
+        """Continues the tracker's run `run_id`, or starts it under `name`."""
         raise NotImplementedError
 
-    def send(self, rows: list[Row]) -> None:
+    def send(self, rows: list[Numbers]) -> None:
+        """Sends rows, each of which has a `step`."""
         raise NotImplementedError
 
     def close(self, failed: bool) -> None:
+        """Marks the tracker's run as ended."""
         raise NotImplementedError
 
-    def on_fit_start(self, trainer: "Trainer") -> None:
-        if trainer.directory.writes:
-            # Our own, so that even a checkpoint saved before the server answers holds it.
-            self.run_id = self.run_id or uuid.uuid4().hex[:16]
-            self._rows: queue.Queue[Row] = queue.Queue(_MOST_WAITING)
-            self._ending, self._failed = threading.Event(), False
-            name = os.path.basename(trainer.config.run.dir.rstrip("/")) or "run"
-            self._thread = threading.Thread(target=self._work, args=[name, trainer.config.to_dict()], daemon=True)
-            self._thread.start()
+    def on_fit_start(self, trainer: TrainerView) -> None:
+        if not trainer.directory.writes:
+            return
+        # The id is made here, so that even a checkpoint that is saved before the server answers holds it.
+        self.run_id = self.run_id or uuid.uuid4().hex[:16]
+        self._rows: queue.Queue[Numbers] = queue.Queue(_MAX_QUEUED_ROWS)
+        self._ending = threading.Event()
+        self._failed = False
+        name = os.path.basename(trainer.config.run.dir.rstrip("/")) or "run"
+        arguments = (name, trainer.config.to_dict(), self._rows, self._ending)
+        self._thread = threading.Thread(target=self._keep_sending, args=arguments, daemon=True)
+        self._thread.start()
 
-    def on_log(self, trainer: "Trainer", row: dict[str, Any]) -> None:
+    def on_log(self, trainer: TrainerView, row: Row) -> None:
         if self._thread:
+            values = {name: float(value) for name, value in finite(row).items() if isinstance(value, numbers.Real)}
             with contextlib.suppress(queue.Full):
-                self._rows.put_nowait({key: float(x) for key, x in finite(row).items() if isinstance(x, numbers.Real)})
+                self._rows.put_nowait(values)
 
-    def on_exception(self, trainer: "Trainer", error: BaseException) -> None:
+    def on_exception(self, trainer: TrainerView, error: BaseException) -> None:
         self._failed = True
 
-    def on_fit_end(self, trainer: "Trainer") -> None:
-        thread, self._thread = self._thread, None
+    def on_fit_end(self, trainer: TrainerView) -> None:
+        thread = self._thread
+        self._thread = None
         if thread:
             self._ending.set()
             thread.join(self.closing_seconds)
             if thread.is_alive():
                 log.warning(f"{self.package} gave no answer in {self.closing_seconds:g} s. metrics.jsonl has it all.")
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> JsonObject:
         return {"run_id": self.run_id}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: JsonObject) -> None:
         self.run_id = state["run_id"]
 
-    def _work(self, name: str, config: dict[str, Any]) -> None:
-        waiting, ending = self._rows, self._ending
-        rows: list[Row] = []
-        is_open = is_down = False
+    def _keep_sending(self, name: str, config: JsonObject, rows: queue.Queue[Numbers], ending: threading.Event) -> None:
+        """Runs in the thread. It has its own `rows` and `ending`, since one that hangs may outlast the next start."""
+        unsent: list[Numbers] = []
+        is_open = False
+        is_down = False
         while True:
-            is_last = ending.is_set()
+            is_last_try = ending.is_set()
             try:
                 if not is_open:
                     self.open(name, config)
                     is_open = True
-                while rows := rows or [waiting.get() for _ in range(min(waiting.qsize(), _MOST_AT_ONCE))]:
-                    self.send(rows)
-                    rows = []
-                if is_last:
+                while unsent or not rows.empty():
+                    if not unsent:
+                        unsent = [rows.get() for _ in range(min(rows.qsize(), _MAX_ROWS_PER_REQUEST))]
+                    self.send(unsent)
+                    unsent = []
+                if is_last_try:
                     self.close(self._failed)
                 is_down = False
             except Exception as error:
-                if is_last or not is_down:
-                    then = "metrics.jsonl has every row" if is_last else "Training goes on, and it will be tried again"
-                    reason = without_secrets(str(error))[:200]  # MLflow quotes its URL, with any password.
-                    log.warning(f"{self.package} failed ({type(error).__name__}: {reason}). {then}.")
+                if is_last_try or not is_down:
+                    self._warn(error, is_last_try)
                 is_down = True
-            if is_last:
+            if is_last_try:
                 return
             ending.wait(self.retry_seconds if is_down else 1.0)
 
+    def _warn(self, error: Exception, is_last_try: bool) -> None:
+        outlook = "metrics.jsonl has every row" if is_last_try else "Training goes on, and it will be tried again"
+        reason = redact(str(error))[:200]  # MLflow quotes its URL, with any password.
+        log.warning(f"{self.package} failed ({type(error).__name__}: {reason}). {outlook}.")
+
 
 class MLflow(Tracker):
-    """What is left unset comes from `MLFLOW_EXPERIMENT_NAME` and `MLFLOW_TRACKING_URI`."""
+    """Sends the config and every logged number to MLflow. If the server fails, training goes on.
+
+    Args:
+        experiment: The experiment's name. The default is `MLFLOW_EXPERIMENT_NAME`, or else "maxtrn".
+        tracking_uri: The server. The default is MLflow's own, such as `MLFLOW_TRACKING_URI`.
+
+    Example:
+        >>> maxtrn.Trainer(config, callbacks=[maxtrn.MLflow("llama")]).fit()
+    """
 
     package = "mlflow"
 
@@ -121,49 +148,71 @@ class MLflow(Tracker):
         self.experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "maxtrn"
         self.tracking_uri = tracking_uri
 
-    def open(self, name: str, config: dict[str, Any]) -> None:
+    def open(self, name: str, config: JsonObject) -> None:
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")  # That stream is for results.
         self._client = client = self._library.MlflowClient(self.tracking_uri)
-        found = client.get_experiment_by_name(self.experiment)
-        experiment = found.experiment_id if found else client.create_experiment(self.experiment)
+        existing = client.get_experiment_by_name(self.experiment)
+        experiment = existing.experiment_id if existing else client.create_experiment(self.experiment)
+        # MLflow chooses its own ids, so ours is a tag.
         earlier = client.search_runs([experiment], f"tags.maxtrn_id = '{self.run_id}'")
         run = earlier[0] if earlier else client.create_run(experiment, run_name=name, tags={"maxtrn_id": self.run_id})
-        self._id, known = run.info.run_id, run.data.params
-        client.update_run(self._id, status="RUNNING")
-        # MLflow refuses a new value for a parameter, so one that a resume has changed becomes a tag.
-        flat = {f"{part}.{key}": str(value)[:500] for part, keys in config.items() for key, value in keys.items()}
-        client.log_batch(self._id, params=[self._library.entities.Param(key, flat[key]) for key in flat.keys() - known])
-        for key, value in flat.items():
-            if known.get(key, value) != value:
-                client.set_tag(self._id, f"resumed_with.{key}", value)
+        self._mlflow_id = run.info.run_id
+        client.update_run(self._mlflow_id, status="RUNNING")
 
-    def send(self, rows: list[Row]) -> None:
-        point, now = self._library.entities.Metric, int(time.time() * 1000)
-        points = [point(key, float(row[key]), now, int(row["step"])) for row in rows for key in row if key != "step"]
-        self._client.log_batch(self._id, metrics=points)
+        settings = {
+            f"{section}.{key}": str(value)[:500] for section in config for key, value in config[section].items()
+        }
+        logged = run.data.params
+        new = [self._library.entities.Param(key, value) for key, value in settings.items() if key not in logged]
+        client.log_batch(self._mlflow_id, params=new)
+        # MLflow refuses a new value for a parameter, so one that a resume has changed becomes a tag.
+        for key, value in settings.items():
+            if key in logged and logged[key] != value:
+                client.set_tag(self._mlflow_id, f"resumed_with.{key}", value)
+
+    def send(self, rows: list[Numbers]) -> None:
+        metric = self._library.entities.Metric
+        milliseconds = int(time.time() * 1000)
+        points = []
+        for row in rows:
+            points += [metric(name, row[name], milliseconds, int(row["step"])) for name in row if name != "step"]
+        self._client.log_batch(self._mlflow_id, metrics=points)
 
     def close(self, failed: bool) -> None:
-        self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
+        self._client.set_terminated(self._mlflow_id, "FAILED" if failed else "FINISHED")
 
 
 class WandB(Tracker):
-    """`options` go to `wandb.init`. What is left unset comes from the `WANDB_*` variables."""
+    """Sends the config and every logged number to Weights & Biases. If the server fails, training goes on.
+
+    Args:
+        **options: Passed to `wandb.init`. What is left unset comes from the `WANDB_*` variables.
+
+    Example:
+        >>> maxtrn.Trainer(config, callbacks=[maxtrn.WandB(project="llama")]).fit()
+    """
 
     package = "wandb"
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
-        self.options, self.run_id = options, options.get("id") or os.environ.get("WANDB_RUN_ID")
+        self.options = options
+        self.run_id = options.get("id") or os.environ.get("WANDB_RUN_ID")
 
-    def open(self, name: str, config: dict[str, Any]) -> None:
-        defaults: dict[str, Any] = {"settings": {"console": "off"}, "reinit": "create_new"}
-        defaults |= {"project": os.environ.get("WANDB_PROJECT", "maxtrn"), "name": os.environ.get("WANDB_NAME", name)}
-        self._run = self._library.init(**defaults | self.options | {"id": self.run_id, "resume": "allow"})
+    def open(self, name: str, config: JsonObject) -> None:
+        defaults = {
+            "project": os.environ.get("WANDB_PROJECT", "maxtrn"),
+            "name": os.environ.get("WANDB_NAME", name),
+            "settings": {"console": "off"},
+            "reinit": "create_new",
+        }
+        options = {**defaults, **self.options, "id": self.run_id, "resume": "allow"}
+        self._run = self._library.init(**options)
         self._run.config.update(config, allow_val_change=True)
-        # Its own step may only rise, but a resume repeats the steps since the checkpoint.
+        # W&B's own step may only rise, but a resumed run repeats the steps since its checkpoint.
         self._run.define_metric("*", step_metric="step")
 
-    def send(self, rows: list[Row]) -> None:
+    def send(self, rows: list[Numbers]) -> None:
         for row in rows:
             self._run.log(row)
 
@@ -171,10 +220,10 @@ class WandB(Tracker):
         self._run.finish(exit_code=int(failed))
 
 
-def named(names: Iterable[str]) -> list[Callback]:
-    """The callbacks for `train.trackers`."""
-    kinds = {kind.package: kind for kind in (MLflow, WandB)}
+def make_trackers(names: Iterable[str]) -> list[Callback]:
+    """Returns the callbacks that `train.trackers` names, each once."""
+    classes = {tracker.package: tracker for tracker in (MLflow, WandB)}
     for name in names:
-        if name not in kinds:
-            raise InputError(f"train.trackers cannot have {name!r}. {suggest(name, kinds)}")
-    return [kinds[name]() for name in dict.fromkeys(names)]
+        if name not in classes:
+            raise InputError(f"train.trackers cannot have {name!r}. {suggest(name, classes)}")
+    return [classes[name]() for name in dict.fromkeys(names)]

@@ -1,150 +1,186 @@
-"""Whether a checkpoint may be continued under the present config and data."""
+"""Decides whether a checkpoint may be continued under the present config, data and code."""
 
 import contextlib
-import copy
 import dataclasses
 import json
 import secrets
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 
+from maxtrn.checkpoint.metadata import CodeDigests, Metadata, is_from_trainer, stored_model_config
 from maxtrn.checkpoint.saved import Checkpoint, DamageError
-from maxtrn.checkpoint.steps import check_seen, saved_steps
+from maxtrn.checkpoint.steps import saved_steps, wait_until_visible
 from maxtrn.config.checking import bpe_size
 from maxtrn.config.fields import Resume
 from maxtrn.config.presets import fill_sizes
-from maxtrn.config.schema import FIELDS, Config, ModelConfig
+from maxtrn.config.schema import FIELDS, Config
 from maxtrn.errors import InputError, listing
 from maxtrn.hardware import processes
 from maxtrn.registry import MODELS, OBJECTIVES, OPTIMIZERS, SCHEDULES
-from maxtrn.storage.files import hide_keys, make_folder
+from maxtrn.storage.files import JsonObject, make_folder
 from maxtrn.storage.s3 import Place
 from maxtrn.tokenizers.tokenizer import Tokenizer
-from maxtrn.training.run.progress import LENGTHS, Progress, length_key
+from maxtrn.training.run.progress import Progress, length_key
 
-_ELSEWHERE = "set another run.dir to start a new run"
+DataIdentity = dict[str, list[JsonObject]]  # From `Corpus.identity()`: the parts of "train" and of "valid".
+
+_LENGTH_KEYS = ("train.steps", "train.budget_seconds")
+_START_ANOTHER = "set another run.dir to start a new run"
 
 
-def trained_bpe(checkpoints: Place, config: Config) -> Tokenizer | None:
-    """A resumed run keeps its own BPE, whatever training one again would give."""
-    for step in reversed(saved_steps(checkpoints)) if bpe_size(config.data.tokenizer) else ():
+def check_resumable(
+    checkpoint: Checkpoint, config: Config, data: DataIdentity, code: CodeDigests
+) -> tuple[Progress, list[str]]:
+    """Returns where the run stands, and a line for each change that it can go on with.
+
+    Raises:
+        InputError: If the model, the data or a fixed setting has changed, or if no step is left for a change to what
+            is learned.
+    """
+    metadata = checkpoint.metadata
+    if not is_from_trainer(metadata):
+        raise InputError(f"{checkpoint.path} was not saved by a Trainer, so {_START_ANOTHER}.")
+    changes = _changed_settings(metadata, config)
+
+    def changes_that_are(kind: Resume) -> list[str]:
+        return [line for key, line in changes.items() if FIELDS[key].metadata["rules"].resume is kind]
+
+    def refusal(why: str, lines: list[str], fix: str) -> InputError:
+        shown = "".join(f"\n  {line}" for line in lines)
+        return InputError(f"{checkpoint.path.parent.parent} {why}:{shown}\n{fix}, or {_START_ANOTHER}.")
+
+    refused = changes_that_are(Resume.FIXED)
+    changed_data = list(_changed_data(metadata["data"], data))
+    if changed_data:
+        refused += changes_that_are(Resume.BY_CONTENT) + changed_data
+    if refused:
+        raise refusal("was trained with another model, data or settings", refused, "Undo the change to resume it")
+
+    progress = Progress.from_stored(metadata["progress"])
+    if any(key in changes for key in _LENGTH_KEYS):
+        progress.stopped = False
+    changed_code = list(_changed_code(metadata["code"], code))
+    affecting_learning = changes_that_are(Resume.LEARNING) + changed_code
+    if affecting_learning and (progress.stopped or progress.is_at_end(config)):
+        why = f"has already trained {checkpoint.step:,} steps, so no step is left for these changes"
+        length = length_key(config)
+        if length == "train.steps":
+            length += f" above {max(checkpoint.step, config.steps):,}"
+        raise refusal(why, affecting_learning, f"Raise {length} to extend it")
+    return progress, [*changes.values(), *changed_code]
+
+
+def stored_bpe(checkpoints: Place, config: Config) -> Tokenizer | None:
+    """Returns the BPE that the run trained when it began, if it has one. Training it again might give another."""
+    if not bpe_size(config.data.tokenizer):
+        return None
+    for step in reversed(saved_steps(checkpoints)):
         with contextlib.suppress(DamageError):  # It is reported when the state is restored.
-            found = Checkpoint(checkpoints / str(step))
-            if found.metadata.get("config", {}).get("data", {}).get("tokenizer") != config.data.tokenizer:
-                break
-            # Without the template that the run added, so that it reads its data as it did at first.
-            tokenizer = found.tokenizer()
+            checkpoint = Checkpoint(checkpoints / str(step))
+            metadata = checkpoint.metadata
+            if not is_from_trainer(metadata) or metadata["config"]["data"]["tokenizer"] != config.data.tokenizer:
+                return None
+            # The chat template that the run added is left out, so that it reads its data as it did at first.
+            tokenizer = checkpoint.tokenizer()
             settings = {key: value for key, value in tokenizer.conventions.config.items() if key != "chat_template"}
             return tokenizer.under(dataclasses.replace(tokenizer.conventions, config=settings))
     return None
 
 
-def check_shared(steps: Sequence[int]) -> None:
-    """Every process must have found the same checkpoints, or none."""
-    if len({tuple(row) for row in processes.gather(max(steps, default=0), len(steps)).tolist()}) > 1:
+def check_same_checkpoints(steps: Sequence[int]) -> None:
+    """Raises unless every process has found the same checkpoints. Each passes the `steps` that it has found."""
+    found = processes.gather(max(steps, default=0), len(steps))
+    if (found != found[0]).any():
         raise InputError(
             "The processes see different checkpoints. Put run.dir on a file system that all share, or on S3."
         )
 
 
-def check_one_disk(folder: Place) -> None:
-    """Every process must see the first one's `folder`. The first save would find that out only after hours of work."""
+def check_shared_disk(folder: Place) -> None:
+    """Raises unless every process sees the first one's `folder`. The first save would find that out hours later."""
     if not isinstance(folder, Path) or jax.process_count() == 1:
         return
-    mark = folder / f".seen-{processes.gather(secrets.randbits(31))[0, 0]}"
-    with contextlib.ExitStack() as stack:
+    marker = folder / f".seen-{processes.gather(secrets.randbits(31))[0, 0]}"
+    with contextlib.ExitStack() as cleanup:
         with processes.together():
             if processes.is_first():
-                stack.callback(make_folder(mark, "run.dir").rmdir)
+                make_folder(marker, "run.dir")
+                cleanup.callback(marker.rmdir)
         with processes.together():
-            check_seen(mark, folder, jax.process_index())
+            wait_until_visible(marker, folder, jax.process_index())
 
 
-def code_digests(config: Config) -> dict[str, Any]:
-    """A digest of each registered part in use. They compare only within one version of Python."""
-    chosen = {MODELS: config.model.name, OBJECTIVES: config.train.objective}
-    chosen |= {OPTIMIZERS: config.optimizer.name, SCHEDULES: config.optimizer.schedule}
-    digests = {f"the {parts.kind} {name!r}": parts.code_digest(name) for parts, name in chosen.items()}
+def code_digests(config: Config) -> CodeDigests:
+    """Returns a digest of the code of each registered part in use. Digests compare only within one Python version."""
+    in_use = {
+        MODELS: config.model.name,
+        OBJECTIVES: config.train.objective,
+        OPTIMIZERS: config.optimizer.name,
+        SCHEDULES: config.optimizer.schedule,
+    }
+    digests = {f"the {registry.kind} {name!r}": registry.code_digest(name) for registry, name in in_use.items()}
     return {sys.implementation.cache_tag or "": digests}
 
 
-def _redefined(saved: dict[str, Any], code: dict[str, Any]) -> list[str]:
-    pairs = ((saved.get(python, {}), digests) for python, digests in code.items())
-    return [
-        f"{part}: its code has changed" for old, new in pairs for part in new if old.get(part, new[part]) != new[part]
-    ]
+def data_contents(parts: Sequence[JsonObject]) -> list[tuple[object, ...]]:
+    """Returns what one split of a `DataIdentity` holds, without the names of its files, which may change."""
+    contents: list[tuple[object, ...]] = []
+    for part in parts:
+        digests = [digest for _, digest in part["files"]]
+        contents.append((part["share"], part["tokens"], digests, part.get("classes")))
+    return contents
 
 
-def _changes(saved: dict[str, Any], config: Config) -> dict[str, str]:
-    """For each key that differs, a line that shows how. A key newer than the checkpoint had its default."""
-    now, lines = config.to_dict(), {}
-    # A size newer than the checkpoint is filled in as it is for this run.
-    filled = vars(fill_sizes(ModelConfig(**{**saved["model"], "name": config.model.name})))
-    saved = {**saved, "model": json.loads(json.dumps(filled)) | saved["model"]}
-    saved["data"] = {**saved["data"], "options": hide_keys(saved["data"].get("options", {}))}  # Once stored as given.
-    for key, field in FIELDS.items():
+def _changed_settings(metadata: Metadata, config: Config) -> dict[str, str]:
+    """Returns a line for each key that differs from the checkpoint's, which shows how."""
+    # A size that is newer than the checkpoint is filled in as it is for this run, whose model is sure to be registered.
+    stored_model = stored_model_config(metadata)
+    filled = fill_sizes(dataclasses.replace(stored_model, name=config.model.name))
+    filled_as_json = json.loads(json.dumps(vars(filled)))
+    stored_values = {key: value for key, value in metadata["config"]["model"].items() if value is not None}
+    stored = metadata["config"] | {"model": filled_as_json | stored_values}
+
+    present = config.to_dict()
+    lines = {}
+    for key in FIELDS:
         section, name = key.split(".")
-        default = json.loads(json.dumps({} if callable(field.default_factory) else field.default))
-        if key != "run.dir" and (before := saved.get(section, {}).get(name, default)) != now[section][name]:
-            lines[key] = f"{key}: {before!r} -> {now[section][name]!r}"
+        before = stored[section][name]
+        now = present[section][name]
+        if before != now and key != "run.dir":
+            lines[key] = f"{key}: {before!r} -> {now!r}"
     return lines
 
 
-def contents(parts: list[dict[str, Any]]) -> list[Any]:
-    """A split of `Corpus.identity`, without the names of its files."""
-    return [
-        (part["share"], part["tokens"], [digest for _, digest in part["files"]], part.get("classes")) for part in parts
-    ]
+def _changed_code(stored: CodeDigests, present: CodeDigests) -> Iterator[str]:
+    for python, digests in present.items():
+        before = stored.get(python, {})
+        for part, digest in digests.items():
+            if part in before and before[part] != digest:
+                yield f"{part}: its code has changed"
 
 
-def _data_changes(saved: dict[str, Any], identity: dict[str, Any]) -> Iterator[str]:
-    for split, parts in identity.items():
-        if contents(saved[split]) == contents(parts):
+def _changed_data(stored: DataIdentity, present: DataIdentity) -> Iterator[str]:
+    for split, parts in present.items():
+        stored_parts = stored[split]
+        if data_contents(stored_parts) == data_contents(parts):
             continue
-        before, now = (
-            {name: digest for part in side for name, digest in part["files"]} for side in (saved[split], parts)
-        )
-        counts = (sum(part["tokens"] for part in side) for side in (saved[split], parts))
-        found = {
-            "changed": [name for name in now if before.get(name, now[name]) != now[name]],
-            "added": [name for name in now if name not in before and now[name] not in before.values()],
-            "removed": [name for name in before if name not in now and before[name] not in now.values()],
-        }
-        files = "; ".join(f"{verb} {listing(names, 5)}" for verb, names in found.items() if names)
-        unit = "examples" if "classes" in next(iter(parts or saved[split])) else "tokens"
-        yield (
-            f"data.{split}: " + "{:,} -> {:,} {}".format(*counts, unit) + f" ({files or 'another order, mix or split'})"
-        )
+        before = sum(part["tokens"] for part in stored_parts)
+        now = sum(part["tokens"] for part in parts)
+        unit = "examples" if "classes" in (parts or stored_parts)[0] else "tokens"
+        how = _changed_files(stored_parts, parts) or "another order, mix or split"
+        yield f"data.{split}: {before:,} -> {now:,} {unit} ({how})"
 
 
-def check_resumable(
-    checkpoint: Checkpoint, config: Config, identity: dict[str, Any], code: dict[str, Any]
-) -> tuple[Progress, list[str]]:
-    """Where the run stands, and the changes that it can go on with, a line each. Any other is an error."""
-    if "config" not in checkpoint.metadata:
-        raise InputError(f"{checkpoint.path} was not saved by a Trainer, so {_ELSEWHERE}.")
-    changes = _changes(checkpoint.metadata["config"], config)
-
-    def refuse(why: str, lines: list[str], fix: str) -> InputError:
-        shown = "".join(f"\n  {line}" for line in lines)
-        return InputError(f"{checkpoint.path.parent.parent} {why}:{shown}\n{fix}, or {_ELSEWHERE}.")
-
-    def of_kind(kind: Resume) -> list[str]:
-        return [line for key, line in changes.items() if FIELDS[key].metadata["rules"].resume is kind]
-
-    data = list(_data_changes(checkpoint.metadata["data"], identity))
-    if refused := of_kind(Resume.FIXED) + (of_kind(Resume.BY_CONTENT) + data if data else []):
-        raise refuse("was trained with another model, data or settings", refused, "Undo the change to resume it")
-    redefined = _redefined(checkpoint.metadata.get("code", {}), code)
-    progress = Progress(**copy.deepcopy(checkpoint.metadata["progress"]))
-    progress.stopped &= changes.keys().isdisjoint(LENGTHS)
-    if (learning := of_kind(Resume.LEARNING) + redefined) and (progress.stopped or progress.is_at_end(config)):
-        why = f"has already trained {checkpoint.step:,} steps, so no step is left for these changes"
-        fix = length_key(config)
-        fix += f" above {max(checkpoint.step, config.steps):,}" if fix == "train.steps" else ""
-        raise refuse(why, learning, f"Raise {fix} to extend it")
-    return progress, [*changes.values(), *redefined]
+def _changed_files(stored_parts: Sequence[JsonObject], parts: Sequence[JsonObject]) -> str:
+    """Names the files that were changed, added or removed. One that was only renamed is none of those."""
+    before = {name: digest for part in stored_parts for name, digest in part["files"]}
+    now = {name: digest for part in parts for name, digest in part["files"]}
+    found = {
+        "changed": [name for name in now if name in before and before[name] != now[name]],
+        "added": [name for name in now if name not in before and now[name] not in before.values()],
+        "removed": [name for name in before if name not in now and before[name] not in now.values()],
+    }
+    return "; ".join(f"{verb} {listing(names, 5)}" for verb, names in found.items() if names)

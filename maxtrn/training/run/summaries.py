@@ -1,144 +1,94 @@
-"""What a run says of itself as it starts, and in `summary.json` as it ends."""
+"""What a run says of itself: in the log as it starts, and in `summary.json` as it ends."""
 
 import importlib.metadata
 import platform
 import resource
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
 import jax
 
 from maxtrn.data.chat.tuning import accounts
-from maxtrn.data.corpus import Part
+from maxtrn.data.corpus import Corpus, Part
+from maxtrn.data.loader import TrainingData
 from maxtrn.errors import counted
 from maxtrn.hardware import host, runtime
 from maxtrn.models.definition import count
+from maxtrn.parallel.layout import Layout
 from maxtrn.registry import OBJECTIVES, Rows
+from maxtrn.storage.files import JsonObject
 from maxtrn.training.run.progress import length_key
+from maxtrn.training.run.run import Run
+from maxtrn.training.setup import Setup
 from maxtrn.version import __version__
 
-if TYPE_CHECKING:
-    from maxtrn.training.trainer import Trainer
-
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain")
+_OPTIONAL_SCORES = ("val_accuracy", "val_f1", "val_margin")
 
 
-def _tokens(parts: Sequence[Part]) -> str:
-    total = sum(part.weight for part in parts)
-    return "; ".join(
-        (f"{part.weight / total:.0%} " if len(parts) > 1 else "")
-        + (f"{part.name} ({part.size})" if part.files else part.name)
-        for part in parts
-    )
+def introduction(run: Run, data: TrainingData, kernels: str, picks: str) -> str:
+    """Returns the lines that a run logs as it starts or resumes.
 
-
-def _adapters(trainer: "Trainer") -> str:
-    lora, model = trainer.config.lora, trainer.setup.model
-    if not lora.rank:
-        return ""
-    layers = sorted({name.split(".")[-2] for name in model.params if name.endswith(".lora_b")})
-    return f"rank {lora.rank}, scale {lora.scale:g}, on {', '.join(layers)}: {count(model.params):,} trained parameters"
-
-
-def _dialogues(trainer: "Trainer") -> dict[str, str]:
-    corpus, train, data = trainer.corpus, trainer.config.train, trainer.config.data
-    if not corpus.train[0].has_replies:
-        return {}
-    each = sum(len(part.stream) for part in corpus.train) / trainer.data.rows_per_epoch
-    objective = train.objective
-    if train.needs.reference:
-        objective += f", reference {train.reference}"
-    if train.needs.rows is Rows.PAIRS and OBJECTIVES.is_built_in(train.objective):
-        objective += ", with dropout off"
-    return {
-        "rows": accounts(corpus.files, data.seq_len),
-        "packing": f"{each:.1f} examples a row, {trainer.data.fill:.1%} real tokens",
-        "objective": objective,
-    }
-
-
-def _length(trainer: "Trainer") -> dict[str, str]:
-    config, split = trainer.config, trainer.setup.split
-    data, train, passes = config.data, config.train, split.accumulation * split.microbatches
-    size = f"{data.batch_size} x {data.seq_len} tokens" + f" in {passes} micro-batches" * (passes > 1)
-    smallest = data.batch_size // data.ramp_stages
-    size += f", growing from {smallest} rows" * (data.ramp_stages > 1)
-    if not train.budget_seconds:
-        # The stages before the last have half of the whole batch on average.
-        rows = config.steps * data.batch_size * (1 - data.ramp_fraction / 2 * (data.ramp_stages > 1))
-        return {"steps": f"{config.steps:,} of {size}, {rows / trainer.data.rows_per_epoch:.2f} epochs"}
-    free = f"start-up through step {train.free_steps} is free, up to {train.free_seconds:g} s"
-    spent = f", of which {trainer.progress.train_seconds:.1f} are spent" * bool(trainer.step)
-    budget = f"{train.budget_seconds:g} s{spent}; {free if train.free_seconds else 'start-up is charged'}"
-    return {"budget": budget, "picked": trainer.picks, "steps": f"each of {size}"}
-
-
-def _changed(changes: Sequence[str]) -> str:
-    return " Changed settings:" * bool(changes) + "".join(f"\n  {line}" for line in changes)
-
-
-def already_finished(trainer: "Trainer", changes: Sequence[str]) -> str:
-    how = "was stopped early, after" if trainer.progress.stopped else "has finished its"
-    done = f"{trainer.directory.path} {how} {counted(trainer.step, 'step')}, so nothing was trained now."
-    return f"{done} Raise {length_key(trainer.config)} to extend it, or set another run.dir.{_changed(changes)}"
-
-
-def opening(trainer: "Trainer", changes: Sequence[str]) -> str:
-    config, layout, setup, corpus = trainer.config, trainer.layout, trainer.setup, trainer.corpus
-    model, data, optimizer = config.model, config.data, config.optimizer
-    spread = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
-    held_out = "held out of " if corpus.valid and corpus.valid[0].files is corpus.train[0].files else ""
-    thinned = "attention=xla (for its dropout)" if model.attention_dropout else ""
-    lines = {
-        "run": trainer.directory.path,
-        "devices": f"{layout.mesh.size} x {layout.device.platform} ({runtime.device_name(layout.device)}){spread}",
-        "mesh": layout.describe(),
-        "model": f"{model.name}, {setup.model.parameter_count:,} parameters: {counted(model.layers, 'layer')}, "
-        f"width {model.width}, vocabulary {model.vocab_size:,}"
-        + (f", {len(model.labels)} classes" if model.labels else "")
-        + (f", from {model.init_from}" if model.init_from else ""),
+    Args:
+        run: The run, before its `begin`.
+        data: Its training rows.
+        kernels: The back end that each kernel was given, in words.
+        picks: What `train.pick` chose, in words, if anything.
+    """
+    config = run.config
+    setup = run.setup
+    optimizer = config.optimizer
+    if config.model.attention_dropout:
+        kernels = ", ".join(filter(None, ["attention=xla (for its dropout)", kernels]))
+    facts = {
+        "run": str(run.directory.path),
+        "devices": _describe_devices(setup.layout),
+        "mesh": setup.layout.describe(),
+        "model": _describe_model(setup),
         "flops": f"{setup.flops_per_token:,.0f} a token",
-        "lora": _adapters(trainer),
+        "lora": _describe_adapters(setup),
         "precision": setup.compute.precision,
-        "kernels": ", ".join(filter(None, [thinned, str(trainer.kernels)])) or "none dispatched",
-        "train": f"{_tokens(corpus.train)}, tokenizer {data.tokenizer}",
-        "valid": held_out + _tokens(corpus.valid) or "none",
-        **_dialogues(trainer),
-        **_length(trainer),
+        "kernels": kernels or "none dispatched",
+        "train": f"{_describe_parts(run.corpus.train)}, tokenizer {config.data.tokenizer}",
+        "valid": _describe_validation(run.corpus),
+        **_describe_dialogues(run, data),
+        **_describe_length(run, data, picks),
         "optimizer": f"{optimizer.name}, peak rate {optimizer.lr:g}, {optimizer.schedule} schedule",
     }
-    resuming = [f"Resuming from step {trainer.step:,}.{_changed(changes)}"] if trainer.step else []
-    return "\n".join(
-        [
-            f"maxtrn {__version__}",
-            *(f"  {name:<10} {value}" for name, value in lines.items() if value),
-            *trainer.notices,
-            *resuming,
-        ]
+    lines = [f"maxtrn {__version__}"]
+    lines += [f"  {name:<10} {value}" for name, value in facts.items() if value]
+    lines += run.notices
+    if run.progress.step:
+        lines.append(f"Resuming from step {run.progress.step:,}.{_describe_changes(run.changes)}")
+    return "\n".join(lines)
+
+
+def already_finished(run: Run) -> str:
+    """Returns the message for a run that is started again with no step left."""
+    how = "was stopped early, after" if run.progress.stopped else "has finished its"
+    return (
+        f"{run.directory.path} {how} {counted(run.progress.step, 'step')}, so nothing was trained now. "
+        f"Raise {length_key(run.config)} to extend it, or set another run.dir.{_describe_changes(run.changes)}"
     )
 
 
-def memory(trainer: "Trainer") -> tuple[int, int]:
-    """Bytes at the peak, and in all, of this process's first device. On a CPU, those of the process and the host."""
-    stats = trainer.layout.mesh.local_devices[0].memory_stats() or {}
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return stats.get("peak_bytes_in_use", resident), stats.get("bytes_limit") or host.memory_bytes()
-
-
-def closing(trainer: "Trainer") -> dict[str, Any]:
-    result, progress, layout = trainer.result(), trainer.progress, trainer.layout
-    names = ("steps", "loss", "val_loss", "val_bpb", "train_seconds", "tokens_per_second")
+def summary(run: Run, startup_seconds: float) -> JsonObject:
+    """Returns the contents of `summary.json`. `startup_seconds` is the wait before this start's first step."""
+    progress = run.progress
+    layout = run.setup.layout
+    result = progress.result(run.directory.path, run.config.data.seq_len, interrupted=False)
+    peak_bytes, total_bytes = device_memory(layout)
     return {
-        **{name: result[name] for name in names},
-        **{
-            name: progress.validation[name]
-            for name in ("val_accuracy", "val_f1", "val_margin")
-            if name in progress.validation
-        },
-        "startup_seconds": progress.free_seconds if trainer.config.train.budget_seconds else trainer.startup_seconds,
-        "tokens": progress.rows * trainer.config.data.seq_len,
-        "parameters": trainer.setup.model.parameter_count,
+        "steps": result.steps,
+        "loss": result.loss,
+        "val_loss": result.val_loss,
+        "val_bpb": result.val_bpb,
+        "train_seconds": result.train_seconds,
+        "tokens_per_second": result.tokens_per_second,
+        **{name: progress.validation[name] for name in _OPTIONAL_SCORES if name in progress.validation},
+        "startup_seconds": progress.free_seconds if run.config.train.budget_seconds else startup_seconds,
+        "tokens": progress.rows * run.config.data.seq_len,
+        "parameters": run.setup.model.parameter_count,
         "best_val_loss": progress.best_val_loss,
         "skipped_steps": progress.skipped_steps,
         "changes": progress.changes,
@@ -153,8 +103,112 @@ def closing(trainer: "Trainer") -> dict[str, Any]:
             "devices": layout.mesh.size,
             "processes": jax.process_count(),
             "cores": host.cores(),
-            **dict(zip(("peak_memory_bytes", "memory_bytes"), memory(trainer), strict=True)),
+            "peak_memory_bytes": peak_bytes,
+            "memory_bytes": total_bytes,
             "mesh": dict(layout.mesh.shape),
-            "precision": trainer.setup.compute.precision,
+            "precision": run.setup.compute.precision,
         },
     }
+
+
+def device_memory(layout: Layout) -> tuple[int, int]:
+    """Returns the peak and the total bytes of this process's first device. On a CPU: of the process, and the host."""
+    stats = layout.mesh.local_devices[0].memory_stats() or {}
+    unit = 1 if sys.platform == "darwin" else 1024  # Linux counts in KiB.
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return stats.get("peak_bytes_in_use", resident), stats.get("bytes_limit") or host.memory_bytes()
+
+
+def _describe_devices(layout: Layout) -> str:
+    text = f"{layout.mesh.size} x {layout.device.platform} ({runtime.device_name(layout.device)})"
+    if jax.process_count() > 1:
+        text += f" in {jax.process_count()} processes"
+    return text
+
+
+def _describe_model(setup: Setup) -> str:
+    model = setup.config.model
+    text = (
+        f"{model.name}, {setup.model.parameter_count:,} parameters: {counted(model.layers or 0, 'layer')}, "
+        f"width {model.width}, vocabulary {model.vocab_size:,}"
+    )
+    if model.labels:
+        text += f", {len(model.labels)} classes"
+    if model.init_from:
+        text += f", from {model.init_from}"
+    return text
+
+
+def _describe_adapters(setup: Setup) -> str:
+    lora = setup.config.lora
+    if not lora.rank:
+        return ""
+    params = setup.model.params
+    layers = sorted({name.split(".")[-2] for name in params if name.endswith(".lora_b")})
+    return f"rank {lora.rank}, scale {lora.scale:g}, on {', '.join(layers)}: {count(params):,} trained parameters"
+
+
+def _describe_parts(parts: Sequence[Part]) -> str:
+    total_weight = sum(part.weight for part in parts)
+    texts = []
+    for part in parts:
+        text = f"{part.name} ({part.size})" if part.files else part.name
+        texts.append(f"{part.weight / total_weight:.0%} {text}" if len(parts) > 1 else text)
+    return "; ".join(texts)
+
+
+def _describe_validation(corpus: Corpus) -> str:
+    if not corpus.valid:
+        return "none"
+    is_held_out = corpus.valid[0].files is corpus.train[0].files
+    return f"held out of {_describe_parts(corpus.valid)}" if is_held_out else _describe_parts(corpus.valid)
+
+
+def _describe_dialogues(run: Run, data: TrainingData) -> dict[str, str]:
+    corpus = run.corpus
+    train = run.config.train
+    if not corpus.train[0].has_replies:
+        return {}
+    examples_per_row = sum(len(part.stream) for part in corpus.train) / data.rows_per_epoch
+    objective = train.objective
+    if train.needs.reference:
+        objective += f", reference {train.reference}"
+    if train.needs.rows is Rows.PAIRS and OBJECTIVES.is_built_in(train.objective):
+        objective += ", with dropout off"
+    return {
+        "rows": accounts(corpus.files, run.config.data.seq_len),
+        "packing": f"{examples_per_row:.1f} examples a row, {data.fill:.1%} real tokens",
+        "objective": objective,
+    }
+
+
+def _describe_length(run: Run, training_data: TrainingData, picks: str) -> dict[str, str]:
+    data = run.config.data
+    train = run.config.train
+    micro_batches = run.setup.split.accumulation * run.setup.split.microbatches
+    batch = f"{data.batch_size} x {data.seq_len} tokens"
+    if micro_batches > 1:
+        batch += f" in {micro_batches} micro-batches"
+    if data.ramp_stages > 1:
+        batch += f", growing from {data.batch_size // data.ramp_stages} rows"
+
+    if train.budget_seconds:
+        budget = f"{train.budget_seconds:g} s"
+        if run.progress.step:
+            budget += f", of which {run.progress.train_seconds:.1f} are spent"
+        if train.free_seconds:
+            budget += f"; start-up through step {train.free_steps} is free, up to {train.free_seconds:g} s"
+        else:
+            budget += "; start-up is charged"
+        return {"budget": budget, "picked": picks, "steps": f"each of {batch}"}
+
+    rows: float = run.config.steps * data.batch_size
+    if data.ramp_stages > 1:
+        rows *= 1 - data.ramp_fraction / 2  # The stages before the last have half of the whole batch on average.
+    return {"steps": f"{run.config.steps:,} of {batch}, {rows / training_data.rows_per_epoch:.2f} epochs"}
+
+
+def _describe_changes(changes: Sequence[str]) -> str:
+    if not changes:
+        return ""
+    return " Changed settings:" + "".join(f"\n  {line}" for line in changes)

@@ -16,7 +16,7 @@ from maxtrn.kernels import compute, norm
 from maxtrn.kernels.operation import Backend
 from maxtrn.pretrained.resolving import resolve
 from maxtrn.registry import KERNELS
-from maxtrn.training import loop
+from maxtrn.training import trainer as trainer_module
 from maxtrn.training.budget import clock, sizing
 
 
@@ -25,7 +25,7 @@ class Pace(maxtrn.Callback):
 
     def __init__(self, monkeypatch, step=1.0, validation=0.0, save=0.0):
         self.now, self.step, self.validation, self.save, self.rows = 0.0, step, validation, save, []
-        for module in (clock, loop):
+        for module in (clock, trainer_module):
             fake = types.SimpleNamespace(monotonic=lambda: self.now, perf_counter=time.perf_counter)
             monkeypatch.setattr(module, "time", fake)
 

@@ -15,9 +15,11 @@ import numpy as np
 from maxtrn.config.presets import Shape
 from maxtrn.hardware import host, runtime
 from maxtrn.parallel.mesh import find_devices
+from maxtrn.storage.metrics import Row
 from maxtrn.tools.validate.engine import Job
 from maxtrn.tools.validate.messages import say
 from maxtrn.training.callbacks.base import Callback
+from maxtrn.training.callbacks.view import TrainerView
 from maxtrn.training.run import summaries
 from maxtrn.training.setup import runtime_options
 from maxtrn.training.trainer import Trainer
@@ -31,7 +33,7 @@ class _Telling(Callback):
     def __init__(self, steps: int) -> None:
         self._steps = steps
 
-    def on_log(self, trainer: Trainer, row: dict[str, Any]) -> None:
+    def on_log(self, trainer: TrainerView, row: Row) -> None:
         if row["step"] <= self._steps:
             say("row", row)
 
@@ -85,7 +87,7 @@ def train(job: Job) -> Trainer:
                 say("checkpoint", {"step": trainer.step, "seconds": time.monotonic() - started, "digest": digest})
             if trainer.step == config.steps:
                 digest = state_digest(trainer) if job.save_step else ""
-                peak, most = summaries.memory(trainer)
+                peak, most = summaries.device_memory(layout)
                 say("end", {"digest": digest, "memory_gib": peak / 2**30, "memory_share": peak / most})
                 steps.throw(_Enough())
     return trainer

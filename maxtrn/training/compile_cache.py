@@ -1,22 +1,22 @@
-"""Filling the compile cache for a run that is yet to start."""
+"""Fills the compile cache for a run that is yet to start, as `maxtrn train --compile-only` does."""
 
 import jax
 
 from maxtrn.config.schema import Config
 from maxtrn.hardware import runtime, watchdog
-from maxtrn.training.run.run_state import all_finite
+from maxtrn.training.run.run import all_finite
 from maxtrn.training.trainer import Trainer
 
 
-def warmed(config: Config) -> tuple[Trainer, str]:
-    """A Trainer that has compiled all that its run will, without a step, and the folder that now holds that."""
+def fill_compile_cache(config: Config) -> tuple[Trainer, str]:
+    """Compiles every program of the run without taking a step. Returns its Trainer, and the cache's folder."""
     runtime.use_compile_cache(True)
-    # A run does not keep what compiles quickly, but reads it if it is there.
+    # A run does not store what compiles quickly, but it reads it if it is there.
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     trainer = Trainer(config)
     with watchdog.phase("compile"):
         trainer.compile()
         if trainer.corpus.valid:
-            trainer.evaluate(until=iter((False, True)).__next__)
+            trainer.evaluate(max_batches=1)
         all_finite(trainer.state.params)
     return trainer, jax.config.values["jax_compilation_cache_dir"]

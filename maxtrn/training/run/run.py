@@ -1,0 +1,316 @@
+"""A run's state in memory, and its checkpoints on disk."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from maxtrn.checkpoint.metadata import Metadata, StoredProgress
+from maxtrn.checkpoint.saved import Checkpoint, DamageError
+from maxtrn.checkpoint.steps import saved_steps, set_aside
+from maxtrn.checkpoint.store import CheckpointStore
+from maxtrn.data.batching.packing import Batch
+from maxtrn.data.corpus import Corpus
+from maxtrn.data.loader import validation_batches
+from maxtrn.errors import InputError, TrainingError
+from maxtrn.hardware import processes
+from maxtrn.hardware.error_reports import DivergedError
+from maxtrn.logs import log
+from maxtrn.models.definition import Arrays
+from maxtrn.models.tuned import REFERENCE
+from maxtrn.pretrained import starting
+from maxtrn.storage.files import JsonObject
+from maxtrn.storage.metrics import Row
+from maxtrn.storage.s3 import Place
+from maxtrn.training.reference import gather_scores, precompute_scores, restore_scores
+from maxtrn.training.run.directory import RunDirectory
+from maxtrn.training.run.progress import Progress
+from maxtrn.training.run.resuming import check_resumable, check_same_checkpoints, code_digests, data_contents
+from maxtrn.training.setup import Setup
+from maxtrn.training.state import TrainState, init_state
+
+_SCORES = f"{REFERENCE}scores"  # A precomputed reference's scores are stored among the frozen arrays, under this name.
+
+
+class Stateful(Protocol):
+    """A part of a run, such as a callback, that keeps JSON values in each checkpoint."""
+
+    def state_dict(self) -> JsonObject: ...
+
+    def load_state_dict(self, state: JsonObject) -> None: ...
+
+
+@jax.jit
+def all_finite(params: Arrays) -> jax.Array:
+    # They are counted in fp32, because Neuron may refuse to reduce integers across devices.
+    return sum((~jnp.isfinite(array)).sum(dtype=jnp.float32) for array in params.values()) == 0  # type: ignore[return-value]
+
+
+class Run:
+    """Everything that is saved and restored together, and the folder that it is saved in.
+
+    Making one restores the newest sound checkpoint, or starts afresh if the folder has none. The caller must hold the
+    folder's lock then, and whenever it saves.
+
+    Args:
+        setup: The model, the optimizer and the config.
+        corpus: The tokenised data, which must be the same as the checkpoint's.
+        directory: The run's folder.
+        batches: The source of batches, whose state is saved too.
+        callbacks: The callbacks, by the names that their states are saved under.
+
+    Attributes:
+        state: The arrays on the devices.
+        progress: The counts of steps, rows and seconds.
+        store: The checkpoints.
+        changes: A line for each setting that differs from the checkpoint's, until `begin` records them.
+        notices: What is unusual about where the state came from, until it has a checkpoint of its own.
+        must_reload: Whether `state` and `progress` cannot be trusted, so that only a checkpoint can.
+    """
+
+    state: TrainState
+    progress: Progress
+    changes: list[str]
+    notices: list[str]
+    must_reload: bool
+    _origins: dict[str, JsonObject]  # Identifies a base or a reference model that checkpoints leave out.
+    # That of the newest checkpoint. It holds timings, so it also tells this run's checkpoint from another run's.
+    _saved_progress: StoredProgress | None
+
+    def __init__(
+        self,
+        setup: Setup,
+        corpus: Corpus,
+        directory: RunDirectory,
+        batches: Stateful,
+        callbacks: Mapping[str, Stateful],
+    ) -> None:
+        self.config = config = setup.config
+        self.setup = setup
+        self.corpus = corpus
+        self.directory = directory
+        self.store = CheckpointStore(
+            directory.checkpoints,
+            keep=config.checkpoint.keep,
+            keep_best=config.checkpoint.keep_best,
+            check=directory.check_held,
+            before_commit=directory.sync,
+        )
+        self._batches = batches
+        self._callbacks = callbacks
+        is_precomputed = config.train.needs.reference and config.train.reference == "precomputed"
+        self._scored_parts = [*corpus.train, *corpus.valid] if is_precomputed else []
+        self._code = code_digests(config)
+        self._data = corpus.identity()
+        processes.check_same({f"data.{split}": data_contents(parts) for split, parts in self._data.items()})
+        self._load()
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether no step is left: the steps are done, the time budget is spent, or the run was told to stop."""
+        return self.progress.stopped or self.progress.is_at_end(self.config)
+
+    @property
+    def next_rows(self) -> int:
+        """The size of the next step's batch."""
+        return self.progress.next_rows(self.config)
+
+    @property
+    def saved_step(self) -> int:
+        """The step of the newest checkpoint, or 0."""
+        return self._saved_progress["step"] if self._saved_progress else 0
+
+    @property
+    def lacks_validation(self) -> bool:
+        """Whether there is validation data on which the present weights have not been scored."""
+        return bool(self.corpus.valid) and self.progress.validation.get("step") != self.progress.step
+
+    def begin(self) -> None:
+        """Records the changed settings, and prepares the folder's files for training to go on from this step."""
+        self._record_changes(self.changes)
+        self.changes = []
+        self.directory.begin(self.config.to_dict(), self.progress.step)
+
+    def validation_batches(self) -> Iterator[Batch]:
+        rows = self.setup.rows_per_pass
+        own_rows = self.setup.layout.own_rows(rows)
+        return validation_batches(self.corpus.valid, self.corpus.tokenizer, self.config.data, rows, own_rows)
+
+    def evaluate(self, batches: Iterable[Batch]) -> Row:
+        """Returns a row for `metrics.jsonl` with the scores on `batches`, which come from `validation_batches`."""
+        state = self.state.averaged()
+        scores = self.setup.evaluate(state.params, state.frozen, batches, self.setup.rows_per_pass)
+        return {"step": self.progress.step, **{f"val_{name}": value for name, value in scores.items()}}
+
+    def save(self) -> bool:
+        """Starts a checkpoint of this step, and returns whether it did.
+
+        It does not at step 0 or after a skipped step. If the step has a checkpoint, only its metadata is updated.
+        """
+        progress = self.progress
+        if not progress.step or progress.skipped_in_a_row:
+            return False
+        stored_progress = progress.to_stored()
+        host_state = {
+            "progress": stored_progress,
+            "callbacks": {name: callback.state_dict() for name, callback in self._callbacks.items()},
+            "batches": self._batches.state_dict(),
+        }
+        is_new = self.saved_step != progress.step
+        if is_new:
+            if not all_finite(self.state.params):
+                raise self.diverged("The weights are no longer finite")
+            about = {"config": self.config.to_dict(), "code": self._code, "data": self._data, "origins": self._origins}
+            self.store.save(
+                self._as_saved(self.state),
+                val_loss=progress.val_loss,
+                tokenizer=self.corpus.tokenizer,
+                metadata={**about, **host_state},
+            )
+            self.notices = []
+        elif stored_progress != self._saved_progress:
+            self.store.amend(progress.step, val_loss=progress.val_loss, metadata=host_state)
+        self._saved_progress = stored_progress
+        return is_new
+
+    def diverged(self, problem: str) -> DivergedError:
+        """Returns the error that ends a run whose numbers are not finite, and marks its state as not to be saved."""
+        self.must_reload = True
+        stopped = f"{problem}, so the run stopped at step {self.progress.step:,}."
+        advice = "Lower optimizer.lr, raise optimizer.warmup_steps, or try train.precision=fp32."
+        if not self.saved_step:
+            return DivergedError(f"{stopped} Nothing was saved. {advice}")
+        return DivergedError(
+            f"{stopped} The checkpoint of step {self.saved_step:,} is intact. {advice} If the run fails again straight "
+            "after it, the harm was done earlier: move it away to use the one before, or start a new run.dir."
+        )
+
+    def is_stale(self) -> bool:
+        """Returns whether a step was aborted, or the folder has since been deleted or used by another trainer."""
+        with processes.together():
+            newest = Checkpoint.newest(self.directory.checkpoints)
+        on_disk = newest.metadata.get("progress") if newest else None
+        return processes.first_says(self.must_reload or on_disk != self._saved_progress)
+
+    def reload_if_stale(self) -> None:
+        if self.is_stale():
+            self._load()
+
+    def _load(self) -> None:
+        with processes.together():
+            self.directory.check_access()
+            steps = saved_steps(self.directory.checkpoints)
+            if not steps:
+                self.directory.check_unused()
+        check_same_checkpoints(steps)
+        self.must_reload = True
+        if steps:
+            self._resume(steps)
+        else:
+            self._start_afresh()
+        self._record_changes(self.notices)
+        self.must_reload = False
+
+    def _record_changes(self, lines: Sequence[str]) -> None:
+        self.progress.changes += [f"after step {self.progress.step}, {line}" for line in lines]
+
+    def _start_afresh(self) -> None:
+        setup = self.setup
+        dtype = setup.compute.state_dtype
+        with processes.together():
+            # These are 0 unless `train.continue_job` takes over another job's position.
+            step, rows, self.notices = starting.position(self.config)
+            given, self._origins = starting.weights(self.config, setup.model, setup.layout, dtype)
+        self.progress = Progress(step=step, rows=rows, inherited_rows=rows)
+        self.changes = []
+        self._saved_progress = None
+        self.state = init_state(setup.model, setup.optimizer, setup.layout, self.config.run.seed, dtype, given)
+        if step:
+            first = jax.make_array_from_callback((), setup.layout.replicated, lambda _: np.array(step, np.int32))
+            self.state = dataclasses.replace(self.state, step=first)
+        jax.block_until_ready(self.state)  # A lack of memory should show here, and not in the first step.
+        if self._scored_parts:
+            precompute_scores(setup, self.state, self._scored_parts, self.corpus.tokenizer)
+
+    def _resume(self, steps: Sequence[int]) -> None:
+        """Restores the newest sound checkpoint of `steps`. Damaged ones are moved only once that has worked."""
+        damaged: list[DamageError] = []
+        for step in reversed(steps):
+            outcome = self._try_restoring(self.directory.checkpoints / str(step))
+            if not isinstance(outcome, DamageError):
+                break
+            damaged.append(outcome)
+        else:
+            raise _all_damaged(damaged)
+
+        for name, callback in self._callbacks.items():
+            if outcome["callbacks"].get(name):
+                callback.load_state_dict(outcome["callbacks"][name])
+        self._batches.load_state_dict(outcome["batches"])
+        self.notices = []
+        with processes.together():
+            for damage in damaged if self.directory.writes else ():
+                notice = (
+                    f"{damage.path} is DAMAGED ({damage.reason}). It is set aside as {set_aside(damage.path).name}, "
+                    f"and the run goes back to step {step:,}."
+                )
+                log.warning(notice)
+                self.notices.append(notice)
+
+    def _try_restoring(self, path: Place) -> Metadata | DamageError:
+        """Restores one checkpoint and returns its metadata, unless any process finds its own part damaged."""
+        outcome: Metadata | DamageError
+        with processes.together():
+            try:
+                outcome = self._restore(Checkpoint(path))
+            except DamageError as error:
+                if error.path != path:  # It is a base model's, which an earlier checkpoint needs too.
+                    raise
+                outcome = DamageError(path, error.reason)  # A copy, because the traceback holds on to arrays.
+        has_failed = processes.gather(isinstance(outcome, DamageError))[:, 0]
+        if isinstance(outcome, DamageError):
+            if not has_failed[0]:  # The first process, which reports damage, does not know the reason.
+                log.error(f"{path} is damaged ({outcome.reason}).")
+        elif has_failed.any():
+            del self.state  # The devices may have no room for two states.
+            return DamageError(path, f"as process {has_failed.argmax()} found")
+        return outcome
+
+    def _restore(self, checkpoint: Checkpoint) -> Metadata:
+        self.progress, self.changes = check_resumable(checkpoint, self.config, self._data, self._code)
+        checkpoint.tokenizer_definition()  # Training does not need it, but whoever opens the run needs it undamaged.
+        like = self.setup.abstract_state()
+        borrowed, self._origins = starting.borrowed(checkpoint, self.config, like.frozen)
+        saved = checkpoint.restore(self._as_saved(like))
+        if self._scored_parts:
+            restore_scores(self._scored_parts, np.asarray(saved.frozen.pop(_SCORES)))
+        self.state = dataclasses.replace(saved, frozen=saved.frozen | borrowed).averaged()
+        self._saved_progress = checkpoint.metadata["progress"]
+        return checkpoint.metadata
+
+    def _as_saved(self, state: TrainState) -> TrainState:
+        """Returns `state` as a checkpoint holds it.
+
+        Frozen arrays that a base model holds are left out, and a precomputed reference's scores are added. Any mean
+        of the weights takes their place, so that whatever opens the checkpoint gets the weights that were validated.
+        """
+        in_base = set(self._origins.get("base", {}).get("arrays", ()))
+        frozen = {name: array for name, array in state.frozen.items() if name not in in_base}
+        if self._scored_parts:
+            scores = gather_scores(self._scored_parts)
+            replicated = self.setup.layout.replicated
+            frozen[_SCORES] = jax.make_array_from_callback(scores.shape, replicated, lambda index: scores[index])
+        return dataclasses.replace(state, frozen=frozen).averaged()
+
+
+def _all_damaged(damaged: Sequence[DamageError]) -> InputError:
+    newest, *earlier = damaged
+    message = f"{newest.path} is damaged ({newest.reason})."
+    if len(earlier) == 1:
+        message += " So is the one before it."
+    elif earlier:
+        message += f" So are the {len(earlier)} before it."
+    return InputError(f"{message} No checkpoint is left to resume from. Copy one again, or set another run.dir.")

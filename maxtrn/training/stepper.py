@@ -1,0 +1,115 @@
+"""The host's side of a training step: it fetches a batch, runs the compiled step, and counts the result."""
+
+import math
+import time
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from maxtrn.hardware import host, tether, watchdog
+from maxtrn.logs import log
+from maxtrn.storage.metrics import Row
+from maxtrn.training.batches import BatchSource
+from maxtrn.training.callbacks.dispatch import Callbacks
+from maxtrn.training.pace import Pace
+from maxtrn.training.run.run import Run
+from maxtrn.training.setup import GradientHook
+from maxtrn.training.step import programs_of
+from maxtrn.training.stopping import StopRequest
+
+
+class Stepper:
+    """Advances a run by one step at a time.
+
+    Attributes:
+        train_steps: The jitted step for each size of batch. There are several only under a batch ramp.
+    """
+
+    def __init__(self, run: Run, hooks: Sequence[GradientHook]) -> None:
+        self._run = run
+        data = run.config.data
+        smallest = data.batch_size // data.ramp_stages
+        sizes = range(smallest, data.batch_size + 1, smallest)
+        self.train_steps = {rows: run.setup.make_step(hooks, rows) for rows in sizes}
+        self._traced: list[jax.stages.Traced] = []
+
+    def trace(self, batches: BatchSource, stop: StopRequest) -> None:
+        """Traces the step for each size of batch that is still to come."""
+        run = self._run
+        extras = {"learning_rate": np.float32(0), **stop.step_arguments()}
+        for rows, train_step in self.train_steps.items():
+            if rows >= run.next_rows:
+                batch = run.setup.layout.shard_batch(batches.peek(run.progress.rows, rows), rows)
+                programs = programs_of(train_step, run.state, batch, **extras)
+                self._traced += [program.trace() for program in programs.values()]
+
+    def compile(self) -> None:
+        """Compiles what `trace` has traced, unless that is done."""
+        if not self._traced:
+            return
+        log.info("Compiling the step")
+        for traced in self._traced:
+            traced.lower().compile()
+        self._traced = []
+        host.release_freed_memory()  # Reading the weights and compiling leave much behind.
+
+    def step(
+        self, batches: BatchSource, pace: Pace, stop: StopRequest, callbacks: Callbacks, *, is_first: bool
+    ) -> Row | None:
+        """Takes the next step, and returns its metrics, or None if a process's stop request has cancelled it.
+
+        `callbacks` may replace the batch, and `pace` is charged for the time. `is_first` marks a loop's first step,
+        which is slower than the rest.
+        """
+        started = time.perf_counter()
+        run = self._run
+        progress = run.progress
+        data = run.config.data
+        rows = run.next_rows
+        budget_used = pace.budget_used()
+        # Taken before the callbacks run: a request that one of them makes now means "after this step".
+        stop_arguments = stop.step_arguments()
+        batch = callbacks.on_step_start(batches.take(progress.rows, rows))
+        # A smaller batch of a ramp is noisier, by the square root of its size.
+        learning_rate = run.setup.schedule(progress.step + 1, budget_used) * math.sqrt(rows / data.batch_size)
+        placed = run.setup.layout.shard_batch(batch, rows)
+
+        run.must_reload = True  # If anything raises now, the arrays and the counts may disagree.
+        with watchdog.waiting_for_others(jax.process_count() > 1):
+            train_step = self.train_steps[rows]
+            run.state, outputs = train_step(
+                run.state, placed, learning_rate=np.float32(learning_rate), **stop_arguments
+            )
+            results = jax.device_get(outputs)
+        stop_request = results.pop("stop_request", np.zeros(2))
+        if stop_request.any():
+            stop.accept(stop_request)
+            run.must_reload = False
+            return None
+        values = {name: value.item() for name, value in results.items()}
+        seconds = time.perf_counter() - started
+        tokens = rows * data.seq_len
+        progress.count(rows, tokens, seconds, values["loss"], values.pop("skipped"), steady=not is_first)
+        if is_first:
+            # The first step leaves small allocations where its temporaries were, so the second would take new memory.
+            host.release_freed_memory()
+            tether.note("stepped")
+        pace.charge_step(rows, seconds)
+        run.must_reload = False
+
+        if budget_used is not None:
+            values |= {"budget_used": budget_used, "train_seconds": progress.train_seconds}
+        if progress.skipped_in_a_row:
+            log.warning(f"Skipped step {progress.step}: its loss or gradients were not finite.")
+        return {
+            "step": progress.step,
+            "loss": progress.loss,
+            "learning_rate": learning_rate,
+            **values,
+            "tokens": progress.rows * data.seq_len,
+            "tokens_per_second": tokens / seconds,
+            "step_seconds": seconds,
+            "mfu": run.setup.mfu(tokens / seconds),
+            "skipped_steps": progress.skipped_steps,
+        }
