@@ -1,36 +1,41 @@
-"""Layers that name their logical axes, and so run on any mesh."""
+"""The layers that models are made of. Each names the logical axes of its arrays, and so runs on any mesh."""
 
-from maxtrn.layers.attention import Attention, KVCache
+from maxtrn.layers.attention import Attention, AttentionConfig
 from maxtrn.layers.auxiliary import record_statistic, report, running_state
+from maxtrn.layers.configs import LayerConfig, MixerConfig, MLPConfig
+from maxtrn.layers.context import Context
 from maxtrn.layers.dropout import Dropout
-from maxtrn.layers.linear import Embedding, Linear, parameter, project
-from maxtrn.layers.mlp import MLP, SwiGLU
-from maxtrn.layers.moe import MixtureOfExperts
-from maxtrn.layers.ngrams import NGrams
+from maxtrn.layers.linear import Embedding, Linear, parameter
+from maxtrn.layers.mlp import MLP, DenseConfig, SwiGLU
+from maxtrn.layers.moe import ExpertsConfig, MixtureOfExperts
 from maxtrn.layers.norm import LayerNorm, RMSNorm
 from maxtrn.layers.probes import probe
-from maxtrn.layers.rotary import Rotation
+from maxtrn.layers.rotary import RotaryConfig
 from maxtrn.layers.stack import Stack
 from maxtrn.parallel.layout import constrain
 
 __all__ = [
     "MLP",
     "Attention",
+    "AttentionConfig",
+    "Context",
+    "DenseConfig",
     "Dropout",
     "Embedding",
-    "KVCache",
+    "ExpertsConfig",
+    "LayerConfig",
     "LayerNorm",
     "Linear",
+    "MLPConfig",
+    "MixerConfig",
     "MixtureOfExperts",
-    "NGrams",
     "RMSNorm",
-    "Rotation",
+    "RotaryConfig",
     "Stack",
     "SwiGLU",
     "constrain",
     "parameter",
     "probe",
-    "project",
     "record_statistic",
     "report",
     "running_state",

@@ -1,36 +1,67 @@
 """Grouped-query self-attention."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
+from maxtrn.kernels import compute
 from maxtrn.kernels.attention import attention, attention_with_dropout, cached_attention, for_each_device
 from maxtrn.kernels.remat import save_for_backward
+from maxtrn.layers.configs import AttentionSizes, MixerConfig
+from maxtrn.layers.context import Context
 from maxtrn.layers.dropout import Dropout
 from maxtrn.layers.linear import Linear, project
 from maxtrn.layers.norm import RMSNorm
-from maxtrn.layers.rotary import Rotation
+from maxtrn.layers.rotary import RotaryConfig
 from maxtrn.parallel.layout import constrain, shards
 
-_GATE_INPUTS = 32  # The first channels of the stream, which are all that the gate of the added values sees.
+# The gate of the value embeddings sees only this many channels, from the start of the residual stream.
+_VALUE_GATE_INPUTS = 32
 
 
 class KVCache(NamedTuple):
-    """One layer's keys and values `[batch, capacity, kv_heads, head_dim]`, and where each row's next go `[batch]`."""
+    """The keys and values that one layer has seen while decoding, each `[batch, capacity, kv_heads, head_dim]`."""
 
     keys: jax.Array
     values: jax.Array
-    start: jax.Array
+
+    def updated(self, keys: jax.Array, values: jax.Array, start: jax.Array) -> "KVCache":
+        """Returns the cache with new keys and values written in, each row's from its index in `start` `[batch]`."""
+        write = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0))
+        return KVCache(write(self.keys, keys, start), write(self.values, values, start))
 
 
 class Attention(nnx.Module):
-    """Attention over `[batch, length, width]`.
+    """Self-attention over `[batch, length, width]`, in which tokens see only their own document.
 
-    The projections stay separate: fused ones shard badly with grouped queries, and have crashed
-    Neuron's compiler. With `head_norm_eps`, each head's queries and keys go through an RMSNorm.
-    With `adds_values`, a call also takes values to add, and each head learns how much of them it wants.
+    The query, key and value projections are separate matrices. A fused one shards badly with grouped queries, and has
+    crashed Neuron's compiler.
+
+    Args:
+        width: The width of the residual stream.
+        heads: The number of query heads.
+        kv_heads: The number of key and value heads, which must divide `heads`.
+        head_dim: The width of a head.
+        rngs: The source of the initial weights.
+        std: The standard deviation of the initial query, key and value matrices.
+        out_std: That of the output matrix.
+        causal: Whether a token sees only itself and earlier tokens.
+        window: The most tokens that one sees, itself included.
+        bias: Whether the query, key and value projections have biases.
+        out_bias: Whether the output projection has one.
+        head_norm_eps: If given, each head's queries and keys go through an RMSNorm with this epsilon.
+        dropout: The dropout rate of the attention weights.
+        rotary: The rotary positions, if any.
+        adds_values: Whether to add value embeddings to the values, through a learned gate for each head.
+        values_name: Which of `Context.extras` holds those embeddings, `[batch, length, kv_heads * head_dim]`.
+
+    Example:
+        >>> layer = Attention(64, 4, 2, 16, rngs=nnx.Rngs(0), std=0.02, out_std=0.02, rotary=RotaryConfig(16))
+        >>> y, _ = layer(x, Context(positions, segments))
     """
 
     def __init__(
@@ -49,9 +80,15 @@ class Attention(nnx.Module):
         out_bias: bool = False,
         head_norm_eps: float | None = None,
         dropout: float = 0.0,
+        rotary: RotaryConfig | None = None,
         adds_values: bool = False,
+        values_name: str = "values.0",
     ) -> None:
-        self.head_dim, self.causal, self.window = head_dim, causal, window
+        self.head_dim = head_dim
+        self.causal = causal
+        self.window = window
+        self.rotary = rotary
+        self.values_name = values_name
         self.query = Linear(width, heads * head_dim, ("embed", "heads"), rngs=rngs, std=std, bias=bias)
         self.key = Linear(width, kv_heads * head_dim, ("embed", "heads"), rngs=rngs, std=std, bias=bias)
         self.value = Linear(width, kv_heads * head_dim, ("embed", "heads"), rngs=rngs, std=std, bias=bias)
@@ -59,51 +96,90 @@ class Attention(nnx.Module):
         self.query_norm = RMSNorm(head_dim, head_norm_eps, axis=None) if head_norm_eps else None
         self.key_norm = RMSNorm(head_dim, head_norm_eps, axis=None) if head_norm_eps else None
         self.dropout = Dropout(dropout, rngs=rngs)
-        inputs = min(width, _GATE_INPUTS)
-        self.value_gate = Linear(inputs, kv_heads, (None, None), rngs=rngs, std=0.0) if adds_values else None
+        gate_inputs = min(width, _VALUE_GATE_INPUTS)
+        self.value_gate = Linear(gate_inputs, kv_heads, (None, None), rngs=rngs, std=0.0) if adds_values else None
 
     def __call__(
-        self,
-        x: jax.Array,
-        rotation: Rotation | None,
-        segments: jax.Array,
-        cache: KVCache | None = None,
-        *,
-        values: jax.Array | None = None,
-        windowed: bool = True,
+        self, x: jax.Array, context: Context, cache: KVCache | None = None
     ) -> tuple[jax.Array, KVCache | None]:
-        """The output, and `cache` with these tokens added. With a cache, a row is one document.
-
-        `values` are `[batch, length, kv_heads x head_dim]`. A call that is not `windowed` sets the window aside.
-        """
-        x, window = constrain(x, "batch", "seq", "embed"), self.window if windowed else None
-        q, k, v = map(self._by_head, project(x, self.query, self.key, self.value))
-        if self.value_gate is not None and values is not None:
-            gate = 2 * jax.nn.sigmoid(self.value_gate(x[..., :_GATE_INPUTS]))
-            v += gate[..., None] * self._by_head(values)
+        """Returns the output, and `cache` with these tokens added. With a cache, each row is one document."""
+        x = constrain(x, "batch", "seq", "embed")
+        q, k, v = map(self._split_heads, project(x, self.query, self.key, self.value))
+        if self.value_gate is not None:
+            gate = 2 * jax.nn.sigmoid(self.value_gate(x[..., :_VALUE_GATE_INPUTS]))
+            v += gate[..., None] * self._split_heads(context.extras[self.values_name])
         if cache is None:
-            k, v = for_each_device(k), for_each_device(v)
+            k = for_each_device(k)
+            v = for_each_device(v)
         if self.query_norm is not None and self.key_norm is not None:
-            q, k = self.query_norm(q), self.key_norm(k)
-        if rotation is not None:
-            q, k = rotation.apply(q), rotation.apply(k)
+            q = self.query_norm(q)
+            k = self.key_norm(k)
+        if self.rotary is not None:
+            rotation = context.rotation(self.rotary)
+            q = rotation.apply(q)
+            k = rotation.apply(k)
         q, k, v = map(save_for_backward, (q, k, v))
-        if cache is not None:
-            write = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0))
-            cache = KVCache(write(cache.keys, k, cache.start), write(cache.values, v, cache.start), cache.start)
-            mixed = cached_attention(q, *cache, window=window)
-        elif (key := self.dropout.key()) is None:
-            mixed = attention(q, k, v, segments, causal=self.causal, window=window)
-        else:
-            mixed = attention_with_dropout(q, k, v, segments, key, self.dropout.rate, causal=self.causal, window=window)
-        out = constrain(self.out(mixed.reshape(*x.shape[:2], -1)), "batch", "residual", "embed")
-        return save_for_backward(out), cache
 
-    def _by_head(self, x: jax.Array) -> jax.Array:
-        """`[batch, length, heads x head_dim] -> [batch, length, heads, head_dim]`, with no head cut among devices."""
+        if cache is None:
+            by_head = self._attend(q, k, v, context.segments)
+        else:
+            start = context.positions[:, 0]
+            cache = cache.updated(k, v, start)
+            by_head = cached_attention(q, cache.keys, cache.values, start, window=self.window)
+        y = self.out(by_head.reshape(*x.shape[:2], -1))
+        return save_for_backward(constrain(y, "batch", "residual", "embed")), cache
+
+    def _attend(self, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> jax.Array:
+        key = self.dropout.key()
+        if key is None:
+            return attention(q, k, v, segments, causal=self.causal, window=self.window)
+        return attention_with_dropout(q, k, v, segments, key, self.dropout.rate, causal=self.causal, window=self.window)
+
+    def _split_heads(self, x: jax.Array) -> jax.Array:
+        """Reshapes `[batch, length, heads * head_dim]` to `[batch, length, heads, head_dim]`.
+
+        No head is left divided among devices.
+        """
         x = constrain(x, "batch", "seq", "heads")
-        if (x.shape[-1] // self.head_dim) % shards("heads") == 0:
-            return x.reshape(*x.shape[:2], -1, self.head_dim)
+        heads = x.shape[-1] // self.head_dim
+        if heads % shards("heads") == 0:
+            return x.reshape(*x.shape[:2], heads, self.head_dim)
         # RoPE pairs a head's two halves, and XLA would bring them together by permutes, which Neuron cannot route.
-        whole = constrain(x, "batch", "seq", None).reshape(*x.shape[:2], -1, self.head_dim)
+        whole = constrain(x, "batch", "seq", None).reshape(*x.shape[:2], heads, self.head_dim)
         return constrain(whole, "batch", "seq", None, None)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttentionConfig(MixerConfig):
+    """Describes an `Attention` layer. The fields are that class's arguments."""
+
+    width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    std: float
+    out_std: float
+    causal: bool = True
+    window: int | None = None
+    bias: bool = False
+    out_bias: bool = False
+    head_norm_eps: float | None = None
+    dropout: float = 0.0
+    rotary: RotaryConfig | None = None
+    adds_values: bool = False
+    values_name: str = "values.0"
+
+    def build(self, rngs: nnx.Rngs) -> Attention:
+        return Attention(**vars(self), rngs=rngs)
+
+    def init_cache(self, rows: int, length: int) -> KVCache:
+        empty = jnp.zeros((rows, length, self.kv_heads, self.head_dim), compute.activation_dtype())
+        return KVCache(empty, empty)
+
+    def flops(self, length: int) -> float:
+        # There are two products, for the scores and for the output. By convention their masked half counts too.
+        keys_seen = min(length, self.window or length)
+        return super().flops(length) + 4.0 * self.heads * self.head_dim * keys_seen
+
+    def attention_sizes(self) -> AttentionSizes:
+        return AttentionSizes(self.heads, self.kv_heads, self.head_dim, self.causal, self.window, self.dropout > 0)

@@ -108,8 +108,7 @@ class Captured(NamedTuple):
 
 def capture(run_layer: Callable[[], T]) -> tuple[T, Captured]:
     """Returns the result of `run_layer()`, and what it reported and recorded."""
-    recording = contextlib.nullcontext({}) if _statistics.get() is None else _collecting(_statistics)
-    with _collecting(_reports) as reports, recording as statistics:
+    with _collecting(_reports) as reports, _collecting(_statistics) as statistics:
         result = run_layer()
     return result, Captured({(name, weight): values for name, (values, weight) in reports.items()}, statistics)
 

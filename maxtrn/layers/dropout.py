@@ -8,7 +8,10 @@ from maxtrn.parallel.layout import shared_key
 
 
 class Dropout(nnx.Module):
-    """Zeroes the share `rate` of its input in training, and scales up the rest. At 0 it holds no random state."""
+    """In training, sets a random share `rate` of its input to zero, and scales up the rest to keep the mean.
+
+    With a `rate` of 0 it holds no random state.
+    """
 
     def __init__(self, rate: float, *, rngs: nnx.Rngs) -> None:
         self.rate = rate
@@ -16,12 +19,17 @@ class Dropout(nnx.Module):
         self.stream = nnx.RngStream(rngs.dropout(), tag="dropout") if rate else None
 
     def key(self) -> jax.Array | None:
-        """A new random key, or None if nothing is to be dropped."""
-        return None if self.stream is None or self.deterministic else self.stream()
+        """Returns a new random key, or None if nothing is to be dropped."""
+        if self.stream is None or self.deterministic:
+            return None
+        return self.stream()
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return x if (key := self.key()) is None else dropped(x, self.rate, key)
+        key = self.key()
+        return x if key is None else apply_dropout(x, self.rate, key)
 
 
-def dropped(x: jax.Array, rate: float, key: jax.Array) -> jax.Array:
-    return jnp.where(jax.random.bernoulli(shared_key(key), rate, x.shape), 0, x / (1 - rate))
+def apply_dropout(x: jax.Array, rate: float, key: jax.Array) -> jax.Array:
+    """Returns `x` with each value set to zero with the probability `rate`, and the others divided by `1 - rate`."""
+    is_dropped = jax.random.bernoulli(shared_key(key), rate, x.shape)
+    return jnp.where(is_dropped, 0, x / (1 - rate))

@@ -1,4 +1,6 @@
-"""Embeddings of the last few tokens together."""
+"""Hashed n-gram embeddings: an embedding of each token together with the few before it."""
+
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -7,37 +9,48 @@ from flax import nnx
 from maxtrn.layers.linear import Embedding, Linear
 from maxtrn.parallel.layout import constrain
 
-# A prime, and small: the hashes of a table of up to 2 ** 15 rows stay below 2 ** 24, and any stay within 32 bits.
+# Small primes. With them, the hashes for a table of up to 2 ** 15 rows stay below 2 ** 24, and all stay within 32 bits.
 _MULTIPLIER = 389
+_OTHER_MULTIPLIER = 397
 
 
 def row_width(width: int) -> int:
-    """For the same cost, many narrow rows do better than few wide ones."""
+    """Returns the width of an n-gram table in a model of `width`.
+
+    For the same cost, many narrow rows do better than a few wide ones.
+    """
     return max(16, width // 8)
 
 
 class NGrams(nnx.Module):
-    """A table of `rows` for each length from 2 to `longest`, looked up by a hash. They start at zero.
+    """One table for each n from 2 to `longest`, in which a hash of the last n tokens is looked up.
 
-    A lookup costs no arithmetic, and spares the blocks from learning what usually follows what.
+    A lookup costs no arithmetic, and it spares the layers from learning which tokens usually follow which. Each table
+    has `rows` rows, and starts at zero.
     """
 
     def __init__(self, longest: int, rows: int, width: int, *, rngs: nnx.Rngs) -> None:
-        # One that shares a factor with `rows` would wipe out some of the hash so far.
-        self.rows, self.multiplier = rows, _MULTIPLIER if rows % _MULTIPLIER else 397
-        narrow = row_width(width)
-        self.tables = nnx.List([Embedding(rows, narrow, rngs=rngs, std=0.0) for _ in range(1, longest)])
-        self.up = Linear(narrow * (longest - 1), width, (None, "embed"), rngs=rngs, std=narrow**-0.5)
+        self.rows = rows
+        # A multiplier that shares a factor with `rows` would erase some of the hash so far.
+        self.multiplier = _MULTIPLIER if rows % _MULTIPLIER else _OTHER_MULTIPLIER
+        table_width = row_width(width)
+        self.tables = nnx.List([Embedding(rows, table_width, rngs=rngs, std=0.0) for _ in range(1, longest)])
+        self.up = Linear(table_width * (longest - 1), width, (None, "embed"), rngs=rngs, std=table_width**-0.5)
 
     def hashes(self, tokens: jax.Array, positions: jax.Array) -> list[jax.Array]:
-        """For each table, the row of each of `tokens` `[batch, length]`. None looks back past position 0."""
-        found, earlier = [tokens % self.rows], tokens + 1
-        for back in range(1, len(self.tables) + 1):
-            earlier = jnp.pad(earlier, ((0, 0), (1, 0)))[:, :-1]
-            found.append((found[-1] * self.multiplier + jnp.where(positions >= back, earlier, 0)) % self.rows)
-        # Each token looks back, so the row is cut among devices only after this.
-        return [constrain(rows, "batch", None) for rows in found[1:]]
+        """Returns the row of each of `tokens` `[batch, length]` in each table. No hash looks back past position 0."""
+        hashes = []
+        running_hash = tokens % self.rows
+        earlier_tokens = tokens + 1  # 0 stands for no token.
+        for distance in range(1, len(self.tables) + 1):
+            earlier_tokens = jnp.pad(earlier_tokens, ((0, 0), (1, 0)))[:, :-1]
+            in_document = jnp.where(positions >= distance, earlier_tokens, 0)
+            running_hash = (running_hash * self.multiplier + in_document) % self.rows
+            # Each token looks at those before it, so the row is divided among devices only after this.
+            hashes.append(constrain(running_hash, "batch", None))
+        return hashes
 
-    def __call__(self, hashes: list[jax.Array]) -> jax.Array:
-        """What to add to the embeddings, `[batch, length, width]`."""
-        return self.up(jnp.concatenate([table(rows) for table, rows in zip(self.tables, hashes, strict=True)], -1))
+    def __call__(self, hashes: Sequence[jax.Array]) -> jax.Array:
+        """Returns what to add to the token embeddings, `[batch, length, width]`."""
+        embedded = [table(rows) for table, rows in zip(self.tables, hashes, strict=True)]
+        return self.up(jnp.concatenate(embedded, -1))

@@ -1,4 +1,4 @@
-"""Normalisation."""
+"""Normalisation layers."""
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +10,25 @@ from maxtrn.parallel.layout import gathered
 
 
 class RMSNorm(nnx.Module):
-    """Scales the last axis to unit root mean square, then by a learned vector."""
+    """Scales the last axis to a root mean square of 1, and then multiplies it by a learned vector.
+
+    Args:
+        width: The size of the last axis.
+        eps: What is added to the mean square, to avoid dividing by zero.
+        axis: The logical name of the last axis. With None, the learned vector is replicated.
+    """
 
     def __init__(self, width: int, eps: float = 1e-5, axis: str | None = "embed") -> None:
         self.scale = parameter(jnp.ones(width), (axis,))
-        self.eps, self.axis = eps, axis
+        self.eps = eps
+        self.axis = axis
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return rms_norm(x, gathered(self.scale[...], (self.axis,)), self.eps)
 
 
 class LayerNorm(RMSNorm):
-    """Takes away the last axis's mean, scales it as `RMSNorm` does, and adds a learned vector."""
+    """Subtracts the mean of the last axis, scales the result as `RMSNorm` does, and adds a learned vector."""
 
     def __init__(self, width: int, eps: float = 1e-5, axis: str | None = "embed") -> None:
         super().__init__(width, eps, axis)
@@ -29,4 +36,5 @@ class LayerNorm(RMSNorm):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         centred = (x - x.mean(-1, jnp.float32, keepdims=True)).astype(x.dtype)
-        return super().__call__(centred) + gathered(self.bias[...], (self.axis,)).astype(x.dtype)
+        scaled = super().__call__(centred)
+        return scaled + gathered(self.bias[...], (self.axis,)).astype(x.dtype)

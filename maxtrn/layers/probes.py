@@ -1,27 +1,31 @@
-"""Named activations, for `Trainer.activations()`. They cost nothing while no one is looking."""
+"""Named activations, for `Trainer.activations()`. A probe costs nothing unless activations are being collected."""
 
 import contextlib
 import contextvars
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 
-# Where activations go, and the prefix of their names.
-_collector: contextvars.ContextVar[tuple[dict[str, jax.Array], str] | None] = contextvars.ContextVar(
-    "collector", default=None
-)
+
+class _Collector(NamedTuple):
+    activations: dict[str, jax.Array]
+    prefix: str  # What is put before each name.
+
+
+_collector: contextvars.ContextVar[_Collector | None] = contextvars.ContextVar("collector", default=None)
 
 
 def probe(name: str, x: jax.Array) -> jax.Array:
-    """Return `x`, and make it visible under `name`."""
-    if collector := _collector.get():
-        found, prefix = collector
-        found[prefix + name] = x
+    """Returns `x` unchanged, and makes it one of `Trainer.activations()`, under `name`."""
+    collector = _collector.get()
+    if collector is not None:
+        collector.activations[collector.prefix + name] = x
     return x
 
 
 @contextlib.contextmanager
-def _set(collector: tuple[dict[str, jax.Array], str] | None) -> Iterator[None]:
+def _using(collector: _Collector | None) -> Iterator[None]:
     token = _collector.set(collector)
     try:
         yield
@@ -29,12 +33,14 @@ def _set(collector: tuple[dict[str, jax.Array], str] | None) -> Iterator[None]:
         _collector.reset(token)
 
 
-def collecting(found: dict[str, jax.Array]) -> contextlib.AbstractContextManager[None]:
-    """Put what is probed in this block into `found`. Layers must run unrolled and without remat."""
-    return _set((found, ""))
+def collecting(activations: dict[str, jax.Array]) -> contextlib.AbstractContextManager[None]:
+    """Puts what is probed inside the `with` block into `activations`. Layers must run unrolled and without remat."""
+    return _using(_Collector(activations, ""))
 
 
 def scope(name: str) -> contextlib.AbstractContextManager[None]:
-    """Put `name.` before the names probed in this block."""
+    """Puts `name` and a dot before the names that are probed inside the `with` block."""
     collector = _collector.get()
-    return _set(collector and (collector[0], f"{collector[1]}{name}."))
+    if collector is not None:
+        collector = collector._replace(prefix=f"{collector.prefix}{name}.")
+    return _using(collector)

@@ -1,8 +1,9 @@
-"""Rotary positions."""
+"""Rotary position embeddings (RoPE)."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,41 +12,81 @@ import numpy as np
 from maxtrn.kernels import compute
 
 
-def frequencies(width: int, theta: float, scaling: Mapping[str, Any]) -> tuple[np.ndarray, float]:
-    """Radians a position `[width / 2]`, and the factor on the rotated values. `scaling` is `model.rope_scaling`."""
-    plain = theta ** -(np.arange(0, width, 2) / width)
-    kind, factor, gain = scaling.get("rope_type"), scaling.get("factor", 1), 1.0
-    # Slow pairs are slowed by `factor`, and those that turned often within the original context are kept.
-    context, kept = scaling.get("original_max_position_embeddings", 0), np.zeros(width // 2)
-    if kind == "llama3":
-        kept = np.interp(context * plain / math.tau, (scaling["low_freq_factor"], scaling["high_freq_factor"]), (0, 1))
-    elif kind == "yarn":
-        fast, slow = (
-            width / 2 * math.log(context / (turns * math.tau), theta)
-            for turns in (scaling.get("beta_fast", 32), scaling.get("beta_slow", 1))
-        )
-        first, last = max(math.floor(fast), 0), min(math.ceil(slow), width - 1)
-        kept = 1 - np.clip((np.arange(width // 2) - first) / ((last - first) or 1e-3), 0, 1)
-        gain = scaling.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
-    return (plain * (kept + (1 - kept) / factor)).astype(np.float32), gain
-
-
 class Rotation(NamedTuple):
-    """The angles of one batch, `[batch, length, 1, width / 2]`, computed once for all layers."""
+    """The cosines and sines for one batch, each `[batch, length, 1, rotated width / 2]`."""
 
     cos: jax.Array
     sin: jax.Array
 
-    @classmethod
-    def at(cls, positions: jax.Array, width: int, theta: float, scaling: Mapping[str, Any] | None = None) -> "Rotation":
-        """The rotation of the first `width` values of each head, for `positions` `[batch, length]`."""
-        speeds, gain = frequencies(width, theta, scaling or {})
-        angles = positions[:, :, None, None] * speeds
-        return cls(compute.once(gain * jnp.cos(angles)), compute.once(gain * jnp.sin(angles)))
-
     def apply(self, x: jax.Array) -> jax.Array:
-        """Rotate `[batch, length, heads, head_dim]`, pairing the two halves as Transformers does."""
+        """Rotates `x` `[batch, length, heads, head_dim]`.
+
+        As in Transformers, a value in the first half of the rotated part is paired with one in the second half. The
+        values after the rotated part are left as they are.
+        """
         half = self.cos.shape[-1]
-        first, second, *rest = jnp.split(x, [half] if 2 * half == x.shape[-1] else [half, 2 * half], axis=-1)
-        rotated = [first * self.cos - second * self.sin, second * self.cos + first * self.sin, *rest]
-        return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
+        cuts = [half] if 2 * half == x.shape[-1] else [half, 2 * half]
+        first, second, *unrotated = jnp.split(x, cuts, axis=-1)
+        rotated = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
+        return jnp.concatenate([*rotated, *unrotated], axis=-1).astype(x.dtype)
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class RotaryConfig:
+    """Describes rotary positions. It is ordered because it is a key of `Context.rotations`, and JAX sorts keys.
+
+    Attributes:
+        width: How many values at the start of each head are rotated.
+        theta: The base of the frequencies.
+        scaling_type: The `rope_type` of `model.rope_scaling`.
+        scaling_numbers: Its other keys and their values, as sorted pairs.
+    """
+
+    width: int
+    theta: float = 10_000.0
+    scaling_type: str = "default"
+    scaling_numbers: tuple[tuple[str, float], ...] = ()
+
+    @classmethod
+    def scaled(cls, width: int, theta: float, scaling: Mapping[str, str | float]) -> "RotaryConfig":
+        """Returns the config for a `scaling` that is spelt as `model.rope_scaling` is."""
+        numbers = sorted((key, float(value)) for key, value in scaling.items() if key != "rope_type")
+        return cls(width, theta, str(scaling.get("rope_type", "default")), tuple(numbers))
+
+    def rotation_at(self, positions: jax.Array) -> Rotation:
+        """Returns the rotation for `positions` `[batch, length]`."""
+        angles = positions[:, :, None, None] * self._frequencies()
+        gain = self._gain()
+        return Rotation(compute.once(gain * jnp.cos(angles)), compute.once(gain * jnp.sin(angles)))
+
+    def _frequencies(self) -> np.ndarray:
+        """Returns the radians by which each pair turns from one position to the next, `[width / 2]`.
+
+        Scaling divides the low frequencies by `factor`. Those that turn many times within the original context
+        length are kept, and those in between are interpolated.
+        """
+        numbers = dict(self.scaling_numbers)
+        unscaled = self.theta ** -(np.arange(0, self.width, 2) / self.width)
+        if self.scaling_type == "llama3":
+            turns = numbers["original_max_position_embeddings"] * unscaled / math.tau
+            share_kept = np.interp(turns, (numbers["low_freq_factor"], numbers["high_freq_factor"]), (0, 1))
+        elif self.scaling_type == "yarn":
+            first = max(math.floor(self._pair_that_turns(numbers.get("beta_fast", 32))), 0)
+            last = min(math.ceil(self._pair_that_turns(numbers.get("beta_slow", 1))), self.width - 1)
+            ramp = (np.arange(self.width // 2) - first) / ((last - first) or 1e-3)
+            share_kept = 1 - np.clip(ramp, 0, 1)
+        else:
+            share_kept = np.zeros(self.width // 2)
+        return (unscaled * (share_kept + (1 - share_kept) / numbers.get("factor", 1))).astype(np.float32)
+
+    def _pair_that_turns(self, turns: float) -> float:
+        """Returns the (fractional) index of the pair that makes `turns` turns within the original context length."""
+        original_length = dict(self.scaling_numbers)["original_max_position_embeddings"]
+        return self.width / 2 * math.log(original_length / (turns * math.tau), self.theta)
+
+    def _gain(self) -> float:
+        """Returns the factor on the rotated values, which only YaRN has."""
+        if self.scaling_type != "yarn":
+            return 1.0
+        numbers = dict(self.scaling_numbers)
+        return numbers.get("attention_factor", 1 + 0.1 * math.log(max(numbers["factor"], 1)))

@@ -1,157 +1,303 @@
-"""A sequence of like blocks, stored as one with a leading `layers` axis."""
+"""A model's layers: stored stacked, and run scanned, unrolled or pipelined, with or without remat."""
 
+import collections
 import functools
-import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from maxtrn.errors import InputError
 from maxtrn.kernels import compute
 from maxtrn.kernels.overlap import one_layer_ahead
 from maxtrn.kernels.remat import policy
 from maxtrn.layers import auxiliary, probes
+from maxtrn.layers.grouping import BlockBuilder, Kind, Run, find_groups, find_kinds, find_runs
 from maxtrn.layers.linear import axes_of
 from maxtrn.parallel import pipeline
 from maxtrn.parallel.layout import active_layout, constrain, shards
+from maxtrn.parallel.pipeline import Tree
 
-Layer = Callable[..., tuple[jax.Array, Any]]  # (x, what is this layer's own, **its kind) -> (x, output)
-Kinds = Sequence[Mapping[str, Any]]
+# Called as `x, output = apply(block, x, layer_input, *shared)`.
+ApplyBlock = Callable[..., tuple[jax.Array, Tree]]
+# Called as `x, output = run_layer(kind, x, layer_slice)`, where `layer_slice` is one layer's part of stacked arrays.
+_RunLayer = Callable[[Kind, jax.Array, Tree], tuple[jax.Array, Tree]]
 
 
-class Stack(nnx.Module):
-    """`count` blocks made by `make_block(rngs)`.
+class MixedStack(nnx.Module):
+    """A list of layers, each built by `make_block(config, rngs)` from its own item of `configs`.
 
-    They are stored stacked whether they run scanned, unrolled or pipelined, so one checkpoint suits all.
+    Layers with like parameters form a group (see `grouping.py`), which is stored as one block whose arrays have a
+    leading `layers` axis. That is so however the layers are run, so one checkpoint suits all hardware.
+
+    Attributes:
+        count: The number of layers.
+        kinds: The kind of each layer.
+        groups: The name and the layers of each group.
+    """
+
+    def __init__(self, make_block: BlockBuilder, configs: Sequence[Hashable], *, rngs: nnx.Rngs) -> None:
+        self.count = len(configs)
+        self.kinds = find_kinds(make_block, configs)
+        self.groups = find_groups(self.kinds)
+        keys = jax.random.split(rngs.params(), self.count)
+        for group in self.groups:
+            first_config = configs[group.layers[0]]
+            setattr(self, group.name, _build_group(make_block, first_config, keys[np.array(group.layers)]))
+
+    def __call__(self, x: jax.Array, *shared: Tree) -> jax.Array:
+        """Passes `x` `[batch, length, width]` through `block(x, *shared)` for each layer in turn."""
+
+        def apply(block: Any, x: jax.Array, _: None, *shared: Tree) -> tuple[jax.Array, None]:
+            return block(x, *shared), None
+
+        x, _ = self.scan(apply, x, None, *shared)
+        return x
+
+    def scan(
+        self, apply: ApplyBlock, x: jax.Array, inputs: Sequence[Tree] | None, *shared: Tree
+    ) -> tuple[jax.Array, list[Tree]]:
+        """Runs `x, output = apply(block, x, layer_input, *shared)` for each layer in turn.
+
+        Args:
+            apply: Runs one layer.
+            x: The residual stream, `[batch, length, width]`.
+            inputs: For each group, a tree of `[layers, batch, ...]` arrays, such as the caches. With None, each
+                `layer_input` is None. Only then can the layers run as a pipeline.
+            shared: Trees of `[batch, ...]` arrays that every layer needs. `apply` must not close over such arrays,
+                because a pipeline splits them into micro-batches.
+
+        Returns:
+            The last layer's `x`, and for each group its outputs, stacked as `inputs` are.
+        """
+
+        def run_block(kind: Kind, block: nnx.Module, x: jax.Array, layer_input: Tree, shared: Tree) -> Tree:
+            kind.configure(block)
+            (x, output), captured = auxiliary.capture(lambda: apply(block, x, layer_input, *shared))
+            return x, (output, captured)
+
+        def run_layer(kind: Kind, x: jax.Array, layer_slice: Tree) -> tuple[jax.Array, Tree]:
+            block, layer_input = layer_slice
+            return run_block(kind, block, x, layer_input, shared)
+
+        blocks = [getattr(self, group.name) for group in self.groups]
+        if shards("stage") > 1 and inputs is None:
+            x, results = _run_as_pipeline(run_block, x, blocks, self.kinds, shared)
+        else:
+            stacked = list(zip(blocks, inputs or [None] * len(blocks), strict=True))
+            x, results = _run_layers(run_layer, x, stacked, self.kinds)
+        auxiliary.release([captured for _, captured in results])
+        return x, [output for output, _ in results]
+
+
+class Stack(MixedStack):
+    """`count` like layers, which get `train.remat`, `train.scan_layers` and the pipeline of `mesh.stage` from it.
+
+    Their arrays are named `block.*`, and have a leading axis of the size `count`.
+
+    Args:
+        make_block: Builds one layer from an `nnx.Rngs`.
+        count: The number of layers.
+        rngs: The source of the initial weights.
+
+    Example:
+        >>> stack = Stack(lambda rngs: SwiGLU(64, 192, rngs=rngs, std=0.02, out_std=0.02), 4, rngs=nnx.Rngs(0))
+        >>> stack(jnp.ones((2, 10, 64))).shape
+        (2, 10, 64)
     """
 
     def __init__(self, make_block: Callable[[nnx.Rngs], nnx.Module], count: int, *, rngs: nnx.Rngs) -> None:
-        self.count = count
-        self.block = jax.vmap(lambda key: make_block(nnx.Rngs(key)))(jax.random.split(rngs.params(), count))
-        for _, variable in nnx.iter_graph(self.block):
-            if isinstance(variable, nnx.Variable):
-                axes = axes_of(variable)
-                own = axes[1:] if len(axes) == variable.get_value().ndim else axes
-                variable.set_metadata(logical_axes=("layers", *own))
-
-    def __call__(self, x: jax.Array, *shared: Any) -> jax.Array:
-        """Pass `x` through `block(x, *shared)` for each block in turn."""
-        return self.scan(lambda block, x, _, *shared: (block(x, *shared), None), x, None, *shared)[0]
-
-    def scan(
-        self, apply: Callable[..., Any], x: jax.Array, inputs: Any, *shared: Any, kinds: Kinds = ()
-    ) -> tuple[jax.Array, Any]:
-        """Run `x, output = apply(block, x, input, *shared)` for each block, over `x` `[batch, length, width]`.
-
-        `inputs` and the outputs returned are trees of `[layers, batch, ...]` arrays, or None. What else a
-        block needs for each row goes in `shared`, as `[batch, ...]` arrays: a pipeline deals them out.
-        `kinds` has keyword arguments for each layer's `apply`, which are not arrays. Only like neighbours share a scan.
-        """
-        kinds = kinds or [{}] * self.count
-
-        def capturing(*arguments: Any, **kind: Any) -> Any:
-            (y, output), captured = auxiliary.capture(lambda: apply(*arguments, **kind))
-            return y, (output, captured)
-
-        def layer(x: jax.Array, own: Any, **kind: Any) -> Any:
-            return capturing(own[0], x, own[1], *shared, **kind)
-
-        if shards("stage") > 1 and inputs is None:
-            x, (outputs, captured) = self._pipelined(capturing, x, shared, kinds)
-        else:
-            x, (outputs, captured) = _run(layer, x, (self.block, inputs), kinds)
-        auxiliary.release([captured])
-        return x, outputs
-
-    def _pipelined(self, apply: Callable[..., Any], x: jax.Array, shared: Any, kinds: Kinds) -> tuple[jax.Array, Any]:
-        layout = active_layout.value
-        schedule = pipeline.make_schedule(layout, self.count, len(x))
-        for places in schedule.slots.reshape(-1, schedule.slots.shape[-1]):
-            if any(kinds[index] != kinds[place] for place, index in enumerate(places) if index >= 0):
-                raise InputError(
-                    "The stages of a pipeline run one program, so each needs the same kinds of layer in one order. "
-                    "Give each whole turns of model.window_pattern and of model.value_embeddings."
-                )
-
-        def place(node: Any) -> Any:
-            axes = axes_of(node) if isinstance(node, nnx.Variable) else ("layers", *[None] * (node.ndim - 1))
-            return jax.tree.map(lambda array: pipeline.to_stages(layout, schedule, array, axes), node)
-
-        def run_chunk(
-            block: Any, repeat: jax.Array, real: jax.Array, tick: jax.Array, x: jax.Array, shared: Any
-        ) -> Any:
-            def for_now(array: jax.Array) -> jax.Array:
-                array = jax.lax.select_n(repeat, *(array[index] for index in range(schedule.repeats)))
-                # Each micro-batch gets its own dropout.
-                return jax.random.fold_in(array, tick) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else array
-
-            def layer(x: jax.Array, own: Any, **kind: Any) -> Any:
-                y, output = apply(jax.tree.map(for_now, own[0]), x, None, *shared, **kind)
-                return y if schedule.slots.min() >= 0 else jnp.where(own[1], y, x), output
-
-            return _run(layer, x, (block, real), kinds[: schedule.slots.shape[-1]], picks_weights=True)
-
-        blocks = jax.tree.map(place, self.block, is_leaf=lambda node: isinstance(node, nnx.Variable))
-        x = constrain(x, "batch", "residual", "embed")
-        return pipeline.run_pipeline(layout, schedule, run_chunk, blocks, x, shared)
+        super().__init__(lambda _, rngs: make_block(rngs), [None] * count, rngs=rngs)
 
 
-def _run(layer: Layer, x: jax.Array, stacked: Any, kinds: Kinds, *, picks_weights: bool = False) -> Any:
-    """A layer of each of `kinds` in turn, the first `train.remat_layers` of them recomputed as `train.remat` says."""
-    settings = compute.current()
-    first = len(kinds) if settings.remat_layers is None else settings.remat_layers
-
-    def under(remat: str, kind: Mapping[str, Any]) -> Layer:
-        if remat == "none" and not picks_weights:
-            return functools.partial(layer, **kind)
-
-        def marked(x: jax.Array, own: Any) -> Any:
-            with compute.recomputing(remat != "none"):
-                return layer(x, own, **kind)
-
-        return jax.checkpoint(marked, policy=policy(remat), prevent_cse=not settings.scan_layers and remat != "none")
-
-    plan = [(settings.remat if index < first else "none", kind) for index, kind in enumerate(kinds)]
-    groups = [(under(*way), len(list(alike))) for way, alike in itertools.groupby(plan)]
-    leaves, structure = jax.tree.flatten(stacked)
-    if not settings.scan_layers:
-        groups = [(function, 1) for function, size in groups for _ in range(size)]
-    parts = [_split(leaf, [size for _, size in groups]) for leaf in leaves]
-    owns = [jax.tree.unflatten(structure, [part[index] for part in parts]) for index in range(len(groups))]
-    outputs = []
-    for index, (function, size) in enumerate(groups):
-        if not settings.scan_layers and index + 1 < len(groups):
-            x, owns[index + 1] = one_layer_ahead(x, owns[index + 1])
-        own = owns[index]
-        if settings.scan_layers:
-            x, output = jax.lax.scan(function, x, own, length=size)
-        else:
-            with probes.scope(f"layers.{index}"):
-                x, output = function(x, jax.tree.map(lambda leaf: leaf.squeeze(0), own))
-                probes.probe("output", x)
-            output = jax.tree.map(lambda leaf: leaf[None], output)
-        outputs.append(output)
-    return x, jax.tree.map(lambda *pieces: jnp.concatenate(pieces), *outputs)
+def _build_group(make_block: BlockBuilder, config: Hashable, keys: jax.Array) -> nnx.Module:
+    """Returns the block of `config`, with the initial values of one layer for each of `keys` in its arrays."""
+    block = jax.vmap(lambda key: make_block(config, nnx.Rngs(key)))(keys)
+    for _, variable in nnx.iter_graph(block):
+        if isinstance(variable, nnx.Variable):
+            axes = axes_of(variable)
+            # A variable that names no axes gets a None for each, the new leading one included.
+            layer_axes = axes[1:] if len(axes) == variable.get_value().ndim else axes
+            variable.set_metadata(logical_axes=("layers", *layer_axes))
+    return block
 
 
-def _split(stacked: jax.Array, sizes: list[int]) -> Sequence[jax.Array]:
-    """`stacked` `[layers, ...]` in groups of layers."""
-    if len(sizes) == 1:
-        return [stacked]
+def _run_as_pipeline(
+    run_block: Callable[..., Tree], x: jax.Array, blocks: Sequence[nnx.Module], kinds: Sequence[Kind], shared: Tree
+) -> tuple[jax.Array, list[Tree]]:
+    """Runs the layers on the stages of `mesh.stage`. Returns `x`, and each group's outputs `[layers, batch, ...]`."""
     layout = active_layout.value
-    stages = layout.size(["stage"]) if layout and layout.any_rows and layout.device.platform == "neuron" else 1
-    if stages == 1 or len(stacked) % stages or max(sizes) > 1 or not jnp.issubdtype(stacked.dtype, jnp.floating):
-        # Split once: indexing layer by layer would pad each gradient to the whole stack's size.
-        return jax.lax.split(stacked, sizes)
-    # With no pipeline, every stage runs every layer. XLA would fetch one by permutes, which Neuron cannot route, so
-    # its owner adds it to the others' zeros.
-    by_stage = stacked.reshape(stages, -1, *stacked.shape[1:])
-    stage_of = jnp.arange(stages).reshape(-1, *[1] * (stacked.ndim - 1))
+    schedule = pipeline.make_schedule(layout, kinds, len(x))
+    slot_kinds = [kinds[layer] for layer in schedule.layer_in_each_slot]
+    has_empty_slots = schedule.slots.min() < 0
+    groups = find_groups(kinds)
+    group_slots = [schedule.slots_of(group.layers) for group in groups]
+    # For each group, the indexes of its slots among all the slots of a stage.
+    group_columns = [np.array(group.layers) for group in find_groups(slot_kinds)]
+
+    def run_stage(blocks: Tree, work: pipeline.Work, x: jax.Array, shared: Tree) -> tuple[jax.Array, Tree]:
+        def select_repeat(array: jax.Array) -> jax.Array:
+            array = jax.lax.select_n(work.repeat, *(array[index] for index in range(schedule.repeats)))
+            if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+                return jax.random.fold_in(array, work.tick)  # Each micro-batch gets its own dropout masks.
+            return array
+
+        def run_layer(kind: Kind, x: jax.Array, layer_slice: Tree) -> tuple[jax.Array, Tree]:
+            block, is_filled = layer_slice
+            y, result = run_block(kind, jax.tree.map(select_repeat, block), x, None, shared)
+            return (jnp.where(is_filled, y, x) if has_empty_slots else y), result
+
+        stacked = [(block, work.is_filled[columns]) for block, columns in zip(blocks, group_columns, strict=True)]
+        return _run_layers(run_layer, x, stacked, slot_kinds, selects_weights=True)
+
+    staged_blocks = [_block_to_stages(block, slots) for block, slots in zip(blocks, group_slots, strict=True)]
+    x = constrain(x, "batch", "residual", "embed")
+    x, by_tick = pipeline.run_pipeline(layout, schedule, run_stage, staged_blocks, x, shared)
+    by_group = zip(by_tick, group_slots, strict=True)
+    return x, [pipeline.outputs_by_layer(schedule, slots, outputs) for outputs, slots in by_group]
+
+
+def _block_to_stages(block: nnx.Module, slots: np.ndarray) -> nnx.Module:
+    """Returns a group's block with each of its arrays rearranged by `pipeline.to_stages`."""
+
+    def rearrange(node: nnx.Variable | jax.Array) -> Tree:
+        axes = axes_of(node) if isinstance(node, nnx.Variable) else ("layers", *[None] * (node.ndim - 1))
+        return jax.tree.map(lambda array: pipeline.to_stages(active_layout.value, slots, array, axes), node)
+
+    return jax.tree.map(rearrange, block, is_leaf=lambda node: isinstance(node, nnx.Variable))
+
+
+class _Program(NamedTuple):
+    """How one layer is run. Layers with equal programs can share the body of a scan."""
+
+    kind: Kind
+    remat: str
+
+
+def _run_layers(
+    run_layer: _RunLayer, x: jax.Array, stacked: Sequence[Tree], kinds: Sequence[Kind], *, selects_weights: bool = False
+) -> tuple[jax.Array, list[Tree]]:
+    """Runs one layer of each of `kinds` in turn, as `train.scan_layers`, `train.remat` and `train.remat_layers` say.
+
+    Args:
+        run_layer: Runs one layer.
+        x: The residual stream.
+        stacked: For each group, a tree of `[layers, ...]` arrays. Each layer gets its own slice.
+        kinds: The kind of each layer.
+        selects_weights: Whether `run_layer` selects its weights from its slice. They would be saved for the backward
+            pass as a copy, so even a layer without remat is then wrapped in a checkpoint that selects them again.
+
+    Returns:
+        The last layer's `x`, and for each group its layers' outputs, stacked.
+    """
+    settings = compute.current()
+    recomputed = len(kinds) if settings.remat_layers is None else settings.remat_layers
+    programs = [_Program(kind, settings.remat if index < recomputed else "none") for index, kind in enumerate(kinds)]
+    runs = find_runs(programs) if settings.scan_layers else [Run((program,), 1) for program in programs]
+
+    # JAX traces a checkpointed function once, however often it is called, so each is made only once.
+    @functools.cache
+    def layer_function(program: _Program, is_alone_in_scan: bool) -> Callable[..., Tree]:
+        if program.remat == "none" and not selects_weights:
+            return functools.partial(run_layer, program.kind)
+
+        def recomputable(x: jax.Array, layer_slice: Tree) -> tuple[jax.Array, Tree]:
+            with compute.recomputing(program.remat != "none"):
+                return run_layer(program.kind, x, layer_slice)
+
+        # A scan already keeps XLA from merging the recomputation with the forward pass, or from doing it too early.
+        prevent_cse = program.remat != "none" and not is_alone_in_scan
+        return jax.checkpoint(recomputable, policy=policy(program.remat), prevent_cse=prevent_cse)
+
+    slices = _slices_for_runs(stacked, runs)
+    outputs: list[list[Tree]] = [[] for _ in stacked]
+    for index, run in enumerate(runs):
+        is_alone_in_scan = settings.scan_layers and len(run.period) == 1
+        functions = [layer_function(program, is_alone_in_scan) for program in run.period]
+        groups = [program.kind.group for program in run.period]
+        if settings.scan_layers:
+            x, run_outputs = _scan_over_periods(functions, groups, run.repeats, x, slices[index])
+        else:
+            if index + 1 < len(runs):
+                x, slices[index + 1] = one_layer_ahead(x, slices[index + 1])
+            with probes.scope(f"layers.{index}"):
+                x, run_outputs = _run_unrolled(functions, groups, x, slices[index])
+                probes.probe("output", x)
+        for group, output in run_outputs.items():
+            outputs[group].append(output)
+    return x, [_concatenate(pieces) for pieces in outputs]
+
+
+def _slices_for_runs(stacked: Sequence[Tree], runs: Sequence[Run[_Program]]) -> list[dict[int, Tree]]:
+    """Returns, for each run, its part of each group's stacked arrays, by the index of the group."""
+    slices: list[dict[int, Tree]] = [{} for _ in runs]
+    for group, tree in enumerate(stacked):
+        sizes = {}  # By the index of a run: how many of this group's layers it has.
+        for index, run in enumerate(runs):
+            in_period = sum(program.kind.group == group for program in run.period)
+            if in_period:
+                sizes[index] = in_period * run.repeats
+        for index, part in zip(sizes, _split_tree(tree, list(sizes.values()), _split_layers), strict=True):
+            slices[index][group] = part
+    return slices
+
+
+def _scan_over_periods(
+    functions: Sequence[Callable[..., Tree]], groups: Sequence[int], repeats: int, x: jax.Array, slices: dict[int, Tree]
+) -> tuple[jax.Array, dict[int, Tree]]:
+    """Does what `_run_unrolled` does, `repeats` times over, as one scan."""
+    if len(functions) == 1:
+        x, outputs = jax.lax.scan(functions[0], x, slices[groups[0]], length=repeats)
+        return x, {groups[0]: outputs}
+    by_period = jax.tree.map(lambda array: array.reshape(repeats, len(array) // repeats, *array.shape[1:]), slices)
+    x, outputs = jax.lax.scan(functools.partial(_run_unrolled, functions, groups), x, by_period, length=repeats)
+    return x, jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), outputs)
+
+
+def _run_unrolled(
+    functions: Sequence[Callable[..., Tree]], groups: Sequence[int], x: jax.Array, slices: dict[int, Tree]
+) -> tuple[jax.Array, dict[int, Tree]]:
+    """Calls each of `functions` on the next layer of its group. `slices` and the outputs are stacked, by group."""
+    waiting = {}
+    for group, count in collections.Counter(groups).items():
+        waiting[group] = collections.deque(_split_tree(slices[group], [1] * count, jax.lax.split))
+    outputs = collections.defaultdict(list)
+    for function, group in zip(functions, groups, strict=True):
+        layer_slice = jax.tree.map(lambda array: array.squeeze(0), waiting[group].popleft())
+        x, output = function(x, layer_slice)
+        outputs[group].append(jax.tree.map(lambda array: array[None], output))
+    return x, {group: _concatenate(pieces) for group, pieces in outputs.items()}
+
+
+def _concatenate(trees: Sequence[Tree]) -> Tree:
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *trees)
+
+
+def _split_tree(
+    tree: Tree, sizes: list[int], split: Callable[[jax.Array, list[int]], Sequence[jax.Array]]
+) -> list[Tree]:
+    """Splits a tree of `[layers, ...]` arrays into new trees, of `sizes` layers each."""
+    leaves, structure = jax.tree.flatten(tree)
+    # Each array is split once. Indexing it part by part would pad each part's gradient to the size of the whole.
+    parts = [split(leaf, sizes) if len(sizes) > 1 else [leaf] for leaf in leaves]
+    return [jax.tree.unflatten(structure, [part[index] for part in parts]) for index in range(len(sizes))]
+
+
+def _split_layers(array: jax.Array, sizes: list[int]) -> Sequence[jax.Array]:
+    """Splits a whole stacked `array` `[layers, ...]`, which may be divided among the stages, along its first axis."""
+    layout = active_layout.value
+    is_unpipelined_on_neuron = layout is not None and layout.any_rows and layout.device.platform == "neuron"
+    stages = layout.size(["stage"]) if is_unpipelined_on_neuron else 1
+    is_divided = stages > 1 and len(array) % stages == 0 and jnp.issubdtype(array.dtype, jnp.floating)
+    if not is_divided or max(sizes) > 1:
+        return jax.lax.split(array, sizes)
+    # With no pipeline, as when sampling, every stage runs every layer. XLA would fetch a layer from its stage by
+    # permutes, which Neuron cannot route. So that stage adds it to the other stages' zeros instead.
+    by_stage = array.reshape(stages, -1, *array.shape[1:])
+    stage_indexes = jnp.arange(stages).reshape(-1, *[1] * (array.ndim - 1))
     return [
-        jnp.where(stage_of == stage, by_stage[:, place], 0).sum(0, keepdims=True, dtype=stacked.dtype)
-        for stage, place in np.ndindex(by_stage.shape[:2])
+        jnp.where(stage_indexes == stage, by_stage[:, slot], 0).sum(0, keepdims=True, dtype=array.dtype)
+        for stage, slot in np.ndindex(by_stage.shape[:2])
     ]

@@ -1,4 +1,4 @@
-"""What the trainer asks of a language model."""
+"""The base class of language models: what training, scoring and sampling ask of a model."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -9,30 +9,53 @@ from flax import nnx
 
 from maxtrn.config.presets import Shape
 from maxtrn.errors import InputError
+from maxtrn.layers import LayerConfig
+from maxtrn.models.layer_configs import default_layer_configs
 from maxtrn.models.mapping import Architecture
+
+Cache = Any  # What a model keeps between decoding steps: any tree of arrays.
 
 
 class LanguageModel(nnx.Module):
     """The base of registered models, which are built as `Model(shape, rngs=rngs, **model.options)`.
 
-    Only `__call__` must be written. The other methods have defaults that go through it.
+    A subclass must write `__call__`. The other methods have defaults that go through it, and may be overridden with
+    faster ones. For a model that is a stack of mixers and MLPs, subclass `Transformer` instead.
+
+    Attributes:
+        causal: False for an encoder, whose tokens also see later ones.
+        defaults: The `model.*` settings in which the model differs from Llama.
+        hugging_face: How Transformers stores the model, if it does.
+        heads: The attributes that one task has and another lacks. A run may start from a model without them.
+
+    Example:
+        >>> @maxtrn.register_model("bigram")
+        ... class Bigram(maxtrn.LanguageModel):
+        ...     def __init__(self, shape, *, rngs):
+        ...         self.table = Embedding(shape.vocab_size, shape.width, rngs=rngs)
+        ...
+        ...     def __call__(self, tokens, positions, segments):
+        ...         return self.table.logits(self.table(tokens))
     """
 
-    causal: ClassVar[bool] = True  # False for an encoder, whose tokens also see later ones.
-    defaults: ClassVar[Mapping[str, Any]] = {}  # The `model.*` settings in which a registered model is not Llama.
+    causal: ClassVar[bool] = True
+    defaults: ClassVar[Mapping[str, object]] = {}
     hugging_face: ClassVar[Architecture | None] = None
-    heads: ClassVar[tuple[str, ...]] = ()  # The attributes that one task has and another lacks.
+    heads: ClassVar[tuple[str, ...]] = ()
 
     def __call__(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array) -> jax.Array:
-        """Logits `[batch, length, vocabulary]` for the token after each of `tokens`.
+        """Returns the logits `[batch, length, vocabulary]` for the token after each of `tokens`.
 
-        All three arguments are `[batch, length]` integers. `positions` counts from 0 in each segment,
-        and a token may attend only to earlier ones with the same value in `segments`. Padding has -1.
+        Args:
+            tokens: `[batch, length]` token ids. A row may hold several documents.
+            positions: `[batch, length]` integers that count from 0 in each document.
+            segments: `[batch, length]` integers that are equal within a document, and -1 for padding. A token may
+                attend only to tokens with the same value.
         """
         raise NotImplementedError(f"{type(self).__name__} needs a __call__(tokens, positions, segments).")
 
     def losses(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array, targets: jax.Array) -> jax.Array:
-        """Cross entropy of `targets` in nats, `[batch, length]`."""
+        """Returns the cross entropy of `targets` in nats, `[batch, length]`."""
         log_probabilities = jax.nn.log_softmax(self(tokens, positions, segments).astype(jnp.float32))
         is_target = jnp.arange(log_probabilities.shape[-1]) == targets[..., None]
         return -jnp.where(is_target, log_probabilities, 0).sum(-1)
@@ -40,42 +63,65 @@ class LanguageModel(nnx.Module):
     def summed_loss(
         self, tokens: jax.Array, positions: jax.Array, segments: jax.Array, targets: jax.Array, weights: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """The sum of `losses` times `weights` `[batch, length]`, and those losses. Only the sum needs a gradient."""
+        """Returns the sum of `losses` times `weights` `[batch, length]`, and those losses.
+
+        Only the sum needs to have a gradient.
+        """
         losses = self.losses(tokens, positions, segments, targets)
         return (weights * losses).sum(), losses
 
-    def new_cache(self, batch: int, capacity: int) -> Any:
-        """An empty memory of `capacity` tokens for `extend`. By default it is the tokens themselves."""
+    def classify(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array, types: jax.Array) -> jax.Array:
+        """Returns the logits `[batch, labels]` of rows that are one example each.
+
+        `types` `[batch, length]` is 1 in the second text of a pair, and 0 elsewhere.
+        """
+        raise InputError(f"{type(self).__name__} has no classify(), so train.objective cannot be classify.")
+
+    def new_cache(self, batch: int, capacity: int) -> Cache:
+        """Returns an empty cache for `extend`, for `batch` rows of up to `capacity` tokens.
+
+        The default keeps only the tokens, so each decoding step runs the whole row again.
+        """
         return jnp.zeros((batch, capacity), jnp.int32)
 
-    def extend(self, cache: Any, tokens: jax.Array, start: jax.Array, last: jax.Array) -> tuple[jax.Array, Any]:
-        """Add `tokens` `[batch, length]` to `cache`, each row's at its own index in `start` `[batch]`.
+    def extend(self, cache: Cache, tokens: jax.Array, start: jax.Array, last: jax.Array) -> tuple[jax.Array, Cache]:
+        """Adds tokens to a cache, and predicts the next token of each row.
 
-        Returns the logits `[batch, vocabulary]` that follow each row's token `last` `[batch]`, and the new cache.
+        Args:
+            cache: From `new_cache`, or from the last call.
+            tokens: The new tokens, `[batch, length]`.
+            start: `[batch]`: the index in the cache of each row's first new token.
+            last: `[batch]`: the index in `tokens` of each row's last new token. Those after it are padding.
+
+        Returns:
+            The logits `[batch, vocabulary]` that follow each row's last token, and the new cache.
         """
-        cache = written(cache, tokens, start)
-        return self(cache, *whole_rows(cache))[jnp.arange(len(cache)), start + last], cache
+        cache = write_tokens(cache, tokens, start)
+        logits = self(cache, *whole_rows(cache))
+        return logits[jnp.arange(len(cache)), start + last], cache
 
-    def classify(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array, types: jax.Array) -> jax.Array:
-        """Logits `[batch, labels]` of rows that are one example each. `types` is 1 in a pair's second text."""
-        raise InputError(f"{type(self).__name__} has no classify(), so train.objective cannot be classify.")
+    @classmethod
+    def layer_configs(cls, shape: Shape) -> list[LayerConfig]:
+        """Returns a config for each layer. The planner estimates from these, so the default is Llama's layers."""
+        return default_layer_configs(shape, causal=cls.causal)
 
     @classmethod
     def exported_as(cls, shape: Shape) -> type["LanguageModel"]:
-        """The family whose `hugging_face` describes this one at `shape`."""
+        """Returns the family whose `hugging_face` describes this model at `shape`."""
         return cls
 
-    @staticmethod
-    def flops_per_token(shape: Shape, parameters: int, seq_len: int) -> float:
-        """FLOPs to train on one token, forward and backward, for MFU."""
+    @classmethod
+    def flops_per_token(cls, shape: Shape, parameters: int, seq_len: int) -> float:
+        """Returns the FLOPs to train on one token, forward and backward. MFU is computed from it."""
         return 6.0 * parameters
 
 
 def whole_rows(tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Positions and segments for `tokens` `[batch, length]` whose rows are one document each."""
-    return jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape), jnp.zeros_like(tokens)
+    """Returns the positions and the segments for `tokens` `[batch, length]` whose rows are one document each."""
+    positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    return positions, jnp.zeros_like(tokens)
 
 
-def written(rows: jax.Array, tokens: jax.Array, start: jax.Array) -> jax.Array:
-    """`rows` `[batch, capacity]` with `tokens` `[batch, length]` put in, each row's at its index in `start`."""
-    return jax.vmap(lambda row, new, at: jax.lax.dynamic_update_slice(row, new, (at,)))(rows, tokens, start)
+def write_tokens(rows: jax.Array, tokens: jax.Array, start: jax.Array) -> jax.Array:
+    """Returns `rows` `[batch, capacity]` with `tokens` `[batch, length]` written in, from the indexes in `start`."""
+    return jax.vmap(lambda row, new, index: jax.lax.dynamic_update_slice(row, new, (index,)))(rows, tokens, start)

@@ -1,33 +1,44 @@
-"""A model without its weights: what turns plain dictionaries of arrays into a module, and back."""
+"""A model without its weights. It turns plain dictionaries of arrays into a Flax module, and back."""
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from maxtrn.config.presets import Shape, lookup
 from maxtrn.config.schema import ModelConfig
 from maxtrn.errors import InputError
 from maxtrn.layers.auxiliary import Statistics, UpdateRule
+from maxtrn.layers.grouping import Path, submodule
 from maxtrn.layers.linear import axes_of
 from maxtrn.models.base import LanguageModel
 from maxtrn.parallel.layout import Layout
 from maxtrn.registry import MODELS
 
 Arrays = dict[str, jax.Array]  # By dotted name, as in "layers.block.mlp.up.kernel".
+# By dotted name too. Each value is a `jax.ShapeDtypeStruct`, which stands in for an array wherever JAX traces.
+AbstractArrays = dict[str, Any]
+# The module that a `ModelDef` describes. It is a `LanguageModel` in a run, and may be any module in a user's own loop.
+Module = Any
 
 
 @dataclasses.dataclass(frozen=True)
 class ParameterInfo:
-    """What is known of a parameter before it exists."""
+    """The shape, the type and the logical axes of an array that may not exist yet."""
 
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: DTypeLike
     axes: tuple[str | None, ...]
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether the first axis is that of the layers."""
+        return self.axes[:1] == ("layers",)
 
     @property
     def is_matrix(self) -> bool:
@@ -36,30 +47,43 @@ class ParameterInfo:
 
 
 class ModelDef:
-    """The structure of the NNX module that `build(rngs)` makes. Nothing is allocated."""
+    """The structure of a Flax NNX module, without its weights. Creating one allocates nothing.
+
+    The training step keeps the weights in plain dictionaries, by dotted name, and calls `bind` to get a module.
+
+    Args:
+        build: Builds the module from an `nnx.Rngs`.
+
+    Attributes:
+        module_type: The module's class.
+        params: Describes each trainable array.
+        frozen: Describes the module's other variables, which have no gradient.
+
+    Example:
+        >>> model = ModelDef(lambda rngs: Linear(4, 8, ("embed", "mlp"), rngs=rngs))
+        >>> params, frozen = model.init(jax.random.key(0))
+        >>> model.bind(params, frozen)(jnp.ones((1, 2, 4))).shape
+        (1, 2, 8)
+    """
 
     def __init__(self, build: Callable[[nnx.Rngs], nnx.Module]) -> None:
-        self._build = build
         module = nnx.eval_shape(lambda: build(nnx.Rngs(0)))
         if nnx.to_flat_state(nnx.state(module, nnx.BatchStat)):
             raise InputError(
                 f"{type(module).__name__} keeps batch statistics, which would change with the mesh and the "
                 "micro-batch. Use LayerNorm or RMSNorm."
             )
-        self.module_type: Any = type(module)
-        self._update_rules: dict[str, UpdateRule] = {}
-        for path, node in nnx.iter_graph(module):
-            if isinstance(node, nnx.Variable) and "update_rule" in node.get_metadata():
-                # `record_statistic` has only the variable, so the variable carries its own name.
-                node.set_metadata(array_name=_name(path))
-                self._update_rules[_name(path)] = node.get_metadata()["update_rule"]
+        self._build = build
         self._graph, params, self._rng_state, frozen = _split(module)
-        self._paths = {_name(path): path for state in (params, frozen) for path, _ in nnx.to_flat_state(state)}
-        self.params, self.frozen = _describe(params), _describe(frozen)
+        self._paths = {_dotted(path): path for state in (params, frozen) for path, _ in nnx.to_flat_state(state)}
+        self._update_rules = dict(_update_rules(frozen))
+        self.module_type: type[Module] = type(module)
+        self.params = _describe(params)
+        self.frozen = _describe(frozen)
 
     @classmethod
     def from_config(cls, config: ModelConfig) -> "ModelDef":
-        """The registered model that `config` names. Its sizes must all be filled in."""
+        """Returns the registered model that `config` names. All of its sizes must be filled in."""
         family, _ = lookup(config.name)
         build = MODELS.bind(family, config.options, "model.options")
         model = cls(lambda rngs: build(Shape(**vars(config)), rngs=rngs))
@@ -69,47 +93,56 @@ class ModelDef:
 
     @property
     def parameter_count(self) -> int:
+        """The number of the model's weights."""
         return count(self.params)
 
     def flops_per_token(self, shape: Shape, seq_len: int) -> float:
-        """FLOPs to train on one token."""
+        """Returns the FLOPs to train on one token, forward and backward."""
         return self.module_type.flops_per_token(shape, self.parameter_count, seq_len)
 
-    def owner(self, module: nnx.Module, name: str) -> Any:
-        """The layer of `module` that has the array `name`."""
-        for key in self._paths[name][:-1]:
-            module = getattr(module, key) if isinstance(key, str) and hasattr(module, key) else module[key]  # type: ignore[index]
-        return module
+    def owner(self, module: nnx.Module, name: str) -> nnx.Module:
+        """Returns the layer inside `module` that holds the array `name`."""
+        return submodule(module, self._paths[name][:-1])
 
     def is_head(self, name: str) -> bool:
-        """Whether the array `name` serves one task only, so that a model may start without it."""
-        return name.partition(".")[0] in self.module_type.heads
+        """Returns whether the array `name` serves only one task, so that a run may start from a model without it."""
+        attribute, _, _ = name.partition(".")
+        return attribute in self.module_type.heads
 
     def init(self, key: jax.Array) -> tuple[Arrays, Arrays]:
-        """New trainable parameters, and the module's other variables, which training leaves alone."""
+        """Returns new trainable parameters, and the initial values of the module's other variables."""
         _, params, _, frozen = _split(self._build(nnx.Rngs(key)))
         return _arrays(params), _arrays(frozen)
 
-    def bind(self, params: Arrays, frozen: Arrays, key: jax.Array | None = None) -> Any:
-        """The module with these weights: in training mode with `key` for its dropout, else in evaluation mode."""
+    def bind(self, params: Arrays, frozen: Arrays, key: jax.Array | None = None) -> Module:
+        """Returns the module with these weights.
+
+        With a `key`, which seeds its dropout, the module is in training mode. Otherwise it is in evaluation mode.
+        """
         values = {self._paths[name]: array for name, array in {**params, **frozen}.items()}
-        for index, (path, variable) in enumerate(nnx.to_flat_state(self._rng_state)):
-            like = variable.get_value()
-            if isinstance(variable, nnx.RngKey):
-                stream = jax.random.fold_in(jax.random.key(0) if key is None else key, index)
-                values[path] = jax.random.split(stream, like.shape) if like.shape else stream
-            else:
-                values[path] = jnp.zeros(like.shape, like.dtype)
+        values |= self._random_state(jax.random.key(0) if key is None else key)
         module = nnx.merge(self._graph, nnx.from_flat_state(values))
         if key is None:
             module.eval()
-            # A reference model runs inside the training step, and must add nothing to the trained model's statistics.
-            for _, node in nnx.iter_graph(module):
-                if isinstance(node, nnx.Variable) and "update_rule" in node.get_metadata():
-                    node.set_metadata(array_name=None)
-        else:
-            module.train()
+            return module
+        module.train()
+        # `record_statistic` is given only the variable, so the variable must know its name. In evaluation mode it has
+        # none and records nothing, which keeps a reference model out of the trained model's statistics.
+        for name in self._update_rules:
+            submodule(module, self._paths[name]).set_metadata(array_name=name)
         return module
+
+    def _random_state(self, key: jax.Array) -> dict[Path, jax.Array]:
+        """Returns a new key for each of the module's random streams, and a count of zero."""
+        values = {}
+        for index, (path, variable) in enumerate(nnx.to_flat_state(self._rng_state)):
+            abstract = variable.get_value()
+            if isinstance(variable, nnx.RngKey):
+                stream_key = jax.random.fold_in(key, index)
+                values[path] = jax.random.split(stream_key, abstract.shape) if abstract.shape else stream_key
+            else:
+                values[path] = jnp.zeros(abstract.shape, abstract.dtype)
+        return values
 
     def updated_state(self, frozen: Arrays, statistics: Statistics) -> Arrays:
         """Returns `frozen` after each `running_state` in it has been updated by its own rule. Call it once a step.
@@ -119,50 +152,59 @@ class ModelDef:
         updated = dict(frozen)
         for name, statistic in statistics.items():
             update = self._update_rules[name]
-            if self.frozen[name].axes[:1] == ("layers",):
+            if self.frozen[name].is_stacked:
                 update = jax.vmap(update)
             updated[name] = update(frozen[name], statistic).astype(frozen[name].dtype)
         return updated
 
-    def abstract(self, layout: Layout, dtype: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What `init` returns, as shapes with their shardings on `layout`, and the parameters in `dtype` if given."""
+    def abstract(self, layout: Layout, dtype: DTypeLike | None = None) -> tuple[AbstractArrays, AbstractArrays]:
+        """Returns the shapes of what `init` returns, with their shardings on `layout`.
 
-        def structs(group: dict[str, ParameterInfo], dtype: Any) -> dict[str, Any]:
-            shardings = {name: layout.parameter_sharding(name, info.shape, info.axes) for name, info in group.items()}
-            return {
-                name: jax.ShapeDtypeStruct(info.shape, dtype or info.dtype, sharding=shardings[name])
-                for name, info in group.items()
-            }
-
-        return structs(self.params, dtype), structs(self.frozen, None)
+        With a `dtype`, the trainable parameters have that type.
+        """
+        return _abstract(self.params, layout, dtype), _abstract(self.frozen, layout, None)
 
 
-def count(arrays: dict[str, ParameterInfo]) -> int:
+def count(arrays: Mapping[str, ParameterInfo]) -> int:
+    """Returns the number of values in `arrays`."""
     return sum(math.prod(info.shape) for info in arrays.values())
 
 
-def _split(module: nnx.Module) -> Any:
+def _abstract(arrays: Mapping[str, ParameterInfo], layout: Layout, dtype: DTypeLike | None) -> AbstractArrays:
+    abstract = {}
+    for name, info in arrays.items():
+        sharding = layout.parameter_sharding(name, info.shape, info.axes)
+        abstract[name] = jax.ShapeDtypeStruct(info.shape, dtype or info.dtype, sharding=sharding)
+    return abstract
+
+
+def _split(module: nnx.Module) -> tuple[Any, ...]:
+    """Returns the module's graph, and three `nnx.State`s: its parameters, its random state, and all the rest."""
     return nnx.split(module, nnx.Param, nnx.RngState, ...)
 
 
-def _name(path: tuple[Any, ...]) -> str:
+def _dotted(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-def _variables(state: nnx.State) -> dict[str, nnx.Variable]:
-    # A bare array on a module is a leaf too; it is kept as a frozen variable.
-    return {
-        _name(path): leaf if isinstance(leaf, nnx.Variable) else nnx.Variable(leaf)
-        for path, leaf in nnx.to_flat_state(state)
-    }
+def _variables(state: nnx.State) -> Iterator[tuple[str, nnx.Variable]]:
+    for path, leaf in nnx.to_flat_state(state):
+        # A bare array on a module is a leaf too. It is kept as a frozen variable.
+        yield _dotted(path), leaf if isinstance(leaf, nnx.Variable) else nnx.Variable(leaf)
 
 
 def _arrays(state: nnx.State) -> Arrays:
-    return {name: variable.get_value() for name, variable in _variables(state).items()}
+    return {name: variable.get_value() for name, variable in _variables(state)}
 
 
 def _describe(state: nnx.State) -> dict[str, ParameterInfo]:
     return {
         name: ParameterInfo(variable.get_value().shape, variable.get_value().dtype, axes_of(variable))
-        for name, variable in _variables(state).items()
+        for name, variable in _variables(state)
     }
+
+
+def _update_rules(state: nnx.State) -> Iterator[tuple[str, UpdateRule]]:
+    for name, variable in _variables(state):
+        if "update_rule" in variable.get_metadata():
+            yield name, variable.get_metadata()["update_rule"]

@@ -1,28 +1,34 @@
-"""LoRA: a model whose own weights are frozen, with low-rank adapters beside some of its matrices."""
+"""LoRA: a model whose own weights are frozen, with trainable low-rank adapters beside some of its matrices."""
 
 import dataclasses
-import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 
 from maxtrn.config.presets import Shape
 from maxtrn.config.schema import LoraConfig
 from maxtrn.errors import InputError, listing, suggest
 from maxtrn.layers.auxiliary import Statistics
 from maxtrn.layers.linear import Adapter, Linear, parameter
-from maxtrn.models.definition import Arrays, ModelDef, ParameterInfo, count
+from maxtrn.models.definition import Arrays, ModelDef, Module, ParameterInfo, count
 from maxtrn.models.mapping import Weight
 
-_OTHER_NAMES = {"qkv_proj": ("query", "key", "value"), "gate_up_proj": ("gate", "up")}  # As NxD fuses them.
+Array = TypeVar("Array", jax.Array, np.ndarray)
+# The names that NxD gives to its fused matrices, which `lora.targets` takes too.
+_FUSED_NAMES = {"qkv_proj": ("query", "key", "value"), "gate_up_proj": ("gate", "up")}
+# Added to a factor's index before that is folded into a key, so that the result differs from the base model's keys.
+_KEY_OFFSET = 2**30
 
 
 class Target(NamedTuple):
     """The names of a matrix's two factors, `[..., inputs, rank]` and `[..., rank, outputs]`.
 
-    Matrices that Transformers keeps as one tensor share the first, as they do in PEFT.
+    Matrices that Transformers keeps as one tensor share the first factor, as they do in PEFT.
     """
 
     a: str
@@ -30,126 +36,183 @@ class Target(NamedTuple):
 
 
 def is_table(name: str) -> bool:
-    """Whether the matrix `name` is `[outputs, inputs]`."""
+    """Returns whether the matrix `name` is an `Embedding`'s. That is `[outputs, inputs]`, unlike all the others."""
     return name.endswith(".table")
 
 
 def is_factor(name: str) -> bool:
+    """Returns whether the array `name` is one of an adapter's two factors."""
     return name.endswith((".lora_a", ".lora_b"))
 
 
-def their_weights(model: ModelDef, shape: Shape) -> dict[str, Weight]:
-    form = vars(model.module_type.exported_as(shape)).get("hugging_face")
-    return {weight.ours: weight for weight in form.weights(shape) if weight.ours in model.params} if form else {}
-
-
 def stem(name: str) -> str:
+    """Returns the name of the layer that holds the matrix `name`."""
     return name.removesuffix(".kernel").removesuffix(".table")
 
 
+def their_weights(model: ModelDef, shape: Shape) -> dict[str, Weight]:
+    """Returns where each of the model's parameters lies in Transformers' files, if the family can be written so."""
+    # A subclass may compute something else than its base does, so `hugging_face` is not inherited.
+    architecture = vars(model.module_type.exported_as(shape)).get("hugging_face")
+    if architecture is None:
+        return {}
+    return {weight.ours: weight for weight in architecture.weights(shape) if weight.ours in model.params}
+
+
 def find_targets(model: ModelDef, shape: Shape, names: Sequence[str]) -> dict[str, Target]:
-    """The matrices that `names`, the value of `lora.targets`, stand for."""
-    theirs, params = their_weights(model, shape), model.params
-    spellings = {
-        name: [stem(name), *([theirs[name].theirs.removesuffix(".weight")] if name in theirs else [])]
-        for name, info in params.items()
-        if info.is_matrix and (name.endswith((".kernel", ".router")) or name == "head.table" or "experts" in info.axes)
-    }
-    linear = [name for name in spellings if name.endswith(".kernel")]
-    usual = [name for name in linear if "layers" in params[name].axes] or linear
+    """Returns the matrices that `names`, the value of `lora.targets`, stand for, each with its factors' names."""
+    weights = their_weights(model, shape)
+    spellings = {}  # For each matrix that can be adapted: its layer's name here, and in Transformers.
+    for name, info in model.params.items():
+        if _can_be_adapted(name, info):
+            spellings[name] = [stem(name)]
+            if name in weights:
+                spellings[name].append(weights[name].theirs.removesuffix(".weight"))
+
+    asked_for = [part.strip() for name in names for part in name.split(",")]
     chosen: set[str] = set()
-    for given in [part.strip() for name in names for part in name.split(",")] or ["all-linear"]:
-        ends = tuple(f".{end}" for end in _OTHER_NAMES.get(given, (given,)))
-        found = [name for name, spelt in spellings.items() if any(f".{one}".endswith(ends) for one in spelt)]
-        if not (found := usual if given == "all-linear" else found):
-            known = sorted({one.rpartition(".")[2] for spelt in spellings.values() for one in spelt})
-            tied = " Its output head is tied to the embedding." * (given.endswith("head") and shape.tie_embeddings)
-            raise InputError(f"lora.targets: this model has no linear layer {given!r}.{tied} {suggest(given, known)}")
-        chosen |= set(found)
-    firsts: dict[str, str] = {}
-    return {
-        name: Target(
-            firsts.setdefault(theirs[name].theirs if name in theirs else name, f"{stem(name)}.lora_a"),
-            f"{stem(name)}.lora_b",
-        )
-        for name in sorted(chosen)
-    }
+    for target in asked_for or ["all-linear"]:
+        matches = _all_linear(model) if target == "all-linear" else _matching(target, spellings)
+        if not matches:
+            raise _unknown_target(target, spellings, shape)
+        chosen.update(matches)
+
+    targets = {}
+    first_factors: dict[object, str] = {}  # By the tensor that holds the matrix in Transformers.
+    for name in sorted(chosen):
+        tensor = weights[name].tensor_key if name in weights else name
+        first_factor = first_factors.setdefault(tensor, f"{stem(name)}.lora_a")
+        targets[name] = Target(first_factor, f"{stem(name)}.lora_b")
+    return targets
+
+
+def _can_be_adapted(name: str, info: ParameterInfo) -> bool:
+    is_in_a_product = name.endswith((".kernel", ".router")) or name == "head.table" or "experts" in info.axes
+    return info.is_matrix and is_in_a_product
+
+
+def _all_linear(model: ModelDef) -> list[str]:
+    """Returns the matrices of the linear layers in the model's stack, or of all of them if it has no stack."""
+    kernels = [name for name, info in model.params.items() if info.is_matrix and name.endswith(".kernel")]
+    return [name for name in kernels if "layers" in model.params[name].axes] or kernels
+
+
+def _matching(target: str, spellings: Mapping[str, Sequence[str]]) -> list[str]:
+    """Returns the matrices that have a name whose last dotted parts are `target`."""
+    endings = tuple(f".{ending}" for ending in _FUSED_NAMES.get(target, (target,)))
+    return [matrix for matrix, names in spellings.items() if any(f".{name}".endswith(endings) for name in names)]
+
+
+def _unknown_target(target: str, spellings: Mapping[str, Sequence[str]], shape: Shape) -> InputError:
+    message = f"lora.targets: this model has no linear layer {target!r}."
+    if target.endswith("head") and shape.tie_embeddings:
+        message += " Its output head is tied to the embedding."
+    known = sorted({name.rpartition(".")[2] for names in spellings.values() for name in names})
+    return InputError(f"{message} {suggest(target, known)}")
 
 
 def factors(model: ModelDef, targets: Mapping[str, Target], rank: int) -> dict[str, ParameterInfo]:
-    found = {}
+    """Describes the two factors of each of `targets`. They keep the matrix's leading axes: layers, and experts."""
+    infos = {}
     for name, target in targets.items():
-        info = model.params[name]
-        sides = list(zip(info.shape[-2:], info.axes[-2:], strict=True))[:: -1 if is_table(name) else 1]
-        for factor, own in ((target.a, (sides[0], (rank, None))), (target.b, ((rank, None), sides[1]))):
-            sizes, axes = zip(*own, strict=True)
-            found[factor] = ParameterInfo((*info.shape[:-2], *sizes), info.dtype, (*info.axes[:-2], *axes))
-    return found
+        matrix = model.params[name]
+        inputs, outputs = (-1, -2) if is_table(name) else (-2, -1)
+        leading_shape = matrix.shape[:-2]
+        leading_axes = matrix.axes[:-2]
+        infos[target.a] = ParameterInfo(
+            (*leading_shape, matrix.shape[inputs], rank), matrix.dtype, (*leading_axes, matrix.axes[inputs], None)
+        )
+        infos[target.b] = ParameterInfo(
+            (*leading_shape, rank, matrix.shape[outputs]), matrix.dtype, (*leading_axes, None, matrix.axes[outputs])
+        )
+    return infos
+
+
+def change(name: str, a: Array, b: Array, scale: float, library: ModuleType) -> Array:
+    """Returns what the factors `a` and `b` add to the matrix `name`, in fp32. `library` is NumPy or `jax.numpy`."""
+    options = {"precision": "highest"} if library is jnp else {}
+    product = library.matmul(a.astype(library.float32) * scale, b.astype(library.float32), **options)
+    return product.swapaxes(-1, -2) if is_table(name) else product
 
 
 class LoraDef(ModelDef):
-    """`base` with adapters. Only they, and a classifier, are trained. Frozen matrices are kept in `dtype`."""
+    """A model with adapters. Only they, and any classifier, are trained.
 
-    def __init__(self, base: ModelDef, shape: Shape, config: LoraConfig, dtype: Any = jnp.float32) -> None:
-        self.base, self.module_type, self._config = base, base.module_type, config
+    Args:
+        base: The model without adapters.
+        shape: Its sizes.
+        config: The `lora` section of the config.
+        dtype: The type in which the frozen matrices are kept.
+    """
+
+    def __init__(self, base: ModelDef, shape: Shape, config: LoraConfig, dtype: DTypeLike = jnp.float32) -> None:
+        self.base = base
+        self.module_type = base.module_type
         self.targets = find_targets(base, shape, config.targets)
         self.factors = factors(base, self.targets, config.rank)
-        self.params = self.factors | {name: info for name, info in base.params.items() if name.startswith("classifier")}
-        self.frozen = base.frozen | {
-            name: dataclasses.replace(info, dtype=dtype) if info.is_matrix else info
-            for name, info in base.params.items()
-            if name not in self.params
-        }
+        self._config = config
+        self.params = dict(self.factors)
+        self.frozen = dict(base.frozen)
+        for name, info in base.params.items():
+            if name.startswith("classifier"):
+                self.params[name] = info
+            else:
+                self.frozen[name] = dataclasses.replace(info, dtype=dtype) if info.is_matrix else info
 
     @property
     def parameter_count(self) -> int:
         return self.base.parameter_count + count(self.factors)
 
     def flops_per_token(self, shape: Shape, seq_len: int) -> float:
-        # A frozen matrix takes two products of the three. Attention, which has no weights, takes all of its own.
-        whole = self.base.flops_per_token(shape, seq_len)
-        return whole - self.base.flops_per_token(shape, 0) / 3 + 6.0 * count(self.factors)
+        # A frozen matrix needs two of the three products, as it has no gradient. Attention's own products, which are
+        # all that a row of no tokens lacks, are needed in full.
+        weight_gradients = self.base.flops_per_token(shape, 0) / 3
+        return self.base.flops_per_token(shape, seq_len) - weight_gradients + 6.0 * count(self.factors)
 
     def init(self, key: jax.Array) -> tuple[Arrays, Arrays]:
-        arrays = operator.or_(*self.base.init(key))
-        firsts = {target.a for target in self.targets.values()}
+        base_params, base_frozen = self.base.init(key)
+        arrays = base_params | base_frozen
+        first_factors = {target.a for target in self.targets.values()}
         for index, (name, info) in enumerate(self.factors.items()):
-            # As in PEFT. The second factor is 0, so the model starts as its base.
-            bound = info.shape[-2] ** -0.5 * (name in firsts)
-            arrays[name] = jax.random.uniform(
-                jax.random.fold_in(key, 2**30 + index), info.shape, info.dtype, -bound, bound
-            )
+            # As in PEFT, the first factor is uniform and the second is zero, so the model starts out as its base.
+            if name in first_factors:
+                bound = info.shape[-2] ** -0.5
+                factor_key = jax.random.fold_in(key, _KEY_OFFSET + index)
+                arrays[name] = jax.random.uniform(factor_key, info.shape, info.dtype, -bound, bound)
+            else:
+                arrays[name] = jnp.zeros(info.shape, info.dtype)
         return {name: arrays[name] for name in self.params}, {name: arrays[name] for name in self.frozen}
 
     def updated_state(self, frozen: Arrays, statistics: Statistics) -> Arrays:
         # Only the adapters are saved and exported, so all of the base must stay as it is.
         return frozen
 
-    def bind_base(self, params: Arrays, frozen: Arrays, key: jax.Array | None = None) -> Any:
-        """The module without its adapters."""
-        return self.base.bind({name: x for name, x in params.items() if name not in self.factors}, frozen, key)
+    def bind_base(self, params: Arrays, frozen: Arrays, key: jax.Array | None = None) -> Module:
+        """Returns the module without its adapters."""
+        base_params = {name: array for name, array in params.items() if name not in self.factors}
+        return self.base.bind(base_params, frozen, key)
 
-    def bind(self, params: Arrays, frozen: Arrays, key: jax.Array | None = None) -> Any:
-        module, config, places = self.bind_base(params, frozen, key), self._config, list(self.factors)
+    def bind(self, params: Arrays, frozen: Arrays, key: jax.Array | None = None) -> Module:
+        module = self.bind_base(params, frozen, key)
         for name, target in self.targets.items():
-            layer, (a, b) = self.base.owner(module, name), (params[factor] for factor in target)
+            layer = self.base.owner(module, name)
             if isinstance(layer, Linear):
-                keys = None
-                if key is not None and config.dropout:
-                    keys = jax.random.split(jax.random.fold_in(key, 2**30 + places.index(target.a)), a.shape[:-2])
-                pair = (parameter(params[factor], self.factors[factor].axes) for factor in target)
-                layer.adapter = Adapter(*pair, config.scale, config.dropout, keys)  # type: ignore[call-arg, arg-type]
-            elif config.dropout:
+                layer.adapter = self._adapter(target, params, key)
+            elif self._config.dropout:
                 raise InputError(f"{listing([stem(name)])} takes no lora.dropout. Set it to 0, or change lora.targets.")
             else:
-                # Experts, the head and Flax's own layers multiply for themselves, so they are given the sum.
-                variable = getattr(layer, name.rpartition(".")[2])
-                variable.set_value(variable.get_value() + change(name, a, b, config.scale, jnp))
+                # Experts, the head and Flax's own layers do their own products, so they are given the merged matrix.
+                matrix = getattr(layer, name.rpartition(".")[2])
+                update = change(name, params[target.a], params[target.b], self._config.scale, jnp)
+                matrix.set_value(matrix.get_value() + update)
         return module
 
-
-def change(name: str, a: Any, b: Any, scale: float, library: Any) -> Any:
-    """What the factors add to the matrix `name`."""
-    a, b = a.astype(library.float32) * scale, b.astype(library.float32)
-    options = {"precision": "highest"} if library is jnp else {}
-    return library.matmul(a, b, **options).swapaxes(-1, -2 if is_table(name) else -1)
+    def _adapter(self, target: Target, params: Arrays, key: jax.Array | None) -> Adapter:
+        a = parameter(params[target.a], self.factors[target.a].axes)
+        b = parameter(params[target.b], self.factors[target.b].axes)
+        key_by_layer = None
+        if key is not None and self._config.dropout:
+            # Matrices that share their first factor share their dropout mask too.
+            factor_key = jax.random.fold_in(key, _KEY_OFFSET + list(self.factors).index(target.a))
+            key_by_layer = jax.random.split(factor_key, a.shape[:-2])
+        return Adapter(a, b, self._config.scale, self._config.dropout, key_by_layer)

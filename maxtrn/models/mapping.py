@@ -1,19 +1,31 @@
-"""How a family is written in another program's files. One description serves reading and writing."""
+"""How a family is stored in Transformers' files. One description serves both reading and writing.
+
+Throughout, `ours` is a name in maxtrn, and `theirs` is the name of the same thing in the other program.
+"""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from maxtrn.config.presets import Shape
+from maxtrn.layers.grouping import Group
 
-REQUIRED: Any = object()  # The default of an option that a file must have.
+JsonValue = Any  # Any value that `config.json` may hold.
+REQUIRED: JsonValue = object()  # The default of an option that a file must have.
+_IN_BLOCK = "layers.block."
 
 
 class Weight(NamedTuple):
-    """Where one of our arrays lies among their tensors.
+    """Says where one of our arrays lies among their tensors.
 
-    Each `{}` in `theirs` takes one of our leading axes: the layer, then the expert. A fused tensor holds
-    `parts` of our arrays along their last axis, and that `groups` times over, as in q, k, v for each head.
+    Attributes:
+        ours: The array's dotted name.
+        theirs: The tensor's name. Each `{}` in it takes one of our leading axes: the layer, and then the expert.
+        transposed: Whether the tensor's two axes are the other way round.
+        part: Which of the arrays in a fused tensor this one is, from 0.
+        parts: How many of our arrays the tensor holds, side by side along their last axis.
+        groups: How many times that layout repeats, as when a tensor holds q, k and v for each head in turn.
+        layers: The numbers of the layers that the array holds, if it does not hold them all. `for_groups` sets it.
     """
 
     ours: str
@@ -22,44 +34,95 @@ class Weight(NamedTuple):
     part: int = 0
     parts: int = 1
     groups: int = 1
+    layers: tuple[int, ...] | None = None
+
+    @property
+    def tensor_key(self) -> tuple[str, tuple[int, ...] | None]:
+        """A value that is equal for the weights that are fused in the same tensors."""
+        return self.theirs, self.layers
+
+    def their_indexes(self, our_indexes: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the numbers that go in the `{}`s of `theirs`, for `our_indexes` along the array's leading axes."""
+        if self.layers is None:
+            return our_indexes
+        return self.layers[our_indexes[0]], *our_indexes[1:]
 
 
-def _named(ours: str, theirs: str) -> tuple[str, str]:
-    return f"layers.block.{ours}" if "{}" in theirs else ours, theirs
+def _full_name(ours: str, theirs: str) -> str:
+    """Returns `ours`, which is relative to a block if `theirs` has a `{}` for the layer, as a name in the model."""
+    return _IN_BLOCK + ours if "{}" in theirs else ours
 
 
 def linear(ours: str, theirs: str, transposed: bool = True, **fused: int) -> list[Weight]:
-    """A `Linear` and its bias, if it has one. PyTorch's is `[outputs, inputs]`. With a `{}`, `ours` is in a block."""
-    ours, theirs = _named(ours, theirs)
+    """Returns the weights of a `Linear`: its matrix, and its bias, which a model need not have.
+
+    Args:
+        ours: The layer's name. If `theirs` has a `{}`, it is the name inside a block.
+        theirs: The name of Transformers' module.
+        transposed: False if their matrix is `[inputs, outputs]`, as ours is. PyTorch's `Linear` is not.
+        **fused: `part`, `parts` and `groups`, as in `Weight`.
+
+    Example:
+        >>> linear("mlp.up", "model.layers.{}.mlp.up_proj")[0][:3]
+        ('layers.block.mlp.up.kernel', 'model.layers.{}.mlp.up_proj.weight', True)
+    """
+    name = _full_name(ours, theirs)
     return [
-        Weight(f"{ours}.kernel", f"{theirs}.weight", transposed, **fused),
-        Weight(f"{ours}.bias", f"{theirs}.bias", False, **fused),
+        Weight(f"{name}.kernel", f"{theirs}.weight", transposed, **fused),  # type: ignore[arg-type]
+        Weight(f"{name}.bias", f"{theirs}.bias", False, **fused),  # type: ignore[arg-type]
     ]
 
 
 def norm(ours: str, theirs: str) -> list[Weight]:
-    """A norm, and its bias if it has one."""
-    ours, theirs = _named(ours, theirs)
-    return [Weight(f"{ours}.scale", f"{theirs}.weight"), Weight(f"{ours}.bias", f"{theirs}.bias")]
+    """Returns the weights of a norm: its scale, and its bias, which a model need not have."""
+    name = _full_name(ours, theirs)
+    return [Weight(f"{name}.scale", f"{theirs}.weight"), Weight(f"{name}.bias", f"{theirs}.bias")]
 
 
 def table(ours: str, theirs: str) -> Weight:
-    """An `Embedding`."""
+    """Returns the weight of an `Embedding`."""
     return Weight(f"{ours}.table", f"{theirs}.weight")
 
 
+def for_groups(weights: Sequence[Weight], groups: Sequence[Group]) -> list[Weight]:
+    """Returns `weights` with each weight of a block repeated for each of `groups`, whether it has that array or not."""
+    if len(groups) == 1:
+        return list(weights)
+    repeated = []
+    for weight in weights:
+        if not weight.ours.startswith(_IN_BLOCK):
+            repeated.append(weight)
+            continue
+        name = weight.ours.removeprefix(_IN_BLOCK)
+        repeated += [weight._replace(ours=f"layers.{group.name}.{name}", layers=group.layers) for group in groups]
+    return repeated
+
+
 class Option(NamedTuple):
-    """One key of their config: our `model.*` key, or else one of `model.options`, and what its absence means."""
+    """Says what one key of their `config.json` means.
+
+    Attributes:
+        ours: One of our `model.*` keys. Any other name is a key of `model.options`.
+        default: The value of a key that is absent. Without one, the key is required.
+        values: Our value for each of theirs, where the two differ. The first of theirs that fits is written.
+        null: Our value for their null, if that is not simply "unset".
+    """
 
     ours: str
-    default: Any = REQUIRED
-    values: Mapping[Any, Any] | None = None  # Theirs -> ours, where they differ. The first that fits is written.
-    null: Any = None  # What their null stands for, if not for our unset.
+    default: JsonValue = REQUIRED
+    values: Mapping[JsonValue, JsonValue] | None = None
+    null: JsonValue = None
 
 
-GELU = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh"}
-UNGATED = {**GELU, "relu": "relu"}
-# Most of Transformers' configs spell these alike.
+# Transformers' names for the activations that have no gate, as the `values` of an `Option`.
+UNGATED = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "relu": "relu",
+}
+# The options that most of Transformers' configs spell alike.
 SIZES = {
     "vocab_size": Option("vocab_size"),
     "hidden_size": Option("width"),
@@ -71,29 +134,51 @@ SIZES = {
 
 
 class Rotary(NamedTuple):
-    """The defaults of a family's rotary settings, and their keys before Transformers 5."""
+    """The defaults of a family's rotary settings, and the keys that they had before Transformers 5.
+
+    With no `fraction_key`, the family always rotates the whole head.
+    """
 
     theta: float = 10_000.0
     theta_key: str = "rope_theta"
     fraction: float = 1.0
-    fraction_key: str | None = None  # None: the whole head is always rotated.
+    fraction_key: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
-    """A family as Transformers has it. A setting that no option gives has the family's default."""
+    """A family as Transformers has it. A setting that no option gives keeps the family's default.
+
+    docs/models.md has a whole example, under "Adding a family".
+
+    Attributes:
+        model_type: The `model_type` of its `config.json`.
+        stem: What the names of its classes begin with, as in `{stem}Model` and `{stem}ForSequenceClassification`.
+        prefix: What the names of its tensors begin with, except in the files of a bare `{stem}Model`.
+        options: What each key of `config.json` means.
+        weights: Lists where our arrays lie, for a model of some shape. It may list arrays that the model lacks.
+        language_models: The endings of the names of the classes that predict tokens. The first is written.
+        rotary: Its rotary settings, if it has rotary positions.
+        fixed: The keys that may have only one value, each with that value.
+        inert: The keys that change neither outputs nor gradients, or that `read` takes care of.
+        copies: The tensors that repeat another when the two are tied, each with the name of that other.
+        buffers: A regular expression for the tensors that are computed, and not learned.
+        other_heads: A regular expression for the tensors of tasks that maxtrn does not have.
+        read: Returns the `model.*` settings that no `Option` can give, from `config.json`.
+        write: The inverse of `read`.
+    """
 
     model_type: str
-    stem: str  # Of the classes' names, as in {stem}Model and {stem}ForSequenceClassification.
-    prefix: str  # What the names of the tensors begin with, unless the file is of {stem}Model.
+    stem: str
+    prefix: str
     options: Mapping[str, Option]
-    weights: Callable[[Shape], list[Weight]]  # It may list arrays that a given model lacks.
-    language_models: tuple[str, ...] = ("ForCausalLM",)  # The first is written.
+    weights: Callable[[Shape], list[Weight]]
+    language_models: tuple[str, ...] = ("ForCausalLM",)
     rotary: Rotary | None = None
-    fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Keys that may have only this value.
-    inert: tuple[str, ...] = ()  # Keys that change neither outputs nor gradients.
-    copies: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Tensors that, tied, repeat another.
-    buffers: str = r"rotary_emb\.inv_freq$"  # A pattern for tensors that are computed, not learned.
-    other_heads: str = r"$^"  # A pattern for the tensors of tasks that maxtrn does not have.
-    read: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda config: {}  # Settings that no `Option` can give.
-    write: Callable[[Shape], dict[str, Any]] = lambda shape: {}  # The inverse of `read`.
+    fixed: Mapping[str, JsonValue] = dataclasses.field(default_factory=dict)
+    inert: tuple[str, ...] = ()
+    copies: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    buffers: str = r"rotary_emb\.inv_freq$"
+    other_heads: str = r"$^"
+    read: Callable[[Mapping[str, JsonValue]], dict[str, JsonValue]] = lambda config: {}
+    write: Callable[[Shape], dict[str, JsonValue]] = lambda shape: {}

@@ -1,6 +1,11 @@
-"""The transformer that every family is made of. `model.*` and a family's class attributes choose its parts."""
+"""The transformer that every built-in family is made of.
 
-from typing import Any, ClassVar, NamedTuple
+To read Llama's forward pass, start at `Transformer.__call__` and go down to the end of `Block`. The parts behind an
+`if` are options of other families, or speedrun techniques, and Llama leaves them all off.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,265 +13,281 @@ from flax import nnx
 
 from maxtrn.config.presets import Shape
 from maxtrn.errors import InputError
-from maxtrn.kernels import compute
-from maxtrn.layers import (
-    MLP,
-    Attention,
-    Dropout,
-    Embedding,
-    KVCache,
-    LayerNorm,
-    MixtureOfExperts,
-    NGrams,
-    RMSNorm,
-    Rotation,
-    Stack,
-    SwiGLU,
-    constrain,
-    parameter,
-    probe,
-    report,
-)
-from maxtrn.layers.ngrams import row_width
-from maxtrn.models.base import LanguageModel, whole_rows, written
+from maxtrn.layers import Context, Dropout, Embedding, LayerConfig, LayerNorm, RMSNorm, constrain, parameter, probe
+from maxtrn.layers.configs import MixerCache
+from maxtrn.layers.grouping import find_groups, find_kinds
+from maxtrn.layers.ngrams import NGrams
+from maxtrn.layers.stack import MixedStack
+from maxtrn.models.base import LanguageModel, whole_rows, write_tokens
+from maxtrn.models.layer_configs import default_layer_configs, refuse_default_block_settings, training_flops
+from maxtrn.models.mapping import Weight, for_groups
 from maxtrn.parallel.zigzag import from_zigzag, in_zigzag_order, to_zigzag
 
 
-def make_norm(shape: Shape) -> RMSNorm:
-    return {"rms": RMSNorm, "layer": LayerNorm}[shape.norm](shape.width, shape.norm_eps)
+class Tokens(NamedTuple):
+    """A model's input. Each array is `[batch, length]`, and `LanguageModel.__call__` describes the first three."""
+
+    ids: jax.Array
+    positions: jax.Array
+    segments: jax.Array
+    types: jax.Array | None = None  # 1 in the second text of a pair.
+    ngram_hashes: Sequence[jax.Array] = ()
 
 
-class Lookups(NamedTuple):
-    """What the blocks take from the tokens directly, each `[batch, length, ...]`."""
+class Head(NamedTuple):
+    """The parts of the logits `inputs @ table.T + bias`. They stay apart so that a loss need not hold the logits."""
 
-    embedded: jax.Array | None
-    values: list[jax.Array]
-
-
-class Memory(NamedTuple):
-    """What `extend` keeps: every layer's keys and values, and the tokens `[batch, capacity]`."""
-
-    layers: KVCache
-    tokens: jax.Array
+    table: Embedding
+    inputs: jax.Array
+    bias: jax.Array | None = None
 
 
-class Block(nnx.Module):
-    def __init__(self, family: type["Transformer"], shape: Shape, rngs: nnx.Rngs) -> None:
-        self.post_norm, self.parallel = family.post_norm, shape.parallel_residual
-        # Each block adds twice to the residual stream, whose variance should not grow with depth.
-        out_std = 0.0 if shape.zero_init else shape.init_std / (1 if family.post_norm else 2 * shape.layers) ** 0.5
-        initial: dict[str, Any] = {"rngs": rngs, "std": shape.init_std, "out_std": out_std}
-        self.attention_norm = make_norm(shape)
-        self.attention = Attention(
-            *(shape.width, shape.heads, shape.kv_heads, shape.head_dim),
-            causal=family.causal,
-            window=shape.sliding_window or None,
-            bias=shape.attention_bias or family.qkv_bias,
-            out_bias=shape.attention_bias,
-            head_norm_eps=shape.norm_eps if family.head_norm or shape.qk_norm else None,
-            dropout=shape.attention_dropout,
-            adds_values=bool(shape.value_embeddings),
-            **initial,
-        )
-        self.mlp_norm = make_norm(shape)
-        self.mlp: Any
-        if shape.experts:
-            routing = shape.experts, shape.experts_per_token, shape.capacity_factor
-            self.mlp = MixtureOfExperts(
-                shape.width, shape.mlp_width, *routing, scales_lone_gate=family.scales_lone_gate, **initial
-            )
-        elif shape.activation == "swiglu" and not (shape.mlp_bias or shape.mlp_dropout):
-            self.mlp = SwiGLU(shape.width, shape.mlp_width, **initial)
-        else:
-            self.mlp = MLP(
-                shape.width,
-                shape.mlp_width,
-                shape.activation,
-                bias=shape.mlp_bias,
-                dropout=shape.mlp_dropout,
-                **initial,
-            )
-        self.dropout = Dropout(shape.dropout, rngs=rngs)
-        self.mix = parameter(jnp.array([1.0, 0.1]), (None,)) if shape.residual_scalars else None
-
-    def __call__(
-        self,
-        x: jax.Array,
-        cache: KVCache | None,
-        rotation: Rotation | None,
-        segments: jax.Array,
-        lookups: Lookups | None = None,
-        *,
-        windowed: bool = True,
-        table: int = 0,
-    ) -> Any:
-        if self.mix is not None and lookups:
-            # In the stream's own type: fp32 scalars would widen it for every later block.
-            kept, added = self.mix[...].astype(x.dtype)
-            x = kept * x + added * lookups.embedded
-        fed, values = (
-            x if self.post_norm else self.attention_norm(x),
-            lookups.values[table] if lookups and lookups.values else None,
-        )
-        attended, cache = self.attention(fed, rotation, segments, cache, values=values, windowed=windowed)
-        y = x + probe("attention", self.dropout(attended))
-        y = self.attention_norm(y) if self.post_norm else y
-        fed = x if self.parallel else y
-        fed = fed if self.post_norm else self.mlp_norm(fed)
-        mixed, routing = (
-            self.mlp(fed, segments >= 0) if isinstance(self.mlp, MixtureOfExperts) else (self.mlp(fed), None)
-        )
-        y = y + probe("mlp", self.dropout(mixed))
-        return self.mlp_norm(y) if self.post_norm else y, (cache, routing)
+class DecodingCache(NamedTuple):
+    layers: list[MixerCache]  # For each group of layers, their caches, stacked.
+    tokens: jax.Array  # `[batch, capacity]`
 
 
 class Transformer(LanguageModel):
-    """With `model.labels` it has a classifier in place of the head that predicts tokens."""
+    """A model in three parts: `embed`, `blocks` and `apply_head`. Training, scoring and sampling all go through them.
+
+    A family is a subclass. It may set the attributes below, override `layer_configs` to choose each layer's mixer and
+    MLP, and override any of the three parts. With `model.labels`, a classifier replaces the head that predicts tokens.
+
+    Attributes:
+        block: The family's own block, if it has one. It is built and called as `Block` is.
+        accepts: The settings of the default block that the family's own block implements too. It refuses the rest.
+        post_norm: Whether the default block normalises after each sum. `norm` then acts on the embeddings.
+        qkv_bias: Whether the queries, keys and values have biases even without `model.attention_bias`.
+        head_norm: Whether each head's queries and keys are normalised even without `model.qk_norm`.
+        scales_lone_gate: As for `MixtureOfExperts`.
+
+    Example:
+        >>> @maxtrn.register_model("every_fourth_unrotated")
+        ... class Family(Transformer):
+        ...     @classmethod
+        ...     def layer_configs(cls, shape):
+        ...         layers = super().layer_configs(shape)
+        ...         layers[3::4] = [layer.with_mixer(rotary=None) for layer in layers[3::4]]
+        ...         return layers
+    """
 
     heads: ClassVar[tuple[str, ...]] = ("head", "classifier")
-    post_norm: ClassVar[bool] = False  # Norms follow each sum, and `norm` the embeddings instead of the last block.
-    qkv_bias: ClassVar[bool] = False  # Queries, keys and values have biases even without `model.attention_bias`.
-    head_norm: ClassVar[bool] = False  # Each head's queries and keys are normalised.
-    scales_lone_gate: ClassVar[bool] = False  # As for `MixtureOfExperts`.
+    block: ClassVar[Callable[..., nnx.Module] | None] = None
+    accepts: ClassVar[tuple[str, ...]] = ()
+    post_norm: ClassVar[bool] = False
+    qkv_bias: ClassVar[bool] = False
+    head_norm: ClassVar[bool] = False
+    scales_lone_gate: ClassVar[bool] = False
 
     def __init__(self, shape: Shape, *, rngs: nnx.Rngs) -> None:
         if shape.sliding_window and not self.causal:
             raise InputError(f"model.sliding_window needs a decoder, which {shape.name} is not. Set it to 0.")
-        self.kv_heads, self.head_dim, self.rope_theta = shape.kv_heads, shape.head_dim, shape.rope_theta
-        self.rotated, self.rope_scaling = int(shape.head_dim * shape.rotary_fraction), tuple(shape.rope_scaling.items())
-        self.balance_weight, self.router_z_weight = shape.balance_weight, shape.router_z_weight
+        if self.block is not None:
+            refuse_default_block_settings(shape, self.accepts)
 
-        def table(rows: int, std: float = shape.init_std, width: int = shape.width) -> Any:
-            return Embedding(rows, width, rngs=rngs, std=std, cap=shape.logit_cap) if rows else None
+        def table(rows: int, std: float = shape.init_std, width: int = shape.width) -> Embedding:
+            return Embedding(rows, width, rngs=rngs, std=std, cap=shape.logit_cap)
 
-        self.embedding: Embedding = table(shape.vocab_size)
-        self.layers = Stack(lambda rngs: Block(type(self), shape, rngs), shape.layers, rngs=rngs)
+        # The parts draw their random keys in this order, so another order would give a seed other initial weights.
+        self.embedding = table(shape.vocab_size)
+        self.configs = tuple(self.layer_configs(shape))
+        self.layers = MixedStack(lambda config, rngs: self.make_block(config, shape, rngs), self.configs, rngs=rngs)
         self.norm = make_norm(shape)
-        self.head = (
-            None
-            if shape.tie_embeddings or shape.labels
-            else table(shape.vocab_size, 0.0 if shape.zero_init else shape.init_std)
-        )
+        has_own_head = not shape.tie_embeddings and not shape.labels
+        self.head = table(shape.vocab_size, 0.0 if shape.zero_init else shape.init_std) if has_own_head else None
         self.positions = None if shape.rotary_fraction else table(shape.max_positions)
-        self.token_types = table(shape.token_types)
-        self.classifier = table(len(shape.labels))
+        self.token_types = table(shape.token_types) if shape.token_types else None
+        self.classifier = table(len(shape.labels)) if shape.labels else None
         self.dropout = Dropout(shape.embedding_dropout, rngs=rngs)
-        rate = (0.0 if self.causal else shape.dropout) if shape.classifier_dropout is None else shape.classifier_dropout
-        self.classifier_dropout = Dropout(rate if shape.labels else 0.0, rngs=rngs)
+        self.classifier_dropout = Dropout(_classifier_dropout_rate(shape, self.causal), rngs=rngs)
         self.ngrams = NGrams(shape.ngrams, shape.ngram_rows, shape.width, rngs=rngs) if shape.ngrams > 1 else None
         self.embedding_norm = make_norm(shape) if shape.embedding_norm else None
-        values = shape.kv_heads * shape.head_dim
-        self.values = nnx.List([table(shape.vocab_size, width=values) for _ in range(shape.value_embeddings)])
-        self.window_pattern, self.residual_scalars = shape.window_pattern, shape.residual_scalars
+        value_width = shape.kv_heads * shape.head_dim
+        self.values = nnx.List([table(shape.vocab_size, width=value_width) for _ in range(shape.value_embeddings)])
+        self.residual_scalars = shape.residual_scalars
 
-    def hidden(
-        self,
-        tokens: jax.Array,
-        positions: jax.Array,
-        segments: jax.Array,
-        cache: KVCache | None = None,
-        types: jax.Array | None = None,
-        hashes: list[jax.Array] | None = None,
-    ) -> tuple[jax.Array, KVCache | None]:
-        """The last layer's normalised output `[batch, length, width]` in the balanced order, and the updated cache.
+    @classmethod
+    def layer_configs(cls, shape: Shape) -> list[LayerConfig]:
+        """Returns the mixer and the MLP of each layer, from first to last."""
+        attributes = ("causal", "post_norm", "qkv_bias", "head_norm", "scales_lone_gate")
+        return default_layer_configs(shape, **{name: getattr(cls, name) for name in attributes})
 
-        `hashes` are those of `ngrams`, where `tokens` are not the whole row.
+    @classmethod
+    def make_block(cls, config: LayerConfig, shape: Shape, rngs: nnx.Rngs) -> nnx.Module:
+        """Returns one layer with random weights."""
+        default = PostNormBlock if cls.post_norm else Block
+        return (cls.block or default)(config, shape, rngs=rngs)
+
+    @classmethod
+    def weights_by_group(cls, shape: Shape, weights: Sequence[Weight]) -> list[Weight]:
+        """Returns `weights`, which name the arrays of any layer, for the groups in which the layers are stored.
+
+        A family whose layers may have unlike parameters must pass its list through this.
         """
-        if self.ngrams is not None:
-            hashes = [to_zigzag(rows) for rows in hashes or self.ngrams.hashes(tokens, positions)]
-        tokens, positions, segments = to_zigzag(tokens), to_zigzag(positions), to_zigzag(segments)
-        x = self.embedding(tokens)
-        if self.token_types is not None:
-            last = len(self.token_types.table[...]) - 1
-            x += self.token_types(jnp.zeros_like(tokens) if types is None else jnp.minimum(to_zigzag(types), last))
-        if self.positions is not None:
-            x += self.positions(positions)
-        if self.ngrams is not None and hashes:
-            x += self.ngrams(hashes)
-        x = x if self.embedding_norm is None else self.embedding_norm(x)
-        x = probe("embedding", self.dropout(self.norm(x) if self.post_norm else x))
-        lookups = Lookups(x if self.residual_scalars else None, [table(tokens) for table in self.values])
-        # Counted back from the last layer, so that it has the pattern's last letter at any depth.
-        pattern, tables = self.window_pattern, max(1, len(self.values))
-        kinds = [
-            {"windowed": pattern[at % len(pattern)] == "S", "table": at % tables} for at in range(-self.layers.count, 0)
-        ]
-        rotation = (
-            Rotation.at(positions, self.rotated, self.rope_theta, dict(self.rope_scaling)) if self.rotated else None
-        )
-        with in_zigzag_order():
-            x, (cache, routing) = self.layers.scan(Block.__call__, x, cache, rotation, segments, lookups, kinds=kinds)
-        if routing:
-            report("balance_loss", routing.balance_loss.mean(0), self.balance_weight)
-            report("router_z_loss", routing.router_z_loss.mean(0), self.router_z_weight)
-            report("dropped_tokens", routing.dropped_tokens.mean(0))
-        return probe("norm", x if self.post_norm else self.norm(x)), cache
+        kinds = find_kinds(lambda config, rngs: cls.make_block(config, shape, rngs), cls.layer_configs(shape))
+        return for_groups(weights, find_groups(kinds))
 
-    @property
-    def output(self) -> Embedding:
-        return self.embedding if self.head is None else self.head
-
-    def for_tokens(self, hidden: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        """What the output table multiplies `[batch, length, width]`, and the logits' bias."""
-        return hidden, None
-
-    def for_labels(self, pooled: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        """What the classifier multiplies `[batch, width]`, and the logits' bias."""
-        return pooled, None
-
-    def __call__(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array) -> jax.Array:
-        hidden, bias = self.for_tokens(self.hidden(tokens, positions, segments)[0])
-        return self.output.logits(from_zigzag(hidden, None), bias)
+    @classmethod
+    def flops_per_token(cls, shape: Shape, parameters: int, seq_len: int) -> float:
+        return training_flops(shape, cls.layer_configs(shape), parameters, seq_len)
 
     def losses(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array, targets: jax.Array) -> jax.Array:
-        hidden, bias = self.for_tokens(self.hidden(tokens, positions, segments)[0])
-        return from_zigzag(self.output.losses(hidden, to_zigzag(targets), bias))
+        head = self.apply_head(self.hidden_states(Tokens(tokens, positions, segments)))
+        return from_zigzag(head.table.losses(head.inputs, to_zigzag(targets), head.bias))
 
     def summed_loss(
         self, tokens: jax.Array, positions: jax.Array, segments: jax.Array, targets: jax.Array, weights: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         if type(self).losses is not Transformer.losses:  # A subclass's own losses are the ones to learn from.
             return super().summed_loss(tokens, positions, segments, targets, weights)
-        hidden, bias = self.for_tokens(self.hidden(tokens, positions, segments)[0])
-        total, losses = self.output.summed_loss(hidden, to_zigzag(targets), to_zigzag(weights), bias)
+        head = self.apply_head(self.hidden_states(Tokens(tokens, positions, segments)))
+        total, losses = head.table.summed_loss(head.inputs, to_zigzag(targets), to_zigzag(weights), head.bias)
         return total, from_zigzag(losses)
 
     def classify(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array, types: jax.Array) -> jax.Array:
-        # An encoder sums up a row in its first token. In a decoder, only the last has seen it all.
-        place = (segments >= 0).sum(1, jnp.float32, keepdims=True) - 1 if self.causal else 0
-        picked = to_zigzag(jnp.broadcast_to(jnp.arange(tokens.shape[1]) == place, tokens.shape).astype(jnp.float32))
-        hidden = self.hidden(tokens, positions, segments, types=types)[0]
-        pooled = constrain((hidden * picked[..., None]).sum(1).astype(hidden.dtype), "batch", "embed")
-        pooled, bias = self.for_labels(pooled)
-        return self.classifier.logits(self.classifier_dropout(pooled), bias)
+        # An encoder sums up a row in its first token. In a decoder, only the last token has seen the whole row.
+        index = (segments >= 0).sum(1, jnp.float32, keepdims=True) - 1 if self.causal else 0
+        is_summary = jnp.broadcast_to(jnp.arange(tokens.shape[1]) == index, tokens.shape)
+        hidden = self.hidden_states(Tokens(tokens, positions, segments, types))
+        pooled = (hidden * to_zigzag(is_summary.astype(jnp.float32))[..., None]).sum(1).astype(hidden.dtype)
+        head = self.apply_classifier(constrain(pooled, "batch", "embed"))
+        return head.table.logits(self.classifier_dropout(head.inputs), head.bias)
 
-    def new_cache(self, batch: int, capacity: int) -> Memory:
-        count = self.layers.count
-        empty = jnp.zeros((count, batch, capacity, self.kv_heads, self.head_dim), compute.activation_dtype())
-        return Memory(KVCache(empty, empty, jnp.zeros((count, batch), jnp.int32)), super().new_cache(batch, capacity))
+    def apply_classifier(self, pooled: jax.Array) -> Head:
+        """Returns what makes the logits of the classes from `pooled` `[batch, width]`."""
+        assert self.classifier is not None, "Only a model with model.labels has a classifier."
+        return Head(self.classifier, pooled)
 
-    def extend(self, cache: Memory, tokens: jax.Array, start: jax.Array, last: jax.Array) -> tuple[jax.Array, Any]:
-        positions, segments = whole_rows(tokens)
-        positions, layers = (
-            start[:, None] + positions,
-            cache.layers._replace(start=jnp.broadcast_to(start, cache.layers.start.shape)),
-        )
-        seen, hashes = written(cache.tokens, tokens, start), None
+    def new_cache(self, batch: int, capacity: int) -> DecodingCache:
+        def for_group(layers: tuple[int, ...]) -> MixerCache:
+            one_layer = self.configs[layers[0]].mixer.init_cache(batch, capacity)
+            return jax.tree.map(lambda array: jax.lax.broadcast(array, (len(layers),)), one_layer)
+
+        caches = [for_group(group.layers) for group in self.layers.groups]
+        return DecodingCache(caches, super().new_cache(batch, capacity))
+
+    def extend(
+        self, cache: DecodingCache, tokens: jax.Array, start: jax.Array, last: jax.Array
+    ) -> tuple[jax.Array, DecodingCache]:
+        rows = jnp.arange(len(tokens))
+        offsets, _ = whole_rows(tokens)
+        inputs = Tokens(tokens, start[:, None] + offsets, segments=jnp.where(offsets <= last[:, None], 0, -1))
+        all_tokens = write_tokens(cache.tokens, tokens, start)
+        if self.ngrams is not None:  # An n-gram may begin among the tokens of an earlier call.
+            hashes = self.ngrams.hashes(all_tokens, whole_rows(all_tokens)[0])
+            inputs = inputs._replace(ngram_hashes=[table[rows[:, None], inputs.positions] for table in hashes])
+        hidden, caches = self.blocks(self.embed(inputs), inputs, cache.layers)
+        head = self.apply_head(hidden[rows, last][:, None])
+        return head.table.logits(head.inputs[:, 0], head.bias), DecodingCache(caches, all_tokens)
+
+    def __call__(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array) -> jax.Array:
+        head = self.apply_head(self.hidden_states(Tokens(tokens, positions, segments)))
+        return head.table.logits(from_zigzag(head.inputs, None), head.bias)
+
+    def hidden_states(self, tokens: Tokens) -> jax.Array:
+        """Returns the input of the head, `[batch, length, width]`. Under `mesh.context` it is in zigzag order."""
         if self.ngrams is not None:
-            rows = jnp.arange(len(tokens))[:, None]
-            hashes = [found[rows, positions] for found in self.ngrams.hashes(seen, whole_rows(seen)[0])]
-        hidden, updated = self.hidden(tokens, positions, segments, layers, hashes=hashes)
-        hidden, bias = self.for_tokens(hidden[jnp.arange(len(tokens)), last][:, None])
-        return self.output.logits(hidden[:, 0], bias), cache._replace(layers=updated or layers, tokens=seen)
+            tokens = tokens._replace(ngram_hashes=self.ngrams.hashes(tokens.ids, tokens.positions))
+        tokens = jax.tree.map(to_zigzag, tokens)
+        hidden, _ = self.blocks(self.embed(tokens), tokens)
+        return hidden
 
-    @staticmethod
-    def flops_per_token(shape: Shape, parameters: int, seq_len: int) -> float:
-        # Looking up an embedding is no product. Attention counts in full, masked half too, as is usual.
-        rows = shape.token_types + (0 if shape.rotary_fraction else shape.max_positions)
-        rows += 0 if shape.tie_embeddings and not shape.labels else shape.vocab_size
-        idle = shape.value_embeddings * shape.vocab_size * shape.kv_heads * shape.head_dim
-        idle += (shape.ngrams - 1) * shape.ngram_rows * row_width(shape.width)
-        idle += shape.layers * max(0, shape.experts - shape.experts_per_token) * 3 * shape.width * shape.mlp_width
-        windows = {"S": min(seq_len, shape.sliding_window or seq_len), "L": seq_len}
-        seen = sum(windows[letter] for letter in (shape.window_pattern * shape.layers)[-shape.layers :])
-        return 6.0 * (parameters - rows * shape.width - idle) + 12.0 * shape.heads * shape.head_dim * seen
+    def embed(self, tokens: Tokens) -> jax.Array:
+        """Returns the residual stream `[batch, length, width]` that enters the first layer."""
+        x = self.embedding(tokens.ids)
+        if self.token_types is not None:
+            types = jnp.zeros_like(tokens.ids) if tokens.types is None else tokens.types
+            x += self.token_types(jnp.minimum(types, len(self.token_types.table[...]) - 1))
+        if self.positions is not None:
+            x += self.positions(tokens.positions)
+        if self.ngrams is not None:
+            x += self.ngrams(tokens.ngram_hashes)
+        if self.embedding_norm is not None:
+            x = self.embedding_norm(x)
+        if self.post_norm:
+            x = self.norm(x)
+        return probe("embedding", self.dropout(x))
+
+    def blocks(
+        self, x: jax.Array, tokens: Tokens, caches: list[MixerCache] | None = None
+    ) -> tuple[jax.Array, list[MixerCache]]:
+        """Passes `x` through every layer and the final norm. Returns the result, and the updated `caches`.
+
+        The layers run scanned, unrolled or as a pipeline, as the config says.
+        """
+        context = self.make_context(x, tokens)
+        with in_zigzag_order():
+            x, caches = self.layers.scan(lambda block, x, cache, context: block(x, context, cache), x, caches, context)
+        if not self.post_norm:
+            x = self.norm(x)
+        return probe("norm", x), caches
+
+    def make_context(self, embeddings: jax.Array, tokens: Tokens) -> Context:
+        """Returns what all the layers share. It is computed once, before the first of them."""
+        extras = {f"values.{index}": table(tokens.ids) for index, table in enumerate(self.values)}
+        if self.residual_scalars:
+            extras["embeddings"] = embeddings
+        rotaries = sorted({config.mixer.rotary for config in self.configs if config.mixer.rotary is not None})
+        rotations = {rotary: rotary.rotation_at(tokens.positions) for rotary in rotaries}
+        return Context(tokens.positions, tokens.segments, rotations, extras)
+
+    def apply_head(self, hidden: jax.Array) -> Head:
+        """Returns what makes the logits of the tokens from `hidden` `[batch, length, width]`."""
+        return Head(self.embedding if self.head is None else self.head, hidden)
+
+
+class Block(nnx.Module):
+    """The default layer. It adds the mixer's output to the residual stream, and then the MLP's.
+
+    Each of the two reads the stream through a norm of its own. The mixer is named `attention`, whatever it is.
+    """
+
+    def __init__(self, config: LayerConfig, shape: Shape, *, rngs: nnx.Rngs) -> None:
+        self.attention_norm = make_norm(shape)
+        self.attention = config.mixer.build(rngs)
+        self.mlp_norm = make_norm(shape)
+        self.mlp = config.mlp.build(rngs)
+        self.dropout = Dropout(shape.dropout, rngs=rngs)
+        self.parallel_residual = shape.parallel_residual
+        self.mix = parameter(jnp.array([1.0, 0.1]), (None,)) if shape.residual_scalars else None
+
+    def __call__(self, x: jax.Array, context: Context, cache: MixerCache) -> tuple[jax.Array, MixerCache]:
+        """Returns the new residual stream for `x` `[batch, length, width]`, and the mixer's updated cache."""
+        x = self.mix_with_embeddings(x, context)
+        attended, cache = self.attention(self.attention_norm(x), context, cache)
+        y = x + probe("attention", self.dropout(attended))
+        transformed = self.mlp(self.mlp_norm(x if self.parallel_residual else y), context.is_token)
+        return y + probe("mlp", self.dropout(transformed)), cache
+
+    def mix_with_embeddings(self, x: jax.Array, context: Context) -> jax.Array:
+        """Returns `x`, or with `model.residual_scalars` a learned mix of `x` and the embeddings."""
+        if self.mix is None:
+            return x
+        # The scalars take the stream's type. In fp32 they would widen it for every later layer.
+        stream_weight, embedding_weight = self.mix[...].astype(x.dtype)
+        return stream_weight * x + embedding_weight * context.extras["embeddings"]
+
+
+class PostNormBlock(Block):
+    """The default layer with `post_norm`, as in BERT. Each norm acts on the stream after a sum."""
+
+    def __call__(self, x: jax.Array, context: Context, cache: MixerCache) -> tuple[jax.Array, MixerCache]:
+        x = self.mix_with_embeddings(x, context)
+        attended, cache = self.attention(x, context, cache)
+        y = self.attention_norm(x + probe("attention", self.dropout(attended)))
+        transformed = self.mlp(x if self.parallel_residual else y, context.is_token)
+        return self.mlp_norm(y + probe("mlp", self.dropout(transformed))), cache
+
+
+def make_norm(shape: Shape) -> RMSNorm:
+    """Returns the norm of the residual stream that `model.norm` names."""
+    norm = LayerNorm if shape.norm == "layer" else RMSNorm
+    return norm(shape.width, shape.norm_eps)
+
+
+def _classifier_dropout_rate(shape: Shape, causal: bool) -> float:
+    if not shape.labels:
+        return 0.0
+    if shape.classifier_dropout is not None:
+        return shape.classifier_dropout
+    return 0.0 if causal else shape.dropout

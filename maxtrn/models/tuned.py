@@ -1,60 +1,72 @@
-"""The model that a run trains: a registered one, with any adapters, and with any reference beside it."""
-
-from typing import Any
+"""The model that a run trains: a registered model, with any adapters, and with any reference model beside it."""
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from maxtrn.config.presets import Shape
 from maxtrn.config.schema import Config
 from maxtrn.layers.auxiliary import Statistics
 from maxtrn.logs import log
-from maxtrn.models.definition import Arrays, ModelDef
+from maxtrn.models.definition import AbstractArrays, Arrays, ModelDef, Module
 from maxtrn.models.lora import LoraDef
 from maxtrn.parallel.layout import Layout
 
-REFERENCE = "reference."  # Begins the names of the frozen copies.
+REFERENCE = "reference."  # The prefix of the names that a reference model's arrays have among the frozen ones.
 
 
 class WithReference(ModelDef):
-    """`policy`, whose module has `reference`: itself as it started or, with `is_base`, without its adapters."""
+    """A model whose module has a frozen copy of itself as its attribute `reference`.
 
-    def __init__(self, policy: Any, is_base: bool = False) -> None:
-        self.policy, self.module_type, self.params = policy, policy.module_type, policy.params
-        self._copies = {} if is_base else {REFERENCE + name: name for name in policy.params}
-        self.frozen = policy.frozen | {copy: policy.params[name] for copy, name in self._copies.items()}
+    Args:
+        policy: The model that is trained.
+        is_base: Whether the reference is the policy without its adapters, which needs no copy of any array.
+            Otherwise it is the policy as it was when the run started.
+    """
+
+    def __init__(self, policy: ModelDef, is_base: bool = False) -> None:
+        self.policy = policy
+        self.module_type = policy.module_type
+        self.params = policy.params
+        self._is_base = is_base
+        self._copied = [] if is_base else list(policy.params)
+        self.frozen = policy.frozen | {REFERENCE + name: policy.params[name] for name in self._copied}
 
     @property
     def parameter_count(self) -> int:
         return self.policy.parameter_count
 
     def flops_per_token(self, shape: Shape, seq_len: int) -> float:
-        forward = self.module_type.flops_per_token(shape, self.parameter_count, seq_len) / 3
-        return self.policy.flops_per_token(shape, seq_len) + forward
+        reference_forward_pass = self.module_type.flops_per_token(shape, self.parameter_count, seq_len) / 3
+        return self.policy.flops_per_token(shape, seq_len) + reference_forward_pass
 
     def init(self, key: jax.Array) -> tuple[Arrays, Arrays]:
         params, frozen = self.policy.init(key)
-        return params, frozen | {copy: params[name] for copy, name in self._copies.items()}
+        return params, frozen | {REFERENCE + name: params[name] for name in self._copied}
 
     def updated_state(self, frozen: Arrays, statistics: Statistics) -> Arrays:
-        return self.policy.updated_state(frozen, statistics)
+        # The reference shares the policy's other variables, and must not change during the run.
+        return frozen
 
-    def abstract(self, layout: Layout, dtype: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
+    def abstract(self, layout: Layout, dtype: DTypeLike | None = None) -> tuple[AbstractArrays, AbstractArrays]:
         params, frozen = self.policy.abstract(layout, dtype)
-        return params, frozen | {copy: params[name] for copy, name in self._copies.items()}
+        return params, frozen | {REFERENCE + name: params[name] for name in self._copied}
 
-    def bind(self, params: Arrays, frozen: Arrays, key: jax.Array | None = None) -> Any:
-        shared, copies = {name: frozen[name] for name in self.policy.frozen}, self._copies
+    def bind(self, params: Arrays, frozen: Arrays, key: jax.Array | None = None) -> Module:
+        shared = {name: frozen[name] for name in self.policy.frozen}
         module = self.policy.bind(params, shared, key)
-        started = {name: frozen[copy] for copy, name in copies.items()}
-        module.reference = self.policy.bind(started, shared) if copies else self.policy.bind_base(params, shared)
+        if self._is_base:
+            assert isinstance(self.policy, LoraDef), "Only a model with adapters has a base."
+            module.reference = self.policy.bind_base(params, shared)
+        else:
+            module.reference = self.policy.bind({name: frozen[REFERENCE + name] for name in self._copied}, shared)
         return module
 
 
 class BesideReference(ModelDef):
-    """`policy`, whose module has another model as its `reference`. It is for scoring, and cannot be initialised.
+    """A model whose module has another model as its attribute `reference`. It is for scoring, and has no `init`.
 
-    The reference's arrays travel among the frozen ones, with `REFERENCE` before their names.
+    The reference's arrays are passed among the frozen ones, with `REFERENCE` before their names.
     """
 
     def __init__(self, policy: ModelDef, reference: ModelDef) -> None:
@@ -62,25 +74,32 @@ class BesideReference(ModelDef):
         self.reference = reference
         self.module_type = policy.module_type
         self.params = policy.params
-        theirs = reference.params | reference.frozen
-        self.frozen = policy.frozen | {REFERENCE + name: info for name, info in theirs.items()}
+        reference_arrays = reference.params | reference.frozen
+        self.frozen = policy.frozen | {REFERENCE + name: info for name, info in reference_arrays.items()}
 
-    def bind(self, params: Arrays, frozen: Arrays, key: jax.Array | None = None) -> Any:
+    def bind(self, params: Arrays, frozen: Arrays, key: jax.Array | None = None) -> Module:
         module = self.policy.bind(params, {name: frozen[name] for name in self.policy.frozen}, key)
-        groups = self.reference.params, self.reference.frozen
-        theirs = [{name: frozen[REFERENCE + name] for name in group} for group in groups]
-        module.reference = self.reference.bind(theirs[0], theirs[1])
+        reference_params = {name: frozen[REFERENCE + name] for name in self.reference.params}
+        reference_frozen = {name: frozen[REFERENCE + name] for name in self.reference.frozen}
+        module.reference = self.reference.bind(reference_params, reference_frozen)
         return module
 
 
 def model_to_train(config: Config, precision: str) -> ModelDef:
-    """`config`'s sizes must all be filled in, and `precision` is what `lora.base_precision=auto` follows."""
-    model, lora, train = ModelDef.from_config(config.model), config.lora, config.train
+    """Returns the model of `config`, all of whose sizes must be filled in.
+
+    `precision` is the run's, which `lora.base_precision=auto` follows.
+    """
+    model = ModelDef.from_config(config.model)
+    lora = config.lora
     if lora.rank:
-        is_wide = (precision if lora.base_precision == "auto" else lora.base_precision) == "fp32"
-        model = LoraDef(model, Shape(**vars(config.model)), lora, jnp.float32 if is_wide else jnp.bfloat16)
-    elif idle := [f"lora.{key}" for key in ("alpha", "targets", "dropout", "rslora") if getattr(lora, key)]:
-        log.warning(f"lora.rank is 0, so all the weights are trained, whatever {', '.join(idle)}. Set it for adapters.")
-    if train.needs.reference and train.reference != "precomputed":
-        model = WithReference(model, train.reference == "base")
+        base_precision = precision if lora.base_precision == "auto" else lora.base_precision
+        base_dtype = jnp.float32 if base_precision == "fp32" else jnp.bfloat16
+        model = LoraDef(model, Shape(**vars(config.model)), lora, base_dtype)
+    else:
+        ignored = ", ".join(f"lora.{key}" for key in ("alpha", "targets", "dropout", "rslora") if getattr(lora, key))
+        if ignored:
+            log.warning(f"lora.rank is 0, so all the weights are trained, whatever {ignored}. Set it for adapters.")
+    if config.train.needs.reference and config.train.reference != "precomputed":
+        model = WithReference(model, is_base=config.train.reference == "base")
     return model

@@ -1,13 +1,18 @@
-"""Pipeline parallelism: all stages run as one `vmap`, and each tick passes activations to the next.
+"""Pipeline parallelism.
 
-Autodiff gives the backward schedule. The layers form `stages x repeats` chunks, dealt round the stages,
-so a micro-batch goes round `repeats` times.
+All the stages run as one `vmap`, inside a scan over ticks. In each tick a stage passes its activations to the next.
+Automatic differentiation gives the backward schedule.
+
+The layers are cut into `stages * repeats` chunks, which go to the stages in rotation, so a micro-batch travels round
+the stages `repeats` times. Because of the `vmap`, every chunk runs the same program: one sequence of *slots*, each of
+which runs one kind of layer. A chunk that has no layer for a slot leaves it empty, and discards its result.
 """
 
 import dataclasses
+import difflib
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,137 +23,230 @@ from maxtrn.config.layouts import pipeline_microbatches
 from maxtrn.errors import InputError
 from maxtrn.parallel.layout import Axes, Layout, constrain, per_device, split_microbatches
 
-_STREAM = ("stage", "batch", "residual", "embed")
+Tree = Any  # Any JAX pytree of arrays.
+_STREAM_AXES = ("batch", "residual", "embed")
+_STAGED_AXES = ("stage", *_STREAM_AXES)
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """What each stage does at each tick."""
+    """What each stage does in each tick.
+
+    Attributes:
+        layers: The number of layers.
+        stages: The number of stages.
+        repeats: How many chunks each stage has.
+        microbatches: The number of micro-batches in one pass.
+        kinds: A value for each layer, equal for layers that run the same program. If it is empty, they all do.
+    """
 
     layers: int
     stages: int
     repeats: int
     microbatches: int
+    kinds: tuple[Hashable, ...] = ()
 
     @functools.cached_property
     def slots(self) -> np.ndarray:
-        """`[repeats, stages, depth]`: the layer in each place, or -1. Earlier chunks take the odd layers."""
+        """`[repeats, stages, depth]`: the layer in each slot, or -1. Earlier chunks take any odd layers."""
+        kinds = self.kinds or (None,) * self.layers
         chunks = np.array_split(np.arange(self.layers), self.stages * self.repeats)
-        padded = [np.pad(chunk, (0, len(chunks[0]) - len(chunk)), constant_values=-1) for chunk in chunks]
-        return np.reshape(padded, (self.repeats, self.stages, -1))
+        slot_kinds: list[Hashable] = []
+        for chunk in chunks:
+            slot_kinds = _common_supersequence(slot_kinds, [kinds[layer] for layer in chunk])
+
+        slots = np.full((len(chunks), len(slot_kinds)), -1)
+        for row, chunk in zip(slots, chunks, strict=True):
+            slot = -1
+            for layer in chunk:
+                slot = slot_kinds.index(kinds[layer], slot + 1)
+                row[slot] = layer
+        is_used = (slots >= 0).any(0)
+        return slots[:, is_used].reshape(self.repeats, self.stages, -1)
+
+    @functools.cached_property
+    def layer_in_each_slot(self) -> np.ndarray:
+        """`[depth]`: for each slot, one of the layers that run in it. They are all of one kind."""
+        return self.slots.max((0, 1))
+
+    def slots_of(self, layers: Sequence[int]) -> np.ndarray:
+        """Returns the part of `slots` in which `layers` run, with each layer's index in `layers`, or -1.
+
+        `layers` must be sorted, and must have either all the layers of a kind or none of them.
+        """
+        slots = self.slots[..., np.isin(self.layer_in_each_slot, layers)]
+        return np.where(slots >= 0, np.searchsorted(layers, slots), -1)
 
     @functools.cached_property
     def when(self) -> np.ndarray:
-        """`[microbatches, repeats, stages]`: the tick of each piece of work.
+        """`[microbatches, repeats, stages]`: the tick in which each piece of work is done.
 
-        Micro-batches enter in groups of `stages`. One then comes back to the first stage just as that
-        is free, so nothing has to wait in a buffer.
+        Micro-batches enter in groups of `stages`. Each then comes back to the first stage just as that stage is free,
+        so nothing has to wait in a buffer.
         """
-        micro, repeat, stage = np.indices((self.microbatches, self.repeats, self.stages))
-        return (micro // self.stages * self.repeats + repeat) * self.stages + micro % self.stages + stage
+        microbatch, repeat, stage = np.indices((self.microbatches, self.repeats, self.stages))
+        group, place_in_group = np.divmod(microbatch, self.stages)
+        return (group * self.repeats + repeat) * self.stages + place_in_group + stage
 
     @property
     def ticks(self) -> int:
+        """The number of ticks in one forward pass."""
         return int(self.when.max()) + 1
 
     @property
     def bubble(self) -> float:
-        """The share of the stages' time not spent on real layers.
+        """The share of the stages' time that is spent waiting, or on empty slots.
 
-        When `stages` divides the micro-batches and the chunks divide the layers, it is
-        `(stages - 1) / (microbatches x repeats + stages - 1)`.
+        When `stages` divides the micro-batches and no slot is empty, it is
+        `(stages - 1) / (microbatches * repeats + stages - 1)`.
         """
         return 1 - self.microbatches * self.layers / (self.ticks * self.slots[0].size)
 
-    def table(self, axis: int) -> np.ndarray:
-        """`[ticks, stages]`: the micro-batch (axis 0) or repeat (axis 1) at work; 0 in a bubble."""
-        indices, table = np.indices(self.when.shape), np.zeros((self.ticks, self.stages), np.int32)
-        table[self.when, indices[2]] = indices[axis]
-        return table
+    def work_by_tick(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the micro-batch and the repeat that are at work, each `[ticks, stages]`. Both are 0 in a bubble."""
+        microbatch, repeat, stage = np.indices(self.when.shape)
+        microbatches = np.zeros((self.ticks, self.stages), np.int32)
+        repeats = np.zeros_like(microbatches)
+        microbatches[self.when, stage] = microbatch
+        repeats[self.when, stage] = repeat
+        return microbatches, repeats
 
 
-def make_schedule(layout: Layout, layers: int, rows: int) -> Schedule:
-    """For a pass over `rows` rows, in all."""
-    stages, options = layout.shards("stage"), layout.options
-    if stages * options.stage_repeats > layers:
-        raise InputError(f"mesh.stage x mesh.stage_repeats is more than the {layers} layers. Lower one of them.")
-    microbatches = pipeline_microbatches(rows // layout.shards("batch"), stages, options.microbatches)
-    return Schedule(layers, stages, options.stage_repeats, microbatches)
+def _common_supersequence(first: list[Hashable], second: list[Hashable]) -> list[Hashable]:
+    """Returns a short list from which both lists can be had by leaving items out."""
+    merged = []
+    matcher = difflib.SequenceMatcher(None, first, second, autojunk=False)
+    for tag, first_start, first_stop, second_start, second_stop in matcher.get_opcodes():
+        merged += first[first_start:first_stop]
+        if tag != "equal":
+            merged += second[second_start:second_stop]
+    return merged
 
 
-def to_stages(layout: Layout, schedule: Schedule, array: jax.Array, axes: Axes) -> jax.Array:
-    """A stacked parameter `[layers, ...]` as `[stages, depth, repeats, ...]`, each stage with its own."""
-    slots = schedule.slots.transpose(1, 2, 0)
-    own = layout.place_parameter("a parameter", array.shape[1:], axes[1:])
-    if slots.size == len(array) and schedule.repeats == 1:
-        array = array.reshape(*slots.shape, *array.shape[1:])
+def make_schedule(layout: Layout, kinds: Sequence[Hashable], rows: int) -> Schedule:
+    """Returns the schedule for layers of `kinds`, and a pass of `rows` rows over all the replicas together."""
+    stages = layout.shards("stage")
+    repeats = layout.options.stage_repeats
+    if stages * repeats > len(kinds):
+        raise InputError(f"mesh.stage x mesh.stage_repeats is more than the {len(kinds)} layers. Lower one of them.")
+    microbatches = pipeline_microbatches(rows // layout.shards("batch"), stages, layout.options.microbatches)
+    return Schedule(len(kinds), stages, repeats, microbatches, tuple(kinds))
+
+
+def to_stages(layout: Layout, slots: np.ndarray, array: jax.Array, axes: Axes) -> jax.Array:
+    """Rearranges a stacked parameter `[layers, ...]` as `[stages, depth, repeats, ...]`, with each stage's part on it.
+
+    `slots` is what `Schedule.slots_of` gives for the parameter's layers, and `axes` are its logical axes.
+    """
+    slots = slots.transpose(1, 2, 0)
+    repeats = slots.shape[-1]
+    if slots.size == len(array) and repeats == 1:
+        staged = array.reshape(*slots.shape, *array.shape[1:])
     else:
-        # An empty place borrows layer 0, whose result is then thrown away.
-        kept = layout.place_parameter("a parameter", array.shape, axes)[1:]
-        array = jax.lax.with_sharding_constraint(array, layout.sharding([(), *kept]))
-        array = jax.lax.with_sharding_constraint(array[np.maximum(slots, 0)], layout.sharding([(), (), (), *kept]))
-    return jax.lax.with_sharding_constraint(array, layout.sharding([("stage",), (), (), *own]))
+        stored = layout.place_parameter("a parameter", array.shape, axes)[1:]
+        array = jax.lax.with_sharding_constraint(array, layout.sharding([(), *stored]))
+        # An empty slot borrows the first layer's weights.
+        staged = jax.lax.with_sharding_constraint(array[np.maximum(slots, 0)], layout.sharding([(), (), (), *stored]))
+    one_layer = layout.place_parameter("a parameter", array.shape[1:], axes[1:])
+    return jax.lax.with_sharding_constraint(staged, layout.sharding([("stage",), (), (), *one_layer]))
 
 
-def _shift(x: jax.Array, by: int) -> jax.Array:
-    def local(x: jax.Array) -> jax.Array:
+def _shift_stages(x: jax.Array, by: int) -> jax.Array:
+    """Sends each stage's part of `x` `[stages, batch, length, width]` to the stage `by` places on, round a ring."""
+
+    def send(x: jax.Array) -> jax.Array:
         stages = jax.lax.axis_size("stage")
         return jax.lax.ppermute(x, "stage", [(stage, (stage + by) % stages) for stage in range(stages)])
 
-    return per_device(local, (_STREAM,), _STREAM)(x)
+    return per_device(send, (_STAGED_AXES,), _STAGED_AXES)(x)
 
 
-# Autodiff of the `shard_map` would add an all-reduce over each mesh axis that the stream is not cut by.
+# Differentiating the `shard_map` would add an all-reduce over each mesh axis that does not divide the stream.
 @jax.custom_vjp
 def _to_next_stage(x: jax.Array) -> jax.Array:
-    return _shift(x, 1)
+    return _shift_stages(x, 1)
 
 
-_to_next_stage.defvjp(lambda x: (_shift(x, 1), None), lambda _, cotangent: (_shift(cotangent, -1),))
+_to_next_stage.defvjp(lambda x: (_shift_stages(x, 1), None), lambda _, cotangent: (_shift_stages(cotangent, -1),))
+
+
+class Work(NamedTuple):
+    """What one stage is told about the present tick."""
+
+    tick: jax.Array
+    repeat: jax.Array  # Which of the stage's chunks to run.
+    is_filled: jax.Array  # `[depth]` booleans, false for that chunk's empty slots.
 
 
 def run_pipeline(
-    layout: Layout, schedule: Schedule, run_chunk: Callable[..., Any], weights: Any, x: jax.Array, shared: Any
-) -> tuple[jax.Array, Any]:
-    """Pass `x` `[batch, length, width]` through every layer.
+    layout: Layout,
+    schedule: Schedule,
+    run_stage: Callable[[Tree, Work, jax.Array, Tree], tuple[jax.Array, Tree]],
+    weights: Tree,
+    x: jax.Array,
+    shared: Tree,
+) -> tuple[jax.Array, Tree]:
+    """Passes `x` through every layer.
 
-    `x, outputs = run_chunk(weights, repeat, real, tick, x, shared)` is one stage's work in one tick. It
-    gets that stage's `weights`, and `real` `[depth]`, false for its empty places. The arrays of `shared`
-    are `[batch, ...]`. Those of `outputs` are `[depth, batch, ...]`, and are returned `[layers, batch, ...]`.
+    Args:
+        layout: The mesh.
+        schedule: The schedule.
+        run_stage: One stage's work in one tick: `x, outputs = run_stage(weights, work, x, shared)`. It gets that
+            stage's part of `weights`, and one micro-batch of `x` and of `shared`.
+        weights: Arrays from `to_stages`.
+        x: The residual stream, `[batch, length, width]`.
+        shared: `[batch, ...]` arrays that every layer needs.
+
+    Returns:
+        The last layer's `x`, and the outputs with the leading axes `[ticks, stages]`, for `outputs_by_layer`.
     """
-    count, stages, when = schedule.microbatches, schedule.stages, schedule.when
+    count = schedule.microbatches
+    stages = schedule.stages
+    microbatch_by_tick, repeat_by_tick = schedule.work_by_tick()
 
-    def for_each_tick(array: jax.Array) -> jax.Array:
+    def spread_over_ticks(array: jax.Array) -> jax.Array:
         spec = PartitionSpec(*layout.spec(None, "stage", "batch"), *[PartitionSpec.UNCONSTRAINED] * (array.ndim - 1))
-        return jax.lax.with_sharding_constraint(
-            split_microbatches(array, count)[schedule.table(0)], NamedSharding(layout.mesh, spec)
-        )
+        by_tick = split_microbatches(array, count)[microbatch_by_tick]
+        return jax.lax.with_sharding_constraint(by_tick, NamedSharding(layout.mesh, spec))
 
-    entering = np.zeros((schedule.ticks, stages), bool)
-    entering[when[:, 0, 0], 0] = True
-    dealt = split_microbatches(x, count)
-    # Given a stage axis before the loop, so that its gradient is summed over the stages once, after it.
-    fed = constrain(jnp.broadcast_to(dealt[:, None], (count, stages, *dealt.shape[1:])), None, *_STREAM)
-    repeats = schedule.table(1)
-    real = schedule.slots[repeats, np.arange(stages)] >= 0
+    def run_tick(previous: jax.Array, this_tick: Tree) -> tuple[jax.Array, Tree]:
+        new_input, takes_new_input, work, shared = this_tick
+        x = jnp.where(takes_new_input[:, None, None, None], new_input, _to_next_stage(previous))
+        run_stages = jax.vmap(run_stage, (0, Work(None, 0, 0), 0, 0), spmd_axis_name="stage")  # type: ignore[arg-type]
+        x, outputs = run_stages(weights, work, constrain(x, *_STAGED_AXES), shared)
+        return constrain(x, *_STAGED_AXES), (x, outputs)
 
-    def tick(previous: jax.Array, now: Any) -> Any:
-        fed, entering, repeat, real, index, shared = now
-        x = constrain(jnp.where(entering[:, None, None, None], fed, _to_next_stage(previous)), *_STREAM)
-        each = jax.vmap(run_chunk, (0, 0, 0, None, 0, 0), spmd_axis_name="stage")
-        x, outputs = each(weights, repeat, real, index, x, shared)
-        return constrain(x, *_STREAM), (x, outputs)
+    # The input gets its stage axis before the loop, so that its gradient is summed over the stages once, after it.
+    microbatches = split_microbatches(x, count)
+    inputs = jnp.broadcast_to(microbatches[:, None], (count, stages, *microbatches.shape[1:]))
+    inputs = constrain(inputs, None, *_STAGED_AXES)
+    input_by_tick = constrain(inputs[microbatch_by_tick[:, 0]], None, *_STAGED_AXES)
+    takes_new_input = np.zeros((schedule.ticks, stages), bool)
+    takes_new_input[schedule.when[:, 0, 0], 0] = True
+    is_filled = schedule.slots[repeat_by_tick, np.arange(stages)] >= 0
+    work = Work(np.arange(schedule.ticks), repeat_by_tick, is_filled)  # type: ignore[arg-type]
 
-    fed_by_tick = constrain(fed[schedule.table(0)[:, 0]], None, *_STREAM)
-    inputs = fed_by_tick, entering, repeats, real, np.arange(schedule.ticks), jax.tree.map(for_each_tick, shared)
-    streams, outputs = jax.lax.scan(tick, jnp.zeros_like(fed[0]), inputs)[1]
-    finished = constrain(constrain(streams, None, *_STREAM)[when[:, -1, -1]], None, *_STREAM)
-    last = jnp.where((np.arange(stages) == stages - 1)[:, None, None, None], finished, 0).sum(1, dtype=x.dtype)
-    repeat, stage, place = np.argwhere(schedule.slots >= 0).T
+    every_tick = (input_by_tick, takes_new_input, work, jax.tree.map(spread_over_ticks, shared))
+    _, (x_by_tick, outputs) = jax.lax.scan(run_tick, jnp.zeros_like(inputs[0]), every_tick)
 
-    def by_layer(array: jax.Array) -> jax.Array:
-        picked = array[when[:, repeat, stage].T, stage[:, None], place[:, None]]
-        return picked.swapaxes(1, 2).reshape(schedule.layers, -1, *array.shape[4:])
+    finishing_ticks = schedule.when[:, -1, -1]
+    finished = constrain(constrain(x_by_tick, None, *_STAGED_AXES)[finishing_ticks], None, *_STAGED_AXES)
+    is_last_stage = np.arange(stages) == stages - 1
+    results = jnp.where(is_last_stage[:, None, None, None], finished, 0).sum(1, dtype=x.dtype)
+    x = constrain(results, None, *_STREAM_AXES).swapaxes(0, 1).reshape(x.shape)
+    return constrain(x, *_STREAM_AXES), outputs
 
-    x = constrain(last, None, *_STREAM[1:]).swapaxes(0, 1).reshape(x.shape)
-    return constrain(x, *_STREAM[1:]), jax.tree.map(by_layer, outputs)
+
+def outputs_by_layer(schedule: Schedule, slots: np.ndarray, outputs: Tree) -> Tree:
+    """Rearranges `[ticks, stages, depth, rows, ...]` arrays from `run_pipeline` as `[layers, batch, ...]`.
+
+    `slots` is what `Schedule.slots_of` gives for the layers that made them.
+    """
+    repeat, stage, slot = np.argwhere(slots >= 0).T  # Each is `[layers]`.
+    ticks = schedule.when[:, repeat, stage].T  # `[layers, microbatches]`
+
+    def rearrange(array: jax.Array) -> jax.Array:
+        by_microbatch = array[ticks, stage[:, None], slot[:, None]]
+        return by_microbatch.swapaxes(1, 2).reshape(len(slot), -1, *array.shape[4:])
+
+    return jax.tree.map(rearrange, outputs)

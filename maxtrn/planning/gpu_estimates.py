@@ -1,4 +1,4 @@
-"""The planner's memory and compute time on a GPU. Their shape follows what `check --compile` shows of real steps."""
+"""The planner's memory and compute time on a GPU. The formulas follow what `check --compile` shows of real steps."""
 
 import math
 
@@ -7,144 +7,181 @@ from maxtrn.kernels import compute
 from maxtrn.kernels.backends import cudnn
 from maxtrn.kernels.blockwise import tile_length
 from maxtrn.kernels.loss import chunk_bytes
+from maxtrn.layers.configs import AttentionSizes
 from maxtrn.planning.gpu_speeds import GpuSpeeds
-from maxtrn.planning.workload import Workload
+from maxtrn.planning.workload import Layer, Workload
 from maxtrn.registry import Rows
 
-# Bytes that XLA's tiled attention moves for each score, forward and backward. Flash attention moves none.
+# The bytes that XLA's tiled attention moves for each score, forward and backward. Flash attention moves none.
 _BYTES_PER_SCORE = 49
 # How often the kernels between a layer's products read or write a token's hidden units, and its part of the stream.
-_MLP_PASSES, _STREAM_PASSES = 8, 50
+_MLP_PASSES = 8
+_STREAM_PASSES = 50
 
 
 def uses_flash_attention(work: Workload) -> bool:
-    """Whether attention gets cuDNN, or a kernel of the user's that is taken to be as good. If not, XLA tiles it."""
-    asked = work.config.kernels.attention
-    if asked == "xla" or work.shape.attention_dropout:
+    """Returns whether the attention of every layer gets a fused kernel. Where it does not, XLA computes it in tiles."""
+    return all(_is_flash(work, layer.attention) for layer, _ in work.layers if layer.attention is not None)
+
+
+def _is_flash(work: Workload, attention: AttentionSizes) -> bool:
+    """Returns whether `attention` gets cuDNN, or a kernel of the user's, which is assumed to be as good."""
+    backend = work.config.kernels.attention
+    if backend == "xla" or attention.has_dropout:
         return False
-    is_bf16, is_packed = work.precision != "fp32", compute.packs_documents(work.config)
-    is_refused = cudnn.refusal(_queries(work), _capability(work), is_bf16, is_packed, _needs_whole_mask(work))
-    return asked not in ("auto", "cudnn") or not is_refused
+    if backend not in ("auto", "cudnn"):
+        return True
+    is_bf16 = work.precision != "fp32"
+    is_packed = compute.packs_documents(work.config)
+    needs_whole_mask = _needs_whole_mask(work, attention)
+    return not cudnn.refusal(_query_shape(work, attention), _capability(work), is_bf16, is_packed, needs_whole_mask)
 
 
-def _queries(work: Workload) -> tuple[int, ...]:
-    return work.split.rows, work.length, work.heads, work.shape.head_dim
+def _query_shape(work: Workload, attention: AttentionSizes) -> tuple[int, ...]:
+    return work.split.rows, work.length, attention.heads, attention.head_dim
 
 
 def _capability(work: Workload) -> tuple[int, int]:
     return work.chip.cuda.compute_capability if work.chip and work.chip.cuda else (0, 0)
 
 
-def _needs_whole_mask(work: Workload) -> bool:
-    is_windowed = 0 < work.shape.sliding_window < work.config.data.seq_len
-    return not work.subject.model.module_type.causal or (is_windowed and work.sizes["context"] > 1)
+def _needs_whole_mask(work: Workload, attention: AttentionSizes) -> bool:
+    is_windowed = attention.window is not None and attention.window < work.config.data.seq_len
+    return not attention.causal or (is_windowed and work.sizes["context"] > 1)
 
 
-def _cudnn_blocks(work: Workload) -> int:
-    """Into how many blocks cuDNN's packed calls cut a row. 0: it needs no mask. 1: it reads a whole one."""
-    if _needs_whole_mask(work):
+def _cudnn_blocks(work: Workload, attention: AttentionSizes) -> int:
+    """Returns the number of blocks that a row is cut into for cuDNN: 1 if it reads a whole mask, 0 if it needs none."""
+    if _needs_whole_mask(work, attention):
         return 1
-    blocks = math.ceil(work.length / cudnn.block_length(_queries(work), _capability(work)))
-    return blocks if compute.packs_documents(work.config) else 0
+    if not compute.packs_documents(work.config):
+        return 0
+    return math.ceil(work.length / cudnn.block_length(_query_shape(work, attention), _capability(work)))
 
 
 def temporary_bytes(work: Workload) -> dict[str, float]:
-    """All but the state, at the step's peak. That is as the backward pass starts, or else as it ends."""
-    weights, sizes = work.weights, work.sizes
+    """Returns the bytes of all but the state, at the step's peak. That is as the backward pass starts, or ends."""
+    weights = work.weights
     is_scanned = compute.scans_layers(work.config, "gpu")
-    saved, layer_work = _activation_bytes(work, is_scanned)
+    is_pipelined = work.sizes["stage"] > 1
+    has_fsdp = work.sizes["fsdp"] > 1
+    saved, backward_pass = _activation_bytes(work, is_in_loop=is_scanned or is_pipelined)
+
+    # In a loop, the stack of gradients exists from the start. Unrolled, they take the place of what was saved.
     gradients = weights.stored * work.state_bytes
-    copies = 0.0
-    if work.operand_bytes < work.state_bytes and not is_scanned and sizes["fsdp"] == 1:
-        copies += weights.stored * work.operand_bytes  # Narrowed once, for both passes.
-    if sizes["fsdp"] > 1:
+    if not (is_scanned or is_pipelined):
+        gradients = max(0, gradients - saved)
+    if work.split.accumulation > 1:
+        gradients += 4 * weights.stored  # The sum over the passes, in fp32.
+
+    copies = 2 * weights.rearranged * work.state_bytes
+    if has_fsdp:
         # The layer at work and the next are whole, as are their gradients until they have been scattered.
-        copies += 2 * (weights.layer + weights.layer_experts) * (work.operand_bytes + work.gradient_bytes)
-    # The head is narrowed, and its gradient summed whole. To be scattered, that is transposed.
-    table = work.shape.vocab_size * work.shape.width / (sizes["tensor"] * sizes["stage"])
-    head = table * (work.activation_bytes + 4 * work.subject.trained * (2 if sizes["fsdp"] > 1 else 1))
-    logits = 4 * work.split.microbatches * work.tokens * work.shape.vocab_size / (sizes["tensor"] * sizes["stage"])
-    loss = head + 1.5 * min(logits, chunk_bytes(work.config.kernels, "gpu"))
-    # A scan's stack of gradients exists from the start. Unrolled, gradients take the place of what was saved.
-    held_gradients = gradients if is_scanned or sizes["stage"] > 1 else max(0, gradients - saved)
-    return {
-        "gradients": held_gradients + 4 * weights.stored * (work.split.accumulation > 1),
-        "weight_copies": copies + 2 * weights.rearranged * work.state_bytes,
-        "activations": saved + max(0, layer_work - loss / 2),
-        "loss": loss,
-    }
+        copies += 2 * (weights.layer + work.expert_weights) * (work.operand_bytes + work.gradient_bytes)
+    elif work.operand_bytes < work.state_bytes and not is_scanned:
+        copies += weights.stored * work.operand_bytes  # They are cast once, for both passes.
+
+    # The head is cast, and its gradient is summed whole in fp32. To be scattered, the gradient is also transposed.
+    head_gradient_bytes = 4 * work.subject.trained_share * (2 if has_fsdp else 1)
+    head = work.vocabulary * work.shape.width * (work.activation_bytes + head_gradient_bytes)
+    loss = head + 1.5 * min(4 * work.logits, chunk_bytes(work.config.kernels, "gpu"))
+    activations = saved + max(0, backward_pass - loss / 2)
+    return {"gradients": gradients, "weight_copies": copies, "activations": activations, "loss": loss}
 
 
-def _activation_bytes(work: Workload, is_scanned: bool) -> tuple[float, float]:
-    """What the forward pass saves in all, and what one layer's backward pass works in."""
-    shape, size = work.shape, work.activation_bytes
-    attention = work.tokens * 2 * (work.heads + work.kv_heads) * shape.head_dim * size  # q, k, v and the output.
-    hidden = shape.mlp_width / work.sizes["tensor"] * size  # One token's units.
-    first_products = 2 if shape.activation == "swiglu" else 1
-    if not shape.experts:
-        mlp = work.tokens * hidden * (first_products + 1)
+def _activation_bytes(work: Workload, is_in_loop: bool) -> tuple[float, float]:
+    """Returns what the forward pass saves in all, and what one layer's backward pass works in."""
+
+    def without_remat(layer: Layer) -> float:
+        mlp = _mlp_bytes(work, layer)
+        total = 2 * work.residual_bytes + 2 * work.stream_bytes + work.attention_bytes(layer) + mlp
+        if is_in_loop:
+            # XLA cannot fuse across the two passes there, so by-products of the norms and the activation are saved too.
+            total += mlp + 4 * work.residual_bytes * 4 / work.activation_bytes
+        return total
+
+    saved = work.layer_runs * work.mean(lambda layer: work.saved_bytes(layer, without_remat(layer)))
+    if work.sizes["stage"] > 1:
+        saved += 3 * work.schedule.ticks * work.residual_bytes
+    backward_pass = work.largest(lambda layer: without_remat(layer) * work.recomputed + _scratch_bytes(work, layer))
+    return saved, backward_pass
+
+
+def _mlp_bytes(work: Workload, layer: Layer) -> float:
+    """Returns what a layer's MLP saves without remat."""
+    mlp = layer.mlp
+    hidden = work.hidden_bytes(mlp) * (mlp.first_products + 1)
+    if not mlp.experts:
+        return work.tokens * hidden
+    input_and_output = 2 * work.shape.width * work.activation_bytes
+    return work.expert_slots(mlp) * (input_and_output + (hidden if mlp.capacity_factor else 0))
+
+
+def _scratch_bytes(work: Workload, layer: Layer) -> float:
+    """Returns the scratch memory of a layer's attention, in the backward pass."""
+    attention = layer.attention
+    if attention is None:
+        return 0
+    if _is_flash(work, attention):
+        blocks = max(1, _cudnn_blocks(work, attention))
+        return cudnn.WORKSPACE_BYTES_PER_VALUE * math.prod(_query_shape(work, attention)) * blocks
+    if attention.has_dropout:
+        scores = work.length * work.config.data.seq_len
     else:
-        slots = work.expert_slots()
-        mlp = slots * (2 * shape.width * size + (3 * hidden if shape.capacity_factor else 0))
-    everything = 2 * work.residual + 2 * work.stream + attention + mlp
-    if is_scanned or work.sizes["stage"] > 1:
-        # In a loop XLA cannot fuse across the two passes, so by-products of the norms and the activation are kept too.
-        everything += mlp + 4 * work.residual * 4 / size
-    selective = 2 * work.residual + attention
-    light = selective + (0 if shape.experts else work.tokens * hidden * first_products)
-    kept = {"none": everything, "light": light, "selective": selective, "full": work.residual}[work.remat]
-    saved = work.layer_runs * (work.recomputed * kept + (1 - work.recomputed) * everything)
-    saved += 3 * work.schedule.ticks * work.residual * (work.sizes["stage"] > 1)
-    scratch: float
-    if uses_flash_attention(work):
-        scratch = cudnn.WORKSPACE_BYTES_PER_VALUE * math.prod(_queries(work)) * max(1, _cudnn_blocks(work))
-    else:
-        keys = work.config.data.seq_len if shape.attention_dropout else min(work.length, tile_length("gpu"))
-        queries = work.length if shape.attention_dropout else keys
-        scratch = 3 * 4 * work.split.rows * work.heads * queries * keys + 2 * attention * 4 / size
-    return saved, everything * work.recomputed + scratch
+        scores = min(work.length, tile_length("gpu")) ** 2
+    gradients = 2 * work.attention_bytes(layer) * 4 / work.activation_bytes
+    return 3 * 4 * work.split.rows * attention.heads * scores + gradients
 
 
 def compute_seconds(work: Workload, machine: Machine) -> float:
-    """The time in which one device's kernels run in a step."""
-    speeds, flops = GpuSpeeds(machine), work.flops()
+    """Returns the time for which one device's kernels run in a step."""
+    speeds = GpuSpeeds(machine)
+    flops = work.flops()
     products = flops.linear / speeds.product(work.operand_bytes) + flops.head / speeds.product(work.activation_bytes)
-    return products + _attention_seconds(work, speeds) + _other_bytes(work) / speeds.memory
+    runs = work.split.accumulation * work.layer_runs
+    attention = runs * work.mean(lambda layer: _attention_seconds(work, layer, speeds))
+    return products + attention + _memory_bound_bytes(work) / speeds.memory
 
 
-def _attention_seconds(work: Workload, speeds: GpuSpeeds) -> float:
-    shape, length = work.shape, work.config.data.seq_len
-    is_flash, is_causal = uses_flash_attention(work), work.subject.model.module_type.causal
-    reads_mask = is_flash and _cudnn_blocks(work) == 1
+def _attention_seconds(work: Workload, layer: Layer, speeds: GpuSpeeds) -> float:
+    """Returns the time that the attention of one run of a layer takes, forward and backward."""
+    attention = layer.attention
+    if attention is None:
+        return 0
+    seq_len = work.config.data.seq_len
+    is_flash = _is_flash(work, attention)
+    reads_mask = is_flash and _cudnn_blocks(work, attention) == 1
 
-    def keys_seen(letter: str) -> float:
-        if not is_causal or shape.attention_dropout:
-            return length
-        skips = letter == "S" and shape.sliding_window and not reads_mask and work.sizes["context"] == 1
-        window = min(shape.sliding_window, length) if skips else length
-        # XLA also computes the hidden half of the tiles on the diagonal.
-        return window * (1 - window / length / 2) + (0 if is_flash else min(work.length, tile_length("gpu")) / 2)
+    keys_per_query: float = seq_len
+    if attention.causal and not attention.has_dropout:
+        window = seq_len
+        if attention.window and not reads_mask and work.sizes["context"] == 1:
+            window = min(attention.window, seq_len)
+        keys_per_query = window * (1 - window / seq_len / 2)
+        if not is_flash:  # XLA also computes the masked half of the tiles on the diagonal.
+            keys_per_query += min(work.length, tile_length("gpu")) / 2
 
-    keys = sum(map(keys_seen, shape.window_pattern)) / len(shape.window_pattern)
-    # In forward passes. The backward pass is five products to their two.
-    passes = 3.5 + work.subject.has_reference + work.recomputed * (work.remat == "full")
-    scores = work.split.accumulation * work.layer_runs * work.tokens * work.heads * keys * passes
+    scores = work.tokens * attention.heads * keys_per_query * work.attention_passes
+    flops_per_score = 4 * attention.head_dim
     if is_flash:
-        return 4 * scores * shape.head_dim / speeds.flash_attention(reads_mask)
-    arithmetic = 4 * shape.head_dim / speeds.product(work.activation_bytes)
-    return scores * max(_BYTES_PER_SCORE / 3.5 / speeds.memory, arithmetic)
+        return scores * flops_per_score / speeds.flash_attention(reads_mask)
+    memory_seconds = _BYTES_PER_SCORE / 3.5 / speeds.memory  # Forward and backward together are 3.5 passes.
+    return scores * max(memory_seconds, flops_per_score / speeds.product(work.activation_bytes))
 
 
-def _other_bytes(work: Workload) -> float:
-    """What the norms, activations, softmax and optimizer move. They wait for memory, and not for arithmetic."""
-    shape, sizes, split = work.shape, work.sizes, work.split
-    tokens = work.expert_slots(computed=True) if shape.experts else work.tokens
-    hidden = tokens * shape.mlp_width / sizes["tensor"] * work.activation_bytes
-    layer = _MLP_PASSES * hidden + _STREAM_PASSES * (work.stream + work.residual) / 2
-    # FP8 finds each tensor's largest value, and writes it both ways round.
-    layer *= (1 + work.recomputed / 8) * (2 if work.precision == "fp8" else 1)
-    logits = split.microbatches * work.tokens * shape.vocab_size / (sizes["tensor"] * sizes["stage"])
-    loss = logits * (18 if work.config.train.needs.rows is Rows.PAIRS else 10)
-    weights = work.weights.stored * (6 + 12 * (split.accumulation > 1))  # Narrowing them, and adding to their gradient.
+def _memory_bound_bytes(work: Workload) -> float:
+    """Returns what the norms, activations, softmax and optimizer move in a step. They wait for memory alone."""
+
+    def hidden_bytes(layer: Layer) -> float:
+        tokens = work.expert_slots(layer.mlp, computed=True) if layer.mlp.experts else work.tokens
+        return tokens * work.hidden_bytes(layer.mlp)
+
+    one_layer = _MLP_PASSES * work.mean(hidden_bytes) + _STREAM_PASSES * (work.stream_bytes + work.residual_bytes) / 2
+    one_layer *= 1 + work.recomputed / 8
+    if work.precision == "fp8":
+        one_layer *= 2  # FP8 finds each tensor's largest value, and writes the tensor both ways round.
+    loss = work.logits * (18 if work.config.train.needs.rows is Rows.PAIRS else 10)
+    # Each pass casts the weights. If there are several passes, each also adds to the sum of the gradients.
+    weights = work.weights.stored * (18 if work.split.accumulation > 1 else 6)
     update = work.weights.optimizer * 4 * work.state_bytes
-    return split.accumulation * (work.layer_runs * layer + loss + weights) + update
+    return work.split.accumulation * (work.layer_runs * one_layer + loss + weights) + update

@@ -1,15 +1,16 @@
-"""Bytes on one device, by kind. The state is exact; the rest follows the shape of a Llama block."""
+"""The bytes that one device needs, by kind. The state is exact, and the rest assumes a block like Llama's."""
 
 from maxtrn.kernels.attention import KEEPS_WEIGHTS_UP_TO
 from maxtrn.kernels.blockwise import tile_length
 from maxtrn.kernels.loss import chunk_bytes
 from maxtrn.planning import gpu_estimates
-from maxtrn.planning.workload import Workload
+from maxtrn.planning.workload import Layer, Workload
 
-STATE = ("parameters", "optimizer")
+STATE = ("parameters", "optimizer")  # The kinds that last from one step to the next.
 
 
 def memory_by_kind(work: Workload) -> dict[str, int]:
+    """Returns the bytes of the `STATE`, and of the gradients, weight copies, activations and loss."""
     weights = work.weights
     kinds = {
         "parameters": weights.stored * work.state_bytes + weights.frozen_bytes,
@@ -20,58 +21,93 @@ def memory_by_kind(work: Workload) -> dict[str, int]:
 
 
 def _temporary_bytes(work: Workload) -> dict[str, float]:
-    """On a CPU, whose compiler these were compared with, and for want of better on a Trainium."""
-    weights, split, sizes, platform = work.weights, work.split, work.sizes, work.platform
-    stored = weights.stored * work.state_bytes
-    one_layer = weights.layer + weights.layer_experts
-    # A layer's weights and its gradient are whole while it runs, and those at the model's ends all along.
-    gathered = (one_layer + weights.ends) * (work.operand_bytes + work.gradient_bytes) * (sizes["fsdp"] > 1)
-    padding = work.schedule.slots.size / work.shape.layers
-    tokens = split.microbatches * work.tokens
-    logits = 4 * tokens * work.shape.vocab_size / (sizes["tensor"] * sizes["stage"])
-    return {
-        # One pass's, and when there are several, their fp32 sum.
-        "gradients": stored + 4 * weights.stored * (split.accumulation > 1),
-        "weight_copies": gathered + 2 * weights.rearranged * padding * work.state_bytes,
-        "activations": _activations(work, platform),
-        # The logits, their exponentials and their gradient; the head's input and its gradient.
-        "loss": 3 * min(logits, chunk_bytes(work.config.kernels, platform)) + 2 * split.microbatches * work.stream,
-    }
+    """Returns all but the state, as XLA's CPU compiler allots it. For want of better, it serves for Trainium too."""
+    weights = work.weights
+    gradients = weights.stored * work.state_bytes
+    if work.split.accumulation > 1:
+        gradients += 4 * weights.stored  # The sum over the passes, in fp32.
+
+    with_empty_slots = work.schedule.slots.size / work.schedule.layers
+    copies = 2 * weights.rearranged * with_empty_slots * work.state_bytes
+    if work.sizes["fsdp"] > 1:
+        # A layer's weights and their gradients are whole while it runs, and those outside the layers all along.
+        gathered = weights.layer + work.expert_weights + weights.outside_layers
+        copies += gathered * (work.operand_bytes + work.gradient_bytes)
+
+    # The loss holds the logits, their exponentials and their gradient, and the head's input and its gradient.
+    logits = min(4 * work.logits, chunk_bytes(work.config.kernels, work.platform))
+    loss = 3 * logits + 2 * work.split.microbatches * work.stream_bytes
+    return {"gradients": gradients, "weight_copies": copies, "activations": _activation_bytes(work), "loss": loss}
 
 
-def _activations(work: Workload, platform: str) -> float:
-    """What the forward pass keeps for every layer of every tick, and what one layer's backward pass works in."""
-    shape, size = work.shape, work.activation_bytes
-    attention = work.tokens * 2 * (work.heads + work.kv_heads) * shape.head_dim * size  # q, k, v and the output.
-    if shape.attention_dropout:
-        # The scores, the weights and what is left of them, whole. Long rows keep one layer's at a time.
-        whole, is_short = (
-            3 * 4 * work.tokens * work.heads * work.config.data.seq_len,
-            work.length <= KEEPS_WEIGHTS_UP_TO,
-        )
-        weights, scratch = whole * is_short, float(whole)
-    elif work.config.data.seq_len <= KEEPS_WEIGHTS_UP_TO and work.sizes["context"] == 1:
-        weights, scratch = work.tokens * work.heads * work.length * size, 0.0
-    else:
-        tile = min(work.length, tile_length(platform))
-        weights, scratch = 0, 3 * 4 * work.split.rows * work.heads * tile**2 + 2 * attention * 4 / size
-        if work.config.mesh.context_method == "all_gather" and work.sizes["context"] > 1:
-            scratch += work.sizes["context"] * work.tokens * 2 * work.kv_heads * shape.head_dim * (size + 8)
-    # A token's gate, up, and their by-products.
-    hidden = (6 if shape.activation == "swiglu" else 4) * shape.mlp_width / work.sizes["tensor"] * size
-    if not shape.experts:
-        mlp = work.tokens * hidden
-    else:
-        slots = work.expert_slots()
-        mlp = slots * (2 * shape.width * size + (hidden if shape.capacity_factor else 0)) + 2 * work.stream
-        scratch += 0 if shape.capacity_factor else slots * hidden / (shape.experts / work.sizes["expert"])
-    # Each norm keeps its input and its result in fp32; each group of products keeps its input.
-    everything = 4 * work.residual * 4 / size + 2 * work.stream + attention + weights + mlp
-    selective = 2 * work.residual + attention
-    light = selective + (0 if shape.experts else mlp / (3 if shape.activation == "swiglu" else 4))
-    kept = {"none": everything, "light": light, "selective": selective, "full": work.residual}[work.remat]
-    saved = work.layer_runs * (work.recomputed * kept + (1 - work.recomputed) * everything)
-    # A pipeline also holds each tick's input and output and their gradients, and a copy of the tick at work.
-    ticks = work.schedule.ticks
-    streams = (3 * ticks * work.residual + saved / ticks) * (work.sizes["stage"] > 1)
-    return saved + streams + everything * (1.5 if work.recomputed else 0.5) + scratch
+def _activation_bytes(work: Workload) -> float:
+    """Returns what the forward pass saves for every run of a layer, plus what one layer's backward pass works in."""
+
+    def saved_by(layer: Layer) -> float:
+        return work.saved_bytes(layer, _bytes_without_remat(work, layer))
+
+    def backward_pass(layer: Layer) -> float:
+        _, attention_scratch = _softmax_bytes(work, layer)
+        in_use = _bytes_without_remat(work, layer) * (1.5 if work.recomputed else 0.5)
+        return in_use + attention_scratch + _expert_scratch_bytes(work, layer)
+
+    saved = work.layer_runs * work.mean(saved_by)
+    total = saved + work.largest(backward_pass)
+    if work.sizes["stage"] > 1:
+        # A pipeline also holds each tick's input and output and their gradients, and a copy of the tick at work.
+        ticks = work.schedule.ticks
+        total += 3 * ticks * work.residual_bytes + saved / ticks
+    return total
+
+
+def _bytes_without_remat(work: Workload, layer: Layer) -> float:
+    """Returns all that a layer's backward pass needs from its forward pass."""
+    # Each of the two norms saves its input and its result in fp32, and the mixer and the MLP each save their input.
+    norms = 4 * work.residual_bytes * 4 / work.activation_bytes
+    attention_weights, _ = _softmax_bytes(work, layer)
+    mixer = work.stream_bytes + work.attention_bytes(layer) + attention_weights
+
+    mlp = layer.mlp
+    if not mlp.experts:
+        return norms + mixer + work.stream_bytes + work.tokens * _token_hidden_bytes(work, layer)
+    slot = 2 * work.shape.width * work.activation_bytes  # An expert's input and output.
+    if mlp.capacity_factor:
+        slot += _token_hidden_bytes(work, layer)
+    return norms + mixer + 3 * work.stream_bytes + work.expert_slots(mlp) * slot
+
+
+def _token_hidden_bytes(work: Workload, layer: Layer) -> float:
+    """Returns the bytes of one token's hidden units, before and after the activation, with its by-products."""
+    return (6 if layer.mlp.is_gated else 4) * work.hidden_bytes(layer.mlp)
+
+
+def _expert_scratch_bytes(work: Workload, layer: Layer) -> float:
+    """Returns what dropless routing works in, which is the hidden units of one expert's share of the slots."""
+    mlp = layer.mlp
+    if not mlp.experts or mlp.capacity_factor:
+        return 0
+    own_experts = mlp.experts / work.sizes["expert"]
+    return work.expert_slots(mlp) / own_experts * _token_hidden_bytes(work, layer)
+
+
+def _softmax_bytes(work: Workload, layer: Layer) -> tuple[float, float]:
+    """Returns the bytes of the attention weights that a layer saves, and of the scratch memory of its attention."""
+    attention = layer.attention
+    if attention is None:
+        return 0, 0
+    seq_len = work.config.data.seq_len
+    pieces = work.sizes["context"]
+    if attention.has_dropout:
+        # The scores, the weights and what dropout leaves of them are whole, in fp32. Long rows recompute them.
+        whole = 3 * 4 * work.tokens * attention.heads * seq_len
+        return (whole if work.length <= KEEPS_WEIGHTS_UP_TO else 0), whole
+    if seq_len <= KEEPS_WEIGHTS_UP_TO and pieces == 1:
+        return work.tokens * attention.heads * work.length * work.activation_bytes, 0
+
+    tile = min(work.length, tile_length(work.platform))
+    scratch: float = 3 * 4 * work.split.rows * attention.heads * tile**2
+    scratch += 2 * work.attention_bytes(layer) * 4 / work.activation_bytes
+    if work.config.mesh.context_method == "all_gather" and pieces > 1:
+        keys_and_values = pieces * work.tokens * 2 * attention.kv_heads * attention.head_dim
+        scratch += keys_and_values * (work.activation_bytes + 8)
+    return 0, scratch

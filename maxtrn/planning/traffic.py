@@ -1,73 +1,133 @@
-"""Bytes that one device sends in a step, by mesh axis, with ring collectives."""
+"""The bytes that one device sends in a step, by mesh axis. Collectives are assumed to use ring algorithms."""
 
 import math
 from collections.abc import Iterator
 
 from maxtrn.config.layouts import AXES
-from maxtrn.planning.workload import Workload
+from maxtrn.planning.workload import Layer, Workload
 
-_TURNS = 5  # Of Muon's orthogonalisation.
-
-
-def gather_share(devices: int) -> float:
-    """The share of an array that each device sends to gather or to scatter it. An all-reduce does both."""
-    return (devices - 1) / devices
+_MUON_ITERATIONS = 5
 
 
 def traffic_by_axis(work: Workload) -> dict[str, int]:
-    shape, sizes, split, weights = work.shape, work.sizes, work.split, work.weights
-    share = {axis: gather_share(size) for axis, size in sizes.items()}
-    runs, passes, size = split.accumulation * work.layer_runs, split.accumulation, work.activation_bytes
-    micro_batches, again = passes * split.microbatches, work.recomputed
-    sent, extra = dict.fromkeys(AXES, 0.0), work.subject.has_reference
+    """Returns the bytes that one device sends along each mesh axis in a step."""
+    sent = {
+        "stage": _stage_bytes(work),
+        "data": _data_bytes(work),
+        "fsdp": _fsdp_bytes(work),
+        "expert": _expert_bytes(work),
+        "context": _context_bytes(work),
+        "tensor": _tensor_bytes(work),
+    }
+    for axis, array_bytes in _muon_collectives(work):
+        sent[axis] += _gather_share(work, axis) * array_bytes
+    return {axis: round(sent[axis]) for axis in AXES}
 
-    # In halves of an all-reduce: four all-reduces a layer, two at the model's ends, and what remat repeats.
-    repeated = 2 * (work.remat == "full") + work.sequence_parallel * (1 + (work.remat != "full"))
-    ends = 4 + 2 * work.sequence_parallel
-    sent["tensor"] = share["tensor"] * work.stream * (runs * (8 + 4 * extra + again * repeated) + micro_batches * ends)
 
-    # Each use gathers a layer's weights, forward and backward, and scatters their gradient.
-    layer = weights.layer + weights.layer_experts
-    sent["fsdp"] = share["fsdp"] * runs * layer * ((2 + extra) * work.operand_bytes + work.gradient_bytes)
-    sent["fsdp"] += share["fsdp"] * passes * weights.ends * ((1 + extra) * work.activation_bytes + work.gradient_bytes)
-    sent["data"] = 2 * share["data"] * weights.stored * (4 if passes > 1 else work.state_bytes)
-    # The axes that cut tokens but not these weights add up their gradients at each use.
-    dense = (runs * weights.layer + passes * weights.ends) * work.gradient_bytes / sizes["fsdp"]
-    sent["expert"] = 2 * share["expert"] * dense
-    sent["context"] = (
-        2 * share["context"] * (dense + runs * weights.layer_experts * work.gradient_bytes / sizes["fsdp"])
+def _gather_share(work: Workload, axis: str) -> float:
+    """Returns the share of an array that each device sends to gather it or to scatter it. An all-reduce does both."""
+    return (work.sizes[axis] - 1) / work.sizes[axis]
+
+
+def _layer_runs(work: Workload) -> int:
+    """Returns how many times the device runs a layer in a whole step."""
+    return work.split.accumulation * work.layer_runs
+
+
+def _data_bytes(work: Workload) -> float:
+    """The gradients are all-reduced once a step. A sum over several passes is in fp32."""
+    gradient_bytes = 4 if work.split.accumulation > 1 else work.state_bytes
+    return 2 * _gather_share(work, "data") * work.weights.stored * gradient_bytes
+
+
+def _fsdp_bytes(work: Workload) -> float:
+    """A layer's weights are gathered for each direction, and the others once a pass. All gradients are scattered."""
+    weights = work.weights
+    reference_passes = int(work.subject.has_reference)
+    layer = (weights.layer + weights.layer_experts) * (
+        (2 + reference_passes) * work.operand_bytes + work.gradient_bytes
     )
-
-    # Keys and values go round forward and backward, and their fp32 gradients once.
-    keys = work.tokens * 2 * work.kv_heads * shape.head_dim * (sizes["context"] - 1)
-    sent["context"] += runs * keys * (size * (2 + extra + again * (work.remat == "full")) + 4)
-    if shape.experts:
-        slots = work.expert_slots() if shape.capacity_factor else work.tokens * sizes["expert"]
-        sent["expert"] += runs * (4 + 2 * again) * share["expert"] * slots * shape.width * size
-    if sizes["stage"] > 1:
-        sent["stage"] = passes * 2 * work.schedule.ticks * work.residual
-        sent["stage"] += micro_batches * 8 * share["stage"] * work.residual
-        sent["stage"] += passes * 2 * share["stage"] * weights.rearranged * work.state_bytes
-    for axis, count in _orthogonalising(work):
-        sent[axis] += share[axis] * count
-    return {axis: round(count) for axis, count in sent.items()}
+    outside_layers = weights.outside_layers * ((1 + reference_passes) * work.activation_bytes + work.gradient_bytes)
+    return _gather_share(work, "fsdp") * (_layer_runs(work) * layer + work.split.accumulation * outside_layers)
 
 
-def _orthogonalising(work: Workload) -> Iterator[tuple[str, float]]:
-    """Muon's part, once a step: mesh axes, each with the bytes of arrays that are gathered or scattered over it."""
-    layout, size = work.layout, work.activation_bytes
-    for name in work.subject.orthogonalised:
+def _tensor_bytes(work: Workload) -> float:
+    """The residual stream is all-reduced four times in each layer, and twice outside the layers."""
+    # All these are counted in gathers or scatters, of which an all-reduce is two.
+    in_layer = 12 if work.subject.has_reference else 8
+    repeated_by_remat = 2 if work.remat == "full" else 0
+    outside_layers = 4
+    if work.sequence_parallel:
+        repeated_by_remat += 1 if work.remat == "full" else 2
+        outside_layers += 2
+    microbatches = work.split.accumulation * work.split.microbatches
+    count = _layer_runs(work) * (in_layer + work.recomputed * repeated_by_remat) + microbatches * outside_layers
+    return _gather_share(work, "tensor") * work.stream_bytes * count
+
+
+def _dense_gradient_bytes(work: Workload) -> float:
+    """Returns the gradients of all but the experts, counted at each use.
+
+    `mesh.expert` and `mesh.context` divide the tokens but not these weights, so each all-reduces their gradients.
+    """
+    used = _layer_runs(work) * work.weights.layer + work.split.accumulation * work.weights.outside_layers
+    return used * work.gradient_bytes / work.sizes["fsdp"]
+
+
+def _expert_bytes(work: Workload) -> float:
+    """Tokens go to their experts and back, in the forward pass, in the backward pass, and again for remat."""
+
+    def routed_tokens(layer: Layer) -> float:
+        if not layer.mlp.experts:
+            return 0
+        return work.expert_slots(layer.mlp) if layer.mlp.capacity_factor else work.tokens * work.sizes["expert"]
+
+    exchanges = _layer_runs(work) * (4 + 2 * work.recomputed)
+    routed = exchanges * work.mean(routed_tokens) * work.shape.width * work.activation_bytes
+    return _gather_share(work, "expert") * (2 * _dense_gradient_bytes(work) + routed)
+
+
+def _context_bytes(work: Workload) -> float:
+    """Keys and values go round the ring in each pass, and their fp32 gradients once."""
+
+    def key_and_value_width(layer: Layer) -> float:
+        return 2 * layer.attention.kv_heads * layer.attention.head_dim if layer.attention else 0
+
+    passes = 2 + work.subject.has_reference + (work.recomputed if work.remat == "full" else 0)
+    values_sent = work.tokens * work.mean(key_and_value_width) * (work.sizes["context"] - 1)
+    ring = _layer_runs(work) * values_sent * (passes * work.activation_bytes + 4)
+    expert_gradients = _layer_runs(work) * work.weights.layer_experts * work.gradient_bytes / work.sizes["fsdp"]
+    return 2 * _gather_share(work, "context") * (_dense_gradient_bytes(work) + expert_gradients) + ring
+
+
+def _stage_bytes(work: Workload) -> float:
+    """The stream goes to the next stage in each tick, and its gradient comes back."""
+    if work.sizes["stage"] == 1:
+        return 0
+    share = _gather_share(work, "stage")
+    between_stages = 2 * work.schedule.ticks * work.residual_bytes
+    # All the stages share the embedding and the head, for which the stream is all-reduced four times.
+    outside_layers = work.split.microbatches * 8 * share * work.residual_bytes
+    rearranged_weights = 2 * share * work.weights.rearranged * work.state_bytes
+    return work.split.accumulation * (between_stages + outside_layers + rearranged_weights)
+
+
+def _muon_collectives(work: Workload) -> Iterator[tuple[str, float]]:
+    """Yields Muon's collectives in one step: a mesh axis, and the bytes that are gathered or scattered over it."""
+    layout = work.layout
+    for name in work.subject.muon_matrices:
         info = work.subject.model.params[name]
         placed = layout.place_parameter(name, info.shape, info.axes)
         sides = sorted(zip(info.shape[-2:], placed[-2:], strict=True), key=lambda side: side[0])
-        (short, over_short), (long, over_long) = sides
+        (short, short_axes), (long, long_axes) = sides
         matrices = math.prod(info.shape[:-2]) / math.prod(map(layout.size, placed[:-2]))
         if not any(placed[:-2]):  # Each replica takes some of the matrices, and they gather the results.
-            yield "data", 4 * matrices * short * long / layout.size((*over_short, *over_long))
+            yield "data", 4 * matrices * short * long / layout.size((*short_axes, *long_axes))
             matrices /= work.sizes["data"]
-        # Each turn sums a Gram matrix over the long side's cuts. Over the short side's, it gathers that and the
-        # matrix.
-        for axis in over_long:
-            yield axis, _TURNS * matrices * 2 * 4 * short * short / layout.size(over_short)
-        for axis in over_short:
-            yield axis, _TURNS * matrices * size * short * (short + long / layout.size(over_long))
+        # Each iteration all-reduces an fp32 Gram matrix over the axes that divide the long side. Over those that
+        # divide the short side, it gathers the Gram matrix and the matrix itself.
+        iterations = _MUON_ITERATIONS * matrices
+        for axis in long_axes:
+            yield axis, iterations * 2 * 4 * short * short / layout.size(short_axes)
+        for axis in short_axes:
+            yield axis, iterations * work.activation_bytes * short * (short + long / layout.size(long_axes))

@@ -1,20 +1,21 @@
-"""One device's share of a step: the counts that the estimates are made from."""
+"""One device's share of a training step: the counts from which the planner estimates memory, traffic and time."""
 
-import dataclasses
+import collections
 import functools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh
 
-from maxtrn.config.layouts import BatchSplit, Sizes, split_batch
+from maxtrn.config.layouts import Sizes, split_batch
 from maxtrn.config.presets import Shape
-from maxtrn.config.schema import Config
+from maxtrn.config.schema import Config, MeshConfig
 from maxtrn.hardware.chips import Chip
 from maxtrn.kernels.experts import dropless_blocks
+from maxtrn.layers.configs import AttentionSizes, LayerConfig, MLPSizes
 from maxtrn.layers.moe import expert_capacity
 from maxtrn.models.definition import ModelDef, count
 from maxtrn.models.tuned import REFERENCE, WithReference, model_to_train
@@ -24,148 +25,303 @@ from maxtrn.parallel.layout import Layout, Placed
 from maxtrn.parallel.pipeline import Schedule
 from maxtrn.registry import Rows
 
-# Bytes of: a stored weight, a weight in a product, an activation.
+# For each precision, the bytes of a stored weight, of a weight in a product, and of an activation.
 _BYTES = {"fp32": (4, 4, 4), "bf16": (4, 2, 2), "bf16_sr": (2, 2, 2), "fp8": (4, 1, 2)}
 
 
-@dataclasses.dataclass(frozen=True)
-class Weights:
-    """Elements on one device."""
+class Weights(NamedTuple):
+    """How much of the model and its optimizer one device holds. Each is a number of values, unless it says bytes.
 
-    stored: int = 0
-    frozen_bytes: int = 0
-    optimizer: int = 0
-    optimizer_other_bytes: int = 0  # Counts, whose type no precision changes.
-    layer: float = 0  # Of one layer, gathered for use; without its experts.
+    Attributes:
+        stored: The device's shards of the trained parameters.
+        frozen_bytes: Its shards of the arrays that are not trained.
+        optimizer: Its shards of the optimizer's state for the parameters.
+        optimizer_other_bytes: The rest of that state, such as counts of steps, whose type no precision changes.
+        layer: One layer's weights, without its experts, when they are gathered for use. It is a mean over the layers.
+        layer_experts: The same for the experts. A dense layer counts as 0 in the mean.
+        outside_layers: The embeddings, the head and the other weights outside the layers, when they are gathered.
+        rearranged: The stored weights that each pass must send to their pipeline stages anew.
+    """
+
+    stored: float = 0
+    frozen_bytes: float = 0
+    optimizer: float = 0
+    optimizer_other_bytes: float = 0
+    layer: float = 0
     layer_experts: float = 0
-    ends: float = 0  # Outside the layers, gathered for use.
-    rearranged: float = 0  # Stored layers that each pass deals out to the stages anew.
+    outside_layers: float = 0
+    rearranged: float = 0
 
 
 class Flops(NamedTuple):
-    linear: float  # In the layers' products with their weights.
+    """The FLOPs that one device does in a step."""
+
+    linear: float  # All the layers' arithmetic but softmax attention. It is mostly their products with weights.
     attention: float
     head: float
 
 
+class Layer(NamedTuple):
+    """One kind of layer, as one device runs it.
+
+    Attributes:
+        attention: Its softmax attention, if it has any, with the numbers of heads that the device has.
+        mlp: The sizes of its whole MLP.
+        other_mixer_flops: For a mixer without attention, one token's forward FLOPs beyond the products with weights.
+    """
+
+    attention: AttentionSizes | None
+    mlp: MLPSizes
+    other_mixer_flops: float = 0.0
+
+
 class Subject:
-    """The model and optimizer of a config, whose `model.vocab_size` is filled in. Nothing is allocated."""
+    """The model and the optimizer that plans are made for. It depends on no mesh, and allocates nothing.
+
+    Args:
+        config: The config, with `model.vocab_size` filled in.
+        model: Its model, if that has been defined already.
+
+    Attributes:
+        layers: The config of each layer.
+        kinds: For each layer, the index of the first that has the same config.
+        trained_share: The share of the weights that have gradients.
+        has_reference: Whether a reference model adds one more forward pass.
+        muon_matrices: The names of the parameters whose updates Muon orthogonalises.
+        weights: Returns the `Weights` of one device of a `Layout`.
+    """
 
     def __init__(self, config: Config, model: ModelDef | None = None) -> None:
-        self.model = model = model or model_to_train(config, config.train.precision)
+        model = model or model_to_train(config, config.train.precision)
+        self.model = model
         self.shape = Shape(**vars(config.model))
+        self.layers: list[LayerConfig] = model.module_type.layer_configs(self.shape)
+        first_of_kind: dict[LayerConfig, int] = {}
+        self.kinds = tuple(first_of_kind.setdefault(layer, index) for index, layer in enumerate(self.layers))
         self.flops_per_token = model.flops_per_token(self.shape, config.data.seq_len)
-        self.trained = count(model.params) / model.parameter_count  # The share of the weights that have gradients.
-        self.has_reference = isinstance(model, WithReference)  # Then each pass is run forward once more.
-        shapes = optimizer_shapes(model, make_optimizer(config.optimizer, model.params))
-        self._slots = [(owner_of(path, leaf, model), leaf) for path, leaf in jax.tree.leaves_with_path(shapes)]
+        self.trained_share = count(model.params) / model.parameter_count
+        self.has_reference = isinstance(model, WithReference)
+        state = optimizer_shapes(model, make_optimizer(config.optimizer, model.params))
+        self._optimizer_arrays = [
+            (owner_of(path, leaf, model), leaf) for path, leaf in jax.tree.leaves_with_path(state)
+        ]
         matrices = [name for name, info in model.params.items() if group_of(name, info) == "matrix"]
-        self.orthogonalised = matrices if config.optimizer.name == "muon" else []
+        self.muon_matrices = matrices if config.optimizer.name == "muon" else []
         self.weights = functools.cache(self._weights)
 
     def _weights(self, layout: Layout) -> Weights:
-        counts: dict[str, Any] = dataclasses.asdict(Weights())
-        for kind, elements in self._count(layout):
-            counts[kind] += elements
-        return Weights(**counts)
+        totals: dict[str, float] = collections.defaultdict(int)
+        for field, amount in self._amounts(layout):
+            totals[field] += amount
+        return Weights(**totals)
 
-    def _count(self, layout: Layout) -> Iterator[tuple[str, float]]:
-        def share(shape: tuple[int, ...], placed: Placed) -> int:
+    def _amounts(self, layout: Layout) -> Iterator[tuple[str, float]]:
+        """Yields what each array adds to the fields of `Weights`."""
+
+        def shard_size(shape: tuple[int, ...], placed: Placed) -> int:
             return math.prod(shape) // math.prod(map(layout.size, placed))
 
         for name, info in (self.model.params | self.model.frozen).items():
             placed = layout.place_parameter(name, info.shape, info.axes)
+            stored = shard_size(info.shape, placed)
             if name in self.model.params:
-                yield "stored", share(info.shape, placed)
+                yield "stored", stored
             else:
-                yield "frozen_bytes", share(info.shape, placed) * np.dtype(info.dtype).itemsize
+                yield "frozen_bytes", stored * np.dtype(info.dtype).itemsize
             if name.startswith(REFERENCE):
                 continue
-            layered = info.axes[:1] == ("layers",)
-            shape, axes = info.shape[layered:], info.axes[layered:]
-            kind = "layer_experts" if "experts" in axes else "layer" if layered else "ends"
-            yield kind, share(shape, layout.place_in_use(shape, axes))
-            if layered and layout.shards("stage") > 1 and not placed[0]:
-                yield "rearranged", share(info.shape, placed)
-        for owner, leaf in self._slots:
+
+            shape = info.shape[1:] if info.is_stacked else info.shape
+            axes = info.axes[1:] if info.is_stacked else info.axes
+            gathered: float = shard_size(shape, layout.place_in_use(shape, axes))
+            if info.is_stacked:
+                gathered *= info.shape[0] / len(self.layers)  # Only that share of the layers has this array.
+            if "experts" in axes:
+                yield "layer_experts", gathered
+            else:
+                yield "layer" if info.is_stacked else "outside_layers", gathered
+            if info.is_stacked and layout.shards("stage") > 1 and not placed[0]:
+                yield "rearranged", stored
+
+        for owner, leaf in self._optimizer_arrays:
             if owner:
                 placed = layout.place_optimizer(owner, leaf.shape, self.model.params[owner].axes)
-                yield "optimizer", share(leaf.shape, placed)
+                yield "optimizer", shard_size(leaf.shape, placed)
             else:
                 yield "optimizer_other_bytes", leaf.size * leaf.dtype.itemsize
 
 
 class Workload:
-    """Sizes are for one device, and for one micro-batch where they depend on the batch."""
+    """What one device does in a step. Where a size depends on the batch, it is for one micro-batch.
+
+    Args:
+        config: The config.
+        subject: Its model and optimizer.
+        sizes: The size of each mesh axis.
+        precision: The precision, which may not be `auto`.
+        chip: The accelerator, or None for a CPU.
+
+    Attributes:
+        gradient_bytes: The bytes of gradient for each weight that is used, on average.
+        length: The tokens of one row that the device has.
+        tokens: The tokens of one micro-batch that it has.
+        stream_bytes: The residual stream, as a layer's products take it.
+        residual_bytes: The residual stream, as it is kept between layers. Sequence parallelism makes it smaller.
+        vocabulary: The rows of the head that the device has.
+        logits: The number of logits that the device computes in one pass.
+        layer_runs: How many times it runs a layer in one pass. A pipeline's bubbles and empty slots count too,
+            because every stage computes in every tick.
+        layers: Each kind of layer, with its share of those runs.
+        recomputed: The share of the runs that have remat.
+    """
 
     def __init__(self, config: Config, subject: Subject, sizes: Sizes, precision: str, chip: Chip | None) -> None:
-        """With no `chip`, it is for a CPU."""
-        self.chip, self.platform = chip, chip.platform if chip else "cpu"
-        self.config, self.subject, self.sizes, self.precision = config, subject, sizes, precision
-        self.shape = shape = subject.shape
-        mesh, tensor = config.mesh, sizes["tensor"]
-        self.layout = _layout(tuple(sizes.items()), mesh)
+        self.config = config
+        self.subject = subject
+        self.shape = subject.shape
+        self.sizes = sizes
+        self.precision = precision
+        self.chip = chip
+        self.platform = chip.platform if chip else "cpu"
+        self.layout = _abstract_layout(tuple(sizes.items()), config.mesh)
         self.weights = subject.weights(self.layout)
         self.state_bytes, self.operand_bytes, self.activation_bytes = _BYTES[precision]
-        self.gradient_bytes = self.state_bytes * subject.trained  # For each weight that is used.
-        self.split: BatchSplit = split_batch(config, sizes)
+        self.gradient_bytes = self.state_bytes * subject.trained_share
+
+        self.split = split_batch(config, sizes)
         self.length = config.data.seq_len // sizes["context"]
         self.tokens = self.split.rows * self.length
-        self.sequence_parallel = mesh.sequence_parallel and tensor > 1
-        # Bytes of the residual stream: as a block's products take it, and as it is kept between blocks.
-        self.stream = self.tokens * shape.width * self.activation_bytes
-        self.residual = self.stream / tensor if self.sequence_parallel else self.stream
-        self.heads, self.kv_heads = shape.heads // tensor, math.lcm(shape.kv_heads, tensor) // tensor
+        self.sequence_parallel = config.mesh.sequence_parallel and sizes["tensor"] > 1
+        self.stream_bytes = self.tokens * self.shape.width * self.activation_bytes
+        self.residual_bytes = self.stream_bytes / (sizes["tensor"] if self.sequence_parallel else 1)
+        self.vocabulary = self.shape.vocab_size / (sizes["tensor"] * sizes["stage"])
+        self.logits = self.split.microbatches * self.tokens * self.vocabulary
 
-        repeats = mesh.stage_repeats if sizes["stage"] > 1 else 1
-        self.schedule = schedule = _schedule(shape.layers, sizes["stage"], repeats, self.split.microbatches)
-        depth = schedule.slots.shape[-1]
-        # Every stage computes in every tick: a bubble is work on nothing.
-        self.layer_runs = schedule.ticks * depth
-        first = config.train.remat_layers
+        repeats = config.mesh.stage_repeats if sizes["stage"] > 1 else 1
+        self.schedule = _schedule(len(subject.layers), sizes["stage"], repeats, self.split.microbatches, subject.kinds)
+        depth = self.schedule.slots.shape[-1]
+        self.layer_runs = self.schedule.ticks * depth
+        slots_by_kind = collections.Counter(subject.kinds[layer] for layer in self.schedule.layer_in_each_slot)
+        self.layers = [(self._on_device(subject.layers[kind]), slots / depth) for kind, slots in slots_by_kind.items()]
+
         self.remat = config.train.remat
-        self.recomputed = 0.0 if self.remat == "none" else min(depth, depth if first is None else first) / depth
+        remat_layers = depth if config.train.remat_layers is None else min(depth, config.train.remat_layers)
+        self.recomputed = 0.0 if self.remat == "none" else remat_layers / depth
 
-    def expert_slots(self, computed: bool = False) -> int:
-        """The tokens that this device's experts have room for, or the `computed` ones, empty slots included."""
-        shape, spread = self.shape, self.sizes["expert"]
-        if factor := shape.capacity_factor:
-            room = expert_capacity(self.config.data.seq_len, shape.experts, shape.experts_per_token, factor)
-            return shape.experts * self.split.rows * min(room, self.length)
-        own_experts = shape.experts // spread
-        blocks = dropless_blocks(self.tokens * spread, shape.experts_per_token, own_experts, spread, self.platform)
+    def _on_device(self, config: LayerConfig) -> Layer:
+        tensor = self.sizes["tensor"]
+        attention = config.mixer.attention_sizes()
+        if attention is None:
+            other_flops = config.mixer.flops(self.config.data.seq_len) - 2 * config.mixer.parameter_count
+            return Layer(None, config.mlp.sizes(), other_flops / tensor)
+        # Key and value heads are repeated until every device has a whole number of them.
+        kv_heads = math.lcm(attention.kv_heads, tensor) // tensor
+        return Layer(attention._replace(heads=attention.heads // tensor, kv_heads=kv_heads), config.mlp.sizes())
+
+    def mean(self, figure: Callable[[Layer], float]) -> float:
+        """Returns the mean of `figure(layer)` over the layers that the device runs."""
+        return sum(share * figure(layer) for layer, share in self.layers)
+
+    def largest(self, figure: Callable[[Layer], float]) -> float:
+        """Returns the largest `figure(layer)` of any layer."""
+        return max(figure(layer) for layer, _ in self.layers)
+
+    @functools.cached_property
+    def expert_weights(self) -> float:
+        """The weights of the device's experts in one layer that has experts, when they are gathered for use."""
+        with_experts = sum(layer.mlp.sizes().experts > 0 for layer in self.subject.layers)
+        return self.weights.layer_experts * (len(self.subject.layers) / with_experts if with_experts else 1)
+
+    def hidden_bytes(self, mlp: MLPSizes) -> float:
+        """Returns the bytes of one token's hidden units in `mlp`, or in one of its experts."""
+        return mlp.hidden / self.sizes["tensor"] * self.activation_bytes
+
+    def attention_bytes(self, layer: Layer) -> float:
+        """Returns the bytes of a layer's queries, keys, values and attention output."""
+        attention = layer.attention
+        if attention is None:
+            return 0
+        return self.tokens * 2 * (attention.heads + attention.kv_heads) * attention.head_dim * self.activation_bytes
+
+    def saved_bytes(self, layer: Layer, everything: float) -> float:
+        """Returns what `layer` saves for the backward pass, given that without remat it saves `everything`.
+
+        It is a mean over the runs with and without remat.
+        """
+        selective = 2 * self.residual_bytes + self.attention_bytes(layer)
+        light = selective
+        if not layer.mlp.experts:
+            light += self.tokens * self.hidden_bytes(layer.mlp) * layer.mlp.first_products
+        with_remat = {"none": everything, "light": light, "selective": selective, "full": self.residual_bytes}
+        return self.recomputed * with_remat[self.remat] + (1 - self.recomputed) * everything
+
+    def expert_slots(self, mlp: MLPSizes, *, computed: bool = False) -> int:
+        """Returns how many tokens the device's experts have room for in one layer.
+
+        With `computed`, it is the number of those slots that they usually compute, whether filled or empty.
+        """
+        if mlp.capacity_factor:
+            seq_len = self.config.data.seq_len
+            capacity = expert_capacity(seq_len, mlp.experts, mlp.experts_per_token, mlp.capacity_factor)
+            return mlp.experts * self.split.rows * min(capacity, self.length)
+        devices = self.sizes["expert"]
+        own_experts = mlp.experts // devices
+        blocks = dropless_blocks(self.tokens * devices, mlp.experts_per_token, own_experts, devices, self.platform)
         return blocks.size * (blocks.usual if computed else blocks.room)
 
     def flops(self) -> Flops:
-        """Those that one device really does in a step."""
-        shape, sizes, weights = self.shape, self.sizes, self.weights
+        """Returns the FLOPs that the device really does in a step, with all that is recomputed or wasted."""
         runs = self.split.accumulation * self.layer_runs
-        linear = 2 * self.tokens * weights.layer
-        experts = 0.0
-        if shape.experts:
-            experts = 2 * self.expert_slots(computed=True) * weights.layer_experts * sizes["expert"] / shape.experts
-        # Causal, so half of the square. Its backward pass works the scores out again.
-        attention = 2 * self.tokens * self.config.data.seq_len * self.heads * shape.head_dim
-        again, full = self.recomputed, self.remat == "full"
-        mlp = 0 if shape.experts else 4 * self.tokens * shape.width * shape.mlp_width / sizes["tensor"]  # Gate and up.
-        # A dropless block is recomputed whatever the setting.
-        passes = 2 + self.subject.trained + self.subject.has_reference
-        products = linear * passes + experts * (passes + again + (not shape.capacity_factor) * 2 / 3)
-        products += again * (linear - mlp / 2 if full else mlp * (self.remat != "light"))
-        # A pair's gradient is not known until both replies are scored, so its logits are made twice.
-        head_passes = passes + (self.config.train.needs.rows is Rows.PAIRS)
-        head = 2 * head_passes * self.tokens * shape.vocab_size * shape.width / (sizes["tensor"] * sizes["stage"])
+        # A pair's gradient is not known until both replies have been scored, so its logits are computed twice.
+        head_passes = self._product_passes + (1 if self.config.train.needs.rows is Rows.PAIRS else 0)
         return Flops(
-            linear=runs * products,
-            attention=runs * attention * (3.5 + self.subject.has_reference + again * full),
-            head=self.split.accumulation * self.split.microbatches * head,
+            linear=runs * (self._dense_flops() + self.mean(self._expert_flops)),
+            attention=runs * self.mean(self._attention_flops) * self.attention_passes,
+            head=self.split.accumulation * head_passes * 2 * self.logits * self.shape.width,
         )
 
+    @property
+    def _product_passes(self) -> float:
+        """How often a product with a weight is done: forward, for each of its two gradients, and by a reference."""
+        return 2 + self.subject.trained_share + self.subject.has_reference
 
+    @property
+    def attention_passes(self) -> float:
+        """The work of attention in a step, in forward passes. Its backward pass has five products to their two."""
+        passes = 3.5 + self.subject.has_reference
+        return passes + self.recomputed if self.remat == "full" else passes
+
+    def _dense_flops(self) -> float:
+        """Returns the FLOPs of a mean layer's run, forward and backward, without its attention and its experts."""
+        forward = self.tokens * (2 * self.weights.layer + self.mean(lambda layer: layer.other_mixer_flops))
+        hidden = self.mean(lambda layer: 0 if layer.mlp.experts else layer.mlp.hidden)
+        mlp_product = 2 * self.tokens * self.shape.width * hidden / self.sizes["tensor"]
+        # No gradient needs the result of the MLP's last product. `selective` repeats its first two.
+        repeated = {"none": 0, "light": 0, "selective": 2 * mlp_product, "full": forward - mlp_product}[self.remat]
+        return forward * self._product_passes + self.recomputed * repeated
+
+    def _expert_flops(self, layer: Layer) -> float:
+        mlp = layer.mlp
+        if not mlp.experts:
+            return 0
+        one_expert = self.expert_weights * self.sizes["expert"] / mlp.experts
+        passes = self._product_passes + self.recomputed
+        if not mlp.capacity_factor:
+            passes += 2 / 3  # Dropless routing repeats two of an expert's three products, whatever the remat.
+        return 2 * self.expert_slots(mlp, computed=True) * one_expert * passes
+
+    def _attention_flops(self, layer: Layer) -> float:
+        """Returns the FLOPs of one forward pass: two products, each over the causal half of the scores."""
+        if layer.attention is None:
+            return 0
+        return 2 * self.tokens * self.config.data.seq_len * layer.attention.heads * layer.attention.head_dim
+
+
+# A search makes thousands of workloads, which share a few schedules and layouts.
 _schedule = functools.cache(Schedule)
 
 
 @functools.lru_cache(maxsize=64)
-def _layout(sizes: tuple[tuple[str, int], ...], options: Any) -> Layout:
+def _abstract_layout(sizes: tuple[tuple[str, int], ...], options: MeshConfig) -> Layout:
     names, counts = zip(*sizes, strict=True)
     return Layout(AbstractMesh(counts, names), options)

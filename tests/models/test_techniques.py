@@ -19,7 +19,7 @@ from maxtrn.data.batching.mixing import MovingMix
 from maxtrn.data.corpus import prepare
 from maxtrn.data.loader import TrainingData
 from maxtrn.kernels.compute import running
-from maxtrn.layers import NGrams
+from maxtrn.layers.ngrams import NGrams
 from maxtrn.models.base import whole_rows
 from maxtrn.models.definition import ParameterInfo
 from maxtrn.optim.optimizers import make_optimizer
@@ -119,7 +119,7 @@ def test_generating_from_a_cache_gives_the_logits_of_the_whole_row():
     @jax.jit
     def run(params):
         module, start = model.bind(params, {}), np.array([3, 5, 6])
-        cache = module.extend(module.new_cache(3, 10), TOKENS[:, :6], 0 * start, start)[1]
+        cache = module.extend(module.new_cache(3, 10), TOKENS[:, :6], 0 * start, start - 1)[1]
         return module.extend(cache, TOKENS[range(3), start][:, None], start, 0 * start)[0]
 
     assert_close(run(params), np.array(logits_of(TOKENS))[range(3), [3, 5, 6]])
@@ -145,11 +145,6 @@ def test_zero_init_starts_with_blocks_that_add_nothing_and_even_odds():
 def test_the_options_give_the_same_answer_on_a_mesh(mesh):
     options = " ".join(f"model.{key}={value}" for key, value in OPTIONS.items())
     assert_agree(answerer(f"{options} {mesh}")(make_batch()), answerer(options)(make_batch()))
-
-
-def test_a_pipeline_refuses_stages_of_different_kinds():
-    with pytest.raises(maxtrn.InputError, match=r"whole turns of model\.window_pattern"):
-        answerer("mesh.stage=2 model.sliding_window=3 model.window_pattern=SSSL")(make_batch())
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,13 @@ from maxtrn.config.presets import Shape
 from maxtrn.layers import Linear, constrain, parameter
 from maxtrn.layers.mlp import ACTIVATIONS
 from maxtrn.models.mapping import SIZES, UNGATED, Architecture, Option, Weight, linear, norm, table
-from maxtrn.models.transformer import Transformer, make_norm
+from maxtrn.models.transformer import Head, Transformer, make_norm
 
 
 def weights(shape: Shape) -> list[Weight]:
+    """Lists where each of our arrays lies among the tensors of Transformers' BERT."""
     layer = "bert.encoder.layer.{}"
-    found = [
+    listed = [
         table("embedding", "bert.embeddings.word_embeddings"),
         table("positions", "bert.embeddings.position_embeddings"),
         table("token_types", "bert.embeddings.token_type_embeddings"),
@@ -31,12 +32,15 @@ def weights(shape: Shape) -> list[Weight]:
         Weight("classifier_bias", "classifier.bias"),
     ]
     for name in ("query", "key", "value"):
-        found += linear(f"attention.{name}", f"{layer}.attention.self.{name}")
-    return found
+        listed += linear(f"attention.{name}", f"{layer}.attention.self.{name}")
+    return listed
 
 
 class Bert(Transformer):
-    causal, post_norm = False, True
+    """An encoder. Its head transforms the hidden states before the tied table, and adds a bias to the logits."""
+
+    causal = False
+    post_norm = True
     heads = (*Transformer.heads, "transform", "transform_norm", "head_bias", "pooler", "classifier_bias")
     hugging_face = Architecture(
         model_type="bert",
@@ -56,8 +60,12 @@ class Bert(Transformer):
         weights=weights,
         fixed={"position_embedding_type": "absolute", "is_decoder": False, "tie_word_embeddings": True},
         inert=(
-            *("directionality", "pooler_type", "pooler_fc_size", "pooler_size_per_head"),
-            *("pooler_num_attention_heads", "pooler_num_fc_layers"),
+            "directionality",
+            "pooler_type",
+            "pooler_fc_size",
+            "pooler_size_per_head",
+            "pooler_num_attention_heads",
+            "pooler_num_fc_layers",
         ),
         copies={
             "cls.predictions.decoder.weight": "bert.embeddings.word_embeddings.weight",
@@ -69,16 +77,22 @@ class Bert(Transformer):
 
     def __init__(self, shape: Shape, *, rngs: nnx.Rngs) -> None:
         super().__init__(shape, rngs=rngs)
+        # Each of the two heads starts with a dense layer.
         dense = Linear(shape.width, shape.width, ("embed", None), rngs=rngs, std=shape.init_std, bias=True)
         if shape.labels:
-            self.pooler, self.classifier_bias = dense, parameter(jnp.zeros(len(shape.labels)), (None,))
+            self.pooler = dense
+            self.classifier_bias = parameter(jnp.zeros(len(shape.labels)), (None,))
         else:
-            self.transform, self.transform_norm, self.activation = dense, make_norm(shape), shape.activation
+            self.transform = dense
+            self.activation = shape.activation
+            self.transform_norm = make_norm(shape)
             self.head_bias = parameter(jnp.zeros(shape.vocab_size), ("vocab",))
 
-    def for_tokens(self, hidden: jax.Array) -> tuple[jax.Array, jax.Array]:
-        hidden = constrain(ACTIVATIONS[self.activation](self.transform(hidden)), "batch", "residual", "embed")
-        return self.transform_norm(hidden), self.head_bias[...]
+    def apply_head(self, hidden: jax.Array) -> Head:
+        hidden = ACTIVATIONS[self.activation](self.transform(hidden))
+        hidden = self.transform_norm(constrain(hidden, "batch", "residual", "embed"))
+        return super().apply_head(hidden)._replace(bias=self.head_bias[...])
 
-    def for_labels(self, pooled: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return jnp.tanh(self.pooler(pooled)), self.classifier_bias[...]
+    def apply_classifier(self, pooled: jax.Array) -> Head:
+        pooled = jnp.tanh(self.pooler(pooled))
+        return super().apply_classifier(pooled)._replace(bias=self.classifier_bias[...])

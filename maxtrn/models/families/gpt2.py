@@ -6,9 +6,10 @@ from maxtrn.models.transformer import Transformer
 
 
 def weights(shape: Shape) -> list[Weight]:
+    """Lists where each of our arrays lies among the tensors of Transformers' GPT-2."""
     layer = "transformer.h.{}"
-    # Its Conv1D layers are `[inputs, outputs]`, as ours are.
-    found = [
+    # Its matrices are `Conv1D` modules. They are `[inputs, outputs]`, as ours are, so none is transposed.
+    listed = [
         table("embedding", "transformer.wte"),
         table("positions", "transformer.wpe"),
         *norm("attention_norm", f"{layer}.ln_1"),
@@ -21,11 +22,13 @@ def weights(shape: Shape) -> list[Weight]:
         table("classifier", "score"),
     ]
     for part, name in enumerate(("query", "key", "value")):
-        found += linear(f"attention.{name}", f"{layer}.attn.c_attn", transposed=False, part=part, parts=3)
-    return found
+        listed += linear(f"attention.{name}", f"{layer}.attn.c_attn", transposed=False, part=part, parts=3)
+    return listed
 
 
 class GPT2(Transformer):
+    """The default block. Its settings in `config/presets.py` are what make it GPT-2."""
+
     hugging_face = Architecture(
         model_type="gpt2",
         stem="GPT2",
@@ -49,8 +52,13 @@ class GPT2(Transformer):
         weights=weights,
         fixed={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
         inert=(
-            *("n_ctx", "reorder_and_upcast_attn"),
-            *(f"summary_{key}" for key in ("type", "use_proj", "activation", "proj_to_labels", "first_dropout")),
+            "n_ctx",
+            "reorder_and_upcast_attn",
+            "summary_type",
+            "summary_use_proj",
+            "summary_activation",
+            "summary_proj_to_labels",
+            "summary_first_dropout",
         ),
         copies={"lm_head.weight": "transformer.wte.weight"},
         buffers=r"\.attn\.(masked_)?bias$",

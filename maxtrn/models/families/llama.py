@@ -1,4 +1,7 @@
-"""Llama 2 and 3: pre-norm blocks of rotary grouped-query attention and SwiGLU."""
+"""Llama 2 and 3: pre-norm blocks of rotary grouped-query attention and SwiGLU.
+
+Llama is `Transformer` with every option off, so its forward pass is in `models/transformer.py`.
+"""
 
 from maxtrn.config.presets import Shape
 from maxtrn.models.base import LanguageModel
@@ -7,7 +10,7 @@ from maxtrn.models.transformer import Transformer
 from maxtrn.registry import MODELS
 
 LAYER = "model.layers.{}"
-# What the families that descend from Llama have too.
+# The keys of `config.json` that Llama shares with the families that descend from it.
 OPTIONS = {
     **SIZES,
     "num_key_value_heads": Option("kv_heads", None),
@@ -21,7 +24,8 @@ OPTIONS = {
 
 
 def weights(shape: Shape) -> list[Weight]:
-    found = [
+    """Lists where each of our arrays lies among the tensors of Transformers' Llama."""
+    listed = [
         table("embedding", "model.embed_tokens"),
         *norm("attention_norm", f"{LAYER}.input_layernorm"),
         *norm("mlp_norm", f"{LAYER}.post_attention_layernorm"),
@@ -30,10 +34,10 @@ def weights(shape: Shape) -> list[Weight]:
         table("classifier", "score"),
     ]
     for name in ("query", "key", "value", "out"):
-        found += linear(f"attention.{name}", f"{LAYER}.self_attn.{name[0]}_proj")
+        listed += linear(f"attention.{name}", f"{LAYER}.self_attn.{name[0]}_proj")
     for name in ("gate", "up", "down"):
-        found += linear(f"mlp.{name}", f"{LAYER}.mlp.{name}_proj")
-    return found
+        listed += linear(f"mlp.{name}", f"{LAYER}.mlp.{name}_proj")
+    return listed
 
 
 LLAMA = Architecture(
@@ -50,10 +54,15 @@ LLAMA = Architecture(
 
 
 class Llama(Transformer):
+    """The default family. With experts it is exported as Mixtral, and with a sliding window as Mistral."""
+
     hugging_face = LLAMA
 
     @classmethod
     def exported_as(cls, shape: Shape) -> type[LanguageModel]:
-        if shape.experts > 0 and shape.experts_per_token > 1:  # A lone gate is not scaled here, as Mixtral's is.
+        # With one expert for each token the two differ: Mixtral scales the lone gate to 1, and Llama does not.
+        if shape.experts > 0 and shape.experts_per_token > 1:
             return MODELS.get("mixtral")
-        return MODELS.get("mistral") if shape.sliding_window else cls
+        if shape.sliding_window:
+            return MODELS.get("mistral")
+        return cls

@@ -11,8 +11,9 @@ from maxtrn.models.transformer import Transformer
 
 
 def weights(shape: Shape) -> list[Weight]:
+    """Lists where each of our arrays lies among the tensors of Transformers' GPT-NeoX."""
     layer = "gpt_neox.layers.{}"
-    found = [
+    listed = [
         table("embedding", "gpt_neox.embed_in"),
         *norm("attention_norm", f"{layer}.input_layernorm"),
         *linear("attention.out", f"{layer}.attention.dense"),
@@ -23,14 +24,16 @@ def weights(shape: Shape) -> list[Weight]:
         table("head", "embed_out"),
         table("classifier", "score"),
     ]
+    # One tensor holds the query, the key and the value of each head in turn.
+    fused = f"{layer}.attention.query_key_value"
     for part, name in enumerate(("query", "key", "value")):
-        found += linear(
-            f"attention.{name}", f"{layer}.attention.query_key_value", part=part, parts=3, groups=shape.heads
-        )
-    return found
+        listed += linear(f"attention.{name}", fused, part=part, parts=3, groups=shape.heads)
+    return listed
 
 
 class MegatronGPT(Transformer):
+    """With rotary positions it is exported as GPT-NeoX, and with learned ones as GPT-2."""
+
     hugging_face = Architecture(
         model_type="gpt_neox",
         stem="GPTNeoX",

@@ -21,4 +21,6 @@ MISTRAL = dataclasses.replace(
 
 
 class Mistral(Transformer):
+    """The default block, with the window of `model.sliding_window` in every layer."""
+
     hugging_face = MISTRAL

@@ -10,16 +10,20 @@ from maxtrn.models.transformer import Transformer
 
 
 def weights(shape: Shape) -> list[Weight]:
+    """Lists where each of our arrays lies among the tensors of Transformers' Mixtral."""
     mixture = f"{llama.LAYER}.block_sparse_moe"
     experts = [
         Weight(f"layers.block.mlp.{ours}", f"{mixture}.experts.{{}}.{theirs}.weight", transposed=True)
         for ours, theirs in (("gate", "w1"), ("down", "w2"), ("up", "w3"))
     ]
     router = Weight("layers.block.mlp.router", f"{mixture}.gate.weight", transposed=True)
-    return [*(weight for weight in llama.weights(shape) if ".mlp." not in weight.ours), router, *experts]
+    all_but_the_mlp = [weight for weight in llama.weights(shape) if ".mlp." not in weight.ours]
+    return [*all_but_the_mlp, router, *experts]
 
 
 class Mixtral(Transformer):
+    """The default block, with experts in every layer."""
+
     scales_lone_gate = True
     hugging_face = dataclasses.replace(
         MISTRAL,

@@ -10,6 +10,7 @@ from maxtrn.models.transformer import Transformer
 
 
 def weights(shape: Shape) -> list[Weight]:
+    """Lists where each of our arrays lies among the tensors of Transformers' Qwen3."""
     return [
         *llama.weights(shape),
         *norm("attention.query_norm", f"{llama.LAYER}.self_attn.q_norm"),
@@ -18,6 +19,8 @@ def weights(shape: Shape) -> list[Weight]:
 
 
 class Qwen3(Transformer):
+    """The default block, with an RMSNorm on each head's queries and keys."""
+
     head_norm = True
     hugging_face = dataclasses.replace(
         QWEN2,
