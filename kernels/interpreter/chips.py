@@ -6,8 +6,9 @@ import dataclasses
 import os
 from collections.abc import Iterator
 
-from maxtrn.errors import InputError, suggest
 from maxtrn.kernels.interpreter.constants import TRN1, TRN2, TRN3, NcVersion
+
+from maxtrn.errors import InputError, suggest
 
 PARTITIONS = 128
 BANK_BYTES = 2048

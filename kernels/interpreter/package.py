@@ -8,7 +8,6 @@ import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from maxtrn.errors import nearest
 from maxtrn.kernels.interpreter import allocation, dtypes, kernel
 from maxtrn.kernels.interpreter.chips import TileSize, current_chip
 from maxtrn.kernels.interpreter.constants import ENUMS, HBM, ON_CHIP, PRIVATE_HBM, PSUM, SBUF, Engine, MemoryRegion
@@ -32,6 +31,8 @@ from maxtrn.kernels.interpreter.language import arithmetic, loops, tensors
 from maxtrn.kernels.interpreter.objects import NkiInstruction, NKIObject, VirtualRegister
 from maxtrn.kernels.interpreter.operators import Operator
 from maxtrn.kernels.interpreter.tensor import NkiTensor
+
+from maxtrn.errors import nearest
 
 _REPLACEMENTS = {
     "nki.simulate_kernel": "Use nki.simulate(kernel)(...).",

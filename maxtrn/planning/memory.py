@@ -70,7 +70,7 @@ def _bytes_without_remat(work: Workload, layer: Layer) -> float:
     mlp = layer.mlp
     if not mlp.experts:
         return norms + mixer + work.stream_bytes + work.tokens * _token_hidden_bytes(work, layer)
-    slot = 2 * work.shape.width * work.activation_bytes  # An expert's input and output.
+    slot: float = 2 * work.shape.width * work.activation_bytes  # An expert's input and output.
     if mlp.capacity_factor:
         slot += _token_hidden_bytes(work, layer)
     return norms + mixer + 3 * work.stream_bytes + work.expert_slots(mlp) * slot

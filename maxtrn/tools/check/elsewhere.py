@@ -67,4 +67,6 @@ def _check_plan(plan: Plan, report: Report, checks_memory: bool) -> None:
         need = f"{sum(plan.memory.values()) / GIB:,.1f} GiB of a device's {plan.usable_bytes / GIB:.1f}"
         report.add_lines("Machine", f"memory, by estimate: {need}")
         if not plan.fits:
-            report.add_findings(Finding(f"The step would need {need}.", "`maxtrn plan --search` finds a layout that fits."))
+            report.add_findings(
+                Finding(f"The step would need {need}.", "`maxtrn plan --search` finds a layout that fits.")
+            )

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn
@@ -38,7 +39,7 @@ def _walk(jaxpr: Jaxpr, chip: Chip, sizes: Sizes, caller: str) -> Iterator[Findi
     """Yields the faults of `jaxpr` and of those inside it. With `caller`, all are blamed on that line."""
     for equation in jaxpr.eqns:
         bodies = _inner_jaxprs(equation)
-        faults = []
+        faults: list[Finding] = []
         platforms = equation.params.get("branches_platforms")
         if platforms:
             # `platform_dependent` is a conditional that lowering resolves.
@@ -62,13 +63,15 @@ def _walk(jaxpr: Jaxpr, chip: Chip, sizes: Sizes, caller: str) -> Iterator[Findi
 
 def _inner_jaxprs(equation: JaxprEqn) -> list[Jaxpr]:
     """Returns the bodies of a loop, a conditional or a call. A closed jaxpr is opened."""
-    values = [getattr(value, "jaxpr", value) for value in jax.tree.leaves(list(equation.params.values()))]
+    values: list[Any] = [getattr(value, "jaxpr", value) for value in jax.tree.leaves(list(equation.params.values()))]
     return [value for value in values if hasattr(value, "eqns")]
 
 
 def _source(equation: JaxprEqn) -> str:
     traceback = equation.source_info.traceback
-    for frame in traceback.frames if traceback else ():
+    if traceback is None:
+        return ""
+    for frame in traceback.frames:
         if rules.is_own_code(frame.file_name):
             return quote_line(frame.file_name, frame.line_num)
     return ""

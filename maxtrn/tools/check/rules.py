@@ -97,7 +97,10 @@ def faults(equation: JaxprEqn, chip: Chip, sizes: Sizes) -> Iterator[Finding]:
         yield Finding("This dilation is not supported (NCC_EVRF010, 011, 017, 018).", "Pad or slice the input instead.")
     if name == "cumsum" and is_integer:
         yield Finding("A running sum of integers has given wrong values.", _IN_FP32, is_caution=True)
-    if name in _CUMULATIVE and (width := getattr(equation.invars[0].aval, "shape", ())[params["axis"]]) > _WIDEST_WINDOW:
+    if (
+        name in _CUMULATIVE
+        and (width := getattr(equation.invars[0].aval, "shape", ())[params["axis"]]) > _WIDEST_WINDOW
+    ):
         yield Finding(
             f"This {name} becomes a window of {width:,} values at each of {width:,} places, which may be very slow.",
             "Add copies shifted by 1, 2, 4 and so on, as maxtrn.kernels.experts.running_sum does.",

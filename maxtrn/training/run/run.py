@@ -15,7 +15,7 @@ from maxtrn.checkpoint.store import CheckpointStore
 from maxtrn.data.batching.packing import Batch
 from maxtrn.data.corpus import Corpus
 from maxtrn.data.loader import validation_batches
-from maxtrn.errors import InputError, TrainingError
+from maxtrn.errors import InputError
 from maxtrn.hardware import processes
 from maxtrn.hardware.error_reports import DivergedError
 from maxtrn.logs import log
