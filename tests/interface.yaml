@@ -405,7 +405,7 @@ maxtrn.Trainer.parameters: {is: function}
 maxtrn.Trainer.gradients: {is: function, order: [batch], takes: [batch]}
 maxtrn.Trainer.activations: {is: function, order: [batch], takes: [batch]}
 maxtrn.Trainer.next_batch: {is: function}
-maxtrn.Trainer.evaluate: {is: function, takes: [until]}
+maxtrn.Trainer.evaluate: {is: function, takes: [max_batches]}
 maxtrn.Trainer.generate: {is: function, takes: ['*', '**']}
 maxtrn.Trainer.history: {is: function}
 maxtrn.Trainer.save: {is: function}
@@ -515,7 +515,7 @@ maxtrn.layers.Dropout.__init__: {is: function, order: [rate], takes: [rate, rngs
 maxtrn.layers.Dropout.__call__: {is: function, order: [x], takes: [x], needs: [x]}
 maxtrn.layers.Attention: {is: class}
 maxtrn.layers.Attention.__init__: {is: function, order: [width, heads, kv_heads, head_dim], takes: [width, heads, kv_heads, head_dim, rngs, std, out_std, causal, window, bias, out_bias, head_norm_eps, dropout, adds_values], needs: [width, heads, kv_heads, head_dim, rngs, std, out_std]}
-maxtrn.layers.Attention.__call__: {is: function, order: [x, rotation, segments, cache], takes: [x, rotation, segments, cache, values, windowed], needs: [x, rotation, segments]}
+maxtrn.layers.Attention.__call__: {is: function, order: [x, rotation, segments, cache], takes: [x, rotation, segments, cache, values], needs: [x, rotation, segments]}
 maxtrn.layers.MLP: {is: class}
 maxtrn.layers.MLP.__init__: {is: function, order: [width, hidden, activation], takes: [width, hidden, activation, rngs, std, out_std, bias, dropout], needs: [width, hidden, activation, rngs, std, out_std, bias]}
 maxtrn.layers.MLP.__call__: {is: function, order: [x], takes: [x], needs: [x]}
@@ -524,7 +524,7 @@ maxtrn.layers.SwiGLU.__init__: {is: function, order: [width, hidden], takes: [wi
 maxtrn.layers.SwiGLU.__call__: {is: function, order: [x], takes: [x], needs: [x]}
 maxtrn.layers.MixtureOfExperts: {is: class}
 maxtrn.layers.MixtureOfExperts.__init__: {is: function, order: [width, hidden, experts, k, capacity_factor], takes: [width, hidden, experts, k, capacity_factor, rngs, std, out_std, scales_lone_gate], needs: [width, hidden, experts, k, rngs, std, out_std]}
-maxtrn.layers.MixtureOfExperts.__call__: {is: function, order: [x, real], takes: [x, real], needs: [x, real]}
+maxtrn.layers.MixtureOfExperts.__call__: {is: function, order: [x, is_token], takes: [x, is_token], needs: [x, is_token]}
 maxtrn.layers.Stack: {is: class}
 maxtrn.layers.Stack.__init__: {is: function, order: [make_block, count], takes: [make_block, count, rngs], needs: [make_block, count, rngs]}
 maxtrn.layers.Stack.__call__: {is: function, order: [x], takes: [x, '*'], needs: [x]}

@@ -25,7 +25,7 @@ def anchors(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     broken = []
-    for link in re.findall(r'(?:\]\(|src=")(?!https?:)([^)"]+)', prose(page)):
+    for link in re.findall(r'(?:\]\(|src=")(?!https?:)([^)"]+)', re.sub(r"`[^`\n]*`", "", prose(page))):
         name, _, anchor = link.partition("#")
         target = page.parent / name if name else page
         if not target.exists() or (anchor and anchor not in anchors(target)):
@@ -43,7 +43,7 @@ def test_the_readme_lists_every_page():
 def test_every_key_that_is_named_exists(page):
     config = maxtrn.default_config()
     named = re.findall(rf"[` ']({'|'.join(config)})\.([a-z_0-9]+)[`=]", page.read_text())
-    others = {"train.log", "model.logits"}  # A file, and a method.
+    others = {"train.log", "model.logits", "model.reference", "model.abstract"}  # A file, and members of a model.
     assert {f"{section}.{key}" for section, key in named if key not in config[section]} <= others
 
 

@@ -71,7 +71,8 @@ def set_aside(path: Place) -> Place:
         count += 1
         aside = path.parent / f"{path.name}.damaged-{count}"
     if isinstance(path, Url):
-        for_each(lambda entry: entry.url.copy_to(aside / entry.url.relative_to(path)), path.walk())
+        target = path.parent / aside.name
+        for_each(lambda entry: entry.url.copy_to(target / entry.url.relative_to(path)), path.walk())
         remove(path)
         return aside
     try:

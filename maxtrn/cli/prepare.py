@@ -1,4 +1,4 @@
-"""`maxtrn prepare`."""
+"""`maxtrn prepare` tokenises a config's data ahead of training, and shows what will be learned."""
 
 import argparse
 import functools
@@ -7,14 +7,22 @@ import json
 import operator
 import re
 import shlex
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from maxtrn.cli.arguments import add_config, at_least, read_config
 from maxtrn.config.checking import bpe_size
 from maxtrn.errors import InputError
 from maxtrn.logs import log
 from maxtrn.storage import s3
+from maxtrn.storage.files import JsonObject
 from maxtrn.storage.s3 import mirror
+
+if TYPE_CHECKING:  # `--help` should not wait for these.
+    import numpy as np
+
+    from maxtrn.data.corpus import Corpus
+    from maxtrn.tokenizers.tokenizer import Tokenizer
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -31,15 +39,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", metavar="PREFIX", help="also write Megatron's PREFIX.bin and PREFIX.idx")
 
 
-def _shown(tokenizer: Any, ids: Any, marks: Any) -> dict[str, Any]:
+def _shown(tokenizer: "Tokenizer", ids: "np.ndarray", marks: "np.ndarray") -> JsonObject:
+    """Returns a dialogue's text, and each run of it that is learned."""
     decode = functools.partial(tokenizer.framing.decode, skip_special_tokens=False)
     runs = itertools.groupby(zip(marks.tolist(), ids.tolist(), strict=True), operator.itemgetter(0))
     return {"text": decode(ids.tolist()), "supervised": [decode([at for _, at in run]) for mark, run in runs if mark]}
 
 
-def _write(corpus: Any, prefix: str, with_tokenizer: bool) -> list[str]:
-    """The settings that name the files written."""
-    from maxtrn.data.formats.megatron_writer import write_corpus
+def _write(corpus: "Corpus", prefix: str, with_tokenizer: bool) -> list[str]:
+    """Writes Megatron's files to a disk or a bucket, and returns the settings that name them."""
+    from maxtrn.data.megatron_writer import write_corpus
 
     if not isinstance(url := s3.place(prefix, "--output"), s3.Url):
         return write_corpus(corpus, prefix, with_tokenizer=with_tokenizer)
@@ -58,8 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.shard and (arguments.show is not None or arguments.output):
         raise InputError(f"{'--output' if arguments.output else '--show'} needs every file. Use it without --shard.")
     config = read_config(arguments)
-    from maxtrn.data.cache.token_stream import FileStream, documents
-    from maxtrn.data.chat.tuning import accounts
+    from maxtrn.data.chat.tuning import describe_reading
     from maxtrn.data.corpus import prepare, prepare_shard
     from maxtrn.data.sources import cache_folder
 
@@ -75,7 +83,8 @@ def run(arguments: argparse.Namespace) -> None:
         corpus = prepare(config, tokenizer=tokenizer)
         splits = (("train", corpus.train), ("valid", corpus.valid))
         lines = [f"{split}: {part.name}, {part.size}" for split, parts in splits for part in parts if part.files]
-        lines += [f"rows: {accounts(corpus.files, config.data.seq_len)}"] if corpus.train[0].has_replies else []
+        if corpus.train[0].has_replies:
+            lines.append(f"rows: {describe_reading(corpus.files, config.data.seq_len)}")
         if arguments.output:
             is_new = tokenizer is None and bpe_size(config.data.tokenizer) is not None
             lines.append(f"Written: {shlex.join(_write(corpus, arguments.output, is_new))}")
@@ -84,21 +93,29 @@ def run(arguments: argparse.Namespace) -> None:
         print(report)
         return
     log.info(report)
-    examples = (example for part in corpus.train for example in part.stream.unsplit())
-    if corpus.train[0].has_replies:
-        for example in itertools.islice(examples, arguments.show):
-            chosen, *rejected = (_shown(corpus.tokenizer, *side) for side in example.sides())
-            print(json.dumps(chosen | ({"rejected": rejected[0]} if rejected else {})))
-        return
-    if corpus.labels:
-        for tokens, _, label in itertools.islice(examples, arguments.show):
-            text = corpus.tokenizer.framing.decode(tokens.tolist(), skip_special_tokens=False)
-            print(json.dumps({"text": text, "supervised": [corpus.labels[label]]}))
-        return
-    # Whole documents, also those that the held-out slice takes or cuts.
-    streams = (FileStream(part.files) if part.files else part.stream for part in corpus.train)
-    for ids in itertools.islice(itertools.chain.from_iterable(map(documents, streams)), arguments.show):
-        text = corpus.tokenizer.decode(ids.tolist())
-        # A document's first token is never a target. In text that is BOS, so all of the text is.
-        supervised = text if ids[0] == corpus.tokenizer.bos else corpus.tokenizer.decode(ids[1:].tolist())
-        print(json.dumps({"text": text, "supervised": [supervised]}))
+    for shown in itertools.islice(_show(corpus), arguments.show):
+        print(json.dumps(shown))
+
+
+def _show(corpus: "Corpus") -> Iterator[JsonObject]:
+    """Yields each example or document of the training files, with the parts of it that are learned."""
+    from maxtrn.data.batching.examples import Examples
+    from maxtrn.data.streams import Concatenation, documents
+
+    tokenizer = corpus.tokenizer
+    for part in corpus.train:
+        if not isinstance(part.content, Examples):
+            # Whole documents, also those that the held-out slice takes or cuts.
+            for ids in documents(Concatenation(part.files) if part.files else part.content):
+                text = tokenizer.decode(ids.tolist())
+                # A document's first token is never a target. In text that is BOS, so all of the text is learned.
+                supervised = text if ids[0] == tokenizer.bos else tokenizer.decode(ids[1:].tolist())
+                yield {"text": text, "supervised": [supervised]}
+        elif corpus.labels:
+            for tokens, _, label in part.content.unsplit():
+                text = tokenizer.framing.decode(tokens.tolist(), skip_special_tokens=False)
+                yield {"text": text, "supervised": [corpus.labels[label]]}
+        else:
+            for example in part.content.unsplit():
+                chosen, *rejected = (_shown(tokenizer, *side) for side in example.sides())
+                yield chosen | ({"rejected": rejected[0]} if rejected else {})

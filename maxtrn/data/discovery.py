@@ -1,4 +1,4 @@
-"""The files that a path, folder or glob stands for."""
+"""Finds the data files that a path, a folder, a glob or a URL stands for."""
 
 import glob
 import math
@@ -6,45 +6,47 @@ import os
 import re
 import shlex
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from maxtrn.config.fields import DataSpec
 from maxtrn.config.schema import SYNTHETIC, DataConfig
-from maxtrn.data.formats.arrow import saved_files
-from maxtrn.data.formats.megatron import data_file
-from maxtrn.data.formats.readers import FORMATS, ID_FORMATS, named_format
+from maxtrn.data.formats.table import FORMATS, Format, allowed_formats, detect_format, plain_suffix
 from maxtrn.errors import InputError, listing, nearest
 from maxtrn.logs import log
 from maxtrn.registry import SOURCES
 from maxtrn.storage import buckets, s3
-from maxtrn.storage.files import COMPRESSED_SUFFIXES, reading
+from maxtrn.storage.files import reading
 from maxtrn.storage.s3 import mirror
 
 # Hidden files, editors' and Spark's leftovers, and the papers that come with a dataset.
 _NOT_DATA = re.compile(r"\.|~\$|_SUCCESS$|__MACOSX$|__pycache__$|(README|LICEN[CS]E|dataset_infos?)(\.\w+)?$", re.I)
-_ENDINGS = {"megatron": (".bin", ".idx"), "tokens": (".bin",), "arrow": (".arrow",)}
 
 
-def blend(spec: DataSpec, setting: str) -> DataSpec:
-    """Megatron's `"0.3 a 0.7 b"` as a mix and its `"a b"` as a list. Anything else stays as it is."""
+def parse_blend(spec: DataSpec, setting: str) -> DataSpec:
+    """Returns Megatron's `"0.3 a 0.7 b"` as a mix, and its `"a b"` as a list. Anything else is returned as it is."""
 
     def exists(name: str) -> bool:
         if not s3.is_url(name):
             return bool(_matches(name))
-        return name.count("://") == 1 and bool(buckets.matches(name, setting))
+        url = s3.place(name, setting) if name.count("://") == 1 else None
+        return isinstance(url, s3.Url) and bool(buckets.matches(url))
 
-    if isinstance(spec, str) and not re.search(r"\s", spec):
+    if not isinstance(spec, str):
+        words = [word for word in spec if isinstance(word, str)]  # A mix has none.
+    elif not re.search(r"\s", spec) or exists(spec):
         return spec
-    try:
-        words: Any = spec if not isinstance(spec, str) else [spec] if exists(spec) else shlex.split(spec)
-    except ValueError:  # A name with an apostrophe.
+    else:
+        try:
+            words = shlex.split(spec)
+        except ValueError:  # A name with an apostrophe.
+            return spec
+    if len(words) < 2:
         return spec
-    weights: list[Any] = [_weight(word) for word in words[::2]]
-    if len(words) < 2 or weights[0] is None:
-        return tuple(words) if isinstance(spec, str) and len(words) > 1 and any(map(exists, words)) else spec
+    if _number(words[0]) is None:
+        return tuple(words) if isinstance(spec, str) and any(map(exists, words)) else spec
     if all(map(exists, words)):  # Folders may have numbers for names.
         return tuple(words)
-    if len(words) % 2 or not all(weight and 0 < weight < math.inf for weight in weights):
+    weights = [_number(word) or 0.0 for word in words[::2]]
+    if len(words) % 2 or not all(0 < weight < math.inf for weight in weights):
         raise InputError(
             f"{setting}={' '.join(words):.300} names no file, and is not a blend. "
             "A blend gives each path a weight above 0, as in '0.3 books 0.7 web'."
@@ -52,14 +54,15 @@ def blend(spec: DataSpec, setting: str) -> DataSpec:
     return tuple(zip(words[1::2], weights, strict=True))
 
 
-def _weight(word: Any) -> float | None:
+def _number(word: str) -> float | None:
     try:
         return float(word)
-    except (TypeError, ValueError):
+    except ValueError:
         return None
 
 
 def _matches(name: str) -> list[Path]:
+    """Returns the files and folders that a local path, a glob or a Megatron prefix names."""
     path = Path(os.path.expanduser(name))
     # Megatron keeps its own cache in a folder that has the prefix's name, so the prefix comes first.
     if not os.path.isfile(path) and os.path.isfile(f"{path}.idx"):
@@ -71,41 +74,58 @@ def _matches(name: str) -> list[Path]:
 
 
 def find_files(name: str, setting: str, config: DataConfig) -> list[Path]:
-    """The files of `name`, the value of `setting`, in an order that no file system changes."""
+    """Returns the files of `name`, which is the value of `setting`, in an order that no file system changes.
+
+    Files in a bucket are downloaded, and the paths of the copies are returned.
+    """
     place = s3.place(name, setting)
     path = place if isinstance(place, Path) else mirror.local(place)
     with reading(path):
         if isinstance(place, Path):
-            found = _matches(name)
+            matches = _matches(name)
         else:
-            found = buckets.data_copies(name, setting, lambda inside: _may_be_data(inside, config))
-        if not found:
+            matches = buckets.data_copies(place, lambda inside: _may_be_data(inside, config))
+        if not matches:
             raise _missing(name, setting)
-        files = [file for match in found for file in (_walk(match, setting, config) if match.is_dir() else [match])]
-        files = [data_file(file) if _is_indexed(file, config) else file for file in files]
+        files = []
+        for match in matches:
+            files += _walk(match, setting, config) if match.is_dir() else [match]
+        files = [_main_file(file, config) for file in files]
     if not files:
+        suffixes = dict.fromkeys(suffix for file_format in FORMATS.values() for suffix in file_format.suffixes)
         raise InputError(
-            f"{setting}={name} holds no data files ({', '.join(FORMATS)}, .bin). To read other files as text, "
+            f"{setting}={name} holds no data files ({', '.join(suffixes)}). To read other files as text, "
             f"give a glob such as '{path / '**' / '*.py'}', or set data.format=text."
         )
-    if odd := next((file for file in files if not file.is_file()), None):
-        raise InputError(f"{odd} is a pipe, a device or a broken link. Save the data as a file, and give its path.")
+    for file in files:
+        if not file.is_file():
+            raise InputError(
+                f"{file} is a pipe, a device or a broken link. Save the data as a file, and give its path."
+            )
     return list(dict.fromkeys(files))
 
 
-def _is_indexed(path: Path, config: DataConfig) -> bool:
-    return config.format == "megatron" or (config.format == "auto" and named_format(path) == "megatron")
+def _main_file(path: Path, config: DataConfig) -> Path:
+    """Returns the file that stands for `path`, which is another one if its format keeps data in several files."""
+    name = detect_format(path) if config.format == "auto" else config.format
+    main_file = FORMATS[name].main_file if name else None
+    return main_file(path) if main_file else path
+
+
+def _reads_any_suffix(config: DataConfig) -> bool:
+    """Returns whether `data.format` has every file of a folder read. A format of ids reads only its own files."""
+    return config.format != "auto" and allowed_formats(config)[0].open_ids is None
 
 
 def _may_be_data(path: PurePosixPath, config: DataConfig) -> bool:
-    """By its name alone, whether `_walk` may read a file or want to see it. Others are not worth a download."""
+    """Returns whether `_walk` may read or look at a file, going by its name. Others are not worth a download."""
     if path.name.startswith(".") or any(_NOT_DATA.match(folder) for folder in path.parts[:-1]):
         return False
-    ending = (path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path).suffix.lower()
-    return config.format not in ("auto", *_ENDINGS) or ending in (*FORMATS, ".bin", ".idx")
+    return _reads_any_suffix(config) or any(plain_suffix(path) in known.suffixes for known in FORMATS.values())
 
 
 def _missing(name: str, setting: str) -> InputError:
+    """Returns the error for a name that matches nothing, with the name that was probably meant."""
     if s3.is_url(name):
         return InputError(f"{setting}={name} matches no object. Check the URL; `aws s3 ls` shows what is there.")
     path = Path(name).expanduser()
@@ -123,54 +143,75 @@ def _missing(name: str, setting: str) -> InputError:
 
 
 def _is_data(path: Path, config: DataConfig) -> bool:
-    if config.format in _ENDINGS:
-        return path.suffix.lower() in _ENDINGS[config.format]
-    return not _NOT_DATA.match(path.name) and (config.format != "auto" or bool(named_format(path)))
+    if config.format == "auto":
+        return not _NOT_DATA.match(path.name) and detect_format(path) is not None
+    if _reads_any_suffix(config):
+        return not _NOT_DATA.match(path.name)
+    return path.suffix.lower() in FORMATS[config.format].suffixes
 
 
-def _of_one_kind(folder: Path, files: list[Path], passed_over: list[Path]) -> list[Path]:
-    """Token files, if any, without the JSON that describes them. Other data there may be their text, or a bad one."""
-    formats = {path: named_format(path) for path in files}
-    if not (kind := next((name for name in formats.values() if name in ID_FORMATS), None)):
+def _keep_one_kind(folder: Path, files: list[Path], skipped: list[Path]) -> list[Path]:
+    """Returns a folder's files of token ids if it has any, or else all `files`.
+
+    JSON beside token files describes them, and is added to `skipped`. Any other data is refused, because it may be the
+    same documents as text, or a token file that is damaged.
+    """
+    formats = {path: detect_format(path) for path in files}
+    kind = next((name for name in formats.values() if name and FORMATS[name].read_documents is None), None)
+    if kind is None:
         return files
     others = [path for path in files if formats[path] != kind and path.suffix != ".json"]
-    others += [path for path in passed_over if path.suffix == ".bin"]
+    others += [path for path in skipped if path.suffix == ".bin"]
     if others:
         raise InputError(
             f"{folder} holds token files, and also {listing((path.name for path in others), 3)}, of another kind or "
             f"not whole. Set data.format={kind} for the token files, or choose with a glob."
         )
-    passed_over += [path for path in files if formats[path] != kind]
+    skipped += [path for path in files if formats[path] != kind]
     return [path for path in files if formats[path] == kind]
 
 
+def _saved_dataset(folder: Path, setting: str, formats: list[Format]) -> list[Path]:
+    """Returns the data files of a folder that one of `formats` saved as a whole, or no files for any other folder."""
+    for file_format in formats:
+        if file_format.list_folder and (files := file_format.list_folder(folder, setting)):
+            return files
+    return []
+
+
 def _walk(folder: Path, setting: str, config: DataConfig) -> list[Path]:
+    """Returns the data files in `folder` and below it, and logs what is left out."""
+
     def fail(error: OSError) -> None:
         raise error
 
     files: list[Path] = []
-    passed_over: list[Path] = []
-    seen = set()
+    skipped: list[Path] = []
+    visited = set()  # A link may lead back up.
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        seen.add(os.path.realpath(parent))
-        # A run or Megatron's cache inside the data folder is not data, and a link may lead back up.
-        if {"checkpoints", "config.json"} <= {*folders, *names} or os.path.isfile(f"{parent}.idx"):
-            passed_over.append(Path(parent))
+        visited.add(os.path.realpath(parent))
+        is_run = {"checkpoints", "config.json"} <= {*folders, *names}
+        is_megatron_cache = os.path.isfile(f"{parent}.idx")
+        if is_run or is_megatron_cache:
+            skipped.append(Path(parent))
             folders.clear()
             continue
-        if config.format in ("auto", "arrow") and (saved := saved_files(Path(parent), setting)):
+        if saved := _saved_dataset(Path(parent), setting, allowed_formats(config)):
             files += saved
             folders.clear()
             continue
-        folders[:] = sorted(
-            name for name in folders if not _NOT_DATA.match(name) and os.path.realpath(Path(parent, name)) not in seen
-        )
-        for path in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
-            (files if _is_data(path, config) else passed_over).append(path)
+        unvisited = (name for name in folders if os.path.realpath(Path(parent, name)) not in visited)
+        folders[:] = sorted(name for name in unvisited if not _NOT_DATA.match(name))
+        for name in sorted(names):
+            path = Path(parent, name)
+            if name.startswith("."):
+                continue
+            if _is_data(path, config):
+                files.append(path)
+            else:
+                skipped.append(path)
     if config.format == "auto":
-        files = _of_one_kind(folder, files, passed_over)
-    if files and passed_over:
-        log.info(
-            f"Not read as data in {mirror.as_urls(str(folder))}: {listing((path.name for path in passed_over), 5)}"
-        )
+        files = _keep_one_kind(folder, files, skipped)
+    if files and skipped:
+        log.info(f"Not read as data in {mirror.as_urls(str(folder))}: {listing((path.name for path in skipped), 5)}")
     return files

@@ -1,10 +1,10 @@
-"""Batches, in an order that depends on the seed and the index alone."""
+"""Puts a corpus's rows in order, and builds batches of them. The order depends on the seed alone."""
 
 import contextlib
 import functools
 import math
 import sys
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import grain
@@ -12,122 +12,160 @@ import numpy as np
 from grain.experimental import index_shuffle
 
 from maxtrn.config.schema import DataConfig
-from maxtrn.data.batching.example_rows import ExampleRows, ReplyRows
+from maxtrn.data.batching.batch import Batch
+from maxtrn.data.batching.example_rows import LabelledRows, ReplyRows
 from maxtrn.data.batching.examples import Examples
 from maxtrn.data.batching.masking import Masker
 from maxtrn.data.batching.mixing import MovingMix
-from maxtrn.data.batching.packing import Batch, PackedRows
-from maxtrn.data.corpus import Corpus, Part
+from maxtrn.data.batching.packing import PackedRows
+from maxtrn.data.corpus import Corpus
+from maxtrn.data.parts import Part
 from maxtrn.errors import InputError
 from maxtrn.tokenizers.tokenizer import Tokenizer
 
+# Indexing any of these reads one row, and its `batch` makes the arrays of several rows that were read.
+PartRows = PackedRows | LabelledRows | ReplyRows
+_ReadRow = Any  # What indexing gives. Only the `batch` of the same class looks inside it.
 
-def rows_of(part: Part, tokenizer: Tokenizer, config: DataConfig, weight: float = 1.0) -> Any:
+_GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples fall evenly between 0 and 1, however few there are.
+# Small batches are built several at a time, since a trip to a thread and back costs as much as a few rows.
+_MAX_BATCHES_AT_ONCE = 8
+_TOKENS_AT_ONCE = 2**14
+
+
+def rows_of(part: Part, tokenizer: Tokenizer, config: DataConfig, weight: float = 1.0) -> PartRows:
+    """Returns `part` laid out in rows of `data.seq_len` tokens. Whatever is learned in them has the weight `weight`."""
+    content = part.content
+    if not isinstance(content, Examples):
+        # Random ids, or another tokenizer's, are no known text.
+        is_text = bool(part.files) and all(file.footer.largest_id < tokenizer.size for file in part.files)
+        return PackedRows(
+            content,
+            tokenizer,
+            config.seq_len,
+            is_text=is_text,
+            attend_across_documents=config.attend_across_documents,
+            learn_document_starts=config.learn_document_starts,
+            weight=weight,
+        )
     if part.has_replies:
-        return ReplyRows(part.stream, tokenizer, config.seq_len, config.pack, weight)
-    if isinstance(part.stream, Examples):
-        return ExampleRows(part.stream, config.seq_len, weight)
-    return PackedRows(
-        part, tokenizer, config.seq_len, config.attend_across_documents, weight, config.learn_document_starts
-    )
-
-
-_GOLDEN = (5**0.5 - 1) / 2  # Its multiples fall evenly between 0 and 1, however few there are.
-# Smaller batches are built several at a time, since a trip to a thread and back costs as much as a few rows.
-_MOST_AT_ONCE, _TOKENS_AT_ONCE = 8, 2**14
-
-
-class _Epochs(grain.MapDataset):
-    """Functions that each read one of `rows`: without end, and shuffled anew for each epoch.
-
-    The order is that of grain's `shuffle(seed).repeat()`, whose layers together cost more than reading a short row.
-    """
-
-    def __init__(self, rows: Any, sampling: str, seed: int) -> None:
-        super().__init__()
-        self._rows, self._count, self._sampling, self._first_seed = rows, len(rows), sampling, seed
-
-    def __len__(self) -> int:
-        return sys.maxsize
-
-    def __getitem__(self, index: Any) -> Any:
-        epoch, place = divmod(int(index), self._count)
-        row = index_shuffle(place, self._count - 1, (self._first_seed + epoch) % 2**32, 4)
-        if self._sampling == "fixed":
-            return functools.partial(self._rows.__getitem__, row)
-        shift = (self._first_seed / 2**32 + epoch * _GOLDEN) % 1
-        return functools.partial(self._rows.shifted, row, shift, self._sampling == "aligned")
+        return ReplyRows(content, tokenizer, config.seq_len, config.pack, weight)
+    return LabelledRows(content, config.seq_len, weight)
 
 
 class TrainingData:
-    """An endless sequence of rows: each part shuffled anew for each of its epochs, and the parts interleaved.
+    """An endless sequence of rows. Each part is shuffled anew for each of its epochs, and the parts are interleaved.
 
-    The count of rows consumed is therefore all the state there is, on any number of devices or threads.
+    The count of rows consumed is therefore all the state that there is, on any number of devices or threads.
+
+    Args:
+        corpus: Its `train` parts are read.
+        config: The sizes of rows and batches, and how rows are sampled.
+        seed: Decides the order.
+        own_rows: The indexes, within each batch, of the rows that this process reads. The default is all.
+
+    Attributes:
+        rows_per_epoch: The number of rows in one pass over every part.
+        fill: Of dialogues, the share of the rows' tokens that are not padding.
     """
 
     def __init__(self, corpus: Corpus, config: DataConfig, seed: int, own_rows: Sequence[int] | None = None) -> None:
-        """Of each batch, only `own_rows` are read; by default, all."""
-        self._config, self._own_rows = config, own_rows or range(config.batch_size)
+        self._config = config
+        self._seed = seed
+        self._own_rows = own_rows or range(config.batch_size)
         parts = [rows_of(part, corpus.tokenizer, config) for part in corpus.train]
-        # An epoch is shuffled by seed + epoch, so neighbouring seeds would share their orders.
-        seeds = np.random.SeedSequence(seed).generate_state(len(parts)).tolist()
-        shuffled = [_Epochs(rows, config.sampling, own) for rows, own in zip(parts, seeds, strict=True)]
-        weights = [part.weight for part in corpus.train]
-        self._rows: grain.MapDataset
-        if config.mix_rows and len(parts) > 1:
-            final = [config.final_mix.get(part.name, part.weight) for part in corpus.train]
-            self._rows = grain.MapDataset.range(2**62).map(MovingMix(shuffled, weights, final, config.mix_rows))
-        else:
-            self._rows = grain.MapDataset.mix(shuffled, weights) if len(parts) > 1 else shuffled[0]
-        self._make_batch, self._seed = parts[0].batch, seed
-        self._mask = Masker(corpus.tokenizer, config.mask_rate) if corpus.train[0].masked else None
+        self._readers = _interleave(parts, corpus, config, seed)
+        self._make_batch: Callable[[list[_ReadRow]], Batch] = parts[0].batch
+        self._masker = Masker(corpus.tokenizer, config.mask_rate) if corpus.train[0].masked else None
         self.rows_per_epoch = sum(map(len, parts))
-        # Of dialogues: the share of the rows' tokens that are not padding.
         self.fill = sum(rows.fill * len(rows) for rows in parts if isinstance(rows, ReplyRows)) / self.rows_per_epoch
 
     def steps_for(self, epochs: float) -> int:
-        """The last step is filled out with rows of the next epoch."""
+        """Returns the number of steps that `epochs` take. The last step is filled out with rows of the next epoch."""
         steps = math.ceil(round(epochs * self.rows_per_epoch / self._config.batch_size, 9))
         if steps >= 2**31:
             raise InputError(f"train.epochs={epochs:g} is {steps:,} steps, and the limit is 2 ** 31. Lower it.")
         return max(1, steps)
 
     def batch(self, first_row: int, own_rows: Sequence[int] | None = None) -> Batch:
-        """`[rows, seq_len]` arrays, as `PackedRows`, `ExampleRows` or `ReplyRows` names them."""
+        """Returns the rows `own_rows` of the batch that starts at `first_row`. `batch_shapes` lists its arrays."""
         indexes = [first_row + row for row in own_rows or self._own_rows]
-        reads = [self._rows[index] for index in indexes]  # Two tight loops are quicker than one that does both.
-        batch = self._make_batch([read() for read in reads])
-        return self._mask(batch, [(self._seed, 1, index) for index in indexes]) if self._mask else batch
+        readers = [self._readers[index] for index in indexes]  # Two tight loops are quicker than one that does both.
+        batch = self._make_batch([read() for read in readers])
+        return self._masker(batch, [(self._seed, 1, index) for index in indexes]) if self._masker else batch
 
     def batches(
         self, first_row: int, size: int | None = None, own_rows: Sequence[int] | None = None
     ) -> Generator[Batch, None, None]:
-        """The batches from `first_row` on, built ahead in threads. Close it when done.
+        """Yields the batches from `first_row` on, which threads build ahead. Close the generator when done.
 
-        They have `data.batch_size` rows, or else `size`, of which `own_rows` are read.
+        A batch has `size` rows, by default `data.batch_size`, of which `own_rows` are read.
         """
         config = self._config
-        own_rows, size = own_rows or (range(size) if size else self._own_rows), size or config.batch_size
-        count = max(1, min(_MOST_AT_ONCE, _TOKENS_AT_ONCE // (len(own_rows) * config.seq_len)))
-        rows = [number * size + row for number in range(count) for row in own_rows]
-        groups = grain.MapDataset.range(first_row, 2**62, count * size).map(lambda first: self.batch(first, rows))
-        options = grain.ReadOptions(config.workers, max(math.ceil(config.prefetch / count), config.workers))
+        own_rows = own_rows or (range(size) if size else self._own_rows)
+        size = size or config.batch_size
+        at_once = max(1, min(_MAX_BATCHES_AT_ONCE, _TOKENS_AT_ONCE // (len(own_rows) * config.seq_len)))
+        rows = [number * size + row for number in range(at_once) for row in own_rows]
+        groups = grain.MapDataset.range(first_row, 2**62, at_once * size).map(lambda first: self.batch(first, rows))
+        options = grain.ReadOptions(config.workers, max(math.ceil(config.prefetch / at_once), config.workers))
         with contextlib.closing(iter(groups.to_iter_dataset(options))) as built:
             for group in built:
                 for start in range(0, len(rows), len(own_rows)):
                     yield {name: array[start : start + len(own_rows)] for name, array in group.items()}
 
 
+def _interleave(parts: Sequence[PartRows], corpus: Corpus, config: DataConfig, seed: int) -> grain.MapDataset:
+    """Returns, for each row of the run, a function that reads it."""
+    # An epoch is shuffled by seed + epoch, so neighbouring seeds would share their orders.
+    seeds = np.random.SeedSequence(seed).generate_state(len(parts)).tolist()
+    shuffled = [_Epochs(rows, config.sampling, own_seed) for rows, own_seed in zip(parts, seeds, strict=True)]
+    if len(parts) == 1:
+        return shuffled[0]
+    weights = [part.weight for part in corpus.train]
+    if not config.mix_rows:
+        return grain.MapDataset.mix(shuffled, weights)
+    final = [config.final_mix.get(part.name, part.weight) for part in corpus.train]
+    return grain.MapDataset.range(2**62).map(MovingMix(shuffled, weights, final, config.mix_rows))
+
+
+class _Epochs(grain.MapDataset):
+    """Functions that each read one of `rows`. They go on without end, and are shuffled anew for each epoch.
+
+    The order is that of grain's `shuffle(seed).repeat()`, whose layers together cost more than reading a short row.
+    """
+
+    def __init__(self, rows: PartRows, sampling: str, seed: int) -> None:
+        super().__init__()
+        self._rows = rows
+        self._count = len(rows)
+        self._sampling = sampling
+        self._first_seed = seed
+
+    def __len__(self) -> int:
+        return sys.maxsize
+
+    def __getitem__(self, index: int) -> Callable[[], _ReadRow]:  # type: ignore[override]
+        epoch, position = divmod(int(index), self._count)
+        row = index_shuffle(position, self._count - 1, (self._first_seed + epoch) % 2**32, 4)
+        if self._sampling == "fixed" or not isinstance(self._rows, PackedRows):
+            return functools.partial(self._rows.__getitem__, row)
+        shift = (self._first_seed / 2**32 + epoch * _GOLDEN_RATIO) % 1
+        return functools.partial(self._rows.shifted, row, shift, self._sampling == "aligned")
+
+
 def validation_batches(
     parts: Sequence[Part], tokenizer: Tokenizer, config: DataConfig, rows: int, own_rows: Sequence[int] | None = None
 ) -> Iterator[Batch]:
-    """Every token of `parts` once, in batches of `rows`. Each part counts for its share of the mix."""
-    tokens, weights = sum(len(part.stream) for part in parts), sum(part.weight for part in parts)
+    """Yields every token of `parts` once, in batches of `rows`. Each part is weighted to count for its share."""
+    total_size = sum(len(part.content) for part in parts)
+    total_weight = sum(part.weight for part in parts)
     for part in parts:
-        weight = part.weight / weights * tokens / len(part.stream)
-        source = rows_of(part, tokenizer, config, weight)
-        mask = Masker(tokenizer, config.mask_rate, weight) if part.masked else None
-        for start in range(0, len(source), rows):
+        weight = part.weight / total_weight * total_size / len(part.content)
+        part_rows = rows_of(part, tokenizer, config, weight)
+        masker = Masker(tokenizer, config.mask_rate, weight) if part.masked else None
+        for start in range(0, len(part_rows), rows):
             indexes = [start + row for row in own_rows or range(rows)]
-            batch = source.batch([source[index] for index in indexes])
-            yield mask(batch, indexes) if mask else batch  # The same masks at every validation, so that scores compare.
+            read: list[_ReadRow] = [part_rows[index] for index in indexes]
+            batch = part_rows.batch(read)
+            # Every validation has the same masks, so that its scores can be compared.
+            yield masker(batch, indexes) if masker else batch

@@ -16,7 +16,7 @@ _LEFT_OUT = {
 
 
 def source_files() -> Iterator[str]:
-    """The text of each module."""
+    """Yields the text of each module."""
     root = Path(sysconfig.get_path("stdlib"))
     paths: list[Path] = []
     for parent, folders, names in os.walk(root):

@@ -17,8 +17,9 @@ from maxtrn.config.checking import check_section
 from maxtrn.config.presets import Shape, check_length
 from maxtrn.config.schema import SECTIONS, Config, DataConfig
 from maxtrn.data.chat.dialogues import kind_of_dialogue
-from maxtrn.data.corpus import Input, Part, find_inputs, read_parts
+from maxtrn.data.corpus import find_inputs, read_parts
 from maxtrn.data.formats.records import NoTextColumn
+from maxtrn.data.parts import Input, Part
 from maxtrn.data.sources import memory_source
 from maxtrn.errors import InputError
 from maxtrn.hardware import runtime
@@ -206,7 +207,7 @@ class Model:
         check_length(self.shape, config.seq_len, "The length of a row")
         # Token files need no tokenizer, and a checkpoint from Megatron has none.
         sources = [source for part in inputs for source in part.sources]
-        is_token_files = rows is Rows.TEXT and all(source.stored() is not None for source in sources)
+        is_token_files = rows is Rows.TEXT and all(source.open_ids() is not None for source in sources)
         tokenizer = ByteTokenizer() if self.tokenizer is None and is_token_files else self._text_tokenizer()
         if rows is Rows.MASKED:
             tokenizer = tokenizer.with_mask()
@@ -310,7 +311,7 @@ def _refuse_dialogues(inputs: Sequence[Input], name: str) -> None:
     source = next(source for part in inputs for source in part.sources if source.name == name)
     rows = None
     with contextlib.suppress(InputError, StopIteration):
-        rows = kind_of_dialogue(next(source.rows(None)))
+        rows = kind_of_dialogue(next(source.read_rows(None)))
     if rows:
         kind = "preference pairs" if rows is Rows.PAIRS else "prompts and replies"
         raise InputError(

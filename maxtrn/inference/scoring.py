@@ -7,7 +7,7 @@ from typing import Protocol
 import jax
 import numpy as np
 
-from maxtrn.data.batching.packing import Batch as HostBatch
+from maxtrn.data.batching.batch import Batch as HostBatch
 from maxtrn.kernels.compute import Compute, running
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.objectives.applying import apply_objective

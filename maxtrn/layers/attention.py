@@ -16,7 +16,7 @@ from maxtrn.layers.context import Context
 from maxtrn.layers.dropout import Dropout
 from maxtrn.layers.linear import Linear, project
 from maxtrn.layers.norm import RMSNorm
-from maxtrn.layers.rotary import RotaryConfig
+from maxtrn.layers.rotary import RotaryConfig, Rotation
 from maxtrn.parallel.layout import constrain, shards
 
 # The gate of the value embeddings sees only this many channels, from the start of the residual stream.
@@ -55,13 +55,11 @@ class Attention(nnx.Module):
         out_bias: Whether the output projection has one.
         head_norm_eps: If given, each head's queries and keys go through an RMSNorm with this epsilon.
         dropout: The dropout rate of the attention weights.
-        rotary: The rotary positions, if any.
         adds_values: Whether to add value embeddings to the values, through a learned gate for each head.
-        values_name: Which of `Context.extras` holds those embeddings, `[batch, length, kv_heads * head_dim]`.
 
     Example:
-        >>> layer = Attention(64, 4, 2, 16, rngs=nnx.Rngs(0), std=0.02, out_std=0.02, rotary=RotaryConfig(16))
-        >>> y, _ = layer(x, Context(positions, segments))
+        >>> layer = Attention(64, 4, 2, 16, rngs=nnx.Rngs(0), std=0.02, out_std=0.02)
+        >>> y, _ = layer(x, RotaryConfig(16).rotation_at(positions), segments)
     """
 
     def __init__(
@@ -80,15 +78,11 @@ class Attention(nnx.Module):
         out_bias: bool = False,
         head_norm_eps: float | None = None,
         dropout: float = 0.0,
-        rotary: RotaryConfig | None = None,
         adds_values: bool = False,
-        values_name: str = "values.0",
     ) -> None:
         self.head_dim = head_dim
         self.causal = causal
         self.window = window
-        self.rotary = rotary
-        self.values_name = values_name
         self.query = Linear(width, heads * head_dim, ("embed", "heads"), rngs=rngs, std=std, bias=bias)
         self.key = Linear(width, kv_heads * head_dim, ("embed", "heads"), rngs=rngs, std=std, bias=bias)
         self.value = Linear(width, kv_heads * head_dim, ("embed", "heads"), rngs=rngs, std=std, bias=bias)
@@ -100,30 +94,45 @@ class Attention(nnx.Module):
         self.value_gate = Linear(gate_inputs, kv_heads, (None, None), rngs=rngs, std=0.0) if adds_values else None
 
     def __call__(
-        self, x: jax.Array, context: Context, cache: KVCache | None = None
+        self,
+        x: jax.Array,
+        rotation: Rotation | None,
+        segments: jax.Array,
+        cache: KVCache | None = None,
+        *,
+        start: jax.Array | None = None,
+        values: jax.Array | None = None,
     ) -> tuple[jax.Array, KVCache | None]:
-        """Returns the output, and `cache` with these tokens added. With a cache, each row is one document."""
+        """Returns the output, and `cache` with these tokens added.
+
+        Args:
+            x: `[batch, length, width]`.
+            rotation: The rotary positions of the tokens, if any.
+            segments: `[batch, length]`. A token sees only those with its own number.
+            cache: The keys and values so far, when decoding. Each row is then one document.
+            start: With a cache, the position `[batch]` of each row's first token in `x`.
+            values: With `adds_values`, the value embeddings, `[batch, length, kv_heads * head_dim]`.
+        """
         x = constrain(x, "batch", "seq", "embed")
         q, k, v = map(self._split_heads, project(x, self.query, self.key, self.value))
-        if self.value_gate is not None:
+        if self.value_gate is not None and values is not None:
             gate = 2 * jax.nn.sigmoid(self.value_gate(x[..., :_VALUE_GATE_INPUTS]))
-            v += gate[..., None] * self._split_heads(context.extras[self.values_name])
+            v += gate[..., None] * self._split_heads(values)
         if cache is None:
             k = for_each_device(k)
             v = for_each_device(v)
         if self.query_norm is not None and self.key_norm is not None:
             q = self.query_norm(q)
             k = self.key_norm(k)
-        if self.rotary is not None:
-            rotation = context.rotation(self.rotary)
+        if rotation is not None:
             q = rotation.apply(q)
             k = rotation.apply(k)
         q, k, v = map(save_for_backward, (q, k, v))
 
         if cache is None:
-            by_head = self._attend(q, k, v, context.segments)
+            by_head = self._attend(q, k, v, segments)
         else:
-            start = context.positions[:, 0]
+            assert start is not None, "A cache needs the position at which to write."
             cache = cache.updated(k, v, start)
             by_head = cached_attention(q, cache.keys, cache.values, start, window=self.window)
         y = self.out(by_head.reshape(*x.shape[:2], -1))
@@ -151,7 +160,12 @@ class Attention(nnx.Module):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AttentionConfig(MixerConfig):
-    """Describes an `Attention` layer. The fields are that class's arguments."""
+    """Describes attention as a layer's mixer. The fields are `Attention`'s arguments, and these two.
+
+    Attributes:
+        rotary: The rotary positions, if any.
+        values_name: With `adds_values`, which of `Context.extras` holds the value embeddings.
+    """
 
     width: int
     heads: int
@@ -169,8 +183,8 @@ class AttentionConfig(MixerConfig):
     adds_values: bool = False
     values_name: str = "values.0"
 
-    def build(self, rngs: nnx.Rngs) -> Attention:
-        return Attention(**vars(self), rngs=rngs)
+    def build(self, rngs: nnx.Rngs) -> "AttentionMixer":
+        return AttentionMixer(self, rngs)
 
     def init_cache(self, rows: int, length: int) -> KVCache:
         empty = jnp.zeros((rows, length, self.kv_heads, self.head_dim), compute.activation_dtype())
@@ -183,3 +197,21 @@ class AttentionConfig(MixerConfig):
 
     def attention_sizes(self) -> AttentionSizes:
         return AttentionSizes(self.heads, self.kv_heads, self.head_dim, self.causal, self.window, self.dropout > 0)
+
+
+class AttentionMixer(Attention):
+    """`Attention` as a `Mixer`, which finds its inputs in the context."""
+
+    def __init__(self, config: AttentionConfig, rngs: nnx.Rngs) -> None:
+        arguments = dict(vars(config))
+        self.rotary = arguments.pop("rotary")
+        self.values_name = arguments.pop("values_name")
+        super().__init__(**arguments, rngs=rngs)
+
+    def __call__(  # type: ignore[override]
+        self, x: jax.Array, context: Context, cache: KVCache | None = None
+    ) -> tuple[jax.Array, KVCache | None]:
+        rotation = None if self.rotary is None else context.rotation(self.rotary)
+        start = None if cache is None else context.positions[:, 0]
+        values = None if self.value_gate is None else context.extras[self.values_name]
+        return super().__call__(x, rotation, context.segments, cache, start=start, values=values)

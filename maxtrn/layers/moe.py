@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,16 +27,24 @@ def expert_capacity(length: int, experts: int, k: int, factor: float) -> int:
     return min(length, math.ceil(factor * length * k / experts))
 
 
+class Routing(NamedTuple):
+    """How a router behaved. Each value is `[batch]`, computed row by row so that no mesh or micro-batch changes it.
+
+    Attributes:
+        balance_loss: 1 when tokens and probability are spread evenly over the experts, and at most `experts / k`.
+        router_z_loss: The mean square of the log-sum-exp of the router's logits.
+        dropped_tokens: The share of the choices that were over an expert's capacity.
+    """
+
+    balance_loss: jax.Array
+    router_z_loss: jax.Array
+    dropped_tokens: jax.Array
+
+
 class MixtureOfExperts(nnx.Module):
     """Sends each token to its `k` most probable experts, and adds up their outputs, weighted by their gates.
 
     A token's gates are the router's probabilities for its chosen experts, scaled to a sum of 1.
-
-    The layer reports three metrics. Each is computed row by row, so that no mesh or micro-batch changes it.
-
-    - `balance_loss` is 1 when tokens and probability are spread evenly over the experts, and at most `experts / k`.
-    - `router_z_loss` is the mean square of the log-sum-exp of the router's logits.
-    - `dropped_tokens` is the share of the choices that were over an expert's capacity.
 
     Args:
         width: The width of the residual stream.
@@ -48,8 +57,6 @@ class MixtureOfExperts(nnx.Module):
         std: The standard deviation of the initial router, `gate` and `up` matrices.
         out_std: That of the `down` matrices.
         scales_lone_gate: Whether to scale the gate to 1 even when `k` is 1. The router then gets no gradient from it.
-        balance_weight: The weight of `balance_loss` in the loss.
-        router_z_weight: The weight of `router_z_loss`.
     """
 
     def __init__(
@@ -64,8 +71,6 @@ class MixtureOfExperts(nnx.Module):
         std: float,
         out_std: float,
         scales_lone_gate: bool = False,
-        balance_weight: float = 0.0,
-        router_z_weight: float = 0.0,
     ) -> None:
         def normal(std: float, *shape: int) -> jax.Array:
             return std * jax.random.normal(rngs.params(), shape)
@@ -73,16 +78,17 @@ class MixtureOfExperts(nnx.Module):
         self.k = k
         self.capacity_factor = capacity_factor
         self.scales_gates = k > 1 or scales_lone_gate
-        self.balance_weight = balance_weight
-        self.router_z_weight = router_z_weight
         self.deterministic = False  # Flax's `eval()` and `train()` set it.
         self.router = parameter(normal(std, width, experts), ("embed", None))
         self.gate = parameter(normal(std, experts, width, hidden), _UP_AXES)
         self.up = parameter(normal(std, experts, width, hidden), _UP_AXES)
         self.down = parameter(normal(out_std, experts, hidden, width), _DOWN_AXES)
 
-    def __call__(self, x: jax.Array, is_token: jax.Array) -> jax.Array:
-        """Returns the output for `x` `[batch, length, width]`. `is_token` `[batch, length]` is false for padding."""
+    def __call__(self, x: jax.Array, is_token: jax.Array) -> tuple[jax.Array, Routing]:
+        """Returns the output for `x` `[batch, length, width]`, and the router's losses, for the caller to `report`.
+
+        `is_token` `[batch, length]` is false for padding.
+        """
         experts = self.router.shape[-1]
         x = constrain(x, *_TOKEN_AXES)
         logits = self._router_logits(x)
@@ -108,11 +114,10 @@ class MixtureOfExperts(nnx.Module):
         y = apply_experts(_run_expert, weights, (_UP_AXES, _UP_AXES, _DOWN_AXES), x, choices, gates, capacity)
 
         balance = _row_mean(chosen, is_token) / self.k * _row_mean(probabilities, is_token)
-        report("balance_loss", experts * balance.sum(-1), self.balance_weight)
-        squared_log_sums = jax.nn.logsumexp(logits, -1, keepdims=True) ** 2
-        report("router_z_loss", _row_mean(squared_log_sums, is_token)[:, 0], self.router_z_weight)
-        report("dropped_tokens", _row_mean(chosen - accepted, is_token).sum(-1) / self.k)
-        return constrain(y, "batch", "residual", "embed")
+        balance_loss = experts * balance.sum(-1)
+        router_z_loss = _row_mean(jax.nn.logsumexp(logits, -1, keepdims=True) ** 2, is_token)[:, 0]
+        dropped_tokens = _row_mean(chosen - accepted, is_token).sum(-1) / self.k
+        return constrain(y, "batch", "residual", "embed"), Routing(balance_loss, router_z_loss, dropped_tokens)
 
     def _router_logits(self, x: jax.Array) -> jax.Array:
         """Returns `[batch, length, experts]`, always in fp32: otherwise each precision would break near-ties anew."""
@@ -141,7 +146,12 @@ def _running_count(chosen: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ExpertsConfig(MLPConfig):
-    """Describes a `MixtureOfExperts`. The fields are that class's arguments."""
+    """Describes experts as a layer's MLP. The fields are `MixtureOfExperts`'s arguments, and these two.
+
+    Attributes:
+        balance_weight: The weight in the loss of the router's balancing loss.
+        router_z_weight: The weight of its z-loss.
+    """
 
     width: int
     hidden: int
@@ -154,8 +164,8 @@ class ExpertsConfig(MLPConfig):
     balance_weight: float = 0.0
     router_z_weight: float = 0.0
 
-    def build(self, rngs: nnx.Rngs) -> MixtureOfExperts:
-        return MixtureOfExperts(**vars(self), rngs=rngs)
+    def build(self, rngs: nnx.Rngs) -> "ReportingExperts":
+        return ReportingExperts(self, rngs)
 
     def flops(self, length: int) -> float:
         unused_parameters = (self.experts - self.k) * 3 * self.width * self.hidden
@@ -163,3 +173,20 @@ class ExpertsConfig(MLPConfig):
 
     def sizes(self) -> MLPSizes:
         return MLPSizes(self.hidden, True, self.experts, self.k, self.capacity_factor)
+
+
+class ReportingExperts(MixtureOfExperts):
+    """`MixtureOfExperts` as a `FeedForward`. It reports the router's losses, and returns only the output."""
+
+    def __init__(self, config: ExpertsConfig, rngs: nnx.Rngs) -> None:
+        arguments = dict(vars(config))
+        self.balance_weight = arguments.pop("balance_weight")
+        self.router_z_weight = arguments.pop("router_z_weight")
+        super().__init__(**arguments, rngs=rngs)
+
+    def __call__(self, x: jax.Array, is_token: jax.Array) -> jax.Array:  # type: ignore[override]
+        y, routing = super().__call__(x, is_token)
+        report("balance_loss", routing.balance_loss, self.balance_weight)
+        report("router_z_loss", routing.router_z_loss, self.router_z_weight)
+        report("dropped_tokens", routing.dropped_tokens)
+        return y

@@ -16,7 +16,8 @@ from maxtrn.pretrained.shards import SINGLE, Shards, listed_tensors
 from maxtrn.pretrained.source import Index, ModelSource
 from maxtrn.pretrained.tensors import read_part, their_tensors
 from maxtrn.storage import buckets
-from maxtrn.tokenizers.loading import read_object, read_tokenizer
+from maxtrn.storage.files import read_optional_json
+from maxtrn.tokenizers.loading import read_tokenizer
 from maxtrn.tokenizers.tokenizer import Tokenizer
 
 _OLDER_TOKENIZERS = ("tokenizer.model", "vocab.txt", "merges.txt")
@@ -30,7 +31,7 @@ class HuggingFaceModel(ModelSource):
         if not (folder / "config.json").exists():
             raise InputError(f"{self.name} has no config.json. Give a whole model, or a PEFT adapter with no {SINGLE}.")
         self.location = hub_name or str(folder.absolute())
-        self._config = config = read_object(folder / "config.json")
+        self._config = config = read_optional_json(folder / "config.json")
         try:
             self.settings = configs.read_config(config)
             self._form = configs.family_of(config)[1]
@@ -55,7 +56,7 @@ class HuggingFaceModel(ModelSource):
 
     def generation(self) -> dict[str, Any]:
         ids = {key: self._config[key] for key in configs.TOKEN_KEYS if self._config.get(key) is not None}
-        own = read_object(self._folder / "generation_config.json")
+        own = read_optional_json(self._folder / "generation_config.json")
         # With that mark, Transformers would follow an export's config.json instead.
         return ids | {key: value for key, value in own.items() if key != "_from_model_config"}
 

@@ -24,7 +24,8 @@ from maxtrn.pretrained.shards import DTYPES, Shards
 from maxtrn.pretrained.source import Index, ModelSource
 from maxtrn.pretrained.tensors import read_part, their_tensors
 from maxtrn.storage import buckets
-from maxtrn.tokenizers.loading import read_object, read_tokenizer
+from maxtrn.storage.files import read_optional_json
+from maxtrn.tokenizers.loading import read_tokenizer
 from maxtrn.tokenizers.tokenizer import Tokenizer
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -131,7 +132,7 @@ class _Files(ModelSource):
             return tokenizer
         own, generation = (
             read_tokenizer(str(self._folder.absolute())),
-            read_object(self._folder / "generation_config.json"),
+            read_optional_json(self._folder / "generation_config.json"),
         )
         generation = generation or (tokenizer.conventions.generation if tokenizer else {})
         return own.under(dataclasses.replace(own.conventions, generation=generation, published=True))
@@ -148,7 +149,7 @@ class _Files(ModelSource):
 
 def read_adapter(folder: Path, hub_name: str | None, open_base: Callable[[Any], ModelSource]) -> AdaptedModel:
     """`open_base` opens the base, given what the adapter calls it."""
-    config, where = read_object(folder / CONFIG), f"{hub_name or folder}/{CONFIG}"
+    config, where = read_optional_json(folder / CONFIG), f"{hub_name or folder}/{CONFIG}"
     allowed = {**_ALLOWED, "peft_type": ["LORA"], "task_type": ["CAUSAL_LM", "SEQ_CLS"]}
     for key, value in config.items():
         if value and value not in allowed.get(key, [value] if key in _UNDERSTOOD else []):

@@ -15,8 +15,7 @@ import safetensors
 from maxtrn.errors import InputError, listing
 from maxtrn.pretrained.source import Index
 from maxtrn.pretrained.tensors import Tensor
-from maxtrn.storage.files import to_json
-from maxtrn.tokenizers.loading import read_object
+from maxtrn.storage.files import read_optional_json, to_json
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 DTYPES = {"fp32": ("F32", np.dtype("<f4")), "bf16": ("BF16", np.dtype(jnp.bfloat16))}
@@ -27,7 +26,7 @@ def listed_tensors(folder: Path) -> dict[str, str]:
     """The file of each tensor, by the index. With a single file, nothing."""
     if (folder / SINGLE).exists() or not (folder / INDEX).exists():
         return {}
-    files = read_object(folder / INDEX).get("weight_map")
+    files = read_optional_json(folder / INDEX).get("weight_map")
     if not (
         files and isinstance(files, dict) and all(isinstance(f, str) and Path(f).name == f for f in files.values())
     ):

@@ -1,27 +1,41 @@
-"""Reads and writes files: atomic writes, compressed text in any encoding, and JSON."""
+"""Reads and writes the small files that fit in memory: atomically, and for the most part as JSON.
 
-import codecs
+Data and logs, which may be large or compressed, are opened by `maxtrn.storage.text_files`.
+"""
+
 import contextlib
 import hashlib
-import io
 import json
 import math
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import Any, BinaryIO, Literal, Protocol
 
-from xopen import xopen
-
-from maxtrn import redaction
 from maxtrn.errors import InputError
-from maxtrn.storage.s3.urls import Place, Url
 
-JsonObject = dict[str, Any]
+JsonValue = Any  # None, a bool, a number, a string, or a list or dict of those. Its reader checks which.
+JsonObject = dict[str, JsonValue]
 
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 JSON_LIMIT = 64 * 2**20  # Bytes.
+
+
+class _Status(Protocol):
+    @property
+    def st_size(self) -> int: ...
+
+
+class Readable(Protocol):
+    """The methods that reading needs, which both a `Path` and an S3 `Url` have."""
+
+    def exists(self) -> bool: ...
+
+    def is_symlink(self) -> bool: ...
+
+    def stat(self) -> _Status: ...
+
+    def open(self, mode: Literal["rb"], /) -> BinaryIO: ...
 
 
 class FileError(InputError):
@@ -76,7 +90,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextlib.contextmanager
-def reading(path: Place) -> Iterator[None]:
+def reading(path: Readable) -> Iterator[None]:
     """Turns a failure to read or decompress `path` inside the block into a `FileError`."""
     try:
         yield
@@ -86,118 +100,21 @@ def reading(path: Place) -> Iterator[None]:
         raise FileError(f"{path} is damaged or cut short ({error}). Copy or download it again.") from None
 
 
-class _Decompressed(io.RawIOBase):
-    """Reads from a decompressor, and raises damage as an `OSError`. Each decompressor has an error class of its own."""
-
-    def __init__(self, decompressor: BinaryIO) -> None:
-        self._decompressor = decompressor
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            return self._decompressor.readinto(buffer)  # type: ignore[attr-defined]
-        except (OSError, EOFError, MemoryError):
-            raise
-        except Exception as error:
-            raise OSError(str(error)) from error
-
-
-@contextlib.contextmanager
-def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
-    """Opens `path` to read its bytes, decompressed if it is gzip, Zstandard, bzip2 or xz.
-
-    The stream is seekable only if the file is not compressed. A failure to read it raises `FileError`.
-    """
-    # Names are often wrong, as when a browser unpacks a download, and xopen believes a name before the content. So it
-    # is given the file without one. By content it would miss pzstd's files, which start with a skippable frame.
-    with reading(path), path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
-        is_skippable_frame = file.peek(4)[1:4] == b"\x2a\x4d\x18"
-        with xopen(file, "rb", threads=0, format="zst" if is_skippable_frame else None) as stream:  # type: ignore[call-overload]
-            yield file if stream is file else io.BufferedReader(_Decompressed(stream), 2**16)
-
-
-def detect_encoding(head: bytes, default: str = "utf-8") -> str:
-    """Returns the encoding of a text that starts with the bytes `head`.
-
-    A byte-order mark decides, and the encoding that is returned drops it. Without a mark, UTF-16 and UTF-32 are
-    recognised by the zeros in a first character that is ASCII. Any other text is taken to be in `default`.
-    """
-    detected = json.detect_encoding(head)
-    has_mark = detected in ("utf-8-sig", "utf-16", "utf-32")
-    return detected if has_mark or codecs.lookup(default).name == "utf-8" else default
-
-
-@contextlib.contextmanager
-def open_text(path: Path, encoding: str = "utf-8", errors: str = "strict") -> Iterator[TextIO]:
-    """Opens `path` to read its text, decompressed, with every kind of line end as `\\n`.
-
-    Args:
-        path: A local file.
-        encoding: The file's encoding, unless `detect_encoding` finds another.
-        errors: With "strict", bytes that cannot be decoded raise a `FileError` that names their line, and so does a
-            binary file. With "replace", which suits logs, they become U+FFFD and nothing is refused.
-    """
-    with open_bytes(path) as stream:
-        head = stream.peek(4096)[:4096]
-        encoding = detect_encoding(head, encoding)
-        # Scraped text has a stray NUL now and then.
-        if errors == "strict" and head.decode(encoding, "replace").count("\0") > 3:
-            raise FileError(
-                f"{path} is not a text file: it has NUL bytes. Unpack it if it is an archive, export it as CSV if it "
-                "is a spreadsheet, or set data.format=parquet if it is Parquet."
-            )
-        try:
-            with io.TextIOWrapper(stream, encoding, errors) as text:
-                yield text
-        except UnicodeError:
-            raise FileError(
-                f"{path}, line {_undecodable_line(path, encoding)}: the bytes are not "
-                f"{encoding.removesuffix('-sig')}. Save the file as UTF-8, or name its encoding, "
-                "as in data.encoding=cp1252."
-            ) from None
-
-
-def _undecodable_line(path: Path, encoding: str) -> int:
-    """Returns the number, from 1, of the first line of `path` that is not valid in `encoding`.
-
-    The file is read again, because a decoder works ahead of the line that its reader has reached.
-    """
-    marker = "\ud800"  # A lone surrogate, which no valid text contains.
-    codecs.register_error("maxtrn.mark", lambda error: (marker, error.end))  # type: ignore[attr-defined]
-    line = 1
-    with open_bytes(path) as stream, contextlib.suppress(UnicodeError):
-        text = io.TextIOWrapper(stream, encoding, errors="maxtrn.mark")
-        while chunk := text.read(2**20):
-            before, found, _ = chunk.partition(marker)
-            line += before.count("\n")
-            if found:
-                break
-    return line
-
-
-def read_limited(path: Place, limit: int = JSON_LIMIT) -> bytes:
+def read_limited(path: Readable, limit: int = JSON_LIMIT) -> bytes:
     """Returns the bytes of a local file or an S3 object. Raises `FileError` if there are more than `limit`."""
     too_large = FileError(f"{path} is over {limit / 2**20:g} MiB, which is too large for its kind. Check the path.")
-    if isinstance(path, Url):
-        entry = path.entry()
-        if entry is None:
-            raise FileError(f"Cannot read {path}: No such file or directory. Check the URL.")
-        if entry.size > limit:
+    with reading(path):
+        if path.stat().st_size > limit:
             raise too_large
-        with reading(path):
-            return path.read_bytes()
-    # A pipe or a device has no size to ask for.
-    with reading(path), path.open("rb") as file:
-        content = file.read(limit + 1)
+        with path.open("rb") as file:
+            content = file.read(limit + 1)  # A pipe or a device gives its size as 0.
     if len(content) > limit:
         raise too_large
     return content
 
 
 def read_json(
-    path: Place, *, limit: int = JSON_LIMIT, missing_ok: bool = False, allow_repeats: bool = False
+    path: Readable, *, limit: int = JSON_LIMIT, missing_ok: bool = False, allow_repeats: bool = False
 ) -> JsonObject:
     """Returns the JSON object in a local file or an S3 object, which may be in UTF-8, UTF-16 or UTF-32.
 
@@ -212,10 +129,15 @@ def read_json(
         FileError: The file is missing, unreadable or too large. `JsonError` is a subclass of this.
     """
     if missing_ok:
-        is_there = path.is_file() if isinstance(path, Url) else os.path.lexists(path)
-        if not is_there:
-            return {}
+        with reading(path):
+            if not (path.exists() or path.is_symlink()):
+                return {}
     return parse_json(read_limited(path, limit), str(path), allow_repeats=allow_repeats)
+
+
+def read_optional_json(path: Readable) -> JsonObject:
+    """Returns the object in a JSON file that another library owns, or an empty one if there is no such file."""
+    return read_json(path, missing_ok=True, allow_repeats=True)
 
 
 def parse_json(content: bytes | str, name: str, *, allow_repeats: bool = False) -> JsonObject:
@@ -226,7 +148,7 @@ def parse_json(content: bytes | str, name: str, *, allow_repeats: bool = False) 
     Face's: the last value then wins, as it does in those libraries.
     """
 
-    def refuse_repeats(pairs: list[tuple[str, Any]]) -> JsonObject:
+    def refuse_repeats(pairs: list[tuple[str, JsonValue]]) -> JsonObject:
         found: JsonObject = {}
         for key, value in pairs:
             if key in found and not key.startswith("_"):
@@ -245,7 +167,7 @@ def parse_json(content: bytes | str, name: str, *, allow_repeats: bool = False) 
     return parsed
 
 
-def finite(value: Any) -> Any:
+def finite(value: object) -> JsonValue:
     """Returns nested values as plain Python ones, with None for each NaN and infinity, which JSON cannot hold."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
@@ -258,33 +180,11 @@ def finite(value: Any) -> Any:
     return value
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
+def to_json(value: object, indent: int | None = None) -> str:
     """Returns `value` as strict JSON, in which arrays are lists and each NaN and infinity is null."""
     return json.dumps(finite(value), indent=indent)
 
 
-def fingerprint(*values: Any) -> str:
+def fingerprint(*values: JsonValue) -> str:
     """Returns a digest of JSON values, as 32 hex digits. Stored runs rely on it, so it must never change."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
-
-
-# Superseded by `maxtrn.redaction` and `parse_json`. All that follows goes when its last caller has moved.
-HIDDEN = redaction.HIDDEN
-SHORTEST_KEY = redaction.SHORTEST_KEY
-without_secrets = redaction.redact
-has_key_in_url = redaction.has_secret_in_url
-hide_keys = redaction.redact_settings
-
-
-def each_key_once(complaint: Callable[[str], str]) -> Callable[[list[tuple[str, Any]]], dict[str, Any]]:
-    """An `object_pairs_hook` that refuses a repeated key, of which JSON would keep the last. `_comments` may repeat."""
-
-    def collect(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in found and not key.startswith("_"):
-                raise InputError(complaint(key))
-            found[key] = value
-        return found
-
-    return collect

@@ -1,60 +1,73 @@
-"""Files from the Hugging Face Hub. Its library reads `HF_TOKEN` itself, so the token never passes through here."""
+"""Downloads files from the Hugging Face Hub. Its library reads `HF_TOKEN` itself, so no token passes through here."""
 
 import functools
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from maxtrn.errors import InputError
 
+# A model's config and tokenizer: everything but its weights.
 SMALL_FILES = (
-    *("config.json", "adapter_config.json", "generation_config.json", "model.safetensors.index.json"),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "tokenizer.model", "vocab.txt"),
-    *("merges.txt", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+    "config.json",
+    "adapter_config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "tokenizer.model",
+    "vocab.txt",
+    "merges.txt",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
 )
 
 
 def is_name(name: str) -> bool:
-    """Whether `name` is spelt as a hub name is, and is no local path."""
+    """Returns whether `name` has the form of a name on the Hub, and is not also a local path."""
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not Path(name).exists()
 
 
 @functools.cache
 def description(name: str) -> Path:
-    """A folder with the config and the tokenizer of `name`, but no weights. A process keeps to one revision."""
-    return _download(name, SMALL_FILES, None)
+    """Downloads the `SMALL_FILES` of the model `name`, and returns their folder. A process keeps to one revision."""
+    return _download(name, SMALL_FILES, revision=None)
 
 
 def add_files(name: str, files: Sequence[str]) -> None:
-    """Put `files` in `description(name)` too, those that the Hub has."""
+    """Downloads `files` into the folder `description(name)`. Those that the Hub does not have are left out."""
     folder = description(name)
     if missing := [file for file in files if not (folder / file).exists()]:
-        _download(name, missing, folder.name)
+        _download(name, missing, revision=folder.name)
 
 
 def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
     from huggingface_hub import snapshot_download, utils
 
+    shows_progress = revision is not None and sys.stderr.isatty()  # Only the weights take long enough.
+
     class Bar(utils.tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **{**options, "disable": revision is None or not sys.stderr.isatty()})
+        def __init__(self, *arguments: object, **options: object) -> None:
+            super().__init__(*arguments, **{**options, "disable": not shows_progress})
 
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), tqdm_class=Bar))
     except Exception as error:  # Its HTTP library's errors come through as they are.
-        raise InputError(_why(name, error)) from None
+        raise InputError(_explain(name, error)) from None
 
 
-def _why(name: str, error: BaseException) -> str:
-    """In our own words: theirs may quote the request, and with it the token."""
+def _explain(name: str, error: BaseException) -> str:
+    """Returns a message for a failed download. The library's own may quote the request, and with it the token."""
     from huggingface_hub import errors
 
     causes = [error]
     while cause := causes[-1].__cause__:
         causes.append(cause)
-    status = next(filter(None, (getattr(getattr(cause, "response", None), "status_code", 0) for cause in causes)), 0)
+    responses = [getattr(cause, "response", None) for cause in causes]
+    statuses = [getattr(response, "status_code", 0) for response in responses]
+    status = next(filter(None, statuses), 0)
     if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
         return f"{name} is gated. Ask for access on its page on the Hub, and set HF_TOKEN to a token of that account."
     if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):

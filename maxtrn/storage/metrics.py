@@ -4,11 +4,13 @@ import io
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+
+from maxtrn.storage.files import JsonObject
+from maxtrn.storage.text_files import detect_encoding
 
 METRICS_FILE = "metrics.jsonl"
 
-Row = dict[str, Any]  # `step` is an int. Objectives and callbacks may add any JSON value.
+Row = JsonObject  # `step` is an int. Objectives and callbacks may add any JSON value.
 
 _MAX_LINE_CHARACTERS = 2**20
 _MAX_STEP = 2**53  # Above this a float, which is what charts hold, cannot tell one step from the next.
@@ -27,7 +29,7 @@ def read_metrics(path: Path, on_damaged: Callable[[int], object] | None = None) 
     Raises:
         OSError: If the file cannot be read.
     """
-    with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="replace") as file:
+    with path.open("rb") as raw, io.TextIOWrapper(raw, detect_encoding(raw.peek(4)), errors="replace") as file:
         number = 0
         while line := file.readline(_MAX_LINE_CHARACTERS):
             number += 1

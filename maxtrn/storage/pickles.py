@@ -1,4 +1,4 @@
-"""Reading other programs' pickles as data. Nothing that one names is imported or called."""
+"""Reads other programs' pickles as plain data. Nothing that a pickle names is imported or called."""
 
 import fnmatch
 import io
@@ -8,29 +8,39 @@ from typing import Any, ClassVar
 
 from maxtrn.errors import InputError, listing
 
-_MOST_TUPLES = 1000  # Inside one another, counting repeats: hashing a tuple visits every one.
+Unpickled = Any  # Whatever a pickle held. Its reader checks the type.
+
+_MAX_NESTED_TUPLES = 1000  # Counting repeats. Hashing a tuple visits every tuple inside it, which could take for ever.
 
 
 class StandIn(dict):
-    """In place of an object: what it was to be made from. If it is a mapping, its items are this one's.
+    """Takes the place of a pickled object, and records what that object would have been made from.
 
-    Each class or function that a pickle names becomes a subclass, whose `name` is as in `argparse.Namespace`.
+    Each class or function that a pickle names becomes a subclass. If the object was a mapping, this has its items.
+
+    Attributes:
+        name: The full name of the class or function, such as `argparse.Namespace`.
+        arguments: What it would have been called with.
+        state: What the object's `__getstate__` returned, which is usually its attributes by name.
+        elements: The object's elements, if it was a list.
     """
 
     name: ClassVar[str] = ""
-    arguments: tuple[Any, ...]
-    state: Any  # What `__getstate__` gave: as a rule, the attributes by name.
-    elements: list[Any]  # If it is a list.
+    arguments: tuple[Unpickled, ...]
+    state: Unpickled
+    elements: list[Unpickled]
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> "StandIn":
-        made = super().__new__(cls)
-        made.arguments, made.state, made.elements = arguments, keywords or None, []
-        return made
+    def __new__(cls, *arguments: Unpickled, **keywords: Unpickled) -> "StandIn":
+        instance = super().__new__(cls)
+        instance.arguments = arguments
+        instance.state = keywords or None
+        instance.elements = []
+        return instance
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+    def __init__(self, *arguments: Unpickled, **keywords: Unpickled) -> None:
         pass
 
-    # By identity, so that one can be a key.
+    # Stand-ins compare by identity, so that one can be the key of a dict.
     __hash__ = object.__hash__  # type: ignore[assignment]
     __eq__ = object.__eq__
     __ne__ = object.__ne__
@@ -38,36 +48,47 @@ class StandIn(dict):
     def __repr__(self) -> str:
         return f"<{self.name}>"
 
-    def append(self, element: Any) -> None:
+    def append(self, element: Unpickled) -> None:
         self.elements.append(element)
 
 
 def _bytes(text: str = "", encoding: str = "latin1") -> bytes:
-    """Protocol 2 has no bytes, and writes a call that makes them from text."""
+    """Rebuilds bytes. Protocol 2 has no type for them, and stores a call that makes them from text."""
     return text.encode("latin1")
 
 
-_PLAIN = {"_codecs.encode": _bytes, "builtins.bytes": _bytes}
+_REPLACEMENTS = {"_codecs.encode": _bytes, "builtins.bytes": _bytes}
 _CONTAINERS = (
     *(f"builtins.{name}" for name in ("set", "frozenset", "dict", "list", "tuple", "bytearray", "slice", "complex")),
     *(f"collections.{name}" for name in ("OrderedDict", "defaultdict", "Counter", "deque")),
 )
 
 
-# The one in C sets aside whatever memory a damaged file asks for, and lets it change any object that it can name.
 class _Unpickler(pickle._Unpickler):
-    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
-    stack: list[Any]
+    """Python's pure unpickler, restricted to an allow-list.
+
+    The faster one, in C, allocates whatever memory a damaged file asks for, and lets the file change any object that it
+    can name.
+    """
+
+    dispatch: ClassVar[dict[int, Callable[..., None]]] = dict(pickle._Unpickler.dispatch)  # type: ignore[assignment]
+    stack: list[Unpickled]
     proto: int
     read: Callable[[int], bytes]
 
-    def __init__(self, data: bytes, name: str, inert: Collection[str], made: Mapping[str, Callable[..., Any]]) -> None:
-        self._file, self._size = io.BytesIO(data), len(data)
+    def __init__(
+        self, data: bytes, name: str, inert: Collection[str], made: Mapping[str, Callable[..., Unpickled]]
+    ) -> None:
+        self._file = io.BytesIO(data)
         super().__init__(self._file)
-        self._name, self._inert, self._known = name, (*_CONTAINERS, *inert), {**_PLAIN, **made}
+        self._size = len(data)
+        self._name = name
+        self._inert = (*_CONTAINERS, *inert)
+        self._known: dict[str, Callable[..., Unpickled]] = {**_REPLACEMENTS, **made}
 
-    def find_class(self, module: str, name: str) -> Any:
-        if self._file.tell() == self._size and self.proto < 4:  # Later protocols read whole frames.
+    def find_class(self, module: str, name: str) -> Callable[..., Unpickled]:
+        # A name at the very end of the file may have been cut in two. Later protocols read whole frames.
+        if self._file.tell() == self._size and self.proto < 4:
             raise EOFError
         full = f"{'builtins' if module == '__builtin__' else module}.{name}"
         if full not in self._known:
@@ -88,23 +109,24 @@ class _Unpickler(pickle._Unpickler):
     def _bytearray(self) -> None:
         self.stack.append(self.read(int.from_bytes(self.read(8), "little")))
 
-    dispatch[pickle.BUILD[0]], dispatch[pickle.BYTEARRAY8[0]] = _build, _bytearray
+    dispatch[pickle.BUILD[0]] = _build
+    dispatch[pickle.BYTEARRAY8[0]] = _bytearray
 
 
-def _bounded(make_tuple: Callable[[Any], None]) -> Any:
+def _with_nesting_limit(make_tuple: Callable[[_Unpickler], None]) -> Callable[[_Unpickler], None]:
     def load(unpickler: _Unpickler) -> None:
         make_tuple(unpickler)
-        found = unpickler.stack[-1:]
-        for outer in found:
-            found += [inner for inner in outer if type(inner) is tuple]
-            if len(found) > _MOST_TUPLES:
-                raise pickle.UnpicklingError(f"it nests more than {_MOST_TUPLES:,} tuples")
+        tuples = unpickler.stack[-1:]
+        for outer in tuples:  # The list grows as the loop goes.
+            tuples += [inner for inner in outer if type(inner) is tuple]
+            if len(tuples) > _MAX_NESTED_TUPLES:
+                raise pickle.UnpicklingError(f"it nests more than {_MAX_NESTED_TUPLES:,} tuples")
 
     return load
 
 
-for (_code,) in (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3):
-    _Unpickler.dispatch[_code] = _bounded(_Unpickler.dispatch[_code])
+for (_opcode,) in (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3):
+    _Unpickler.dispatch[_opcode] = _with_nesting_limit(_Unpickler.dispatch[_opcode])
 
 
 def read_pickle(
@@ -112,14 +134,21 @@ def read_pickle(
     name: str,
     inert: Collection[str] = (),
     *,
-    made: Mapping[str, Callable[..., Any]] | None = None,
-    persistent: Callable[[Any], Any] | None = None,
-) -> Any:
-    """The plain values in `data`, which is the file `name`. An object that is not allowed is an `InputError`.
+    made: Mapping[str, Callable[..., Unpickled]] | None = None,
+    persistent: Callable[[Unpickled], Unpickled] | None = None,
+) -> Unpickled:
+    """Returns the value in a pickle, without running any code that the pickle names.
 
-    Those whose dotted names match a pattern of `inert`, such as `tiktoken.core.*`, become `StandIn`s, as do Python's
-    own containers but for the plain ones. `made` has functions of ours to call in the place of others. `persistent`
-    gives the value of a persistent id.
+    Args:
+        data: The pickle.
+        name: Its file, for messages.
+        inert: Patterns such as `tiktoken.core.*`. An object whose full name matches one becomes a `StandIn`, as do
+            those of Python's own containers that a pickle builds by a call.
+        made: Functions to call in place of the classes or functions with these full names.
+        persistent: Returns the value of a persistent id, which is how torch refers to a tensor's storage.
+
+    Raises:
+        InputError: The pickle is damaged, or names any other object.
     """
     unpickler = _Unpickler(data, name, inert, made or {})
     if persistent:

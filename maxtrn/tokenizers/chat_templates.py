@@ -1,55 +1,57 @@
-"""Chat templates, rendered in a sandbox to the text that Transformers gives."""
+"""Renders chat templates, in a sandbox, to the same text that Transformers gives."""
 
 import datetime
 import functools
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import ClassVar, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.parser
 import jinja2.sandbox
 
-from maxtrn.data.formats.records import Piece, check_text
 from maxtrn.errors import InputError
-from maxtrn.tokenizers.tokenizer import Tokenizer, spelling
+from maxtrn.storage.files import JsonObject, JsonValue
+from maxtrn.tokenizers.tokenizer import Tokenizer, check_text, spelling
 
-Messages = Sequence[Mapping[str, Any]]
+Messages = Sequence[Mapping[str, JsonValue]]  # Each has a `role` and a `content`.
 
 
-class _Replies(jinja2.ext.Extension):
-    """`{% generation %}` marks a reply, and adds nothing to the text."""
+class _GenerationTag(jinja2.ext.Extension):
+    """Accepts `{% generation %}`, with which some templates mark a reply. The tag adds nothing to the text."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
-    def parse(self, parser: Any) -> Any:
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
         next(parser.stream)
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
-def _refuse(reason: str) -> NoReturn:
+def _raise_exception(reason: str) -> NoReturn:
     raise jinja2.TemplateError(reason)
 
 
 @functools.lru_cache(maxsize=8)
-def _compiled(template: str) -> jinja2.Template:
+def _compile_chat(template: str) -> jinja2.Template:
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Replies, jinja2.ext.loopcontrols]
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     # Jinja's own filter sorts keys and escapes HTML.
     sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.datetime.now().strftime(form)}
+    sandbox.globals["raise_exception"] = _raise_exception
+    sandbox.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
     return sandbox.from_string(template)
 
 
 def chat_template(tokenizer: Tokenizer, with_tools: bool = False) -> str | None:
-    """The tokenizer's own. Of several, that is the default, or the one for tools."""
-    found = tokenizer.conventions.config.get("chat_template")
-    if isinstance(found, list):
-        found = {item.get("name"): item.get("template") for item in found if isinstance(item, dict)}
-    if isinstance(found, dict):
-        found = (with_tools and found.get("tool_use")) or found.get("default")
-    return found or None
+    """Returns the tokenizer's chat template, if any. Of several, that is the one for tools or else the default."""
+    template = tokenizer.conventions.config.get("chat_template")
+    if isinstance(template, list):
+        template = {item.get("name"): item.get("template") for item in template if isinstance(item, dict)}
+    if isinstance(template, dict):
+        template = (with_tools and template.get("tool_use")) or template.get("default")
+    return template or None
 
 
 def render_chat(
@@ -57,37 +59,53 @@ def render_chat(
     messages: Messages,
     *,
     add_generation_prompt: bool = False,
-    tools: Sequence[Any] | None = None,
+    tools: Sequence[JsonObject] | None = None,
     template: str | None = None,
 ) -> str:
-    """The text of `messages`, with its special tokens spelt out, under `template` or the tokenizer's own."""
-    if not (template := template or chat_template(tokenizer, tools is not None)):
+    """Returns the text of a chat, with its special tokens spelt out.
+
+    Args:
+        tokenizer: Gives the template, and the special tokens that it may use.
+        messages: The turns.
+        add_generation_prompt: Whether to end with the start of the assistant's next turn.
+        tools: The schemas of the tools that the assistant may call.
+        template: Jinja text to use in place of the tokenizer's template.
+    """
+    template = template or chat_template(tokenizer, tools is not None)
+    if not template:
         raise InputError("The model's tokenizer has no chat template. Give a plain prompt instead.")
     named = {key: spelling(value) for key, value in tokenizer.conventions.config.items() if key.endswith("_token")}
-    markers = {key: text for key, text in named.items() if isinstance(text, str)}
+    special = {key: text for key, text in named.items() if isinstance(text, str)}
     try:
-        return _compiled(template).render(
-            messages=list(messages), tools=tools, documents=None, add_generation_prompt=add_generation_prompt, **markers
+        return _compile_chat(template).render(
+            messages=list(messages), tools=tools, documents=None, add_generation_prompt=add_generation_prompt, **special
         )
-    except Exception as error:  # A template is a program, and may fail as any other.
+    except Exception as error:  # A template is a program, and may raise any error.
         raise InputError(f"The chat template failed on these messages: {str(error)[:300]}") from None
 
 
-def render_prompt(template: str, **values: Any) -> str:
-    """`data.prompt_template`, filled in. Unlike a chat's, it keeps its white space, and may name only what there is."""
+def chat_ids(
+    tokenizer: Tokenizer,
+    messages: Messages,
+    *,
+    add_generation_prompt: bool = False,
+    tools: Sequence[JsonObject] | None = None,
+    template: str | None = None,
+) -> list[int]:
+    """Returns the ids of the text that `render_chat` gives. No BOS is added: the template writes one if it is due."""
+    text = render_chat(tokenizer, messages, add_generation_prompt=add_generation_prompt, tools=tools, template=template)
+    return tokenizer.framing.encode(check_text(text, "The chat"), add_special_tokens=False).ids
+
+
+def render_prompt(template: str, **values: JsonValue) -> str:
+    """Fills in `data.prompt_template`. Unlike a chat template, it keeps its white space and refuses unknown names."""
     try:
-        return _compiled_prompt(template).render(**values)
+        return _compile_prompt(template).render(**values)
     except Exception as error:
         raise InputError(f"data.prompt_template failed: {str(error)[:300]}") from None
 
 
 @functools.lru_cache(maxsize=8)
-def _compiled_prompt(template: str) -> jinja2.Template:
-    options: dict[str, Any] = {"keep_trailing_newline": True, "undefined": jinja2.StrictUndefined}
-    return jinja2.sandbox.ImmutableSandboxedEnvironment(**options).from_string(template)
-
-
-def chat_ids(tokenizer: Tokenizer, messages: Messages, **options: Any) -> list[int]:
-    """The ids of `render_chat`. The template has put in whatever BOS there is to be."""
-    text = check_text(Piece(render_chat(tokenizer, messages, **options), "The chat"))
-    return tokenizer.framing.encode(text, add_special_tokens=False).ids
+def _compile_prompt(template: str) -> jinja2.Template:
+    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
+    return sandbox.from_string(template)

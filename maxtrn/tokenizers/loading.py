@@ -1,14 +1,13 @@
-"""Reading a tokenizer from a file, a folder or the Hugging Face Hub."""
+"""Reads a tokenizer from a file, a folder or the Hugging Face Hub."""
 
-import json
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
 from maxtrn.errors import InputError
 from maxtrn.storage import hub
-from maxtrn.storage.files import open_text
+from maxtrn.storage.files import JsonObject, read_optional_json
+from maxtrn.storage.text_files import open_text
 from maxtrn.tokenizers.tiktoken_pickle import from_pickle, is_pickle
 from maxtrn.tokenizers.tiktoken_ranks import from_ranks
 from maxtrn.tokenizers.tokenizer import EOS, Conventions, SubwordTokenizer, special_id
@@ -18,59 +17,66 @@ _FILE_SUFFIXES = (".json", ".tiktoken", ".model", ".txt", ".pkl")
 
 
 def read_tokenizer(name: str, pattern: str | None = None) -> SubwordTokenizer:
+    """Returns the tokenizer that `name` stands for.
+
+    Args:
+        name: A `tokenizer.json` or `tokenizer.pkl` or its folder, a tiktoken rank file, or a name on the Hub.
+        pattern: For a rank file, how text is split before merging: `data.tokenizer_pattern`.
+    """
     path = _locate(name)
     if is_pickle(path):
         return from_pickle(path)
-    text = _text(path)
+    text = _read_text(path)
     if not text.lstrip().startswith("{"):
-        return with_markers(from_ranks(text, path, pattern), {})
+        return _with_bos_and_eos(from_ranks(text, path, pattern), {})
     try:
-        inner = tokenizers.Tokenizer.from_str(text)
+        backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing narrower.
         raise InputError(f"{path} is not a tokenizer.json ({str(error)[:100]}). {_FORMS}") from None
-    return with_markers(inner, _settings(path.parent))
+    return _with_bos_and_eos(backend, _read_config(path.parent))
 
 
-def with_markers(inner: tokenizers.Tokenizer, settings: dict[str, Any]) -> SubwordTokenizer:
-    """`inner` with its BOS and EOS. One stands in for the other; with neither, an EOS is added."""
-    found = [index for key in ("bos_token", "eos_token") if (index := special_id(inner, settings, key)) is not None]
-    if not found:
-        inner.add_special_tokens([EOS])
-        found = [inner.get_vocab()[EOS]]
-    return SubwordTokenizer(inner, found[0], found[-1], Conventions(settings))
+def _with_bos_and_eos(backend: tokenizers.Tokenizer, config: JsonObject) -> SubwordTokenizer:
+    """Wraps `backend`. If it has only one of BOS and EOS, that serves as both. If it has neither, an EOS is added."""
+    bos = special_id(backend, config, "bos_token")
+    eos = special_id(backend, config, "eos_token")
+    if eos is None:
+        eos = bos
+    if eos is None:
+        backend.add_special_tokens([EOS])
+        eos = backend.get_vocab()[EOS]
+    return SubwordTokenizer(backend, eos if bos is None else bos, eos, Conventions(config))
 
 
-def read_object(path: Path) -> dict[str, Any]:
-    """The JSON object in `path`; with no such file, an empty one."""
-    try:
-        return {**json.loads(_text(path))} if path.exists() or path.is_symlink() else {}
-    except (ValueError, TypeError, RecursionError) as error:
-        raise InputError(f"{path} is not a JSON object ({error}). Correct it, or copy it again.") from None
-
-
-def _text(path: Path) -> str:
-    with open_text(path, "utf-8") as file:
+def _read_text(path: Path) -> str:
+    with open_text(path) as file:
         return file.read()
 
 
-def _settings(folder: Path) -> dict[str, Any]:
-    """`tokenizer_config.json`, with what Transformers keeps in files beside it."""
-    settings = read_object(folder / "special_tokens_map.json")
-    own = read_object(folder / "tokenizer_config.json")
-    settings |= {key: value for key, value in own.items() if value is not None or key not in settings}
-    templates = {"default": _text(usual)} if (usual := folder / "chat_template.jinja").exists() else {}
-    templates |= {path.stem: _text(path) for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
-    if templates:
-        named = [{"name": name, "template": text} for name, text in templates.items()]
-        settings["chat_template"] = templates["default"] if list(templates) == ["default"] else named
-    return settings
+def _read_config(folder: Path) -> JsonObject:
+    """Returns `tokenizer_config.json`, with the special tokens and templates that Transformers keeps beside it."""
+    config = read_optional_json(folder / "special_tokens_map.json")
+    for key, value in read_optional_json(folder / "tokenizer_config.json").items():
+        if value is not None or key not in config:
+            config[key] = value
+    templates = {}
+    if (folder / "chat_template.jinja").exists():
+        templates["default"] = _read_text(folder / "chat_template.jinja")
+    for path in sorted(folder.glob("additional_chat_templates/*.jinja")):
+        templates[path.stem] = _read_text(path)
+    if list(templates) == ["default"]:
+        config["chat_template"] = templates["default"]
+    elif templates:
+        config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
+    return config
 
 
 def _locate(name: str) -> Path:
+    """Returns the tokenizer's main file, after downloading it if `name` is on the Hub."""
     path = Path(name).expanduser()
     if path.is_dir():
-        usual = [path / "tokenizer.json", path / "tokenizer.pkl"]
-        path = next(filter(Path.exists, usual), usual[0])
+        candidates = [path / "tokenizer.json", path / "tokenizer.pkl"]
+        path = next(filter(Path.exists, candidates), candidates[0])
     elif path.suffix not in _FILE_SUFFIXES and hub.is_name(name):
         path = hub.description(name) / "tokenizer.json"
         if not path.is_file():

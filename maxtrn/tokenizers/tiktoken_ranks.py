@@ -1,4 +1,4 @@
-"""A tiktoken rank file as a `tokenizers` BPE that gives the same ids."""
+"""Turns a tiktoken rank file into a BPE of the `tokenizers` library that gives the same ids."""
 
 import base64
 import re
@@ -12,7 +12,9 @@ from maxtrn.logs import log
 from maxtrn.tokenizers.tokenizer import BOS, EOS, byte_characters
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _UPPER, _LOWER = (r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]")
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 # How each family splits text before merging. A rank file does not record it.
 PATTERNS = {
@@ -22,10 +24,10 @@ PATTERNS = {
     + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
     + _SPACES,
 }
-# Llama 3's file has 128,000 ranks.
+# The pattern of each well-known file, by its count of ranks. Llama 3's has 128,000.
 _PATTERN_BY_SIZE = {50_256: "gpt2", 50_280: "gpt2", 100_256: "cl100k", 128_000: "cl100k", 199_998: "o200k"}
 MAX_RANK = 2**24
-# An escape, a class or a character, and a count with a "+" if one follows.
+# One element of a regular expression (an escape, a class or a character), and any possessive count such as `{1,3}+`.
 _ATOM = re.compile(r"(\\[pP]\{[^}]*\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.)(\{[\d,]+\}\+)?", re.DOTALL)
 
 
@@ -47,31 +49,36 @@ def _read_ranks(text: str, path: Path) -> dict[bytes, int]:
     return ranks
 
 
-def spelt_ranks(ranks: dict[bytes, int], path: Path) -> dict[str, int]:
-    """`ranks` with each token spelt as a byte-level BPE spells it."""
-    spelling = byte_characters()
-    spelt = {token.decode("latin-1").translate(spelling): rank for token, rank in ranks.items()}
-    if missing := set(pre_tokenizers.ByteLevel.alphabet()) - set(spelt):
+def byte_level_vocabulary(ranks: dict[bytes, int], path: Path) -> dict[str, int]:
+    """Returns `ranks` with each token's bytes written as the characters that a byte-level BPE uses."""
+    characters = byte_characters()
+    vocabulary = {token.decode("latin-1").translate(characters): rank for token, rank in ranks.items()}
+    if missing := set(pre_tokenizers.ByteLevel.alphabet()) - set(vocabulary):
         raise InputError(f"{path} has no rank for {len(missing)} of the 256 bytes. Copy or download it again.")
-    return spelt
+    return vocabulary
 
 
 def _for_oniguruma(pattern: str) -> str:
-    """To tiktoken `x{1,3}+` is possessive and `$` ends the text. Here they would repeat, and end a line."""
+    """Translates one of tiktoken's regular expressions for Oniguruma, the engine of the `tokenizers` library.
 
-    def respell(match: re.Match[str]) -> str:
+    To tiktoken `x{1,3}+` is possessive and `$` ends the text. Oniguruma would repeat the one, and end a line at the
+    other.
+    """
+
+    def translate(match: re.Match[str]) -> str:
         atom, count = match.groups()
         if count and atom == ")":
             raise ValueError(f"a group's {count} is not supported")
         return f"(?>{atom}{count[:-1]})" if count else {"$": r"\z", "^": r"\A"}.get(atom, atom)
 
-    return _ATOM.sub(respell, pattern)
+    return _ATOM.sub(translate, pattern)
 
 
 def from_ranks(text: str, path: Path, pattern: str | None) -> tokenizers.Tokenizer:
-    """The tokenizer of the rank file `text`, with BOS and EOS after its last rank."""
-    ranks = spelt_ranks(_read_ranks(text, path), path)
-    if not (pattern := pattern or _PATTERN_BY_SIZE.get(len(ranks))):
+    """Returns the tokenizer of a rank file whose content is `text`, with BOS and EOS added after its last rank."""
+    ranks = byte_level_vocabulary(_read_ranks(text, path), path)
+    pattern = pattern or _PATTERN_BY_SIZE.get(len(ranks))
+    if not pattern:
         pattern = "cl100k"
         log.warning(
             f"{path} is no known rank file, so text is split as for cl100k. data.tokenizer_pattern changes that."
@@ -79,11 +86,18 @@ def from_ranks(text: str, path: Path, pattern: str | None) -> tokenizers.Tokeniz
     if pattern not in PATTERNS and pattern.isidentifier():
         raise InputError(f"data.tokenizer_pattern cannot be {pattern!r}. Choose from: {', '.join(PATTERNS)}.")
     size = max(ranks.values()) + 1
-    return build(ranks, PATTERNS.get(pattern, pattern), {BOS: size, EOS: size + 1}, "data.tokenizer_pattern")
+    return build_bpe(ranks, PATTERNS.get(pattern, pattern), {BOS: size, EOS: size + 1}, "data.tokenizer_pattern")
 
 
-def build(ranks: dict[str, int], pattern: str, special: dict[str, int], origin: str) -> tokenizers.Tokenizer:
-    """What tiktoken makes of the same three. `origin` is where `pattern` came from, for a message."""
+def build_bpe(ranks: dict[str, int], pattern: str, special: dict[str, int], origin: str) -> tokenizers.Tokenizer:
+    """Returns a BPE that gives the ids that tiktoken does.
+
+    Args:
+        ranks: The ordinary tokens, from `byte_level_vocabulary`.
+        pattern: The regular expression that splits text before merging.
+        special: The special tokens and their ids.
+        origin: Where `pattern` came from, for messages.
+    """
     try:
         splitter = tokenizers.Regex(_for_oniguruma(pattern))
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Text to token ids and back."""
+"""The `Tokenizer` interface, with one implementation for raw bytes and one for the `tokenizers` library."""
 
 import abc
 import copy
@@ -7,17 +7,20 @@ import functools
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
 
-from maxtrn.storage.files import fingerprint
+from maxtrn.errors import InputError
+from maxtrn.storage.files import JsonObject, JsonValue, fingerprint
 
-BOS, EOS, MASK = "<|bos|>", "<|eos|>", "<|mask|>"  # The special tokens of tokenizers that maxtrn makes.
+# The special tokens of the tokenizers that maxtrn makes.
+BOS = "<|bos|>"
+EOS = "<|eos|>"
+MASK = "<|mask|>"
 ENDS_DOCUMENTS = "eos_ends_documents"  # Our own key of tokenizer_config.json, so that an export keeps it.
-CHARS_A_TOKEN = 256  # No token is longer, so the rest of a long text need not be tokenised only to be cut.
+MAX_TOKEN_CHARS = 256  # No token is longer. So a text that will be truncated can be shortened before it is tokenised.
 _USUAL_NAMES = {
     "bos_token": (BOS, "<|begin_of_text|>", "<s>", "<bos>", "[CLS]"),
     "eos_token": (EOS, "<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>", "[SEP]"),
@@ -26,37 +29,73 @@ _USUAL_NAMES = {
 }
 
 
-def spelling(token: Any) -> Any:
-    """The text of a token in a `tokenizer_config.json`, which may be an object."""
+def check_text(text: str, where: str) -> str:
+    """Returns `text`, or refuses it if it has a lone surrogate, which UTF-8 cannot hold and no tokenizer takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{where}: the text has {text[error.start]!a}, half of a character that was cut in two. Remove it."
+        ) from None
+    return text
+
+
+def spelling(token: JsonValue) -> JsonValue:
+    """Returns the text of a token in a `tokenizer_config.json`, which gives either a string or an object."""
     return token.get("content") if isinstance(token, dict) else token
 
 
-def special_id(inner: tokenizers.Tokenizer, config: dict[str, Any], key: str) -> int | None:
-    """The token that `config` names for a role such as `pad_token`, else one of its usual names."""
-    special = {token.content for token in inner.get_added_tokens_decoder().values() if token.special}
+def special_id(backend: tokenizers.Tokenizer, config: JsonObject, key: str) -> int | None:
+    """Returns the id of the token that `config` gives for `key`, such as `pad_token`, or else of a usual one."""
     declared = spelling(config.get(key))
-    names = [declared] if isinstance(declared, str) else [name for name in _USUAL_NAMES[key] if name in special]
-    return next((index for name in names if (index := inner.token_to_id(name)) is not None), None)
+    if isinstance(declared, str):
+        return backend.token_to_id(declared)
+    special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+    return next((backend.token_to_id(name) for name in _USUAL_NAMES[key] if name in special), None)
 
 
 def byte_characters() -> dict[int, str]:
-    """Byte-level BPE spells a printable byte as itself, and the rest with the characters from 256 on."""
+    """Returns the table, for `str.translate`, from Latin-1 text to the characters that a byte-level BPE uses.
+
+    A printable byte stands for itself, and the others become the characters from 256 on.
+    """
     printable = {ord(character) for character in pre_tokenizers.ByteLevel.alphabet()}
     others = [byte for byte in range(256) if byte not in printable]
-    return {byte: chr(256 + place) for place, byte in enumerate(others)}
+    return {byte: chr(256 + index) for index, byte in enumerate(others)}
 
 
 @dataclasses.dataclass(frozen=True)
 class Conventions:
-    """What comes with a tokenizer, and goes with it into checkpoints and exports."""
+    """The settings that come with a tokenizer, and go with it into checkpoints and exports.
 
-    config: dict[str, Any] = dataclasses.field(default_factory=dict)  # tokenizer_config.json, with the chat template.
-    generation: dict[str, Any] = dataclasses.field(default_factory=dict)  # generation_config.json.
-    published: bool = False  # The model was pretrained elsewhere, on text framed as the tokenizer itself frames it.
+    Attributes:
+        config: The content of `tokenizer_config.json`, including the chat template.
+        generation: The content of `generation_config.json`.
+        published: Whether the model was pretrained elsewhere. It then expects just those special tokens around a text
+            that its `tokenizer.json` adds, which may be none.
+    """
+
+    config: JsonObject = dataclasses.field(default_factory=dict)
+    generation: JsonObject = dataclasses.field(default_factory=dict)
+    published: bool = False
 
 
 class Tokenizer(abc.ABC):
-    """A document is `bos`, its text, `eos`. Text that spells a special token stays text."""
+    """Turns text into token ids and back.
+
+    For training, a document is `bos`, the ids of its text, and `eos`. Text that spells a special token stays text.
+
+    Attributes:
+        size: One more than the largest id.
+        bos: The id that starts a document.
+        eos: The id that ends a document. It may equal `bos`.
+        conventions: The special tokens' names, the chat template and the generation settings.
+
+    Example:
+        tokenizer = ByteTokenizer()
+        (ids,) = tokenizer.encode(["Hi"])  # array([72, 105])
+        tokenizer.decode(ids)  # "Hi"
+    """
 
     size: int
     bos: int
@@ -65,86 +104,98 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """The ids of each text, without special tokens."""
+        """Returns the ids of each text, without special tokens."""
 
     @abc.abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of `ids`, without special tokens."""
+        """Returns the text of `ids`, without special tokens."""
 
     @property
     @abc.abstractmethod
     def token_bytes(self) -> np.ndarray:
-        """`[size]`: the bytes of UTF-8 that each token stands for; 0 for a special one."""
+        """`[size]`: how many bytes of UTF-8 each token stands for, or 0 for a special token. For bits per byte."""
 
     @property
     @abc.abstractmethod
-    def definition(self) -> dict[str, Any] | None:
-        """The content of its `tokenizer.json`, or None for bytes."""
+    def definition(self) -> JsonObject | None:
+        """The content of its `tokenizer.json`, or None for the byte tokenizer."""
 
     @abc.abstractmethod
     def library(self) -> tokenizers.Tokenizer:
-        """A new object of the `tokenizers` library that gives the same ids."""
+        """Returns a new tokenizer of the `tokenizers` library that gives the same ids. The caller may change it."""
 
     @functools.cached_property
     def framing(self) -> tokenizers.Tokenizer:
-        """As Transformers would use it: it reads special tokens, and frames a text as the model expects."""
-        inner = self.library()
-        if not self.conventions.published and inner.encode("").ids[:1] != [self.bos]:
-            bos, eos = inner.id_to_token(self.bos), inner.id_to_token(self.eos)
-            end = [] if special_id(inner, self.conventions.config, "mask_token") is None else [eos]  # An encoder's.
-            inner.post_processor = processors.TemplateProcessing(
+        """The tokenizer as Transformers would use it, for prompts, chats and labelled texts.
+
+        Unlike `encode`, it turns text that spells a special token into that token, and it frames a text with the
+        special tokens that the model expects.
+        """
+        backend = self.library()
+        if not self.conventions.published and backend.encode("").ids[:1] != [self.bos]:
+            bos = backend.id_to_token(self.bos)
+            eos = backend.id_to_token(self.eos)
+            is_encoder = special_id(backend, self.conventions.config, "mask_token") is not None
+            end = [eos] if is_encoder else []
+            backend.post_processor = processors.TemplateProcessing(
                 single=[bos, "$A", *end],
                 pair=[bos, "$A", eos, "$B:1", *(f"{token}:1" for token in end)],
                 special_tokens=list({bos: self.bos, eos: self.eos}.items()),
             )
-        return inner
+        return backend
 
     @property
     def ends_documents(self) -> bool:
-        """If not, a document is `bos` and its text alone."""
+        """Whether a document ends with `eos`. If not, it is `bos` and its text alone."""
         return self.conventions.config.get(ENDS_DOCUMENTS) is not False
 
     def special(self, key: str) -> int | None:
-        """The id of `mask_token` or `pad_token`, if it has one."""
+        """Returns the id of the `mask_token` or the `pad_token`, or None if there is none."""
         return special_id(self.framing, self.conventions.config, key)
 
     def under(self, conventions: Conventions) -> "Tokenizer":
-        """A copy with other conventions."""
+        """Returns a copy that has these conventions."""
         other = copy.copy(self)
         other.conventions = conventions
         return other
 
     def with_mask(self) -> "Tokenizer":
-        """Itself if it has a mask token, and else a copy with one after its last."""
+        """Returns this tokenizer if it has a mask token, or else a copy with one added after its last token."""
         if self.special("mask_token") is not None:
             return self
-        inner = self.library()
-        inner.add_special_tokens([MASK])
+        backend = self.library()
+        backend.add_special_tokens([MASK])
         config = {**self.conventions.config, "mask_token": MASK}
-        return SubwordTokenizer(inner, self.bos, self.eos, dataclasses.replace(self.conventions, config=config))
+        return SubwordTokenizer(backend, self.bos, self.eos, dataclasses.replace(self.conventions, config=config))
 
-    def continuing(self, text: str) -> str:
-        """What to encode for `text` when it goes on from an earlier piece of its document."""
+    def continuation(self, text: str) -> str:
+        """Returns what to encode for `text`, a later piece of a long document, to get the ids of the whole."""
         return text
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return fingerprint(self.definition, self.bos, self.eos, *([] if self.ends_documents else [False]))
+        """A digest of everything that a document's ids depend on. Stored runs rely on it, so it must never change."""
+        if self.ends_documents:
+            return fingerprint(self.definition, self.bos, self.eos)
+        return fingerprint(self.definition, self.bos, self.eos, False)
 
     @staticmethod
-    def restore(definition: dict[str, Any] | None, bos: int, eos: int, conventions: Conventions) -> "Tokenizer":
+    def restore(definition: JsonObject | None, bos: int, eos: int, conventions: Conventions) -> "Tokenizer":
+        """Rebuilds a tokenizer from the attributes that a checkpoint stores."""
         if definition is None:
             return ByteTokenizer().under(conventions)
         tokenizer = SubwordTokenizer(tokenizers.Tokenizer.from_str(json.dumps(definition)), bos, eos, conventions)
-        # Another release of the library may write it out differently, which would orphan the token cache.
+        # Another release of the library may write the definition differently, which would change the fingerprint.
         tokenizer.definition = definition
         return tokenizer
 
 
 class ByteTokenizer(Tokenizer):
-    """UTF-8 bytes."""
+    """Makes a token of each byte of UTF-8."""
 
-    size, bos, eos = 258, 256, 257
+    size = 258
+    bos = 256
+    eos = 257
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -161,66 +212,70 @@ class ByteTokenizer(Tokenizer):
         return None
 
     def library(self) -> tokenizers.Tokenizer:
-        spelt = bytes(range(256)).decode("latin-1").translate(byte_characters())
-        inner = tokenizers.Tokenizer(models.BPE({character: byte for byte, character in enumerate(spelt)}, []))
-        inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        inner.decoder = decoders.ByteLevel()
-        inner.add_special_tokens([BOS, EOS])
-        return inner
+        characters = bytes(range(256)).decode("latin-1").translate(byte_characters())
+        backend = tokenizers.Tokenizer(models.BPE({character: byte for byte, character in enumerate(characters)}, []))
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.decoder = decoders.ByteLevel()
+        backend.add_special_tokens([BOS, EOS])
+        return backend
 
 
 class SubwordTokenizer(Tokenizer):
-    """Any tokenizer of the `tokenizers` library."""
+    """Wraps any tokenizer of the `tokenizers` library."""
 
-    def __init__(self, inner: tokenizers.Tokenizer, bos: int, eos: int, conventions: Conventions) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, bos: int, eos: int, conventions: Conventions) -> None:
         # Published files often carry the padding and truncation of their last use.
-        inner.no_padding()
-        inner.no_truncation()
-        inner.encode_special_tokens = True
-        self._inner, self.bos, self.eos, self.conventions = inner, bos, eos, conventions
-        self.size = max(inner.get_vocab().values()) + 1
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = True  # Text that spells a special token stays text.
+        self._backend = backend
+        self.bos = bos
+        self.eos = eos
+        self.conventions = conventions
+        self.size = max(backend.get_vocab().values()) + 1
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        encodings = self._inner.encode_batch_fast(list(texts), add_special_tokens=False)
+        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._inner.decode([int(token) for token in ids if token not in (self.bos, self.eos)])
+        return self._backend.decode([int(token) for token in ids if token not in (self.bos, self.eos)])
 
     def library(self) -> tokenizers.Tokenizer:
-        return tokenizers.Tokenizer.from_str(self._inner.to_str())
+        return tokenizers.Tokenizer.from_str(self._backend.to_str())
 
-    def continuing(self, text: str) -> str:
+    def continuation(self, text: str) -> str:
         return text.removeprefix(" ") if self._adds_a_space else text
 
     @functools.cached_property
     def _adds_a_space(self) -> bool:
-        """SentencePiece puts a space before whatever it is given, even another space."""
+        """Whether a space is put before every text, even one that starts with a space. SentencePiece does that."""
         whole, first, spaced = (ids.tolist() for ids in self.encode(["one two", "one", " two"]))
         return whole != first + spaced
 
     @functools.cached_property
-    def definition(self) -> dict[str, Any]:
-        return json.loads(self._inner.to_str())
+    def definition(self) -> JsonObject:
+        return json.loads(self._backend.to_str())
 
     @functools.cached_property
     def token_bytes(self) -> np.ndarray:
         # Counted from the vocabulary: decoding a token that is part of a character would miscount it.
         model = self.definition["model"]
         byte_level = '"ByteLevel"' in json.dumps([self.definition["pre_tokenizer"], self.definition["decoder"]])
-        joiner, word_end = model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")
+        subword_prefix = model.get("continuing_subword_prefix")
+        word_end = model.get("end_of_word_suffix")
         sizes = np.zeros(self.size, np.int32)
-        for token, index in self._inner.get_vocab(with_added_tokens=False).items():
+        for token, index in self._backend.get_vocab(with_added_tokens=False).items():
             if word_end:
                 token = token.replace(word_end, " ")
-            elif joiner:
-                token = token.removeprefix(joiner) if token.startswith(joiner) else f" {token}"
+            elif subword_prefix:
+                token = token.removeprefix(subword_prefix) if token.startswith(subword_prefix) else f" {token}"
             if byte_level:
                 sizes[index] = len(token)
             else:
                 is_byte = re.fullmatch(r"<0x[0-9A-F]{2}>", token)
                 sizes[index] = 1 if is_byte else len(token.replace("\u2581", " ").encode())
-        for index, added in self._inner.get_added_tokens_decoder().items():
+        for index, added in self._backend.get_added_tokens_decoder().items():
             sizes[index] = 0 if added.special else len(added.content.encode())
         sizes[[self.bos, self.eos]] = 0
         return sizes

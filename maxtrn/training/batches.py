@@ -3,7 +3,7 @@
 from collections.abc import Generator
 from typing import Protocol
 
-from maxtrn.data.batching.packing import Batch
+from maxtrn.data.batching.batch import Batch
 from maxtrn.data.loader import TrainingData
 from maxtrn.parallel.layout import Layout
 from maxtrn.storage.files import JsonObject

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from maxtrn.data.corpus import Part
-from maxtrn.data.loader import rows_of, validation_batches
+from maxtrn.data.batching.example_rows import ReplyRows
+from maxtrn.data.batching.examples import Examples
+from maxtrn.data.loader import validation_batches
+from maxtrn.data.parts import Part
 from maxtrn.kernels.compute import running
 from maxtrn.logs import log
 from maxtrn.models.definition import Arrays
@@ -28,25 +30,31 @@ def precompute_scores(setup: Setup, state: TrainState, parts: Sequence[Part], to
             return reply_scores(setup.model.bind(*weights), batch)
 
     score_batch = jax.jit(score, out_shardings=layout.replicated)
-    log.info(f"Scoring {sum(len(part.stream) for part in parts):,} pairs with the reference model")
+    log.info(f"Scoring {sum(len(part.content) for part in parts):,} pairs with the reference model")
     for part in parts:
-        packed = rows_of(part, tokenizer, data)
-        examples = part.stream
+        examples, all_scores = _pairs(part)
+        packed = ReplyRows(examples, tokenizer, data.seq_len, data.pack)
         for number, batch in enumerate(validation_batches([part], tokenizer, data, rows, layout.own_rows(rows))):
             scores = np.asarray(score_batch((state.params, state.frozen), layout.shard_batch(batch, rows)))
             for row, row_scores in enumerate(scores, start=number * rows):
                 members = packed.members(row)
-                examples.scores[examples.places(members)] = row_scores[: len(members)]
+                all_scores[examples.file_indexes(members)] = row_scores[: len(members)]
 
 
 def gather_scores(parts: Sequence[Part]) -> np.ndarray:
     """Returns the scores of all the pairs as `[pairs, 2]`, part after part, for a checkpoint."""
-    return np.concatenate([part.stream.scores[part.stream.chosen] for part in parts])
+    return np.concatenate([scores[examples.chosen] for examples, scores in map(_pairs, parts)])
 
 
 def restore_scores(parts: Sequence[Part], scores: np.ndarray) -> None:
     """Puts back what `gather_scores` returned."""
     start = 0
-    for part in parts:
-        part.stream.scores[part.stream.chosen] = scores[start : start + len(part.stream)]
-        start += len(part.stream)
+    for examples, all_scores in map(_pairs, parts):
+        all_scores[examples.chosen] = scores[start : start + len(examples)]
+        start += len(examples)
+
+
+def _pairs(part: Part) -> tuple[Examples, np.ndarray]:
+    """Returns the pairs of `part`, and the array in which their scores are kept."""
+    assert isinstance(part.content, Examples) and part.content.scores is not None, "Only pairs have a reference."
+    return part.content, part.content.scores

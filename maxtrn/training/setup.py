@@ -12,7 +12,7 @@ from maxtrn.config.fields import Resume
 from maxtrn.config.layouts import Sizes, check_layout, split_batch
 from maxtrn.config.presets import Shape
 from maxtrn.config.schema import FIELDS, Config
-from maxtrn.data.batching.packing import batch_shapes
+from maxtrn.data.batching.batch import batch_shapes
 from maxtrn.errors import InputError
 from maxtrn.hardware import processes, runtime
 from maxtrn.hardware.environment import RuntimeOptions

@@ -17,7 +17,7 @@ from ml_collections import ConfigDict
 
 from maxtrn.checkpoint.store import CheckpointStore
 from maxtrn.config.schema import Config
-from maxtrn.data.batching.packing import Batch
+from maxtrn.data.batching.batch import Batch
 from maxtrn.data.corpus import prepare
 from maxtrn.data.loader import TrainingData, rows_of
 from maxtrn.errors import EXIT_STOPPED, InputError

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 import maxtrn
 from helpers import TEXTS, assert_same, cli, refused, write_jsonl
 from maxtrn.data.batching.packing import PackedRows
-from maxtrn.data.cache.token_stream import documents
 from maxtrn.data.corpus import prepare
 from maxtrn.data.loader import TrainingData, validation_batches
+from maxtrn.data.streams import documents
 from maxtrn.pretrained.resolving import resolve
 
 
@@ -82,12 +82,12 @@ def test_shards_made_apart_add_up_to_the_whole_cache(shards, capsys, tmp_path):
 @given(st.lists(st.text("abé", min_size=1, max_size=12), min_size=1, max_size=6), st.integers(1, 9), st.booleans())
 def test_packing_trains_on_each_token_once(texts, seq_len, across):
     corpus = prepare(settings("data.holdout=0"), texts)
-    rows = PackedRows(corpus.train[0], corpus.tokenizer, seq_len, across)
+    rows = PackedRows(corpus.train[0].content, corpus.tokenizer, seq_len, attend_across_documents=across)
     batch = rows.batch([rows[index] for index in range(len(rows))])
     trained = batch["weights"] == 1
     assert batch["targets"][trained].tolist() == [token for text in texts for token in (*text.encode(), 257)]
     assert batch["tokens"][trained].tolist() == [token for text in texts for token in (256, *text.encode())]
-    assert (batch["segments"] >= 0).sum() == len(corpus.train[0].stream) - 1
+    assert (batch["segments"] >= 0).sum() == len(corpus.train[0].content) - 1
     assert batch["target_bytes"][trained].sum() == len("".join(texts).encode())
     for tokens, positions, segments in zip(batch["tokens"], batch["positions"], batch["segments"], strict=True):
         assert positions[0] == 0
@@ -103,7 +103,7 @@ def test_held_out_slice_is_whole_documents_whatever_the_seed(shards, tmp_path):
     def texts(seed):
         corpus = prepare(settings(shards[2], "data.holdout=0.2", f"run.seed={seed}"))
         return [
-            [corpus.tokenizer.decode(ids) for ids in documents(split[0].stream, 7)]
+            [corpus.tokenizer.decode(ids) for ids in documents(split[0].content, 7)]
             for split in (corpus.train, corpus.valid)
         ]
 
@@ -221,7 +221,7 @@ def test_rows_in_python_give_the_same_tokens_as_a_file(corpus):
     import pandas
 
     def tokens(rows):
-        stream = prepare(settings(f"data.train={corpus}", "data.holdout=0"), rows).train[0].stream
+        stream = prepare(settings(f"data.train={corpus}", "data.holdout=0"), rows).train[0].content
         return stream.read(0, len(stream)).tokens
 
     frame = pandas.DataFrame({"label": 0, "Text": [*TEXTS, None]}, index=range(5, 6 + len(TEXTS)))

@@ -7,7 +7,6 @@ from flax import nnx
 
 from helpers import assert_close
 from maxtrn.layers import MixtureOfExperts
-from maxtrn.layers.auxiliary import collecting_reports
 from meshes import answerer, assert_agree, make_batch
 
 X = np.random.default_rng(0).normal(size=(2, 10, 8)).astype("f4")
@@ -16,13 +15,6 @@ REAL = np.ones((2, 10), bool)
 
 def make_layer(capacity_factor=None):
     return jax.jit(lambda: MixtureOfExperts(8, 12, 4, 2, capacity_factor, rngs=nnx.Rngs(0), std=0.5, out_std=0.5))()
-
-
-def run_layer(layer, x):
-    """The output, and each row's reported metrics."""
-    with collecting_reports() as reports:
-        out = layer(x, REAL)
-    return out, {name: per_row for name, (per_row, _) in reports.items()}
 
 
 def test_output_gradient_and_balancing_loss_match_mixtral():
@@ -41,7 +33,7 @@ def test_output_gradient_and_balancing_loss_match_mixtral():
     expected.square().sum().backward()
 
     def run(layer, x):
-        out, routing = run_layer(layer, x)
+        out, routing = layer(x, REAL)
         return (out**2).sum(), (out, routing)
 
     (grads, dx), (out, routing) = jax.jit(jax.grad(run, (0, 1), has_aux=True))(layer, X)
@@ -51,8 +43,7 @@ def test_output_gradient_and_balancing_loss_match_mixtral():
     logits = torch.tensor(X) @ router
     # Transformers counts each of a token's two choices in full.
     balance = [mixtral.load_balancing_loss_func((row,), 4, 2).item() / 2 for row in logits]
-    reported = routing["balance_loss"], routing["router_z_loss"]
-    assert_close(reported, (np.array(balance), logits.logsumexp(-1).square().mean(-1).numpy()))
+    assert_close(routing[:2], (np.array(balance), logits.logsumexp(-1).square().mean(-1).numpy()))
 
 
 def test_capacity_drops_the_latest_tokens_of_each_row_and_only_in_training():
@@ -70,11 +61,11 @@ def test_capacity_drops_the_latest_tokens_of_each_row_and_only_in_training():
                 expected[row, place] += (
                     (room[expert] >= 0) * scores[expert] / scores[chosen].sum() * hidden @ down[expert]
                 )
-    run = jax.jit(lambda layer: run_layer(layer, X))
+    run = jax.jit(lambda layer: layer(X, REAL))
     out, routing = run(layer)
-    assert_close((out, routing["dropped_tokens"]), (expected, dropped))
+    assert_close((out, routing.dropped_tokens), (expected, dropped))
     layer.eval()
-    assert dropped.min() > 0.3 and not run(layer)[1]["dropped_tokens"].any()
+    assert dropped.min() > 0.3 and not run(layer)[1].dropped_tokens.any()
 
 
 def test_dropless_holds_when_every_token_picks_the_same_experts():

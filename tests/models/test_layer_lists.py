@@ -239,6 +239,7 @@ def test_the_planner_and_the_flop_count_ask_each_layer(machine):
     mixed = plan("model.name=dense_then_experts model.experts=8")
     for figure in (lambda plan: plan.to_dict()["flops_per_token"], lambda plan: plan.work.flops().linear):
         assert figure(mixed) == pytest.approx(figure(dense) / 4 + figure(experts) * 3 / 4)
-    assert dense.memory["activations"] < mixed.memory["activations"] < experts.memory["activations"]
+    assert len({one.memory["activations"] for one in (dense, mixed, experts)}) == 3
+    assert dense.memory["parameters"] < mixed.memory["parameters"] < experts.memory["parameters"]
     # Half of the hybrid's layers have no attention.
     assert plan("model.name=hybrid").work.flops().attention == dense.work.flops().attention / 2

@@ -34,7 +34,7 @@ def examples(*overrides, rows=None):
     corpus = prepare(resolve(maxtrn.load_config("base", [*CLASSIFY, "data.holdout=0", *overrides])), rows)
     return [
         (tokens.tolist(), marks.tolist(), corpus.labels[label])
-        for tokens, marks, label in corpus.train[0].stream.unsplit()
+        for tokens, marks, label in corpus.train[0].content.unsplit()
     ]
 
 
@@ -122,7 +122,7 @@ def test_columns_that_are_not_read_are_named(capsys):
 def test_the_held_out_examples_are_of_every_class_and_not_trained_on():
     table = sample_path("finetune/banking77.csv")
     corpus = prepare(resolve(maxtrn.load_config("base", [*CLASSIFY, f"data.train={table}", "data.holdout=0.2"])))
-    train, valid = corpus.train[0].stream, corpus.valid[0].stream
+    train, valid = corpus.train[0].content, corpus.valid[0].content
     assert (len(train), len(valid), len(corpus.labels)) == (8003, 2000, 77)
     assert not set(train.chosen) & set(valid.chosen) and len({valid[index].label for index in range(2000)}) == 77
 

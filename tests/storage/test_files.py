@@ -5,7 +5,8 @@ import gzip
 import pytest
 import zstandard
 
-from maxtrn.storage.files import FileError, JsonError, open_bytes, open_text, read_json
+from maxtrn.storage.files import FileError, JsonError, read_json
+from maxtrn.storage.text_files import open_bytes, open_text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])

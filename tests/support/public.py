@@ -63,12 +63,27 @@ PUBLIC = {
         "constrain": "",
         "probe": "",
         "report": "",
+        "running_state": "",
+        "record_statistic": "",
+        "LayerConfig": "__init__ mixer mlp with_mixer",
+        "MixerConfig": "build init_cache flops attention_sizes rotary",
+        "MLPConfig": "build flops sizes",
+        "AttentionConfig": "__init__",
+        "DenseConfig": "__init__",
+        "ExpertsConfig": "__init__",
+        "RotaryConfig": "__init__ rotation_at",
+        "Context": "positions segments is_token rotation",
     },
-    "maxtrn.models.transformer": {"Transformer": "defaults hugging_face post_norm qkv_bias head_norm causal"},
+    "maxtrn.parallel.zigzag": {"to_zigzag": "", "from_zigzag": ""},
+    "maxtrn.models.transformer": {
+        "Transformer": "defaults hugging_face post_norm qkv_bias head_norm causal block accepts layer_configs "
+        "weights_by_group"
+    },
     "maxtrn.models.mapping": {
         "Architecture": "__init__",
         "Option": "__init__",
         "Rotary": "__init__",
+        "Weight": "",
         "linear": "",
         "norm": "",
         "table": "",

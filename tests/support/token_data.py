@@ -3,8 +3,8 @@
 from hypothesis import strategies as st
 
 import maxtrn
-from maxtrn.data.cache.token_stream import documents
 from maxtrn.data.corpus import prepare
+from maxtrn.data.streams import documents
 from maxtrn.pretrained.resolving import resolve
 
 
@@ -13,7 +13,7 @@ def corpus_of(train, *overrides):
 
 
 def documents_of(parts, window=2**16):
-    return [ids.tolist() for part in parts for ids in documents(part.stream, window)]
+    return [ids.tolist() for part in parts for ids in documents(part.content, window)]
 
 
 @st.composite

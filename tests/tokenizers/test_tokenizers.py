@@ -74,7 +74,7 @@ def test_long_text_is_tokenised_as_if_whole(kind, tmp_path):
     (tmp_path / "long.txt").write_text(text)
     name = "bpe:290" if kind == "bpe" else sentencepiece_like(tmp_path)
     corpus = corpus_of(f"data.train={tmp_path}/long.txt", f"data.tokenizer={name}")
-    stream, tokenizer = corpus.train[0].stream, corpus.tokenizer
+    stream, tokenizer = corpus.train[0].content, corpus.tokenizer
     np.testing.assert_array_equal(stream.read(0, len(stream)).tokens, [0, *tokenizer.encode([text])[0], 1])
     assert tokenizer.token_bytes[stream.read(0, len(stream)).tokens].sum() == len(text.encode()) + (kind != "bpe")
 

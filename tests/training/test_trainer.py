@@ -12,6 +12,7 @@ import pytest
 
 import maxtrn
 from helpers import TEXTS, assert_close, assert_same, cli, refused, tiny, write_jsonl
+from maxtrn.data.loader import validation_batches
 
 
 def test_run_directory_has_the_fixed_files(straight):
@@ -49,7 +50,10 @@ def test_eval_agrees_with_the_logits_and_with_training(straight, config, capsys,
 
 def test_evaluate_can_stop_after_some_batches(config, corpus):
     trainer = maxtrn.Trainer(config(f"data.valid={corpus}"))
-    assert [trainer.evaluate(max_batches=count)["val_tokens"] for count in (1, 2)] == [8 * 16, 2 * 8 * 16]
+    data = trainer.config.data
+    batches = validation_batches(trainer.corpus.valid, trainer.tokenizer, data, data.batch_size)
+    first, second, *_ = (np.count_nonzero(batch["weights"]) for batch in batches)
+    assert [trainer.evaluate(max_batches=count)["val_tokens"] for count in (1, 2)] == [first, first + second]
     assert trainer.evaluate(max_batches=99) == trainer.evaluate()
     with pytest.raises(maxtrn.InputError, match="max_batches must be at least 1"):
         trainer.evaluate(max_batches=0)

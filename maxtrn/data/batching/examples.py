@@ -1,6 +1,7 @@
-"""Examples, which unlike documents are never cut across rows.
+"""Examples: chats, preference pairs and labelled texts. Unlike documents, they are never cut across rows.
 
-In the token cache an example is one document of uint32: its label, then its tokens, each with a mark in the top bit.
+In the token cache, an example is one document of uint32: its label, and then its tokens, each with a mark in its top
+bit.
 """
 
 import dataclasses
@@ -11,73 +12,96 @@ import numpy as np
 
 from maxtrn.data.cache.token_file import TokenFile
 
-_MARK = 31
+_MARK_BIT = 31
 
 
 class Example(NamedTuple):
+    """One example.
+
+    Attributes:
+        tokens: Its ids. A preference pair has the chosen text, and then the rejected one.
+        marks: For each token, 1 if it is in a reply. For a labelled pair of texts, 1 if it is in the second text.
+        label: The number of its class. For a preference pair, the length of the chosen text. For a chat, 0.
+    """
+
     tokens: np.ndarray
-    marks: np.ndarray  # To classify: 1 in a pair's second text. Otherwise 1 in a reply.
-    label: int  # Its class's place in the footer's `labels`; of a preference pair, the chosen text's length; else 0.
+    marks: np.ndarray
+    label: int
 
     def sides(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The tokens and marks of a dialogue, or of the chosen one and then the rejected."""
+        """Returns the tokens and marks of a chat, or those of the chosen text and then of the rejected one."""
         parts = [slice(self.label), slice(self.label, None)] if self.label else [slice(None)]
         return [(self.tokens[part], self.marks[part]) for part in parts]
 
-    def stored(self) -> np.ndarray:
-        return np.concatenate([[self.label], self.tokens | self.marks << _MARK]).astype("<u4")
+    def to_document(self) -> np.ndarray:
+        """Returns the example as the token cache holds it."""
+        return np.concatenate([[self.label], self.tokens | (self.marks << _MARK_BIT)]).astype("<u4")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Examples:
-    """Some of the examples in `files`. `classes` turns each file's own numbers into places in `labels`."""
+    """Some of the examples in `files`.
+
+    Attributes:
+        classes: For each file, the index in `labels` of each of its own class numbers.
+        labels: The names of the classes. Chats and preference pairs have none.
+        offsets: The index of each file's first example among all that the files hold, and then their total.
+        chosen: The indexes of these examples among all that the files hold.
+        scores: Of preference pairs, the reference model's log-probabilities, `[all that the files hold, 2]`. They are
+            filled in before training.
+    """
 
     files: Sequence[TokenFile]
     classes: list[list[int]]
     labels: tuple[str, ...]
-    offsets: np.ndarray  # Of each file's first example, and the total.
-    chosen: Sequence[int]
-    # Of preference pairs: the reference's log-probabilities `[all that the files hold, 2]`, once they are filled in.
+    offsets: np.ndarray
+    chosen: range | np.ndarray
     scores: np.ndarray | None = None
 
     @classmethod
-    def of(
+    def from_files(
         cls, files: Sequence[TokenFile], classes: list[list[int]], labels: tuple[str, ...], paired: bool = False
     ) -> "Examples":
+        """Returns all the examples in `files`."""
         offsets = np.cumsum([0, *(file.footer.documents for file in files)])
         scores = np.zeros((offsets[-1], 2), np.float32) if paired else None
         return cls(files, classes, labels, offsets, range(offsets[-1]), scores)
-
-    @property
-    def paired(self) -> bool:
-        return self.scores is not None
-
-    def places(self, indexes: np.ndarray) -> np.ndarray:
-        """Where these examples are among all that the files hold."""
-        return indexes if isinstance(self.chosen, range) else np.asarray(self.chosen)[indexes]
-
-    def lengths(self) -> np.ndarray:
-        """The count of each one's tokens."""
-        return np.concatenate([file.lengths() for file in self.files])[self.places(np.arange(len(self)))] - 1
 
     def __len__(self) -> int:
         return len(self.chosen)
 
     def __getitem__(self, index: int) -> Example:
-        return self._at(self.chosen[index])
+        return self._read(self.chosen[index])
+
+    @property
+    def paired(self) -> bool:
+        """Whether the examples are preference pairs."""
+        return self.scores is not None
+
+    def file_indexes(self, indexes: np.ndarray) -> np.ndarray:
+        """Returns where the examples `indexes` are among all that the files hold."""
+        return indexes if isinstance(self.chosen, range) else self.chosen[indexes]
+
+    def lengths(self) -> np.ndarray:
+        """Returns the count of tokens in each example."""
+        with_labels = np.concatenate([file.lengths() for file in self.files])
+        return with_labels[self.file_indexes(np.arange(len(self)))] - 1
 
     def unsplit(self) -> Iterator[Example]:
-        """All that the files hold, in their order."""
-        return map(self._at, range(self.offsets[-1]))
+        """Returns all the examples that the files hold, in their order."""
+        return map(self._read, range(self.offsets[-1]))
 
     def hold_out(self, count: int) -> tuple["Examples", "Examples"]:
-        """All but `count` examples, and those. Files are often sorted by class, so they are drawn, always alike."""
-        order = np.random.RandomState(0).permutation(self.chosen)  # Its stream is frozen across NumPy's releases.
-        kept, held = (dataclasses.replace(self, chosen=np.sort(part)) for part in np.split(order, [-count]))  # type: ignore[arg-type]
-        return kept, held
+        """Returns all but `count` of the examples, and those `count`.
 
-    def _at(self, place: int) -> Example:
-        file = int(self.offsets.searchsorted(place, "right")) - 1
-        stored = self.files[file].document(int(place - self.offsets[file]))
-        label = self.classes[file][stored[0]] if self.labels else int(stored[0])
-        return Example(stored[1:] & ((1 << _MARK) - 1), stored[1:] >> _MARK, label)
+        Files are often sorted by class, so the examples are drawn at random. The draw is always the same.
+        """
+        order = np.random.RandomState(0).permutation(self.chosen)  # Its stream is frozen across NumPy's releases.
+        rest, held_out = (dataclasses.replace(self, chosen=np.sort(part)) for part in np.split(order, [-count]))
+        return rest, held_out
+
+    def _read(self, index: int) -> Example:
+        file = int(self.offsets.searchsorted(index, "right")) - 1
+        document = self.files[file].document(int(index - self.offsets[file]))
+        label = self.classes[file][document[0]] if self.labels else int(document[0])
+        return Example(document[1:] & ((1 << _MARK_BIT) - 1), document[1:] >> _MARK_BIT, label)

@@ -1,10 +1,10 @@
-"""Hiding tokens for an encoder to predict. It is done on the host, so that no mesh or device changes the choice."""
+"""Hides tokens for an encoder to predict. This is done on the host, so that no mesh or device changes the choice."""
 
 from collections.abc import Iterable
 
 import numpy as np
 
-from maxtrn.data.batching.packing import Batch
+from maxtrn.data.batching.batch import Batch
 from maxtrn.tokenizers.tokenizer import Tokenizer
 
 
@@ -14,15 +14,15 @@ class Masker:
     def __init__(self, tokenizer: Tokenizer, rate: float, weight: float = 1.0) -> None:
         mask = tokenizer.special("mask_token")
         assert mask is not None  # `Tokenizer.with_mask` has seen to it.
-        self._rate, self._weight, self._mask = rate, np.float32(weight), mask
-        self._special = [
-            index for index, token in tokenizer.framing.get_added_tokens_decoder().items() if token.special
-        ]
-        self._special += [tokenizer.bos, tokenizer.eos]
+        self._rate = rate
+        self._weight = np.float32(weight)
+        self._mask = mask
+        added = tokenizer.framing.get_added_tokens_decoder()
+        self._special = [*(index for index, token in added.items() if token.special), tokenizer.bos, tokenizer.eos]
         self._ordinary = np.setdiff1d(np.arange(tokenizer.size), self._special)
 
     def __call__(self, batch: Batch, seeds: Iterable[int | tuple[int, ...]]) -> Batch:
-        """`batch`, one of `PackedRows`, with each token as its own target and a weight on the chosen ones.
+        """Returns a batch of `PackedRows` with each token as its own target and a weight on the chosen ones.
 
         Each row has its own seed, so that it is masked alike in any batch.
         """

@@ -1,4 +1,4 @@
-"""Training a byte-level BPE on the corpus."""
+"""Trains a byte-level BPE tokenizer on the corpus, for `data.tokenizer=bpe:SIZE`."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -7,18 +7,17 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from maxtrn.data.cache.entries import building
-from maxtrn.data.formats.records import check_text
 from maxtrn.data.sources import Source
 from maxtrn.logs import log
 from maxtrn.storage.files import fingerprint
 from maxtrn.tokenizers.loading import read_tokenizer
-from maxtrn.tokenizers.tokenizer import BOS, EOS, SubwordTokenizer
+from maxtrn.tokenizers.tokenizer import BOS, EOS, SubwordTokenizer, check_text
 
 SAMPLE_CHARS = 2**25  # More text hardly changes the merges, and this bounds time and memory.
 
 
 def corpus_bpe(sources: Sequence[Source], size: int, folder: Path) -> SubwordTokenizer:
-    """The BPE of `size` tokens for `sources`, trained now unless the cache in `folder` has it."""
+    """Returns the BPE of `size` tokens for `sources`. It is trained now, unless the cache in `folder` has it."""
     path = folder / f"bpe-{fingerprint(size, [source.identify() for source in sources])}.json"
     with building(path, path.exists) as file:
         if file:
@@ -31,15 +30,15 @@ def corpus_bpe(sources: Sequence[Source], size: int, folder: Path) -> SubwordTok
 
 
 def _sample(sources: Sequence[Source]) -> Iterator[str]:
-    """The start of each source, in equal shares; what one leaves unused goes to those after it."""
+    """Yields the start of each source, in equal shares. What one leaves unused goes to those after it."""
     left = SAMPLE_CHARS
     for done, source in enumerate(sources):
         stop_at = left - left // (len(sources) - done)
-        for piece in source.read():
+        for piece in source.read_documents():
             if left <= stop_at:
                 break
             if isinstance(piece.content, str):
-                yield check_text(piece)
+                yield check_text(piece.content, piece.where)
             left -= len(piece.content)
 
 

@@ -1,1 +1,1 @@
-"""One reader for each kind of file that users keep their data in."""
+"""One file for each format that users keep their data in. `table.FORMATS` lists them, and `records` has their types."""

@@ -1,30 +1,166 @@
-"""Arrow files, and the folders of them that Hugging Face's `save_to_disk` writes."""
+"""Reads Arrow files, and the folders of them that Hugging Face's `save_to_disk` writes. Each row is a document."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from maxtrn.data.cache.disk import File, Numbers, Sorted, damaged
-from maxtrn.data.cache.token_file import Run
-from maxtrn.data.cache.token_stream import FileStream, Stream
-from maxtrn.data.formats.records import pick_column
+from maxtrn.config.schema import DataConfig
+from maxtrn.data.disk import DiskArray, File, SortedArray, damaged
+from maxtrn.data.formats.records import ColumnChoice, Piece, Row, as_row, cell_document, require_column
+from maxtrn.data.streams import Chunk, Concatenation, Stream
 from maxtrn.errors import InputError, listing
 from maxtrn.logs import log
-from maxtrn.storage.files import reading
-from maxtrn.tokenizers.loading import read_object
+from maxtrn.storage.files import read_optional_json, reading
 
-_VALIDATION_NAMES = ("validation", "valid", "val", "dev", "eval", "test")
-_MESSAGE, _END_OF_STREAM = b"\xff" * 4, b"\xff" * 4 + bytes(4)
+if TYPE_CHECKING:
+    from pyarrow import Buffer, RecordBatch, Schema
+
+BATCH_ROWS = 256  # How many rows are turned into Python values at a time.
+_VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+_MESSAGE_START = b"\xff" * 4
+_END_OF_STREAM = _MESSAGE_START + bytes(4)
+
+
+def read_documents(path: Path, config: DataConfig) -> Iterator[Piece]:
+    with _open(path) as (_, schema, batches):
+        column = require_column(schema.names, config.text_field, str(path))
+        yield from batch_documents(_small_batches(batches), column, path)
+
+
+def read_rows(path: Path, config: DataConfig, expected: ColumnChoice) -> Iterator[Row]:
+    with _open(path) as (_, _, batches):
+        yield from batch_rows(_small_batches(batches), path)
+
+
+def batch_documents(batches: Iterable["RecordBatch"], column: str, path: Path) -> Iterator[Piece]:
+    """Yields the document in `column` of each row of the record batches, which come from the file `path`."""
+    values = (value for batch in batches for value in batch[column].to_pylist())
+    for number, value in enumerate(values, 1):
+        yield from cell_document(value, column, f"{path}, row {number}")
+
+
+def batch_rows(batches: Iterable["RecordBatch"], path: Path) -> Iterator[Row]:
+    """Yields each row of the record batches, which come from the file `path`."""
+    records = (record for batch in batches for record in batch.to_pylist())
+    for number, record in enumerate(records, 1):
+        yield as_row(record, f"{path}, row {number}")
+
+
+def _small_batches(batches: Iterable["RecordBatch"]) -> Iterator["RecordBatch"]:
+    for batch in batches:
+        batch.validate(full=True)  # Arrow itself trusts the offsets in a file.
+        for start in range(0, len(batch), BATCH_ROWS):
+            yield batch.slice(start, BATCH_ROWS)
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[tuple["Buffer", "Schema", Iterator["RecordBatch"]]]:
+    """Yields the file mapped into memory, its schema, and its record batches, which point into it unless compressed."""
+    import pyarrow
+
+    file = File(path)
+    head = file.read(0, 8)
+    # Arrow reads a stream that was cut between two batches without complaint.
+    if head.startswith(_MESSAGE_START) and file.read(file.size - 8, 8) != _END_OF_STREAM:
+        raise damaged(path, "its Arrow stream has no end")
+    with reading(path), pyarrow.memory_map(str(path)) as mapping:
+        try:
+            mapped = mapping.read_buffer()
+            if head.startswith(b"ARROW1"):
+                reader = pyarrow.ipc.open_file(mapped)
+                yield mapped, reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                reader = pyarrow.ipc.open_stream(mapped)
+                yield mapped, reader.schema, iter(reader)
+        except (pyarrow.ArrowException, UnicodeError) as error:
+            raise damaged(path, f"it is not a whole Arrow file ({str(error)[:120]})") from None
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _BatchIds:
+    """A `Stream` of the lists of ids in one record batch.
+
+    Attributes:
+        ids: The lists, end to end.
+        rows: The index in `ids` at which each list starts, or the length if all have the same.
+    """
+
+    ids: DiskArray
+    rows: SortedArray | int
+
+    def __len__(self) -> int:
+        return self.ids.count
+
+    def read(self, start: int, stop: int) -> Chunk:
+        if isinstance(self.rows, int):
+            return Chunk(self.ids.read(start, stop), np.arange(-start % self.rows, stop - start, self.rows))
+        starts = sorted(set(self.rows.between(start, stop)[1].tolist()))  # An empty row starts where the next does.
+        if starts and not start <= starts[0] <= starts[-1] < stop:
+            raise damaged(self.ids.file.path, "its rows are out of order")
+        return Chunk(self.ids.read(start, stop), np.array(starts, np.int64) - start)
+
+
+def open_ids(path: Path, config: DataConfig) -> Stream | None:
+    """Returns the column of token ids as a stream. Returns None if the column is text, is compressed or has nulls."""
+    from pyarrow import types
+
+    streams: list[_BatchIds] = []
+    with _open(path) as (mapped, schema, batches):
+        name = require_column(schema.names, config.text_field, str(path))
+        list_type = schema.field(name).type
+        is_fixed = types.is_fixed_size_list(list_type)
+        is_list = is_fixed or types.is_list(list_type) or types.is_large_list(list_type)
+        if not is_list or not types.is_integer(list_type.value_type):
+            return None
+        sign = "i" if types.is_signed_integer(list_type.value_type) else "u"
+        id_dtype = np.dtype(f"<{sign}{list_type.value_type.byte_width}")
+        start_dtype = np.dtype("<i8" if types.is_large_list(list_type) else "<i4")
+        file = File(path)
+        for batch in filter(len, batches):
+            batch.validate()
+            if not streams:
+                _warn_of_masks(batch, name, path)
+            column = batch[name]
+            values = column.values
+            if not len(values):
+                continue
+            # A buffer's address tells where it is in the file. One that was decompressed lies outside the file.
+            ids = DiskArray(file, id_dtype, values.buffers()[1].address - mapped.address, len(values))
+            if not 0 <= ids.offset < mapped.size or column.null_count or values.null_count:
+                return None
+            if is_fixed:
+                streams.append(_BatchIds(ids, list_type.list_size))
+                continue
+            starts = DiskArray(file, start_dtype, column.buffers()[1].address - mapped.address, len(column) + 1)
+            if not 0 <= starts.offset < mapped.size or (starts.at(0), starts.at(len(column))) != (0, len(values)):
+                return None
+            if (np.diff(starts.read(0, starts.count)) < 0).any():
+                raise damaged(path, "its rows are out of order")
+            streams.append(_BatchIds(ids, SortedArray(starts)))
+    return Concatenation(streams)
+
+
+def _warn_of_masks(batch: "RecordBatch", name: str, path: Path) -> None:
+    """Warns if the first rows mark tokens as padding or as not to be learned, because only the ids are read."""
+    first = batch.slice(0, 64)
+    first.validate(full=True)
+    for column, masked in (("attention_mask", 0), ("labels", -100)):
+        rows = first[column].to_pylist() if first.schema.names.count(column) == 1 else []
+        if any(isinstance(row, list) and masked in row for row in rows):
+            log.warning(f"{path} masks some tokens in {column}, which is not read: all of {name} is trained on.")
 
 
 def saved_files(folder: Path, setting: str) -> list[Path]:
-    """The shards of the dataset saved in `folder`, if there is one. Of several splits, those of `setting`'s."""
+    """Returns the shards of the dataset that is saved in `folder`, or no files if it is not a saved dataset.
+
+    Of a `DatasetDict`, the split is taken that suits `setting`, which is `data.train` or a setting for validation.
+    """
     if (folder / "dataset_dict.json").is_file():
-        folder /= _split(folder, _names(folder / "dataset_dict.json", "splits"), setting)
+        folder /= _choose_split(folder, _listed_names(folder / "dataset_dict.json", "splits"), setting)
     elif not ((folder / "dataset_info.json").is_file() and (folder / "state.json").is_file()):
         if any(folder.glob("data-*-of-*.arrow")):
             raise InputError(
@@ -32,136 +168,40 @@ def saved_files(folder: Path, setting: str) -> list[Path]:
                 f"Save or copy it again; or, if it is whole, name its files: '{folder / '*.arrow'}'."
             )
         return []
-    files = [folder / name for name in _names(folder / "state.json", "_data_files")]
+    files = [folder / name for name in _listed_names(folder / "state.json", "_data_files")]
     if missing := [file.name for file in files if not file.is_file()]:
         raise InputError(f"{folder} lacks {listing(missing, 3)}, which its state.json lists. Copy it again.")
     return files
 
 
-def _names(path: Path, key: str) -> list[str]:
-    """The files or folders beside `path` that it lists."""
-    try:
-        names = [item["filename"] if isinstance(item, dict) else item for item in read_object(path)[key]]
-        if not all(name == Path(name).name and name.strip(".") and "\0" not in name for name in names):
-            raise ValueError
-    except (ValueError, TypeError, KeyError):
-        raise damaged(path, f"its {key} is not a list of plain names") from None
+def _listed_names(path: Path, key: str) -> list[str]:
+    """Returns the names that the JSON file `path` lists under `key`. They are files or folders beside it."""
+    items = read_optional_json(path).get(key)
+    if not isinstance(items, list):
+        raise damaged(path, f"its {key} is not a list of plain names")
+    names = []
+    for item in items:
+        name = item.get("filename") if isinstance(item, dict) else item
+        # A name must not lead out of the folder.
+        if not isinstance(name, str) or name != Path(name).name or not name.strip(".") or "\0" in name:
+            raise damaged(path, f"its {key} is not a list of plain names")
+        names.append(name)
     if not names:
         raise InputError(f"{path.parent} is an empty dataset. Replace it, or leave it out.")
     return names
 
 
-def _split(folder: Path, splits: list[str], setting: str) -> str:
-    wanted = ("train",) if setting == "data.train" else _VALIDATION_NAMES
+def _choose_split(folder: Path, splits: list[str], setting: str) -> str:
+    usual = ("train",) if setting == "data.train" else _VALIDATION_SPLITS
+    chosen = next((name for name in usual if name in splits), None)
     # A lone split is what was meant, unless validation would then score the training text.
-    alone = splits[0] if len(splits) == 1 and (setting, splits[0]) != ("data.valid", "train") else None
-    if not (chosen := next((name for name in wanted if name in splits), alone)):
+    if chosen is None and len(splits) == 1 and (setting, splits[0]) != ("data.valid", "train"):
+        chosen = splits[0]
+    if chosen is None:
         raise InputError(
-            f"{folder} has no split named {wanted[0]}, only {listing(splits)}. "
+            f"{folder} has no split named {usual[0]}, only {listing(splits)}. "
             f"Set {setting} to the folder of one, as in {folder / splits[0]}."
         )
     if len(splits) > 1:
         log.info(f"{setting} takes the split {chosen!r} of {folder}, which has {listing(splits)}.")
     return chosen
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, Any, Iterator[Any]]]:
-    """The mapped file, its schema, and its record batches, which point into it unless they are compressed."""
-    import pyarrow
-
-    file = File(path)
-    head = file.read(0, 8)
-    # A stream that is cut between two batches reads without complaint.
-    if head.startswith(_MESSAGE) and file.read(file.size - 8, 8) != _END_OF_STREAM:
-        raise damaged(path, "its Arrow stream has no end")
-    with reading(path), pyarrow.memory_map(str(path)) as mapped:
-        try:
-            whole = mapped.read_buffer()
-            if head.startswith(b"ARROW1"):
-                reader = pyarrow.ipc.open_file(whole)
-                yield whole, reader.schema, map(reader.get_batch, range(reader.num_record_batches))
-            else:
-                reader = pyarrow.ipc.open_stream(whole)
-                yield whole, reader.schema, iter(reader)
-        except (pyarrow.ArrowException, UnicodeError) as error:
-            raise damaged(path, f"it is not a whole Arrow file ({str(error)[:120]})") from None
-
-
-@contextlib.contextmanager
-def arrow_batches(path: Path) -> Iterator[tuple[list[str], Iterator[Any]]]:
-    """The names of the columns, and the rows a few at a time."""
-
-    def pieces(batches: Iterator[Any]) -> Iterator[Any]:
-        for batch in batches:
-            batch.validate(full=True)  # Arrow itself trusts the offsets in a file.
-            yield from (batch.slice(start, 256) for start in range(0, len(batch), 256))
-
-    with _opened(path) as (_, schema, batches):
-        yield schema.names, pieces(batches)
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class _Batch:
-    """The lists of ids in one record batch. `rows` is where each starts in `ids`, or the length that all have."""
-
-    ids: Numbers
-    rows: Sorted | int
-
-    def __len__(self) -> int:
-        return self.ids.count
-
-    def read(self, start: int, stop: int) -> Run:
-        if isinstance(self.rows, int):
-            return Run(self.ids.read(start, stop), np.arange(-start % self.rows, stop - start, self.rows))
-        starts = sorted(set(self.rows.between(start, stop)[1].tolist()))  # An empty row starts where the next does.
-        if starts and not start <= starts[0] <= starts[-1] < stop:
-            raise damaged(self.ids.file.path, "its rows are out of order")
-        return Run(self.ids.read(start, stop), np.array(starts, np.int64) - start)
-
-
-def open_ids(path: Path, wanted: str | None) -> Stream | None:
-    """The column `wanted` in place, a row a document. None if it is text, or is compressed or has gaps."""
-    from pyarrow import types
-
-    found: list[_Batch] = []
-    with _opened(path) as (whole, schema, batches):
-        name, file = pick_column(schema.names, wanted, str(path)), File(path)
-        kind = schema.field(name).type
-        is_fixed = types.is_fixed_size_list(kind)
-        if not (is_fixed or types.is_list(kind) or types.is_large_list(kind)) or not types.is_integer(kind.value_type):
-            return None
-        sign = "i" if types.is_signed_integer(kind.value_type) else "u"
-        dtype = np.dtype(f"<{sign}{kind.value_type.byte_width}")
-        for batch in filter(len, batches):
-            batch.validate()
-            column = batch[name]
-            if not found:
-                _check_plain(batch, name, path)
-            if not len(values := column.values):
-                continue
-            offset, rows = values.buffers()[1].address - whole.address, column.buffers()[1]
-            if not 0 <= offset < whole.size or column.null_count or values.null_count:
-                return None
-            ids = Numbers(file, dtype, offset, len(values))
-            if is_fixed:
-                found.append(_Batch(ids, kind.list_size))
-                continue
-            width = np.dtype("<i8" if types.is_large_list(kind) else "<i4")
-            starts = Numbers(file, width, rows.address - whole.address, len(column) + 1)
-            if not 0 <= starts.offset < whole.size or (starts.at(0), starts.at(len(column))) != (0, len(values)):
-                return None
-            if (np.diff(starts.read(0, starts.count)) < 0).any():
-                raise damaged(path, "its rows are out of order")
-            found.append(_Batch(ids, Sorted(starts)))
-    return FileStream(found)
-
-
-def _check_plain(batch: Any, name: str, path: Path) -> None:
-    """Say so if the first rows have padding or labels of their own, since the ids alone are read."""
-    first = batch.slice(0, 64)
-    first.validate(full=True)
-    others = {key: first[key].to_pylist() for key in ("attention_mask", "labels") if first.schema.names.count(key) == 1}
-    for key, mark in (("attention_mask", 0), ("labels", -100)):
-        if any(isinstance(row, list) and mark in row for row in others.get(key, ())):
-            log.warning(f"{path} masks some tokens in {key}, which is not read: all of {name} is trained on.")

@@ -1,77 +1,127 @@
-"""CSV and TSV as spreadsheets and people write them."""
+"""Reads CSV and TSV as spreadsheets and people write them. Each row under the header is a document.
+
+The header is the line that names the column that is wanted, so it may have a title above it. That line also gives the
+delimiter. `csv.Sniffer` is not used, because it misreads ordinary files of text.
+"""
 
 import csv
 import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, TextIO
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TextIO
 
-from maxtrn.data.formats.records import MAX_RECORD_CHARS, Row, Wanted, find_column, no_column, too_large
-from maxtrn.errors import InputError
+from maxtrn.config.schema import DataConfig
+from maxtrn.data.formats.records import (
+    MAX_RECORD_CHARS,
+    ColumnChoice,
+    Piece,
+    Row,
+    cell_document,
+    find_column,
+    no_column,
+    too_large,
+)
+from maxtrn.errors import InputError, counted
 from maxtrn.logs import log
+from maxtrn.storage.text_files import open_text
 
-Opener = Callable[[], AbstractContextManager[TextIO]]
+if TYPE_CHECKING:
+    from _csv import Reader
+
+Opener = Callable[[], AbstractContextManager[TextIO]]  # The file is read more than once, each time from its start.
+
 _DELIMITERS = ",;\t|"
-_ONE_COLUMN = "\x1f"  # With one column, commas and semicolons in a row are text.
-_HEADER_WITHIN = 50  # Lines.
+_NO_DELIMITER = "\x1f"  # For a table of one column, in whose rows commas and semicolons are text.
+_HEADER_WITHIN_LINES = 50
+
+
+def read_documents(path: Path, config: DataConfig) -> Iterator[Piece]:
+    open_file = functools.partial(open_text, path, config.encoding)
+    for cell, column, where in parse_column(open_file, str(path), config.text_field):
+        yield from cell_document(cell, column, where)
+
+
+def read_rows(path: Path, config: DataConfig, expected: ColumnChoice) -> Iterator[Row]:
+    open_file = functools.partial(open_text, path, config.encoding)
+    if header := _read_header(open_file, str(path), expected):
+        yield from _rows(open_file, str(path), header)
+
+
+def parse_column(open_file: Opener, name: str, text_field: str | None) -> Iterator[tuple[str, str, str]]:
+    """Yields for each row its cell of text, the name of that cell's column, and where the row starts."""
+    if header := _read_header(open_file, name, text_field):
+        index = header.cells.index(header.column)
+        for row in _rows(open_file, name, header):
+            yield row.values[index], header.column, row.where
+
+
+class _Dialect(NamedTuple):
+    delimiter: str
+    skips_spaces: bool  # Whether a space after a delimiter belongs to the delimiter.
+    has_quotes: bool = True  # If not, a quote is text like any other character.
+
+    def reader(self, lines: Iterable[str], strict: bool = False) -> "Reader":
+        return csv.reader(
+            lines,
+            delimiter=self.delimiter,
+            skipinitialspace=self.skips_spaces,
+            quoting=csv.QUOTE_MINIMAL if self.has_quotes else csv.QUOTE_NONE,
+            strict=strict,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class _Header:
-    line: int
+    line: int  # Counted from 1.
     cells: list[str]
-    column: str
-    dialect: dict[str, Any]
+    column: str  # The cell that names the column that was looked for.
+    dialect: _Dialect
 
     @functools.cached_property
-    def _named(self) -> int:
-        return max(place for place, cell in enumerate(self.cells, 1) if cell.strip())
+    def _named_width(self) -> int:
+        return max(number for number, cell in enumerate(self.cells, 1) if cell.strip())
 
     def fits(self, row: list[str]) -> bool:
-        """Spreadsheets add empty cells at the end of a line, or leave them off."""
-        return len(row) >= self._named and not "".join(row[len(self.cells) :]).strip()
+        """Returns whether `row` is as wide as the header. Spreadsheets add or drop empty cells at a line's end."""
+        return len(row) >= self._named_width and not "".join(row[len(self.cells) :]).strip()
 
 
-def csv_cells(open_file: Opener, name: str, wanted: str | None) -> Iterator[tuple[str, str, str]]:
-    """For each row: the text cell, its column's name, and where the row starts."""
-    if header := _header(open_file, name, wanted):
-        index = header.cells.index(header.column)
-        yield from ((row.values[index], header.column, row.where) for row in _rows(open_file, name, header))
-
-
-def csv_rows(open_file: Opener, name: str, wanted: Wanted) -> Iterator[Row]:
-    """The rows under the header, which is the line that names the column `wanted`."""
-    if header := _header(open_file, name, wanted):
-        yield from _rows(open_file, name, header)
-
-
-def _header(open_file: Opener, name: str, wanted: Wanted) -> _Header | None:
+def _read_header(open_file: Opener, name: str, choice: ColumnChoice) -> _Header | None:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     with open_file() as file:
-        header = _find_header(list(itertools.islice(_lines(file, name), _HEADER_WITHIN)), name, wanted)
-    return _quoted_or_not(open_file, name, header) if header and header.dialect["delimiter"] == "\t" else header
+        lines = list(itertools.islice(_lines(file, name), _HEADER_WITHIN_LINES))
+    header = _find_header(lines, name, choice)
+    if header and header.dialect.delimiter == "\t":
+        return _choose_quoting(open_file, name, header)
+    return header
 
 
-def _quoted_or_not(open_file: Opener, name: str, quoted: _Header) -> _Header:
-    """Spreadsheets quote tab-separated cells, but most programs write them as they are."""
+def _choose_quoting(open_file: Opener, name: str, quoted: _Header) -> _Header:
+    """Returns the header with the quoting under which the whole file parses.
 
-    def count(header: _Header) -> int | None:
+    Spreadsheets quote tab-separated cells, but most programs write them as they are.
+    """
+
+    def count_rows(header: _Header) -> int | None:
         try:
             return sum(1 for _ in _rows(open_file, name, header))
         except InputError:
             return None
 
-    literal = dataclasses.replace(quoted, dialect={**quoted.dialect, "quoting": csv.QUOTE_NONE})
-    if (as_literal := count(literal)) is None:
+    literal = dataclasses.replace(quoted, dialect=quoted.dialect._replace(has_quotes=False))
+    literal_rows = count_rows(literal)
+    if literal_rows is None:
         return quoted
-    if (as_quoted := count(quoted)) is None:
+    quoted_rows = count_rows(quoted)
+    if quoted_rows is None:
         return literal
-    if as_quoted != as_literal:
+    if quoted_rows != literal_rows:
         log.warning(
-            f"{name} has {as_quoted:,} rows if its quotes enclose cells, as is assumed, and {as_literal:,} if they "
+            f"{name} has {quoted_rows:,} rows if its quotes enclose cells, as is assumed, and {literal_rows:,} if they "
             "are text. If they are text, save it as CSV or JSON Lines."
         )
     return quoted
@@ -84,47 +134,58 @@ def _lines(file: TextIO, name: str) -> Iterator[str]:
         yield line
 
 
-def _find_header(lines: list[str], name: str, wanted: Wanted) -> _Header | None:
-    """The line that names the text column, past any title. None for a blank file."""
-    declared = re.match(r'"?sep=(.)', lines[0], re.IGNORECASE) if lines else None
+def _find_header(lines: list[str], name: str, choice: ColumnChoice) -> _Header | None:
+    """Returns the line that names the column `choice`, past any title, or None for a blank file."""
+    candidates = _header_candidates(lines, name, choice)
+    fitting = [header for header in candidates if _next_row_fits(header, lines)]
+    if len(fitting) > 1:
+        first, second = fitting[:2]
+        is_adjacent = not "".join(lines[first.line : second.line - 1]).strip()
+        # A lone "Text" is a title if a wider header comes straight after it.
+        if is_adjacent and len(first.cells) == 1 < len(second.cells):
+            return second
+    return next(iter(fitting + candidates), None)
+
+
+def _header_candidates(lines: list[str], name: str, choice: ColumnChoice) -> list[_Header]:
+    """Returns each line that has a cell named `choice`. If there is none and the file is not blank, it is refused."""
+    declared = re.match(r'"?sep=(.)', lines[0], re.IGNORECASE) if lines else None  # Excel's way to give the delimiter.
+    delimiters = declared[1] if declared else _DELIMITERS
     candidates: list[_Header] = []
     widest: list[str] = []
-    table: tuple[int, str] | None = None  # Width and delimiter, once a line has looked like a header.
+    header_shape: tuple[int, str] | None = None  # The last line's width and delimiter, if it looked like a header.
     for number, line in enumerate(lines, 1):
         if (declared and number == 1) or line.startswith("# "):
             continue
-        splits = [_split(line, delimiter) for delimiter in (declared[1] if declared else _DELIMITERS)]
-        splits.sort(key=lambda split: -len(split[0]))
-        # Under a header, a cell that says "text" is data.
-        if any((len(cells), dialect["delimiter"]) == table for cells, dialect in splits):
+        splits = sorted((_split(line, delimiter) for delimiter in delimiters), key=lambda split: -len(split[0]))
+        # The rows have begun, and in them a cell that says "text" is data.
+        if any((len(cells), dialect.delimiter) == header_shape for cells, dialect in splits):
             break
         for cells, dialect in splits:
-            if (column := find_column(cells, wanted, f"{name}, line {number}")) is not None:
-                own = dialect if len(cells) > 1 else {**dialect, "delimiter": _ONE_COLUMN}
-                candidates.append(_Header(number, cells, column, own))
+            column = find_column(cells, choice, f"{name}, line {number}")
+            if column is not None:
+                if len(cells) == 1:
+                    dialect = dialect._replace(delimiter=_NO_DELIMITER)
+                candidates.append(_Header(number, cells, column, dialect))
                 break
         cells, dialect = splits[0]
         widest = max(widest, [cell for cell in cells if cell.strip()], key=len)
         are_names = len(cells) > 1 and all(re.fullmatch(r"[^\W\d][\w .-]*", cell.strip()) for cell in cells)
-        table = (len(cells), dialect["delimiter"]) if are_names else None
-    if not candidates and widest:
-        raise no_column(widest, wanted, name)
-    fitting = [header for header in candidates if _next_row_fits(header, lines)]
-    # A lone "Text" is a title if a wider header comes straight after it.
-    if len(fitting) > 1 and len(fitting[0].cells) == 1 < len(fitting[1].cells):
-        return fitting[not "".join(lines[fitting[0].line : fitting[1].line - 1]).strip()]
-    return next(iter(fitting + candidates), None)
+        header_shape = (len(cells), dialect.delimiter) if are_names else None
+    if widest and not candidates:
+        raise no_column(widest, choice, name)
+    return candidates
 
 
 def _next_row_fits(header: _Header, lines: list[str]) -> bool:
-    rows = (cells for cells in csv.reader(lines[header.line :], **header.dialect) if "".join(cells).strip())
+    rows = (cells for cells in header.dialect.reader(lines[header.line :]) if "".join(cells).strip())
     return header.fits(next(rows, header.cells))
 
 
-def _split(line: str, delimiter: str) -> tuple[list[str], dict[str, Any]]:
-    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
+def _split(line: str, delimiter: str) -> tuple[list[str], _Dialect]:
+    dialect = _Dialect(delimiter, skips_spaces=f"{delimiter} " in line)
     try:
-        return next(csv.reader([line], **dialect), []), dialect
+        return next(dialect.reader([line]), []), dialect
     except (csv.Error, ValueError):
         return [], dialect
 
@@ -132,7 +193,7 @@ def _split(line: str, delimiter: str) -> tuple[list[str], dict[str, Any]]:
 def _rows(open_file: Opener, name: str, header: _Header) -> Iterator[Row]:
     names = tuple(header.cells)
     with open_file() as file:
-        reader = csv.reader(itertools.islice(_lines(file, name), header.line, None), strict=True, **header.dialect)
+        reader = header.dialect.reader(itertools.islice(_lines(file, name), header.line, None), strict=True)
         while True:
             where = f"{name}, line {header.line + reader.line_num + 1}"
             try:
@@ -140,19 +201,20 @@ def _rows(open_file: Opener, name: str, header: _Header) -> Iterator[Row]:
             except StopIteration:
                 return
             except csv.Error as error:
-                if "field limit" in str(error):
+                if "field limit" in str(error):  # The csv module has one class for all its errors.
                     raise too_large(where) from None
                 raise InputError(
                     f"{where}: a quote in this row is unclosed or misplaced. "
                     "Put quotes around the whole cell, and double those inside it."
                 ) from None
-            # Joining files repeats the header.
-            if not "".join(cells).strip(" \t\n\x1a") or [cells[0].lstrip("\ufeff"), *cells[1:]] == header.cells:
+            if not "".join(cells).strip(" \t\n\x1a"):
+                continue
+            # Joining files repeats the header, with its byte-order mark.
+            if [cells[0].lstrip("\ufeff"), *cells[1:]] == header.cells:
                 continue
             if not header.fits(cells):
                 raise InputError(
-                    f"{where}: the row has {len(cells)} cell{'s' * (len(cells) > 1)} but the header has "
-                    f"{len(header.cells)}. Correct the row; a cell that holds {header.dialect['delimiter']!r} "
-                    "or a line break needs quotes."
+                    f"{where}: the row has {counted(len(cells), 'cell')} but the header has {len(header.cells)}. "
+                    f"Correct the row; a cell that holds {header.dialect.delimiter!r} or a line break needs quotes."
                 )
             yield Row(names, cells, where)

@@ -1,91 +1,134 @@
-"""JSON Lines, JSON arrays and pretty-printed records, read a row at a time."""
+"""Reads JSON Lines, JSON arrays and pretty-printed records, one row at a time. Each row is a document.
+
+`ijson` is not used, because it refuses the `NaN` that Python and pandas write.
+"""
 
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, TextIO
+from pathlib import Path
+from typing import TextIO
 
-from maxtrn.data.formats.records import MAX_NESTING, MAX_RECORD_CHARS, too_large
+from maxtrn.config.schema import DataConfig
+from maxtrn.data.formats.records import (
+    MAX_NESTING,
+    MAX_RECORD_CHARS,
+    ColumnChoice,
+    Piece,
+    Row,
+    as_row,
+    row_document,
+    too_large,
+)
 from maxtrn.errors import InputError
+from maxtrn.storage.files import JsonValue
+from maxtrn.storage.text_files import open_text
 
-_CHUNK = 2**20
-# What may stand between rows. Joining files leaves byte-order marks there; DOS tools end with ^Z.
-_BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
-_IDS = re.compile(r"\[\s*-?\d")
+_READ_CHARS = 2**20
+# What may stand between rows. Joining files leaves byte-order marks there, and DOS tools end a file with ^Z.
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
+_LIST_OF_IDS = re.compile(r"\[\s*-?\d")
 _decode = json.JSONDecoder().raw_decode
 
 
+def read_documents(path: Path, config: DataConfig) -> Iterator[Piece]:
+    with open_text(path, config.encoding) as file:
+        for row, where in parse_rows(file, str(path)):
+            yield from row_document(row, config.text_field, where)
+
+
+def read_rows(path: Path, config: DataConfig, expected: ColumnChoice) -> Iterator[Row]:
+    with open_text(path, config.encoding) as file:
+        for row, where in parse_rows(file, str(path)):
+            yield as_row(row, where)
+
+
 class _Cursor:
-    """A position in a file, of which only a window is in memory."""
+    """A position in a file, of which only a window is in memory.
+
+    Attributes:
+        text: The window.
+        index: The position in `text`.
+        line: The number of the line that the position is in, from 1.
+    """
 
     def __init__(self, file: TextIO) -> None:
-        self.file, self.text, self.at, self.line = file, "", 0, 1
+        self._file = file
+        self.text = ""
+        self.index = 0
+        self.line = 1
 
     def read_more(self) -> bool:
-        # Doubling keeps the repeated parsing of one long row linear.
-        more = self.file.read(max(_CHUNK, len(self.text) - self.at))
-        self.text, self.at = self.text[self.at :] + more, 0
+        """Drops the text before the position and reads on. Returns False at the end of the file."""
+        # A long row is parsed again after each read. Doubling the window keeps the total time linear.
+        more = self._file.read(max(_READ_CHARS, len(self.text) - self.index))
+        self.text = self.text[self.index :] + more
+        self.index = 0
         return bool(more)
 
     def move_to(self, index: int) -> None:
-        self.line += self.text.count("\n", self.at, index)
-        self.at = index
+        self.line += self.text.count("\n", self.index, index)
+        self.index = index
 
-    def at_ids(self) -> bool:
-        """Whether a list of numbers starts here, which is one row and not the file's array."""
-        while len(self.text) - self.at < 64 and self.read_more():
+    def is_at_ids(self) -> bool:
+        """Returns whether a list of numbers starts here. That is one row, and not the array of all rows."""
+        while len(self.text) - self.index < 64 and self.read_more():
             pass
-        return bool(_IDS.match(self.text, self.at))
+        return bool(_LIST_OF_IDS.match(self.text, self.index))
 
     def next_character(self) -> str:
-        """Move to the next row or bracket, and return its first character; at the end, nothing."""
+        """Moves to the next row or bracket, and returns its first character, or "" at the end of the file."""
         while True:
-            self.move_to(_BETWEEN.match(self.text, self.at).end())  # type: ignore[union-attr]
-            if self.at < len(self.text) or not self.read_more():
-                return self.text[self.at : self.at + 1]
+            self.move_to(_BETWEEN_ROWS.match(self.text, self.index).end())  # type: ignore[union-attr]
+            if self.index < len(self.text) or not self.read_more():
+                return self.text[self.index : self.index + 1]
 
 
-def json_rows(file: TextIO, name: str) -> Iterator[tuple[Any, str]]:
-    """Each row of `file`, and where it starts."""
-    cursor, in_array = _Cursor(file), False
+def parse_rows(file: TextIO, name: str) -> Iterator[tuple[JsonValue, str]]:
+    """Yields each row of `file`, with the `name` of the file and the line on which the row starts."""
+    cursor = _Cursor(file)
+    in_array = False
     while character := cursor.next_character():
-        if character == ("]" if in_array else "[") and not cursor.at_ids():
+        if character == ("]" if in_array else "[") and not cursor.is_at_ids():
             in_array = not in_array
-            cursor.move_to(cursor.at + 1)
+            cursor.move_to(cursor.index + 1)
         else:
             where = f"{name}, line {cursor.line}"
-            yield _read_row(cursor, where), where
+            yield _parse_row(cursor, where), where
     if in_array:
         raise InputError(f"{name}, line {cursor.line}: the file ends inside its array. It may have been cut short.")
 
 
-def _read_row(cursor: _Cursor, where: str) -> Any:
+def _parse_row(cursor: _Cursor, where: str) -> JsonValue:
     while True:
         try:
-            row, end = _decode(cursor.text, cursor.at)
+            row, end = _decode(cursor.text, cursor.index)
             break
         except RecursionError:
             raise _too_deep(where) from None
         except json.JSONDecodeError as error:
-            # The longest token that the window's edge can split is a pair of \u escapes.
+            # The row may only have run past the window. Outside a string, that fails within 12 characters of the edge:
+            # the longest token that the edge can split is a pair of \u escapes.
             at_edge = error.msg.startswith("Unterminated") or error.pos >= len(cursor.text) - 12
-            if at_edge and len(cursor.text) - cursor.at > MAX_RECORD_CHARS:
+            if at_edge and len(cursor.text) - cursor.index > MAX_RECORD_CHARS:
                 raise too_large(where) from None
-            read = cursor.text[cursor.at : error.pos]
+            before = cursor.text[cursor.index : error.pos]
             if not (at_edge and cursor.read_more()):
-                seen = f"{error.msg.removesuffix(' at')} after {read.rstrip()[-30:]!r}" if read else error.msg
-                raise InputError(f"{where}: the row is not valid JSON ({seen}). Correct or remove it.") from None
+                fault = f"{error.msg.removesuffix(' at')} after {before.rstrip()[-30:]!r}" if before else error.msg
+                raise InputError(f"{where}: the row is not valid JSON ({fault}). Correct or remove it.") from None
         except ValueError:
             raise InputError(f"{where}: the row has a number too long to read. Correct or remove it.") from None
-    if end - cursor.at > MAX_RECORD_CHARS:
+    if end - cursor.index > MAX_RECORD_CHARS:
         raise too_large(where)
-    if sum(cursor.text.count(bracket, cursor.at, end) for bracket in "[{") > MAX_NESTING and _is_too_deep(row):
+    # Counting brackets is much quicker than walking the row, and rules out nearly every row.
+    brackets = sum(cursor.text.count(bracket, cursor.index, end) for bracket in "[{")
+    if brackets > MAX_NESTING and _is_too_deep(row):
         raise _too_deep(where)
     cursor.move_to(end)
     return row
 
 
-def _is_too_deep(row: Any) -> bool:
+def _is_too_deep(row: JsonValue) -> bool:
     level = [row]
     for _ in range(MAX_NESTING):
         groups = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))

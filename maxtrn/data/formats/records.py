@@ -1,4 +1,4 @@
-"""From a row of any format to the document that it holds."""
+"""What every format's reader yields, `Piece` and `Row`, and how a row's document is found."""
 
 import functools
 import math
@@ -10,13 +10,17 @@ import numpy as np
 
 from maxtrn.errors import InputError, listing
 
+Cell = Any  # Whatever a user's table holds. Its reader checks the type.
+ColumnName = Any  # A string, except that pandas allows any hashable value.
+ColumnChoice = str | tuple[str, ...] | None  # A column's name, or its usual names, best first. None is the text column.
+
 MAX_RECORD_CHARS = 2**25
 MAX_NESTING = 64
 # A tokenizer needs a hundred times the memory of its input, so long texts go to it in pieces.
 PIECE_CHARS = 2**16
-_DEFAULT_COLUMNS = ("text", "input_ids")
-# The last single space between two letters or digits: no tokenizer merges across it.
-_LAST_GAP = re.compile(r".*[^\W_](?= [^\W_])", re.DOTALL)
+_TEXT_COLUMNS = ("text", "input_ids")
+# Matches up to the last single space between two letters or digits. No tokenizer merges across such a space.
+_LAST_WORD_END = re.compile(r".*[^\W_](?= [^\W_])", re.DOTALL)
 
 
 class NoTextColumn(InputError):
@@ -30,61 +34,86 @@ class NoTextColumn(InputError):
 
 
 class Piece(NamedTuple):
-    """All of a document, or a part of a long one."""
+    """A whole document, or a part of a long one.
 
-    content: str | np.ndarray  # Text, or token ids.
-    where: str  # File and line, for messages.
+    Attributes:
+        content: Text, or token ids.
+        where: The file and line, for messages.
+        last: Whether the document ends with this piece.
+    """
+
+    content: str | np.ndarray
+    where: str
     last: bool = True
 
 
-Wanted = str | tuple[str, ...] | None  # A column's name, or its usual names in order of preference.
-
-
 class Row(NamedTuple):
-    """All the cells of a row."""
+    """One row of a table: the names of its columns, the value in each, and its file and line for messages."""
 
-    names: tuple[Any, ...]
-    values: Sequence[Any]
+    names: tuple[ColumnName, ...]
+    values: Sequence[Cell]
     where: str
 
-    def place(self, wanted: Wanted, setting: str) -> int | None:
-        """Which cell is in the column `wanted`, the value of `setting`."""
+    def column_index(self, choice: ColumnChoice, setting: str) -> int | None:
+        """Returns the index of the column that `find_column` finds, or None."""
         try:
-            return _place(self.names, wanted, setting)
-        except InputError as error:
+            return _column_index(self.names, choice, setting)
+        except InputError as error:  # It has no `where`, so that all rows can share the cached result.
             raise InputError(f"{self.where}{error}") from None
 
 
 @functools.lru_cache(maxsize=256)
-def _place(names: tuple[Any, ...], wanted: Wanted, setting: str) -> int | None:
-    column = find_column(names, wanted, "", setting)
+def _column_index(names: tuple[ColumnName, ...], choice: ColumnChoice, setting: str) -> int | None:
+    column = find_column(names, choice, "", setting)
     return None if column is None else names.index(column)
 
 
+def as_row(record: Cell, where: str) -> Row:
+    """Returns a mapping as a `Row`, and refuses any other value."""
+    if not isinstance(record, Mapping):
+        raise InputError(f"{where}: expected a row with named fields, not {record!r:.60}. Correct or remove it.")
+    return Row(tuple(record), list(record.values()), where)
+
+
 def too_large(where: str) -> InputError:
+    """Returns the error for a record of more than `MAX_RECORD_CHARS`."""
     return InputError(
         f"{where}: the record is over the limit of {MAX_RECORD_CHARS:,} characters. Look for an unclosed quote, "
         "or split it. A plain text file may have any size."
     )
 
 
-def _plain(name: object) -> str:
+def _normalise(name: ColumnName) -> str:
+    # A byte-order mark is left in the name by programs that read a marked file as plain UTF-8 and saved it again.
     return re.sub(r"[\s_-]+", "_", str(name).replace("\ufeff", "").strip().casefold())
 
 
-def _choices(wanted: Wanted) -> tuple[str, ...]:
-    return (wanted,) if wanted and isinstance(wanted, str) else tuple(wanted or _DEFAULT_COLUMNS)
+def _candidates(choice: ColumnChoice) -> tuple[str, ...]:
+    if not choice:
+        return _TEXT_COLUMNS
+    return (choice,) if isinstance(choice, str) else choice
 
 
-def find_column(names: Iterable[Any], wanted: Wanted, where: str, setting: str = "data.text_field") -> Any:
-    """The one of `names` to train on, or None. An exact name wins; else case and spacing are ignored."""
+def _purpose(setting: str) -> str:
+    """Returns what a column holds, for messages: `label` for `data.label_field`."""
+    return setting.removeprefix("data.").removesuffix("_field")
+
+
+def find_column(
+    names: Iterable[ColumnName], choice: ColumnChoice, where: str, setting: str = "data.text_field"
+) -> ColumnName | None:
+    """Returns the one of `names` that `choice` asks for, or None.
+
+    An exact name wins. Otherwise case and spacing are ignored, and if several names then match, the user is told to
+    choose with `setting`.
+    """
     names = list(names)
-    for target in _choices(wanted):
-        matches = [name for name in names if name == target]
-        matches = matches or [name for name in names if _plain(name) == _plain(target)]
+    for candidate in _candidates(choice):
+        matches = [name for name in names if name == candidate]
+        matches = matches or [name for name in names if _normalise(name) == _normalise(candidate)]
         if len(matches) > 1:
             raise InputError(
-                f"{where}: the columns {listing(matches)} could each be the {_content(setting)}. "
+                f"{where}: the columns {listing(matches)} could each be the {_purpose(setting)}. "
                 f"Give them different names, and set {setting} to one."
             )
         if matches:
@@ -92,64 +121,63 @@ def find_column(names: Iterable[Any], wanted: Wanted, where: str, setting: str =
     return None
 
 
-def _content(setting: str) -> str:
-    return setting.removeprefix("data.").removesuffix("_field")
-
-
-def no_column(names: Iterable[Any], wanted: Wanted, where: str, setting: str = "data.text_field") -> InputError:
+def no_column(
+    names: Iterable[ColumnName], choice: ColumnChoice, where: str, setting: str = "data.text_field"
+) -> InputError:
+    """Returns the error for a table whose columns, `names`, do not include `choice`."""
     error_class = NoTextColumn if setting == "data.text_field" else InputError
     return error_class(
-        f"{where}: there is no {_choices(wanted)[0]!r} column. Found: {listing(names) or 'none'}. "
-        f"Set {setting} to the one that holds the {_content(setting)}."
+        f"{where}: there is no {_candidates(choice)[0]!r} column. Found: {listing(names) or 'none'}. "
+        f"Set {setting} to the one that holds the {_purpose(setting)}."
     )
 
 
-def pick_column(names: Iterable[Any], wanted: str | None, where: str) -> Any:
+def require_column(names: Iterable[ColumnName], text_field: str | None, where: str) -> ColumnName:
+    """Returns the one of `names` that holds the text, or raises `NoTextColumn`."""
     names = list(names)
-    if (column := find_column(names, wanted, where)) is None:
-        raise no_column(names, wanted, where)
+    column = find_column(names, text_field, where)
+    if column is None:
+        raise no_column(names, text_field, where)
     return column
 
 
-def from_row(row: Any, wanted: str | None, where: str) -> Iterator[Piece]:
-    """The document in `row`, which is a mapping of columns or the value itself."""
+def row_document(row: Cell, text_field: str | None, where: str) -> Iterator[Piece]:
+    """Returns the pieces of the document in `row`, which is a mapping of columns or else the document itself."""
     if not isinstance(row, Mapping):
-        return from_value(row, None, where)
-    column = wanted or "text"
+        return cell_document(row, None, where)
+    column = text_field or "text"
     if column not in row:
-        column = pick_column(row, wanted, where)
-    return from_value(row[column], column, where)
+        column = require_column(row, text_field, where)
+    return cell_document(row[column], column, where)
 
 
-def from_value(value: Any, column: Any, where: str) -> Iterator[Piece]:
-    """One cell as a document. A null or blank one gives an empty piece, for the cache to count."""
+def cell_document(value: Cell, column: ColumnName, where: str) -> Iterator[Piece]:
+    """Yields the text or the ids in one cell as a document. A null or blank gives an empty piece, to be counted."""
     if isinstance(value, bytes):
         try:
             value = value.decode()
         except UnicodeError:
             raise InputError(f"{where}: the bytes are not UTF-8. Store the column as text.") from None
-    if isinstance(value, str) and len(value) > MAX_RECORD_CHARS:
+    is_text = isinstance(value, str)
+    if is_text and len(value) > MAX_RECORD_CHARS:
         raise too_large(where)
-    if (
-        value is None
-        or (isinstance(value, float) and math.isnan(value))
-        or (isinstance(value, str) and not value.strip())
-    ):
+    is_null = value is None or (isinstance(value, float) and math.isnan(value))
+    if is_null or (is_text and not value.strip()):
         yield Piece("", where)
-    elif isinstance(value, str) and _plain(column) != "input_ids":
-        yield from cut([value], where)
+    elif is_text and _normalise(column) != "input_ids":
+        yield from split_text([value], where)
     else:
         yield Piece(_token_ids(value, where), where)
 
 
-def _token_ids(value: Any, where: str) -> np.ndarray:
+def _token_ids(value: Cell, where: str) -> np.ndarray:
     try:
         # A CSV cell holds its list as text.
         items = list(map(int, re.findall(r"[^\s,\[\]]+", value))) if isinstance(value, str) else value
         ids = np.asarray(items)
     except ValueError:
-        ids = np.asarray(None)
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        ids = None
+    if ids is None or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise InputError(
             f"{where}: expected text or a list of token ids, not {value!r:.60}. "
             "Correct the row, or set data.text_field to another column."
@@ -160,28 +188,25 @@ def _token_ids(value: Any, where: str) -> np.ndarray:
     return ids
 
 
-def cut(chunks: Iterable[str], where: str) -> Iterator[Piece]:
-    """One document, arriving in `chunks` of any size, as pieces that do not depend on those sizes."""
-    held = ""
-    for chunk in chunks:
-        held, start = held + chunk, 0
-        while len(held) - start > PIECE_CHARS:
+def split_text(parts: Iterable[str], where: str) -> Iterator[Piece]:
+    """Yields one document as pieces of at most `PIECE_CHARS`.
+
+    A piece ends after a word if its second half has one, else after a line, else at its limit. The document may arrive
+    in `parts` of any size, and the pieces do not depend on those sizes.
+    """
+    pending = ""
+    for part in parts:
+        pending += part
+        start = 0
+        while len(pending) - start > PIECE_CHARS:
             limit = start + PIECE_CHARS
-            gap = _LAST_GAP.match(held, limit - PIECE_CHARS // 2, limit)
-            stop = gap.end() if gap else held.rfind("\n", limit - PIECE_CHARS // 2, limit) + 1 or limit
-            yield Piece(held[start:stop], where, last=False)
+            middle = limit - PIECE_CHARS // 2
+            if word_end := _LAST_WORD_END.match(pending, middle, limit):
+                stop = word_end.end()
+            else:
+                newline = pending.rfind("\n", middle, limit)
+                stop = newline + 1 if newline >= 0 else limit
+            yield Piece(pending[start:stop], where, last=False)
             start = stop
-        held = held[start:]
-    yield Piece(held, where)
-
-
-def check_text(piece: Piece) -> str:
-    """The text of `piece`, if UTF-8 can hold it."""
-    text = str(piece.content)
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(
-            f"{piece.where}: the text has {text[error.start]!a}, half of a character that was cut in two. Remove it."
-        ) from None
-    return text
+        pending = pending[start:]
+    yield Piece(pending, where)

@@ -14,7 +14,8 @@ from maxtrn.errors import InputError
 from maxtrn.logs import log
 from maxtrn.pretrained import configs
 from maxtrn.pretrained.foreign import megatron_args
-from maxtrn.tokenizers.loading import read_object, read_tokenizer
+from maxtrn.storage.files import read_optional_json
+from maxtrn.tokenizers.loading import read_tokenizer
 from maxtrn.tokenizers.tokenizer import ByteTokenizer, Tokenizer
 
 
@@ -55,7 +56,7 @@ def of_file(name: str | os.PathLike[str]) -> Described:
 def _of_json(path: Path) -> Described:
     if not path.is_file():
         raise InputError(f"The model's config, {path}, does not exist. Give a config.json, a YAML or a recipe.")
-    config = read_object(path)
+    config = read_optional_json(path)
     try:
         if "model_type" not in config and megatron_args.has_shape(config):
             size = check_value("vocab_size", FIELDS["model.vocab_size"], config.get("vocab_size"))
@@ -65,7 +66,7 @@ def _of_json(path: Path) -> Described:
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     ids = {key: config[key] for key in configs.TOKEN_KEYS if config.get(key) is not None}
-    generation = ids | read_object(path.with_name("generation_config.json"))
+    generation = ids | read_optional_json(path.with_name("generation_config.json"))
     generation.pop("_from_model_config", None)
     return Described(str(path), settings, tokenizer=tokenizer_in(path.parent, generation), generation=generation)
 

@@ -22,9 +22,9 @@ from maxtrn.pretrained.foreign.torch_files import (
     stamp,
 )
 from maxtrn.pretrained.source import Job
+from maxtrn.storage.files import read_optional_json
 from maxtrn.storage.pickles import read_pickle
 from maxtrn.storage.text_files import open_text
-from maxtrn.tokenizers.loading import read_object
 
 TRACKER, LEGACY_FILE = "latest_checkpointed_iteration.txt", "model_optim_rng.pt"
 _COMMON = "common_state/shard_0_1"
@@ -89,7 +89,7 @@ def _read_distributed(path: Path) -> Found:
         raise InputError(
             f"{path} is unfinished: it has no {lacking[0]}, which is written last. Copy that, or use an earlier one."
         )
-    if (backend := read_object(path / "metadata.json").get("sharded_backend")) != "torch_dist":
+    if (backend := read_optional_json(path / "metadata.json").get("sharded_backend")) != "torch_dist":
         raise InputError(f"{path} is in the format {listing([backend])}. Save it with --ckpt-format torch_dist.")
     with reading(index):
         tensors, ends, common_at = _read_index(index, stamp(index))

@@ -11,7 +11,7 @@ from maxtrn.logs import log
 from maxtrn.pretrained.foreign import ranks
 from maxtrn.pretrained.foreign.ranks import Found, Rank
 from maxtrn.pretrained.foreign.torch_files import attributes, read_torch
-from maxtrn.tokenizers.loading import read_object
+from maxtrn.storage.files import read_optional_json
 
 _SHARD = re.compile(
     r"(?:dp_rank_00_)?(?:ep_rank_(?P<expert>\d+)_)?tp_rank_(?P<tensor>\d+)_pp_rank_(?P<stage>\d\d)(?:_dp_rank_00)?(?:\.pt)?"
@@ -70,7 +70,7 @@ def _state(content: Mapping[str, Any]) -> Any:
 
 def _lora_config(path: Path, state: Mapping[str, Any]) -> Mapping[str, Any]:
     places = (folder / within for folder in (path, path.resolve().parent) for within in ("", "lora_adapter"))
-    files = (read_object(place / "adapter_config.json") for place in places)
+    files = (read_optional_json(place / "adapter_config.json") for place in places)
     return attributes(state.get("lora_config")) or next(filter(None, files), {})
 
 

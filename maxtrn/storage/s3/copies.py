@@ -1,4 +1,4 @@
-"""A file or a folder that may be on S3, for readers that need it on a disk."""
+"""Makes a temporary local copy of a file or folder on S3, for readers that need it on a disk."""
 
 import contextlib
 import tempfile
@@ -11,7 +11,12 @@ from maxtrn.storage.s3.urls import Place, for_each
 
 @contextlib.contextmanager
 def on_disk(place: Place, wanted: Callable[[str], bool] = bool) -> Iterator[Path]:
-    """A path as it is, or a copy of a URL for this block. Of a folder, only the files `wanted` by their paths in it."""
+    """Yields a local path as it is, or for a URL a copy that is deleted when the block ends.
+
+    Args:
+        place: A file or a folder.
+        wanted: Whether to copy a file of a folder, given its path inside that folder.
+    """
     if isinstance(place, Path):
         yield place
         return
@@ -21,7 +26,7 @@ def on_disk(place: Place, wanted: Callable[[str], bool] = bool) -> Iterator[Path
             place.download(copy)
         elif entries := place.walk():
             names = [entry.url.relative_to(place) for entry in entries]
-            # A key is any text, and need not stay inside its folder as a path.
+            # A key may be any text, so as a path it could lead out of the folder.
             names = [name for name in names if wanted(name) and not {"", ".."} & set(name.split("/"))]
             for folder in {copy, *((copy / name).parent for name in names)}:
                 folder.mkdir(parents=True, exist_ok=True)

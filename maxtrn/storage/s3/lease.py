@@ -1,69 +1,100 @@
-"""One job to a prefix. S3 has no lock that goes when its process does, so the holder keeps renewing an object."""
+"""Keeps a second job out of a run directory on S3.
 
-import contextlib
+S3 has no lock that is released when its process dies. So the holder rewrites the object `.lock` every `BEAT_SECONDS`,
+and a lock that has not changed for `LEASE_SECONDS` may be taken over.
+"""
+
 import itertools
 import json
 import socket
 import time
-from typing import Any
 
 from maxtrn.errors import InputError, TrainingError
 from maxtrn.logs import log
+from maxtrn.storage.files import JsonError, JsonObject, parse_json
 from maxtrn.storage.s3 import client, restarts
 from maxtrn.storage.s3.urls import Url
 
-BEAT_SECONDS, LEASE_SECONDS = 5.0, 30.0
+BEAT_SECONDS = 5.0
+LEASE_SECONDS = 30.0
 
 
 def in_use(folder: object, where: str = "") -> InputError:
+    """Returns the error for a run directory that another job holds. `where` may say on which host."""
     return InputError(
         f"Another process{where} is using the run directory {folder}. Wait for it, stop it, or set another run.dir."
     )
 
 
 class Lease:
-    """`job` is the same in all of a job's processes. One of them acquires and renews, and any may check."""
+    """The lock of one run directory. One of a job's processes acquires and renews it, and any of them may check it.
+
+    Args:
+        folder: The run directory.
+        job: An id that all the processes of this job share.
+    """
 
     def __init__(self, folder: Url, job: str) -> None:
-        self._url, self._job = folder / ".lock", job
-        self._beats, self._etag, self._seat = itertools.count(), "", ""
-        self._is_conditional = True
+        self._url = folder / ".lock"
+        self._job = job
+        self._beats = itertools.count()  # Makes each write differ, so that the ETag changes.
+        self._etag = ""
+        self._local_lock_id = ""
+        self._has_conditional_writes = True
 
-    def acquire(self, seat: str) -> None:
-        """`seat` names a local lock that the caller holds, so an earlier holder from there is known to be dead."""
-        self._seat = seat
+    def acquire(self, local_lock_id: str) -> None:
+        """Takes the lock, or raises `InputError` if a live job has it.
+
+        Args:
+            local_lock_id: Identifies a lock on this host's disk that the caller holds. An earlier holder with the same
+                id must be dead, so there is no need to wait for its lease to run out.
+        """
+        self._local_lock_id = local_lock_id
         etag, holder = self._read()
-        if etag and holder.get("seat") != seat:
-            log.info(f"{self._url.parent} is locked. Waiting up to {LEASE_SECONDS:g} s to see if its job is alive.")
-            lapse, give_up = time.monotonic() + LEASE_SECONDS, time.monotonic() + restarts.lock_seconds()
-            while (now := self._read()[0]) and (now != etag or time.monotonic() < lapse):
-                if now != etag:
-                    if time.monotonic() >= give_up:
-                        raise in_use(self._url.parent, f", on {holder.get('host')!s:.80},")
-                    etag, lapse = now, time.monotonic() + LEASE_SECONDS
-                time.sleep(min(1.0, BEAT_SECONDS))
-            etag = now
+        if etag and holder.get("seat") != local_lock_id:
+            etag = self._wait_for_expiry(etag, holder)
         self._etag = etag
-        # The second look is for a store that ignores conditions.
-        if not self.renew() or self._read()[1].get("job") != self._job:
+        # The lock is read back because a store may ignore the condition of a write.
+        if not self.renew() or not self._is_held():
             raise in_use(self._url.parent)
 
+    def _wait_for_expiry(self, etag: str, holder: JsonObject) -> str:
+        """Waits until the lock is gone or has stopped changing, and returns its ETag then."""
+        log.info(f"{self._url.parent} is locked. Waiting up to {LEASE_SECONDS:g} s to see if its job is alive.")
+        expiry = time.monotonic() + LEASE_SECONDS
+        give_up = time.monotonic() + restarts.lock_seconds()
+        while True:
+            latest, _ = self._read()
+            if not latest or (latest == etag and time.monotonic() >= expiry):
+                return latest
+            if latest != etag:
+                if time.monotonic() >= give_up:
+                    raise in_use(self._url.parent, f", on {holder.get('host')!s:.80},")
+                etag = latest
+                expiry = time.monotonic() + LEASE_SECONDS
+            time.sleep(min(1.0, BEAT_SECONDS))
+
     def renew(self) -> bool:
-        """Whether the lock was still this job's to renew."""
-        holder = {"job": self._job, "host": socket.gethostname(), "seat": self._seat, "beat": next(self._beats)}
+        """Rewrites the lock unless another job has written it since, and returns whether this job still holds it."""
+        holder = {
+            "job": self._job,
+            "host": socket.gethostname(),
+            "seat": self._local_lock_id,
+            "beat": next(self._beats),
+        }
         condition = {"IfMatch": self._etag} if self._etag else {"IfNoneMatch": "*"}
-        if not self._is_conditional:
+        if not self._has_conditional_writes:
             if self._read()[0] != self._etag:
                 return False
             condition = {}
         url = self._url
         try:
-            answer = url.connection.request("put_object", url.key, Key=url.key, Body=json.dumps(holder), **condition)
-            self._etag = answer["ETag"]
+            response = url.connection.request("put_object", url.key, Key=url.key, Body=json.dumps(holder), **condition)
+            self._etag = response["ETag"]
         except client.UnsupportedError:
-            if not self._is_conditional:
+            if not self._has_conditional_writes:
                 raise
-            self._is_conditional = False
+            self._has_conditional_writes = False
             return self.renew()
         except (client.Conflict, FileNotFoundError):
             etag, found = self._read()  # A write whose answer was lost fails its own condition when it is sent again.
@@ -73,21 +104,29 @@ class Lease:
         return True
 
     def check(self) -> None:
-        """A job that was cut off for longer than the lease may have been replaced, and must then write no more."""
-        if (holder := self._read()[1]).get("job") != self._job:
+        """Raises `TrainingError` if this job has lost the lock, as it may when it is cut off for a whole lease."""
+        _, holder = self._read()
+        if holder.get("job") != self._job:
             how = f"A job on {holder.get('host')!s:.80} has taken over" if holder else "The lock is gone from"
             raise TrainingError(f"{how} {self._url.parent}, so this one stopped. Give each job its own run.dir.")
 
     def release(self) -> None:
-        if self._read()[1].get("job") == self._job:
+        """Deletes the lock, if it is still this job's."""
+        if self._is_held():
             self._url.unlink()
 
-    def _read(self) -> tuple[str, dict[str, Any]]:
-        """The lock's ETag and its content, both empty if there is none."""
-        if entry := self._url.entry():
-            with contextlib.suppress(FileNotFoundError):
-                try:
-                    return entry.etag, {**json.loads(self._url.read_bytes())}
-                except (ValueError, TypeError):
-                    return entry.etag, {}
-        return "", {}
+    def _is_held(self) -> bool:
+        _, holder = self._read()
+        return holder.get("job") == self._job
+
+    def _read(self) -> tuple[str, JsonObject]:
+        """Returns the lock's ETag and its content. Both are empty if there is no lock."""
+        try:
+            etag = self._url.stat().etag
+            content = self._url.read_bytes()
+        except FileNotFoundError:
+            return "", {}
+        try:
+            return etag, parse_json(content, str(self._url))
+        except JsonError:
+            return etag, {}

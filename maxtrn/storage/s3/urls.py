@@ -1,30 +1,51 @@
-"""An `s3://` URL, with the few methods of a `Path` that make sense for one."""
+"""`Url`, the path class for S3, and `place`, which decides whether a setting names a local path or a URL."""
 
 import contextlib
 import dataclasses
+import errno
+import io
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import BinaryIO, Literal, NamedTuple, TypeVar
 
 from maxtrn.errors import InputError
 from maxtrn.redaction import redact_urls
-from maxtrn.storage.s3 import client
+from maxtrn.storage.s3.client import Bucket, Response, connect
 
-T = TypeVar("T")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_MAX_KEYS_TO_DELETE = 1000  # S3's limit for one request.
 
 
 class Entry(NamedTuple):
+    """One object in a listing."""
+
     url: "Url"
-    size: int
-    etag: str  # It changes with the content.
+    size: int  # In bytes.
+    etag: str  # It changes whenever the content does.
+
+    @property
+    def st_size(self) -> int:
+        """The size, under the name that it has in the result of `Path.stat()`."""
+        return self.size
 
 
 @dataclasses.dataclass(frozen=True, order=True, repr=False)
 class Url:
-    """An object, or the folder of those whose keys go on from it with a slash. Each method waits out an outage."""
+    """An `s3://BUCKET/KEY` URL, with those methods of a `Path` that make sense for one.
+
+    It names an object, or the folder of all objects whose keys start with `KEY/`. Every request is retried through an
+    outage, and nothing is cached.
+
+    Example:
+        run = place("s3://my-bucket/runs/first")
+        config = read_json(run / "config.json")
+        steps = [folder.name for folder in (run / "checkpoints").iterdir()]
+    """
 
     bucket: str
     key: str = ""
@@ -32,7 +53,8 @@ class Url:
     def __str__(self) -> str:
         return f"s3://{self.bucket}/{self.key}".rstrip("/")
 
-    __repr__ = __fspath__ = __str__
+    __repr__ = __str__
+    __fspath__ = __str__
 
     def __truediv__(self, name: str | os.PathLike[str]) -> "Url":
         return Url(self.bucket, self._prefix + os.fspath(name))
@@ -46,62 +68,81 @@ class Url:
         return Url(self.bucket, self.key.rpartition("/")[0])
 
     @property
-    def connection(self) -> client.Bucket:
-        return client.connect(self.bucket, self.key)
+    def connection(self) -> Bucket:
+        return connect(self.bucket, self.key)
 
-    @property
-    def _prefix(self) -> str:
-        return f"{self.key}/" if self.key else ""
+    def relative_to(self, folder: "Url") -> str:
+        return self.key.removeprefix(folder._prefix)
 
     def entry(self) -> Entry | None:
-        """This object, if there is one. A listing, unlike a HEAD, says why it is refused."""
-        found = self._page(Prefix=self.key, MaxKeys=1).get("Contents", []) if self.key else []
-        return next((self._entry(item) for item in found if item["Key"] == self.key), None)
+        """Returns this object's size and ETag, or None if there is no such object."""
+        if not self.key:
+            return None
+        # Unlike a HEAD request, a listing says why it is refused.
+        items = self._list(self.key, MaxKeys=1).get("Contents", [])
+        return next((self._entry(item) for item in items if item["Key"] == self.key), None)
+
+    def stat(self) -> Entry:
+        """Returns `entry()`, or raises `FileNotFoundError`."""
+        entry = self.entry()
+        if entry is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
+        return entry
 
     def is_file(self) -> bool:
         return self.entry() is not None
 
     def is_dir(self) -> bool:
-        return bool(self._page(Prefix=self._prefix, MaxKeys=1).get("Contents"))
+        return bool(self._list(self._prefix, MaxKeys=1).get("Contents"))
+
+    def is_symlink(self) -> bool:
+        return False
 
     def exists(self) -> bool:
         return self.is_file() or self.is_dir()
 
     def iterdir(self) -> list["Url"]:
-        pages = list(self._pages(Prefix=self._prefix, Delimiter="/"))
-        keys = {item["Prefix"][:-1] for page in pages for item in page.get("CommonPrefixes", [])}
-        keys |= {item["Key"] for page in pages for item in page.get("Contents", [])}
+        """Returns the objects and folders directly in this folder, in order."""
+        keys = set()
+        for page in self._pages(self._prefix, Delimiter="/"):
+            keys |= {item["Prefix"][:-1] for item in page.get("CommonPrefixes", [])}
+            keys |= {item["Key"] for item in page.get("Contents", [])}
         return [Url(self.bucket, key) for key in sorted(keys) if len(key) > len(self._prefix)]
 
     def walk(self, start: str = "", *, deep: bool = True) -> list[Entry]:
-        """The objects in this folder, or if `deep` anywhere under it, whose names begin with `start`."""
-        pages = self._pages(Prefix=self._prefix + start, **({} if deep else {"Delimiter": "/"}))
-        # A console makes a folder as an empty object that ends in a slash.
-        return [self._entry(item) for page in pages for item in page.get("Contents", []) if item["Key"][-1] != "/"]
-
-    def relative_to(self, folder: "Url") -> str:
-        return self.key.removeprefix(folder._prefix)
+        """Returns the objects in this folder whose names begin with `start`. If `deep`, subfolders are included."""
+        options = {} if deep else {"Delimiter": "/"}
+        items = (item for page in self._pages(self._prefix + start, **options) for item in page.get("Contents", []))
+        # A web console makes a folder as an empty object whose key ends in a slash.
+        return [self._entry(item) for item in items if not item["Key"].endswith("/")]
 
     def read_bytes(self) -> bytes:
-        """Raises `FileNotFoundError`, as a path does."""
-        return self._do(lambda files: files.cat_file(self._path))
+        """Returns the object's content, or raises `FileNotFoundError`."""
+        bucket = self.connection
+        return bucket.call(self.key, lambda: bucket.files.cat_file(self._s3fs_path))
 
     def read_text(self, encoding: str = "utf-8", errors: str = "strict") -> str:
         return self.read_bytes().decode(encoding, errors)
 
+    def open(self, mode: Literal["rb"], /) -> BinaryIO:
+        """Reads the whole object into memory, and returns it as a file."""
+        return io.BytesIO(self.read_bytes())
+
     def write_bytes(self, content: bytes) -> None:
-        """Readers see the old object or the whole new one."""
+        """Replaces the object atomically: readers see either the old content or all of the new."""
         self.connection.request("put_object", self.key, Key=self.key, Body=content)
 
     def download(self, path: Path) -> None:
-        self._do(lambda files: files.get_file(self._path, str(path)))
+        bucket = self.connection
+        bucket.call(self.key, lambda: bucket.files.get_file(self._s3fs_path, str(path)))
 
     def upload(self, path: Path) -> None:
-        """In parts, if it is large."""
-        self._do(lambda files: files.put_file(str(path), self._path))
+        """Replaces the object with the local file `path`, which is sent in parts if it is large."""
+        bucket = self.connection
+        bucket.call(self.key, lambda: bucket.files.put_file(str(path), self._s3fs_path))
 
     def copy_to(self, other: "Url") -> None:
-        """Inside the store."""
+        """Copies the object inside the store, without downloading it."""
         source = {"Bucket": self.bucket, "Key": self.key}
         other.connection.request("copy_object", other.key, Key=other.key, CopySource=source)
 
@@ -109,45 +150,51 @@ class Url:
         self.connection.request("delete_object", self.key, Key=self.key)
 
     def rmtree(self) -> None:
+        """Deletes every object under this folder."""
         keys = [entry.url.key for entry in self.walk()]
-        for start in range(0, len(keys), 1000):
-            batch = keys[start : start + 1000]
-            doomed = {"Objects": [{"Key": key} for key in batch], "Quiet": True}
+        for start in range(0, len(keys), _MAX_KEYS_TO_DELETE):
+            remaining = keys[start : start + _MAX_KEYS_TO_DELETE]
+            request = {"Objects": [{"Key": key} for key in remaining], "Quiet": True}
             with contextlib.suppress(InputError):  # Some stores lack this request, or want an older checksum for it.
-                answer = self.connection.request("delete_objects", self.key, Delete=doomed)
-                batch = [failed["Key"] for failed in answer.get("Errors", [])]
-            for_each(lambda key: Url(self.bucket, key).unlink(), batch)  # Alone, each is done or its error is named.
+                response = self.connection.request("delete_objects", self.key, Delete=request)
+                remaining = [failed["Key"] for failed in response.get("Errors", [])]
+            # One at a time, each is either deleted or raises an error that says why not.
+            for_each(lambda key: Url(self.bucket, key).unlink(), remaining)
 
     @property
-    def _path(self) -> str:
+    def _prefix(self) -> str:
+        return f"{self.key}/" if self.key else ""
+
+    @property
+    def _s3fs_path(self) -> str:
         return f"{self.bucket}/{self.key}"
 
-    def _do(self, attempt: Callable[[Any], T]) -> T:
-        bucket = self.connection
-        return bucket.do(self.key, lambda: attempt(bucket.files))
-
-    def _entry(self, item: dict[str, Any]) -> Entry:
+    def _entry(self, item: Response) -> Entry:
         return Entry(Url(self.bucket, item["Key"]), item["Size"], item.get("ETag") or str(item["LastModified"]))
 
-    def _page(self, **arguments: Any) -> dict[str, Any]:
-        return client.connect(self.bucket, arguments["Prefix"]).request("list_objects_v2", self.key, **arguments)
+    def _list(self, prefix: str, **options: object) -> Response:
+        return connect(self.bucket, prefix).request("list_objects_v2", self.key, Prefix=prefix, **options)
 
-    def _pages(self, **arguments: Any) -> Iterator[dict[str, Any]]:
-        yield (page := self._page(**arguments))
+    def _pages(self, prefix: str, **options: object) -> Iterator[Response]:
+        page = self._list(prefix, **options)
+        yield page
         while page.get("IsTruncated"):
-            yield (page := self._page(**arguments, ContinuationToken=page["NextContinuationToken"]))
+            page = self._list(prefix, **options, ContinuationToken=page["NextContinuationToken"])
+            yield page
 
 
 Place = Path | Url
 
 
 def is_url(name: object) -> bool:
-    return isinstance(name, Url) or bool(re.match(r"\w{2,}://|s3:/", str(name), re.I))
+    """Returns whether `name` is a URL of any scheme, or an S3 URL that has lost a slash by being made a `Path`."""
+    return bool(re.match(r"\w{2,}://|s3:/", str(name), re.IGNORECASE))
 
 
 def check_no_secret(name: str, setting: str) -> None:
-    """A setting is written to `config.json`, to checkpoints and to logs."""
-    if "://" in name and (shown := redact_urls(name)) != name:
+    """Refuses a URL with a password or a signature, because settings are written to a run's files and its log."""
+    shown = redact_urls(name) if "://" in name else name
+    if shown != name:
         raise InputError(
             f"{setting}={shown} holds a key or a signature, which would be written to the run's files. "
             "Give s3://BUCKET/KEY, with the keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
@@ -155,10 +202,11 @@ def check_no_secret(name: str, setting: str) -> None:
 
 
 def place(name: str | os.PathLike[str], setting: str = "path") -> Place:
-    """What `name`, the value of `setting`, stands for. No request is made."""
+    """Returns the local path or the S3 URL that `name`, the value of `setting`, stands for. No request is made."""
     if isinstance(name, Url):
         return name
-    if not is_url(text := os.fspath(name)):
+    text = os.fspath(name)
+    if not is_url(text):
         return Path(text).expanduser()
     check_no_secret(text, setting)
     scheme, _, rest = text.partition(":/")
@@ -175,7 +223,10 @@ def place(name: str | os.PathLike[str], setting: str = "path") -> Place:
     return Url(bucket, "/".join(part for part in parts if part not in ("", ".")))
 
 
-def for_each(work: Callable[[Any], T], items: Iterable[Any], at_once: int = 16) -> list[T]:
-    """Several at once, since each request mostly waits. The first failure drops those not yet begun."""
+def for_each(work: Callable[[Item], Result], items: Iterable[Item], at_once: int = 16) -> list[Result]:
+    """Returns `work(item)` for each item, from `at_once` threads, since a request spends most of its time waiting.
+
+    The first failure is raised, and cancels the items that have not yet begun.
+    """
     with ThreadPoolExecutor(at_once) as pool:
         return list(pool.map(work, items))

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, TypeVar, Unpack
 
 from maxtrn.errors import InputError, suggest
-from maxtrn.storage.files import JsonObject, detect_encoding, parse_json, read_limited
+from maxtrn.storage.files import JsonObject, parse_json, read_limited
+from maxtrn.storage.text_files import detect_encoding
 from maxtrn.tools.launch.containers import Container
 from maxtrn.tools.launch.hosts import Host, HostSettings, parse_host, parse_hosts
 from maxtrn.tools.launch.variables import check_name

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from maxtrn.errors import InputError, counted, listing
-from maxtrn.storage.files import JsonError, JsonObject, read_json
+from maxtrn.storage.files import JsonError, JsonObject, read_optional_json
 from maxtrn.storage.metrics import METRICS_FILE
 from maxtrn.storage.s3.copies import on_disk
 from maxtrn.storage.s3.urls import Place, place
@@ -131,7 +131,7 @@ def _add_dimensions(cells: Sequence[Cell]) -> None:
 def _read_optional_json(path: Place, notices: list[str]) -> JsonObject:
     """Returns the object in `path`, or an empty one if the file is missing or damaged. Damage adds a notice."""
     try:
-        return read_json(path, missing_ok=True, allow_repeats=True)
+        return read_optional_json(path)
     except JsonError:
         notices.append(f"Its {path.name} is damaged, and is left out.")
         return {}

@@ -111,7 +111,7 @@ def sized_for(config: Config, flops: float, text_tokens: int, sizes: Sizes) -> t
 
 def _pick_for_machine(config: Config, corpus: Corpus, layout: Layout) -> tuple[Config, str]:
     speed = measure_speed(layout, config.train.precision)
-    text_tokens = sum(len(part.stream) for part in corpus.train)
+    text_tokens = sum(len(part.content) for part in corpus.train)
     flops = speed * _EFFICIENCY * (config.train.budget_seconds or 0)
     config, tokens = sized_for(config, flops, text_tokens, layout.mesh.shape)
     epochs = tokens / text_tokens

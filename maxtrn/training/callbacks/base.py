@@ -9,7 +9,7 @@ from maxtrn.errors import InputError, suggest
 from maxtrn.logs import log
 
 if TYPE_CHECKING:  # Defining a callback does not load JAX.
-    from maxtrn.data.batching.packing import Batch
+    from maxtrn.data.batching.batch import Batch
     from maxtrn.models.definition import Arrays
     from maxtrn.storage.files import JsonObject
     from maxtrn.storage.metrics import Row

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from maxtrn.data.batching.packing import Batch
+from maxtrn.data.batching.batch import Batch
 from maxtrn.training.callbacks.base import Callback
 from maxtrn.training.callbacks.progress_bar import ProgressDisplay
 from maxtrn.training.callbacks.recorders import Profile, TensorBoard

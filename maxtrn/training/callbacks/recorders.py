@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import jax
 
-from maxtrn.data.batching.packing import Batch
+from maxtrn.data.batching.batch import Batch
 from maxtrn.hardware.environment import PROFILE_FOLDER
 from maxtrn.logs import log
 from maxtrn.storage.files import cache_home, finite

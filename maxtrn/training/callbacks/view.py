@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from maxtrn.checkpoint.store import CheckpointStore
 from maxtrn.config.schema import Config
-from maxtrn.data.batching.packing import Batch
+from maxtrn.data.batching.batch import Batch
 from maxtrn.data.corpus import Corpus
 from maxtrn.models.definition import Arrays
 from maxtrn.parallel.layout import Layout

@@ -12,7 +12,7 @@ from maxtrn.checkpoint.metadata import Metadata, StoredProgress
 from maxtrn.checkpoint.saved import Checkpoint, DamageError
 from maxtrn.checkpoint.steps import saved_steps, set_aside
 from maxtrn.checkpoint.store import CheckpointStore
-from maxtrn.data.batching.packing import Batch
+from maxtrn.data.batching.batch import Batch
 from maxtrn.data.corpus import Corpus
 from maxtrn.data.loader import validation_batches
 from maxtrn.errors import InputError

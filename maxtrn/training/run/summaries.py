@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 import jax
 
-from maxtrn.data.chat.tuning import accounts
-from maxtrn.data.corpus import Corpus, Part
+from maxtrn.data.chat.tuning import describe_reading
+from maxtrn.data.corpus import Corpus
 from maxtrn.data.loader import TrainingData
+from maxtrn.data.parts import Part
 from maxtrn.errors import counted
 from maxtrn.hardware import host, runtime
 from maxtrn.models.definition import count
@@ -169,14 +170,14 @@ def _describe_dialogues(run: Run, data: TrainingData) -> dict[str, str]:
     train = run.config.train
     if not corpus.train[0].has_replies:
         return {}
-    examples_per_row = sum(len(part.stream) for part in corpus.train) / data.rows_per_epoch
+    examples_per_row = sum(len(part.content) for part in corpus.train) / data.rows_per_epoch
     objective = train.objective
     if train.needs.reference:
         objective += f", reference {train.reference}"
     if train.needs.rows is Rows.PAIRS and OBJECTIVES.is_built_in(train.objective):
         objective += ", with dropout off"
     return {
-        "rows": accounts(corpus.files, run.config.data.seq_len),
+        "rows": describe_reading(corpus.files, run.config.data.seq_len),
         "packing": f"{examples_per_row:.1f} examples a row, {data.fill:.1%} real tokens",
         "objective": objective,
     }

@@ -33,8 +33,8 @@ def test_a_prompt_template_makes_the_prompt_and_only_the_reply_is_learned(capsys
 
 def test_max_examples_keeps_the_first(config, tuning):
     corpus = prepare(resolve(config(*tuning[1:], "data.seq_len=64", "data.max_examples=4")))
-    texts = [corpus.tokenizer.decode(corpus.train[0].stream[at].tokens.tolist()) for at in range(4)]
-    assert len(corpus.train[0].stream) == 4 and all(f"Sum {n}" in text for n, text in enumerate(texts))
+    texts = [corpus.tokenizer.decode(corpus.train[0].content[at].tokens.tolist()) for at in range(4)]
+    assert len(corpus.train[0].content) == 4 and all(f"Sum {n}" in text for n, text in enumerate(texts))
 
 
 @pytest.mark.parametrize("learns", [False, True])

@@ -236,7 +236,7 @@ def test_published_templates_give_transformers_ids_and_only_the_replies(name, en
     rows = [{"messages": chat}, {"messages": [system, *chat]}, {"messages": calling, "tools": tools}]
     more = f"data.tokenizer={tmp_path}", "train.objective=sft", "data.holdout=0", "data.seq_len=2048"
     corpus = prepare(resolve(maxtrn.load_config("base", more)), rows)
-    examples = list(corpus.train[0].stream.unsplit())
+    examples = list(corpus.train[0].content.unsplit())
     texts, learned = ([theirs.decode(e.tokens[e.marks >= least]) for e in examples] for least in (0, 1))
     for number in [0, *[1] * (name not in ("gemma", "mistral_v3")), *[2] * name.startswith(("qwen", "llama3_"))]:
         expected = theirs.apply_chat_template(rows[number]["messages"], tools=rows[number].get("tools"))["input_ids"]
@@ -389,7 +389,7 @@ def test_real_files_pack_well_and_have_transformers_ids(name):
     # The class that follows tokenizer.json. GPT2Tokenizer, which AutoTokenizer picks, drops its splitting of digits.
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained(config.model.init_from)
     rows = [json.loads(line) for line in path.read_text().splitlines()[: 1 if name.startswith("gla") else 14]]
-    for row, example in zip(rows, corpus.train[0].stream.unsplit(), strict=False):
+    for row, example in zip(rows, corpus.train[0].content.unsplit(), strict=False):
         texts = [one["value"] for one in row.get("conversations", [])] or [
             "\n\n".join(filter(None, map(row.get, ("prompt", "instruction", "context")))),
             row.get("response", row.get("chosen")),

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 
 from helpers import TEXTS, cli, refused, snapshot
-from maxtrn.data.formats.arrow import arrow_batches, open_ids
+from maxtrn.config.schema import DataConfig
+from maxtrn.data.formats.arrow import open_ids, read_rows
 from maxtrn.errors import InputError
 from token_data import corpus_of, damaged, documents_of
 
@@ -104,11 +105,10 @@ def test_damaged_file_is_refused_or_keeps_its_shape(columns, tmp_path):
         path.unlink(missing_ok=True)
         path.write_bytes(content)
         try:
-            if stream := open_ids(path, None):
+            if stream := open_ids(path, DataConfig()):
                 tokens, starts = stream.read(0, len(stream))
                 assert (len(tokens), starts[0], starts.max() < len(tokens)) == (len(stream), 0, True)
-            with arrow_batches(path) as (_, batches):
-                assert sum(len(batch.to_pylist()) for batch in batches) <= len(table)
+            assert len(list(read_rows(path, DataConfig(), None))) <= len(table)
         except InputError as error:
             assert "a.arrow" in str(error)
         else:

@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 
 import maxtrn
 from helpers import TEXTS, cli, learning, refused, sample_path, snapshot, write_jsonl
-from maxtrn.data.cache import disk
-from maxtrn.data.formats import megatron_writer
+from maxtrn.data import disk, megatron_writer
 from maxtrn.data.formats.megatron import IndexedTokens
 from maxtrn.data.loader import TrainingData
 from maxtrn.errors import InputError
@@ -64,7 +63,7 @@ def test_every_type(code, dtype, tmp_path):
 
 def test_any_range_of_documents_of_several_sequences_or_none(tmp_path, monkeypatch):
     monkeypatch.setattr(disk, "_BLOCK", 2)  # So that these few are searched as millions are.
-    monkeypatch.setattr(disk, "_MOST_PROBES", 8)
+    monkeypatch.setattr(disk, "_MAX_PROBES", 8)
 
     @given(st.lists(st.lists(st.lists(st.integers(0, 99), max_size=3), max_size=3), max_size=30), st.data())
     def check(nested, data):
@@ -162,7 +161,7 @@ def test_split_of_text_and_of_replies(tmp_path):
     assert decoded == [texts[:80], texts[80:95]]
     (tmp_path / "b.jsonl").write_text("\n".join(json.dumps({"prompt": "Say", "completion": text}) for text in texts))
     corpus = corpus_of(tmp_path / "b.jsonl", "data.split=80,15,5", "train.objective=sft")
-    train, valid = (set(parts[0].stream.chosen) for parts in (corpus.train, corpus.valid))
+    train, valid = (set(parts[0].content.chosen) for parts in (corpus.train, corpus.valid))
     assert (len(train), len(valid), train & valid) == (80, 15, set())
 
 
@@ -224,15 +223,15 @@ def test_hundred_billion_tokens_open_at_once_in_flat_memory(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (peak < 2**22, batch["tokens"].shape[0]) == (True, config.data.batch_size)
-    assert (len(corpus.train[0].stream), len(corpus.valid[0].stream)) == (969 * 10**8, config.data.holdout_max_tokens)
-    run = corpus.train[0].stream.read(7 * 10**10 - 3, 7 * 10**10 + 3)
+    assert (len(corpus.train[0].content), len(corpus.valid[0].content)) == (969 * 10**8, config.data.holdout_max_tokens)
+    run = corpus.train[0].content.read(7 * 10**10 - 3, 7 * 10**10 + 3)
     assert (run.tokens.tolist(), run.starts.tolist()) == ([0, 1, 2, 3, 4, 0], [3])
 
     # What the sample at the start passes over is caught when it is read.
     put(f"{prefix}.bin", 2 * 10**10, [999], "<u2")
     put(f"{prefix}.idx", 34 + 4 * 1_400_000, [49_999], "<i4")
     put(f"{prefix}.idx", 34 + 12 * 2_000_000 + 8 * 600_000, [2**40], "<i8")
-    stream = corpus_of(prefix).train[0].stream
+    stream = corpus_of(prefix).train[0].content
     with pytest.raises(InputError, match="document 600,000 is out of order"):
         stream.read(3 * 10**10, 3 * 10**10 + 5)
     with pytest.raises(InputError, match="token 10,000,000,000: the token id 999"):
@@ -253,8 +252,8 @@ def test_offsets_past_32_bits_are_exact_and_wrapped_ones_are_refused(tmp_path):
     (tmp_path / "a.bin").touch()
     put(tmp_path / "a.bin", 8_589_934_192, range(123), "<i4")
     stream = opened(8_589_934_192)
-    run = stream.read(stream.start_of(1) - 1, len(stream))
-    assert (stream.start_of(1), run.tokens.tolist(), run.starts.tolist()) == (2**31 - 100, [0, *range(123)], [1])
+    run = stream.read(stream.sequence_start(1) - 1, len(stream))
+    assert (stream.sequence_start(1), run.tokens.tolist(), run.starts.tolist()) == (2**31 - 100, [0, *range(123)], [1])
     for wrong in (-400, 8_589_934_192 % 2**32, 2**40):
         with pytest.raises(InputError, match="damaged"):
             opened(wrong)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from helpers import cli, refused, write_jsonl
 from maxtrn.data.formats import json_rows, records
-from maxtrn.data.formats.csv_rows import csv_cells
+from maxtrn.data.formats.csv_rows import parse_column
 
 TEXTS = ['He said "oui", twice; then left.', "Zwei\nZeilen – naïve 🙂", "<|eos|> is only text"]  # noqa: RUF001
 ROWS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
@@ -179,10 +179,10 @@ def test_json_rows_do_not_depend_on_where_reads_end(rows, chunk, as_array):
     text = json.dumps(rows, indent=1) if as_array else "\n".join(map(json.dumps, rows))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_rows, "_CHUNK", chunk)
-        assert [row for row, _ in json_rows.json_rows(io.StringIO(text), "file")] == rows
+        assert [row for row, _ in json_rows.parse_rows(io.StringIO(text), "file")] == rows
 
 
 @given(st.lists(st.text('ab ,;\t"\n#', min_size=1), min_size=1), st.sampled_from(",;\t|"))
 def test_csv_round_trip(texts, delimiter):
     text = table([["id", "text"], *enumerate(texts)], delimiter=delimiter)
-    assert [cell for cell, _, _ in csv_cells(lambda: io.StringIO(text), "file", None)] == texts
+    assert [cell for cell, _, _ in parse_column(lambda: io.StringIO(text), "file", None)] == texts

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from maxtrn.storage.files import open_text
+from maxtrn.storage.text_files import open_text
 from maxtrn.tools.report.text import ANSI
 
 _MAX_LINE_CHARACTERS = 2**16

@@ -15,7 +15,8 @@ import ijson
 import numpy as np
 
 from maxtrn.errors import InputError
-from maxtrn.storage.files import JsonObject, open_text
+from maxtrn.storage.files import JsonObject
+from maxtrn.storage.text_files import open_text
 from maxtrn.tools.validate.parsing import intervals
 
 Activity = Literal["compute", "communication", "copies"]

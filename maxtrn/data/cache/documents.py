@@ -1,0 +1,95 @@
+"""Tokenises running text for the token cache."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from maxtrn.data.cache.entries import cached
+from maxtrn.data.cache.token_file import Footer, TokenFile
+from maxtrn.data.formats.records import Piece
+from maxtrn.data.sources import Source
+from maxtrn.data.streams import Chunk
+from maxtrn.errors import InputError
+from maxtrn.tokenizers.tokenizer import Tokenizer, check_text
+
+# How much goes to the tokenizer at a time. It spreads a batch over the cores.
+_BATCH_CHARS = 2**19
+_BATCH_PIECES = 4096
+
+
+def cached_documents(source: Source, tokenizer: Tokenizer, folder: Path, announcement: str | None) -> TokenFile:
+    """Returns the tokens of `source` from the cache `folder`. If they must be made first, `announcement` is logged."""
+    key = (source.identify(), tokenizer.fingerprint)
+    return cached(source, key, lambda footer: _tokenise(source, tokenizer, footer), folder, announcement)
+
+
+def _tokenise(source: Source, tokenizer: Tokenizer, footer: Footer) -> Iterator[Chunk]:
+    """Yields the tokens of `source`. Text gets the tokenizer's marks around each document, and ids stay as given."""
+    bos = np.array([tokenizer.bos])
+    eos = np.array([tokenizer.eos])
+    next_is_first = True
+    for batch in _batches(_pieces(source, footer)):
+        are_first = [next_is_first, *(piece.last for piece in batch[:-1])]
+        next_is_first = batch[-1].last
+        is_text = isinstance(batch[0].content, str)
+        encoded = _encode(batch, are_first, tokenizer) if is_text else [np.asarray(piece.content) for piece in batch]
+
+        arrays = []
+        starts = []
+        length = 0
+        for piece, ids, is_first in zip(batch, encoded, are_first, strict=True):
+            parts = [ids]
+            if is_first:
+                starts.append(length)
+            if is_text and is_first:
+                parts.insert(0, bos)
+            if is_text and piece.last and tokenizer.ends_documents:
+                parts.append(eos)
+            if not is_text and ids.max() > footer.largest_id:
+                footer.largest_id = int(ids.max())
+                footer.largest_id_at = piece.where.removeprefix(source.name)
+            arrays += parts
+            length += sum(map(len, parts))
+        dtype = "<u2" if is_text and tokenizer.size <= 2**16 else "<u4"
+        yield Chunk(np.concatenate(arrays, dtype=dtype, casting="unsafe"), np.array(starts, "<i8"))
+
+
+def _encode(pieces: list[Piece], are_first: list[bool], tokenizer: Tokenizer) -> list[np.ndarray]:
+    texts = []
+    for piece, is_first in zip(pieces, are_first, strict=True):
+        text = check_text(str(piece.content), piece.where)
+        texts.append(text if is_first else tokenizer.continuation(text))
+    return tokenizer.encode(texts)
+
+
+def _pieces(source: Source, footer: Footer) -> Iterator[Piece]:
+    """Yields the pieces of `source` without its blank documents, and checks that they are all text or all ids."""
+    is_first = True
+    was_text = None
+    for piece in source.read_documents():
+        content = piece.content
+        is_text = isinstance(content, str)
+        is_blank = not content.strip() if isinstance(content, str) else not len(content)
+        if is_first and piece.last and is_blank:
+            footer.blank_rows += 1
+            continue
+        if was_text not in (None, is_text):
+            raise InputError(f"{piece.where}: text and token ids are mixed in one input. Keep them in separate ones.")
+        is_first = piece.last
+        was_text = is_text
+        yield piece
+
+
+def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
+    batch = []
+    size = 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece.content)
+        if size >= _BATCH_CHARS or len(batch) >= _BATCH_PIECES:
+            yield batch
+            batch = []
+            size = 0
+    if batch:
+        yield batch

@@ -1,0 +1,13 @@
+"""Reads plain text. A file is one document, of any size."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from maxtrn.config.schema import DataConfig
+from maxtrn.data.formats.records import PIECE_CHARS, Piece, split_text
+from maxtrn.storage.text_files import open_text
+
+
+def read_documents(path: Path, config: DataConfig) -> Iterator[Piece]:
+    with open_text(path, config.encoding) as file:
+        yield from split_text(iter(lambda: file.read(PIECE_CHARS), ""), str(path))
