@@ -515,13 +515,13 @@ maxtrn.layers.Dropout.__init__: {is: function, order: [rate], takes: [rate, rngs
 maxtrn.layers.Dropout.__call__: {is: function, order: [x], takes: [x], needs: [x]}
 maxtrn.layers.Attention: {is: class}
 maxtrn.layers.Attention.__init__: {is: function, order: [width, heads, kv_heads, head_dim], takes: [width, heads, kv_heads, head_dim, rngs, std, out_std, causal, window, bias, out_bias, head_norm_eps, dropout, adds_values], needs: [width, heads, kv_heads, head_dim, rngs, std, out_std]}
-maxtrn.layers.Attention.__call__: {is: function, order: [x, rotation, segments, cache], takes: [x, rotation, segments, cache, values], needs: [x, rotation, segments]}
+maxtrn.layers.Attention.__call__: {is: function, order: [x, rotation, segments, cache], takes: [x, rotation, segments, cache, start, values], needs: [x, rotation, segments]}
 maxtrn.layers.MLP: {is: class}
 maxtrn.layers.MLP.__init__: {is: function, order: [width, hidden, activation], takes: [width, hidden, activation, rngs, std, out_std, bias, dropout], needs: [width, hidden, activation, rngs, std, out_std, bias]}
-maxtrn.layers.MLP.__call__: {is: function, order: [x], takes: [x], needs: [x]}
+maxtrn.layers.MLP.__call__: {is: function, order: [x, is_token], takes: [x, is_token], needs: [x]}
 maxtrn.layers.SwiGLU: {is: class}
 maxtrn.layers.SwiGLU.__init__: {is: function, order: [width, hidden], takes: [width, hidden, rngs, std, out_std], needs: [width, hidden, rngs, std, out_std]}
-maxtrn.layers.SwiGLU.__call__: {is: function, order: [x], takes: [x], needs: [x]}
+maxtrn.layers.SwiGLU.__call__: {is: function, order: [x, is_token], takes: [x, is_token], needs: [x]}
 maxtrn.layers.MixtureOfExperts: {is: class}
 maxtrn.layers.MixtureOfExperts.__init__: {is: function, order: [width, hidden, experts, k, capacity_factor], takes: [width, hidden, experts, k, capacity_factor, rngs, std, out_std, scales_lone_gate], needs: [width, hidden, experts, k, rngs, std, out_std]}
 maxtrn.layers.MixtureOfExperts.__call__: {is: function, order: [x, is_token], takes: [x, is_token], needs: [x, is_token]}
@@ -532,6 +532,39 @@ maxtrn.layers.parameter: {is: function, order: [value, axes], takes: [value, axe
 maxtrn.layers.constrain: {is: function, order: [x], takes: [x, '*'], needs: [x]}
 maxtrn.layers.probe: {is: function, order: [name, x], takes: [name, x], needs: [name, x]}
 maxtrn.layers.report: {is: function, order: [name, per_row, weight], takes: [name, per_row, weight], needs: [name, per_row]}
+maxtrn.layers.running_state: {is: function, order: [value, axes, update], takes: [value, axes, update], needs: [value, axes, update]}
+maxtrn.layers.record_statistic: {is: function, order: [variable, per_row], takes: [variable, per_row], needs: [variable, per_row]}
+maxtrn.layers.LayerConfig: {is: class}
+maxtrn.layers.LayerConfig.__init__: {is: function, order: [mixer, mlp], takes: [mixer, mlp], needs: [mixer, mlp]}
+maxtrn.layers.LayerConfig.mixer: {is: value}
+maxtrn.layers.LayerConfig.mlp: {is: value}
+maxtrn.layers.LayerConfig.with_mixer: {is: function, takes: ['**']}
+maxtrn.layers.MixerConfig: {is: class}
+maxtrn.layers.MixerConfig.build: {is: function, order: [rngs], takes: [rngs], needs: [rngs]}
+maxtrn.layers.MixerConfig.init_cache: {is: function, order: [rows, length], takes: [rows, length], needs: [rows, length]}
+maxtrn.layers.MixerConfig.flops: {is: function, order: [length], takes: [length], needs: [length]}
+maxtrn.layers.MixerConfig.attention_sizes: {is: function}
+maxtrn.layers.MixerConfig.rotary: {is: value}
+maxtrn.layers.MLPConfig: {is: class}
+maxtrn.layers.MLPConfig.build: {is: function, order: [rngs], takes: [rngs], needs: [rngs]}
+maxtrn.layers.MLPConfig.flops: {is: function, order: [length], takes: [length], needs: [length]}
+maxtrn.layers.MLPConfig.sizes: {is: function}
+maxtrn.layers.AttentionConfig: {is: class}
+maxtrn.layers.AttentionConfig.__init__: {is: function, takes: [width, heads, kv_heads, head_dim, std, out_std, causal, window, bias, out_bias, head_norm_eps, dropout, rotary, adds_values, values_name], needs: [width, heads, kv_heads, head_dim, std, out_std]}
+maxtrn.layers.DenseConfig: {is: class}
+maxtrn.layers.DenseConfig.__init__: {is: function, takes: [width, hidden, std, out_std, activation, bias, dropout], needs: [width, hidden, std, out_std]}
+maxtrn.layers.ExpertsConfig: {is: class}
+maxtrn.layers.ExpertsConfig.__init__: {is: function, takes: [width, hidden, experts, k, std, out_std, capacity_factor, scales_lone_gate, balance_weight, router_z_weight], needs: [width, hidden, experts, k, std, out_std]}
+maxtrn.layers.RotaryConfig: {is: class}
+maxtrn.layers.RotaryConfig.__init__: {is: function, order: [width, theta, scaling_type, scaling_numbers], takes: [width, theta, scaling_type, scaling_numbers], needs: [width]}
+maxtrn.layers.RotaryConfig.rotation_at: {is: function, order: [positions], takes: [positions], needs: [positions]}
+maxtrn.layers.Context: {is: class}
+maxtrn.layers.Context.positions: {is: value}
+maxtrn.layers.Context.segments: {is: value}
+maxtrn.layers.Context.is_token: {is: value}
+maxtrn.layers.Context.rotation: {is: function, order: [rotary], takes: [rotary], needs: [rotary]}
+maxtrn.parallel.zigzag.to_zigzag: {is: function, order: [x], takes: [x, '*'], needs: [x]}
+maxtrn.parallel.zigzag.from_zigzag: {is: function, order: [x], takes: [x, '*'], needs: [x]}
 maxtrn.models.transformer.Transformer: {is: class}
 maxtrn.models.transformer.Transformer.defaults: {is: value}
 maxtrn.models.transformer.Transformer.hugging_face: {is: value}
@@ -539,12 +572,17 @@ maxtrn.models.transformer.Transformer.post_norm: {is: value}
 maxtrn.models.transformer.Transformer.qkv_bias: {is: value}
 maxtrn.models.transformer.Transformer.head_norm: {is: value}
 maxtrn.models.transformer.Transformer.causal: {is: value}
+maxtrn.models.transformer.Transformer.block: {is: value}
+maxtrn.models.transformer.Transformer.accepts: {is: value}
+maxtrn.models.transformer.Transformer.layer_configs: {is: function, order: [shape], takes: [shape], needs: [shape]}
+maxtrn.models.transformer.Transformer.weights_by_group: {is: function, order: [shape, weights], takes: [shape, weights], needs: [shape, weights]}
 maxtrn.models.mapping.Architecture: {is: class}
 maxtrn.models.mapping.Architecture.__init__: {is: function, order: [model_type, stem, prefix, options, weights, language_models, rotary, fixed, inert, copies, buffers, other_heads, read, write], takes: [model_type, stem, prefix, options, weights, language_models, rotary, fixed, inert, copies, buffers, other_heads, read, write], needs: [model_type, stem, prefix, options, weights]}
 maxtrn.models.mapping.Option: {is: class}
 maxtrn.models.mapping.Option.__init__: {is: function, order: [ours, default, values, 'null'], takes: [ours, default, values, 'null'], needs: [ours]}
 maxtrn.models.mapping.Rotary: {is: class}
 maxtrn.models.mapping.Rotary.__init__: {is: function, order: [theta, theta_key, fraction, fraction_key], takes: [theta, theta_key, fraction, fraction_key]}
+maxtrn.models.mapping.Weight: {is: class}
 maxtrn.models.mapping.linear: {is: function, order: [ours, theirs, transposed], takes: [ours, theirs, transposed, '**'], needs: [ours, theirs]}
 maxtrn.models.mapping.norm: {is: function, order: [ours, theirs], takes: [ours, theirs], needs: [ours, theirs]}
 maxtrn.models.mapping.table: {is: function, order: [ours, theirs], takes: [ours, theirs], needs: [ours, theirs]}
