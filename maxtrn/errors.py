@@ -23,18 +23,21 @@ class TrainingError(MaxtrnError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether `error` says that memory ran out. XLA has no class for that, and each back end has its own words."""
+    """Returns whether `error` says that memory ran out.
+
+    XLA has no class for that, and each back end has its own words.
+    """
     signs = ("resource_exhausted", "out of memory", "failed to allocate")
     return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """The one of `known` that is spelt most like `word`, if any comes close."""
+    """Returns the one of `known` that is spelt most like `word`, if any comes close."""
     return next(iter(difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)), None)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `known`, or lists them all when none is near."""
+    """Returns a sentence that offers the nearest of `known`, or lists them all when none is near."""
     names = sorted(known)
     close = nearest(word.lower(), names)
     return f"Did you mean {close}?" if close else f"Choose from: {', '.join(names)}."

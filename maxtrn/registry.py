@@ -20,7 +20,7 @@ _DEEPEST_HELPER = 3  # How many calls deep a part's digest follows its helpers.
 
 
 def _describe_code(value: object, depth: int = 0) -> str:
-    """The instructions and constants of a function or class, without comments, line numbers or addresses.
+    """Returns the instructions and constants of a function or class, without comments, line numbers or addresses.
 
     Checkpoints hold a digest of this text, so a change to its form would make every stored part look redefined.
     """
@@ -66,7 +66,7 @@ class Registry:
         return iter(self._parts)
 
     def register(self, name: str) -> Callable[[Part], Part]:
-        """A decorator that adds a part. It replaces any of that name, so a notebook cell can be rerun."""
+        """Returns a decorator that adds a part. It replaces any of that name, so a notebook cell can be rerun."""
         if not isinstance(name, str):
             raise InputError(f'Give the {self.kind} a name, as in @register_{self.kind}("mine").')
 
@@ -89,7 +89,7 @@ class Registry:
         return isinstance(self._parts.get(name), str)
 
     def code_digest(self, name: str) -> str | None:
-        """A digest of a user's part, which changes when the part is redefined. A built-in part has None."""
+        """Returns a digest of a user's part, which changes when the part is redefined. A built-in part has None."""
         part = self._parts.get(name)
         if part is None or isinstance(part, str):
             return None
@@ -97,7 +97,7 @@ class Registry:
         return hashlib.sha256(_describe_code(function).encode()).hexdigest()[:12]
 
     def bind(self, name: str, options: Mapping[str, Any], setting: str) -> Callable[..., Any]:
-        """The part with `options`, the value of the config key `setting`, as keyword arguments."""
+        """Returns the part with `options`, the value of the config key `setting`, as keyword arguments."""
         part = self.get(name)
         try:
             inspect.signature(part.__init__ if inspect.isclass(part) else part).bind_partial(**options)
@@ -142,7 +142,7 @@ class Objectives(Registry):
         self._needs = dict(self._built_in_needs)
 
     def register(self, name: str, *, data: str | None = None, reference: bool | None = None) -> Callable[[Part], Part]:
-        """A decorator that adds an objective. `register_objective` describes the arguments."""
+        """Returns a decorator that adds an objective. `register_objective` describes the arguments."""
         add_function = super().register(name)
         usual = self._built_in_needs.get(name, Needs())
         if data is not None and data not in list(Rows):
@@ -162,7 +162,7 @@ class Objectives(Registry):
         return self._needs[name]
 
     def usual(self, rows: Rows) -> str:
-        """The name of the first built-in objective that reads `rows`."""
+        """Returns the name of the first built-in objective that reads `rows`."""
         return next(name for name, needs in self._built_in_needs.items() if needs.rows is rows)
 
 

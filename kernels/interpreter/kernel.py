@@ -44,7 +44,7 @@ class Kernel:
         return Kernel(self.function, int(lnc))
 
     def with_schedule(self, edges: object) -> "Kernel":
-        """A schedule orders independent instructions, which changes no result."""
+        """Returns the same kernel. A schedule orders independent instructions, which changes no result."""
         return self
 
     def __eq__(self, other: object) -> bool:

@@ -171,7 +171,7 @@ class _Annotation:
 
 
 def is_installed() -> bool:
-    """Whether `import nki` gives the interpreter."""
+    """Returns whether `import nki` gives the interpreter."""
     return getattr(sys.modules.get("nki"), "jit", None) is kernel.jit
 
 

@@ -13,7 +13,10 @@ from maxtrn.kernels.interpreter.storage import Access, Storage
 
 
 def _footprint(access: Access) -> np.ndarray:
-    """An array with addresses and no memory, for NumPy's exact overlap test. Its elements must never be read."""
+    """Returns an array with addresses and no memory, for NumPy's exact overlap test.
+
+    Its elements must never be read.
+    """
     _, _, offset, shape, strides, itemsize = access
     interface = {
         "data": (4096 + offset * itemsize, True),
@@ -46,7 +49,7 @@ def _collisions(accesses: Iterable[Access]) -> Iterator[tuple[Access, Access]]:
 
 
 def _within(raw: np.ndarray, access: Access) -> np.ndarray:
-    """The elements that `access` reaches in an array of the tensor's bytes, as unsigned integers."""
+    """Returns the elements that `access` reaches in an array of the tensor's bytes, as unsigned integers."""
     _, _, offset, shape, strides, itemsize = access
     return np.ndarray(shape, f"u{itemsize}", raw, offset * itemsize, [stride * itemsize for stride in strides])
 
@@ -62,7 +65,7 @@ def _disagreement(storage: Storage) -> np.ndarray:
 
 
 def _differ(disagreement: np.ndarray, first: Access, second: Access) -> bool:
-    """Whether two writes share a byte on which the cores disagree."""
+    """Returns whether two writes share a byte on which the cores disagree."""
     if not _within(disagreement, first).any():
         return False
     shared = np.zeros_like(disagreement)

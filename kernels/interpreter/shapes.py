@@ -51,7 +51,7 @@ def resolve_slice(index: object, size: int, axis: int) -> tuple[int, int, int]:
 
 
 def span(offset: int, shape: Shape, strides: Shape) -> tuple[int, int]:
-    """The lowest and highest position that a view reaches."""
+    """Returns the lowest and highest position that a view reaches."""
     low = high = offset
     for size, stride in zip(shape, strides, strict=True):
         if stride < 0:
@@ -93,7 +93,7 @@ def reshaped_strides(shape: Shape, strides: Shape, wanted: Shape) -> Shape | Non
 
 
 def rearrangement(shape: Shape, source: tuple, result: tuple, fixed: dict[str, int]) -> tuple[Shape, Shape, Shape]:
-    """An einops pattern as three steps: the split shape, the order of its axes, and the merged shape."""
+    """Returns an einops pattern as three steps: the split shape, the order of its axes, and the merged shape."""
     before, after = ([(item,) if isinstance(item, str) else item for item in side] for side in (source, result))
     names, order = ([name for group in side for name in group] for side in (before, after))
     if len(before) != len(shape) or sorted(names) != sorted(set(order)):

@@ -91,7 +91,7 @@ class NkiTensor(NKIObject):
         return NkiTensor(self.storage, tuple(shape), tuple(strides), self.offset, self.dtype, self.indirection)
 
     def _has_fixed_first_axis(self) -> bool:
-        """Whether axis 0 must stay as it is."""
+        """Returns whether axis 0 must stay as it is."""
         return self.storage.on_chip or bool(self.indirection and self.indirection.per_row)
 
     def _axis(self, what: str, dim: int, free: bool = True, extra: int = 0) -> int:
@@ -324,7 +324,7 @@ class NkiTensor(NKIObject):
 
 
 def is_in_bounds(view: NkiTensor) -> bool:
-    """Whether a view stays within its allocation, and on chip each row within its own partition."""
+    """Returns whether a view stays within its allocation, and on chip each row within its own partition."""
     storage = view.storage
     itemsize = dtypes.ITEMSIZE[view.dtype]
     if not storage.on_chip:

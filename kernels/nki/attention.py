@@ -283,7 +283,7 @@ def _add_to_dq(dq_t: Tile, d_scores: Tile, keys: Tile, left: int, eye: Tile, acc
 
 
 def _cores_share_heads(pairs: int) -> bool:
-    """Whether the (row, key head) pairs cannot be divided evenly among the cores."""
+    """Returns whether the (row, key head) pairs cannot be divided evenly among the cores."""
     return pairs % nl.num_programs(0) != 0
 
 
@@ -306,7 +306,7 @@ def _visible_keys(top: int, bottom: int, keys: int, causal: bool, window: int) -
 
 
 def _in_blocks(head: Tile) -> Tile:
-    """A view of `[keys, head_dim]` in HBM as `[128, keys / 128, head_dim]`, which one transfer can move."""
+    """Returns a view of `[keys, head_dim]` in HBM as `[128, keys / 128, head_dim]`, which one transfer can move."""
     return head.reshape_dim(0, (head.shape[0] // ROWS, ROWS)).permute((1, 0, 2))
 
 

@@ -98,7 +98,10 @@ def upgrade(stored: Mapping[str, Any], name: str) -> Metadata:
 
 
 def is_from_trainer(metadata: Mapping[str, object]) -> bool:
-    """Whether a `Trainer` saved the checkpoint. Other callers of `CheckpointStore.save` may add any metadata."""
+    """Returns whether a `Trainer` saved the checkpoint.
+
+    Other callers of `CheckpointStore.save` may add any metadata.
+    """
     return {"config", "progress", "data", "callbacks"} <= metadata.keys()
 
 

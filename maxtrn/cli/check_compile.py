@@ -17,7 +17,7 @@ from maxtrn.planning.plan import with_vocabulary
 from maxtrn.pretrained.resolving import resolve
 from maxtrn.tools.check import compiling
 from maxtrn.tools.check.elsewhere import sizes_to_check
-from maxtrn.tools.check.report import Finding, Report
+from maxtrn.tools.check.report import CheckReport, Finding
 
 _REMEDY = "Try kernels.attention=xla, then a smaller mesh, to see which is to blame."
 
@@ -31,7 +31,7 @@ class Request(NamedTuple):
     nodes: int
 
 
-def add_to_report(request: Request, report: Report) -> None:
+def add_to_report(request: Request, report: CheckReport) -> None:
     """Compiles in a child process, and adds its figures to `report`, or its failure as a finding."""
     machine = MACHINES[request.machine]
     log.info(f"Compiling the train step for the {machine.chip.name}. A large model takes a few minutes")

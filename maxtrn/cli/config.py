@@ -42,7 +42,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _copy(name: str, output: Path) -> None:
-    recipes, suites = packaged_recipes(), packaged_configs()
+    recipes = packaged_recipes()
+    suites = packaged_configs()
     stem = name.removeprefix("configs/").removesuffix(".py").removesuffix(".json")
     if stem not in recipes | suites:
         raise InputError(f"There is no recipe or suite config {name!r}. {suggest(stem, recipes | suites)}")

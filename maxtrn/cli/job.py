@@ -10,12 +10,12 @@ _LEAVING_SECONDS = 20
 
 
 def process_count() -> int:
-    """As the environment gives it, so that it is known before JAX loads."""
+    """Returns the number of processes as the environment gives it, so that it is known before JAX loads."""
     return ranks.count(os.environ)
 
 
 def keep_stdout_for_results() -> None:
-    """Gloo prints a line to descriptor 1 for each group that it connects."""
+    """Sends what native code prints to stderr. Gloo prints a line to stdout for each group that it connects."""
     encoding = sys.stdout.encoding
     if process_count() > 1 and sys.stdout is sys.__stdout__:
         sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=encoding)
@@ -32,7 +32,7 @@ def lost_a_process(error: BaseException) -> bool:
 
 
 def leave_together(status: int) -> int:
-    """End a process whose error the others should have too. If they have not, it does not wait long for them."""
+    """Ends a process whose error the others should have too. If they have not, it does not wait long for them."""
     if is_joined():
         timer = threading.Timer(_LEAVING_SECONDS, leave, [status])
         timer.daemon = True
@@ -41,7 +41,7 @@ def leave_together(status: int) -> int:
 
 
 def leave(status: int) -> int:
-    """End a process that cannot go on with the others.
+    """Ends a process that cannot go on with the others.
 
     An ordinary exit waits for them, while they wait for it in a collective. Cutting its connections ends them too.
     """

@@ -27,7 +27,8 @@ _ALWAYS_WRITTEN = ("model.name", "data.seq_len", "data.batch_size", "optimizer.l
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.formatter_class, parser.epilog = argparse.RawDescriptionHelpFormatter, _MORE
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = _MORE
     parser.add_argument("config", metavar="FILE", help="a YAML of NxD Training, NeMo or Primus")
     add_overrides(parser, "the tool's own, as in trainer.max_steps=100 or --train_iters 100; or --config.KEY=VALUE")
     parser.add_argument("--output", metavar="RECIPE.py", help="the new file; without it, only the account is printed")
@@ -60,7 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output and not arguments.output.endswith(".py"):
         raise InputError(f"A recipe is a Python file, so end --output {arguments.output} with .py.")
     translation, config = load_foreign(arguments.config, arguments.overrides)
-    settings, defaults = flatten(config.to_dict()), flatten(default_config().to_dict())
+    settings = flatten(config.to_dict())
+    defaults = flatten(default_config().to_dict())
     changed = {key: value for key, value in settings.items() if value != defaults[key] or key in _ALWAYS_WRITTEN}
     # The recipe may be for another machine, so the weights that it starts from are not opened.
     config.model.init_from = None

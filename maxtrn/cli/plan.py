@@ -1,4 +1,4 @@
-"""`maxtrn plan`."""
+"""`maxtrn plan` estimates a config's memory, traffic and time on a named machine."""
 
 import argparse
 import os
@@ -12,7 +12,8 @@ from maxtrn.hardware.wiring import Wiring
 from maxtrn.logs import log
 from maxtrn.storage.files import to_json
 
-_MOST_DEVICES, _MOST_COMPILED = 2**20, 4096
+_MOST_DEVICES = 2**20
+_MOST_COMPILED = 4096
 _RANKED = 10
 _NO_FIT = "No remat or micro-batch fits on this mesh. --search tries the other meshes."
 
@@ -30,7 +31,8 @@ def run(arguments: argparse.Namespace) -> None:
     config = read_config(arguments)
     machine = as_configured(find_machine(arguments.hardware), os.environ, config.mesh.neuron_cores)
     arguments.nodes = read_nodes(arguments)
-    devices, most = machine.devices * arguments.nodes, _MOST_COMPILED if arguments.compile else _MOST_DEVICES
+    devices = machine.devices * arguments.nodes
+    most = _MOST_COMPILED if arguments.compile else _MOST_DEVICES
     if devices > most:
         raise InputError(f"That is {devices:,} devices, and the limit is {most:,}. Lower --nodes.")
     if not arguments.search:
@@ -49,15 +51,16 @@ def run(arguments: argparse.Namespace) -> None:
         search(config, machine, arguments.nodes) if arguments.search else [Plan.of(config, machine, arguments.nodes)]
     )
     best = plans[0]
-    facts, text = best.to_dict(), [tables.plan_text(best)]
+    facts = best.to_dict()
+    text = [tables.plan_text(best)]
     if not (best.fits or arguments.search):
         facts["overrides_to_fit"] = changes = overrides_to_fit(best)
         text.append(f"To fit on this mesh, add: {' '.join(changes)}" if changes else _NO_FIT)
     if arguments.compile:
-        from maxtrn.training.compile_ahead import Rehearsal
+        from maxtrn.training.compile_ahead import compile_ahead
 
         log.info(f"Compiling the step for {devices:,} virtual devices")
-        facts["compiled"] = Rehearsal.of(best.config, best.work.sizes).figures()
+        facts["compiled"] = compile_ahead(best.config, best.work.sizes).figures()
         text.append(tables.comparison_text(facts["compiled"]))
     if arguments.search:
         fitting = [plan for plan in plans if plan.fits]

@@ -58,7 +58,8 @@ def _compile_only(config: Config) -> int:
 
 @watchdog.phase("compile")
 def _sample(trainer: "Trainer") -> str | None:
-    train, corpus = trainer.config.train, trainer.corpus
+    train = trainer.config.train
+    corpus = trainer.corpus
     # A model of random ids, or of an unknown tokenizer's, has no text to show.
     writes_text = trainer.setup.model.module_type.causal and not corpus.labels
     largest = [file.footer.largest_id for part in corpus.train for file in part.files]
@@ -66,7 +67,8 @@ def _sample(trainer: "Trainer") -> str | None:
         return None
     is_chat = any(file.footer.templated for file in corpus.files)
     prompt = [{"role": "user", "content": train.sample_prompt}] if is_chat else train.sample_prompt
-    return "\n" * is_chat + trainer.generate(prompt, train.sample_tokens, seed=trainer.config.run.seed)
+    text = trainer.generate(prompt, train.sample_tokens, seed=trainer.config.run.seed)
+    return f"\n{text}" if is_chat else text
 
 
 def _report(trainer: "Trainer", result: "Result", sample: str | None) -> None:
@@ -77,7 +79,8 @@ def _report(trainer: "Trainer", result: "Result", sample: str | None) -> None:
         if value is not None:
             print(f"{name}: {value:.4f}")
     if train.budget_seconds:
-        charged, free = result.train_seconds, trainer.progress.free_seconds
+        charged = result.train_seconds
+        free = trainer.progress.free_seconds
         print(f"Time: {charged:.2f} s of {train.budget_seconds:g} for {result.steps:,} steps, after {free:.1f} s free")
     if sample is not None:
         print(f"Sample:\n{printable(train.sample_prompt + sample)}\n")

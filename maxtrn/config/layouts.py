@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from maxtrn.config.schema import Config, MeshConfig
-from maxtrn.errors import InputError
+from maxtrn.errors import InputError, counted
 
 AXES = ("stage", "data", "fsdp", "expert", "context", "tensor")  # Outermost first.
 Sizes = Mapping[str, int]
@@ -23,7 +23,7 @@ def given_sizes(mesh: MeshConfig) -> dict[str, int]:
 
 
 def replicas(sizes: Sizes) -> int:
-    """How many devices' groups each take their own rows."""
+    """Returns the number of groups of devices that each take their own rows."""
     return sizes["data"] * sizes["fsdp"] * sizes["expert"]
 
 
@@ -36,12 +36,12 @@ def _miscount(mesh: MeshConfig, devices: int) -> str | None:
     is_exact = mesh.data and mesh.fsdp > 0
     if given == devices or not (is_exact or devices % given):
         return None
-    takes = f"{'' if is_exact else 'a multiple of '}{given} device{'s' * (given > 1)}"
+    takes = ("" if is_exact else "a multiple of ") + counted(given, "device")
     return f"The mesh ({named_sizes(given_sizes(mesh))}) takes {takes}, and the device count is {devices}."
 
 
 def mesh_sizes(mesh: MeshConfig, devices: int, width: int = 0) -> dict[str, int]:
-    """The size of each axis on `devices` devices.
+    """Returns the size of each axis on `devices` devices.
 
     Those left over go to `data`, after `fsdp=-1` has taken as many as divide the model's `width`.
     """
@@ -54,10 +54,14 @@ def mesh_sizes(mesh: MeshConfig, devices: int, width: int = 0) -> dict[str, int]
 
 
 def clashes(config: Config, sizes: Sizes) -> Iterator[str]:
-    """Each reason why `config` cannot run on a mesh of `sizes`."""
-    model, data, mesh = config.model, config.data, config.mesh
+    """Yields each reason why `config` cannot run on a mesh of `sizes`."""
+    model = config.model
+    data = config.data
+    mesh = config.mesh
     shape = {name: value or 0 for name, value in vars(model).items()}
-    tensor, context, stage = sizes["tensor"], sizes["context"], sizes["stage"]
+    tensor = sizes["tensor"]
+    context = sizes["context"]
+    stage = sizes["stage"]
     wholes = [
         (("tensor",), "model.heads", shape["heads"]),
         (("tensor",), "model.mlp_width", shape["mlp_width"]),
@@ -74,7 +78,7 @@ def clashes(config: Config, sizes: Sizes) -> Iterator[str]:
     if context > 1 and data.seq_len % (2 * context):
         yield f"mesh.context={context} cuts a row into {2 * context} pieces, which data.seq_len={data.seq_len} is not."
     if stage > 1 and stage * mesh.stage_repeats > shape["layers"]:
-        repeats = f" x mesh.stage_repeats={mesh.stage_repeats}" * (mesh.stage_repeats > 1)
+        repeats = f" x mesh.stage_repeats={mesh.stage_repeats}" if mesh.stage_repeats > 1 else ""
         yield f"mesh.stage={stage}{repeats} is more than model.layers={model.layers}."
     rows, spare = divmod(data.batch_size, replicas(sizes))
     if not spare and rows % data.ramp_stages:
@@ -85,14 +89,15 @@ def clashes(config: Config, sizes: Sizes) -> Iterator[str]:
 
 
 def working_layouts(config: Config, devices: int) -> Iterator[dict[str, int]]:
-    """Every mesh of `devices` devices that `config` can run on."""
+    """Yields every mesh of `devices` devices that `config` can run on."""
 
     def extend(sizes: dict[str, int], axes: tuple[str, ...], left: int) -> Iterator[dict[str, int]]:
         if any(clashes(config, sizes)):
             return
         if not axes:
             yield sizes
-        for size in (divisors(left) if axes[1:] else [left]) if axes else ():
+            return
+        for size in divisors(left) if axes[1:] else [left]:
             yield from extend({**sizes, axes[0]: size}, axes[1:], left // size)
 
     return extend(dict.fromkeys(AXES, 1), ("tensor", "context", "stage", "expert", "fsdp", "data"), devices)
@@ -112,8 +117,12 @@ class OtherLayout(NamedTuple):
 
 
 def nearest_layouts(config: Config, devices: int | None) -> list[OtherLayout]:
-    """Every mesh that `config` can run on, from the one most like its own. With no count, on any near its own."""
-    mesh, asked = config.mesh, given_sizes(config.mesh)
+    """Returns every mesh that `config` can run on, from the one most like its own.
+
+    With no count, on any near its own.
+    """
+    mesh = config.mesh
+    asked = given_sizes(config.mesh)
     is_open = {"data": not mesh.data, "fsdp": mesh.fsdp < 0}
     defaults = {"microbatches": None, "stage_repeats": 1}
     extras = [(key, default) for key, default in defaults.items() if getattr(mesh, key) != default]
@@ -127,7 +136,8 @@ def nearest_layouts(config: Config, devices: int | None) -> list[OtherLayout]:
                 changes: dict[str, Any] = {axis: sizes[axis] for axis in steps if sizes[axis] != asked[axis]}
                 usual = mesh_sizes(dataclasses.replace(mesh, **changes), count, config.model.width or 0)
                 if usual != sizes:  # Left to itself, `fsdp=-1` would take another share.
-                    changes["fsdp"], steps["fsdp"] = sizes["fsdp"], abs(math.log(sizes["fsdp"] / usual["fsdp"]))
+                    changes["fsdp"] = sizes["fsdp"]
+                    steps["fsdp"] = abs(math.log(sizes["fsdp"] / usual["fsdp"]))
                 # Better to resize an axis in use than to bring in another kind of parallelism.
                 in_use = {axis for axis in AXES if asked[axis] > 1 or axis == "data" or is_open.get(axis)}
                 cost = sum(step * (1 if axis in in_use else 3) for axis, step in steps.items()) + len(dropped) / 2
@@ -142,14 +152,14 @@ def _nearest(config: Config, devices: int | None, routes: Callable[[Sizes], bool
     if not (layout := next((one for one in nearest_layouts(config, devices) if routes(one.sizes)), None)):
         return no_layout(devices)
     count = math.prod(layout.sizes.values())
-    where = f"on {count} device{'s' * (count > 1)}" + ("" if devices else ", or on more with mesh.data")
+    where = f"on {counted(count, 'device')}" + ("" if devices else ", or on more with mesh.data")
     return f"The nearest layout that works {where}: {layout.overrides}"
 
 
 def check_layout(
     config: Config, devices: int | None = None, routes: Callable[[Sizes], bool] = lambda sizes: True
 ) -> dict[str, int]:
-    """The mesh's sizes on `devices` devices, or with no count on the fewest that it takes.
+    """Returns the mesh's sizes on `devices` devices, or with no count on the fewest that it takes.
 
     If the config cannot run on it, the error offers the nearest mesh that it can, and that `routes`.
     """
@@ -176,14 +186,18 @@ class BatchSplit(NamedTuple):
 
 
 def pipeline_microbatches(rows: int, stages: int, most: int | None) -> int:
-    """Unasked, up to four for each stage: the bubble is then under a fifth, and memory stays bounded."""
+    """Returns how many micro-batches `rows` make.
+
+    The default is up to four for each stage. The bubble is then under a fifth, and memory stays bounded.
+    """
     return max(count for count in divisors(rows) if count <= (most or 4 * stages)) if stages > 1 else 1
 
 
 def split_batch(config: Config, sizes: Sizes) -> BatchSplit:
-    """Of the whole batch. Each stage of a ramp adds the same count of passes."""
+    """Returns how the whole batch is split. Each stage of a ramp adds the same count of passes."""
     ramp = config.data.ramp_stages
-    rows, stages = config.data.batch_size // replicas(sizes) // ramp, sizes["stage"]
+    rows = config.data.batch_size // replicas(sizes) // ramp
+    stages = sizes["stage"]
     asked = config.mesh.microbatches if stages > 1 else None
     if config.data.micro_batch_size is None:
         count = microbatches = pipeline_microbatches(rows, stages, asked)

@@ -38,15 +38,13 @@ def _sizes(layers: int, width: int, heads: int, mlp_width: int, vocab_size: int,
 
 
 def _stretched(factor: float) -> dict[str, Any]:
-    """What Llama 3.1 and later add to Llama 3."""
+    """Returns what Llama 3.1 and later add to Llama 3."""
     return {"max_positions": 131_072, "rope_scaling": llama3_scaling(factor)}
 
 
 _LLAMA3 = {"kv_heads": 8, "rope_theta": 500_000.0}
-_LLAMA3_8B, _LLAMA3_70B = (
-    _sizes(32, 4096, 32, 14_336, 128_256, **_LLAMA3),
-    _sizes(80, 8192, 64, 28_672, 128_256, **_LLAMA3),
-)
+_LLAMA3_8B = _sizes(32, 4096, 32, 14_336, 128_256, **_LLAMA3)
+_LLAMA3_70B = _sizes(80, 8192, 64, 28_672, 128_256, **_LLAMA3)
 _LLAMA3_2 = {**_LLAMA3, **_stretched(32.0), "tie_embeddings": True}
 _MISTRAL_7B = _sizes(32, 4096, 32, 14_336, 32_000, kv_heads=8, max_positions=32_768)
 
@@ -112,12 +110,12 @@ class Shape(ModelConfig):
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Shape":
-        """From `model.*` settings, which may be fewer than there are today."""
+        """Returns the shape of these `model.*` settings. Those that are left out get their defaults."""
         return cls(**vars(fill_sizes(ModelConfig(**settings))))
 
 
 def lookup(name: str) -> tuple[str, dict[str, Any]]:
-    """The registered model and the settings that `model.name` stands for."""
+    """Returns the registered model and the settings that `model.name` stands for."""
     if name not in MODELS and name not in PRESETS:
         raise InputError(
             f"model.name cannot be {name!r}. {suggest(name, [*PRESETS, *MODELS])} For a model of your own, "
@@ -129,10 +127,11 @@ def lookup(name: str) -> tuple[str, dict[str, Any]]:
 
 
 def fill_sizes(model: ModelConfig) -> ModelConfig:
-    """`model` with every size set, but for a `vocab_size` that waits for the tokenizer."""
+    """Returns `model` with every size set, but for a `vocab_size` that waits for the tokenizer."""
     given = {key: value for key, value in vars(model).items() if value is not None and value != {}}
     sizes = {**lookup(model.name)[1], **given}
-    width, heads = sizes["width"], sizes["heads"]
+    width = sizes["width"]
+    heads = sizes["heads"]
     if "head_dim" not in sizes and width % heads:
         raise InputError(
             f"model.width={width} is not a multiple of model.heads={heads}. Change one, or set model.head_dim."
@@ -179,7 +178,7 @@ def _check_positions(sizes: Mapping[str, Any]) -> None:
 
 
 def check_length(model: ModelConfig, length: int, setting: str) -> None:
-    """Refuse rows that run past the end of learned positions."""
+    """Refuses rows that run past the end of learned positions."""
     if not model.rotary_fraction and length > (model.max_positions or 0):
         raise InputError(
             f"{setting} is {length:,}, but the model has learned {model.max_positions:,} positions "

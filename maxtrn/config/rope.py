@@ -22,7 +22,10 @@ def llama3_scaling(factor: Any) -> dict[str, Any]:
 
 
 def check_scaling(scaling: Mapping[str, Any], setting: str, context: int | None = None) -> dict[str, Any]:
-    """`scaling` in one spelling, or an error that names `setting`. `context` stands in for a missing original one."""
+    """Returns `scaling` in one spelling, or an error that names `setting`.
+
+    `context` stands in for a missing original one.
+    """
     given = {key: value for key, value in scaling.items() if value is not None}
     if not given:
         return {}

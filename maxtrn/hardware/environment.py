@@ -200,7 +200,7 @@ def _gpu(vendor: str, environ: Variables, options: RuntimeOptions) -> dict[str, 
 
 
 def shares_autotuning(environ: Variables) -> bool:
-    """Whether XLA divides the tuning of a GPU's kernels among the processes, as it does unless told not to."""
+    """Returns whether XLA divides the tuning of a GPU's kernels among the processes, as it does unless told not to."""
     given = re.findall(r"--xla_gpu_shard_autotuning(?:=(\S*))?", environ.get("XLA_FLAGS", ""))
     return not given or given[-1].lower() not in ("false", "0")
 

@@ -65,7 +65,7 @@ def cpu_name() -> str:
 
 
 def cpu_has_bf16() -> bool:
-    """Whether the CPU has instructions that multiply bf16. Without them, bf16 is slower than fp32."""
+    """Returns whether the CPU has instructions that multiply bf16. Without them, bf16 is slower than fp32."""
     flags = _cpu_info().get("flags", "").split()
     return "avx512_bf16" in flags or "amx_bf16" in flags
 

@@ -17,7 +17,8 @@ from maxtrn.errors import InputError, MaxtrnError
 from maxtrn.hardware import deadlines, ranks
 from maxtrn.logs import log
 
-_JOIN_SECONDS, _LONGEST_JOIN = 300, 10**6
+_JOIN_SECONDS = 300
+_LONGEST_JOIN = 10**6
 
 
 def join() -> int:
@@ -36,7 +37,8 @@ def join() -> int:
         # The program has joined by itself. Asking JAX in public would start its devices, whose count is yet to be set.
         from jax._src.distributed import global_state
 
-        count, rank = str(global_state.num_processes), str(global_state.process_id)
+        count = str(global_state.num_processes)
+        rank = str(global_state.process_id)
     if int(rank):
         log.setLevel(logging.ERROR)
     return int(count)
@@ -86,7 +88,7 @@ def _check_known(coordinator: str) -> None:
 
 
 def is_first() -> bool:
-    """Whether this is the process that writes the logs."""
+    """Returns whether this is the process that writes the logs."""
     return jax.process_index() == 0
 
 
@@ -97,7 +99,7 @@ def gather(*values: int) -> np.ndarray:
 
 
 def first_says(value: object) -> bool:
-    """The first process's answer, for a question about files that it may be about to change."""
+    """Returns the first process's answer, for a question about files that it may be about to change."""
     return bool(gather(bool(value))[0, 0])
 
 

@@ -195,7 +195,7 @@ def use_compile_cache(enabled: bool) -> None:
 
 
 def _cache_could_hang() -> bool:
-    """Whether several processes share their GPU autotuning, which can hang if only some find a cached program.
+    """Returns whether several processes share their GPU autotuning, which can hang if only some find a cached program.
 
     Our default flags turn the sharing off. But the user's flags win, and a program may have started JAX without ours.
     """

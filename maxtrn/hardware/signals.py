@@ -39,5 +39,8 @@ def handling(handlers: Mapping[int, Handler]) -> Iterator[dict[int, Handler]]:
 
 
 def is_ignored(number: int) -> bool:
-    """Whether the process ignores a signal, as it does SIGHUP under `nohup`. Such a signal is best left alone."""
+    """Returns whether the process ignores a signal, as it does SIGHUP under `nohup`.
+
+    Such a signal is best left alone.
+    """
     return signal.getsignal(number) == signal.SIG_IGN

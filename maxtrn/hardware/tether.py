@@ -78,7 +78,10 @@ def as_line(statements: Iterable[str]) -> bytes:
 
 @contextlib.contextmanager
 def child(argv: Sequence[str], **streams: Any) -> Iterator[subprocess.Popen]:
-    """A process on this machine, with streams of its own. When the block ends it gets SIGTERM, and time to save."""
+    """Yields a process on this machine, with streams of its own.
+
+    When the block ends it gets SIGTERM, and time to save.
+    """
     theirs, ours = os.pipe()
     process = None
     try:
@@ -96,7 +99,8 @@ def child(argv: Sequence[str], **streams: Any) -> Iterator[subprocess.Popen]:
 
 
 def _await(process: subprocess.Popen) -> None:
-    asked_at, interrupted = time.monotonic(), False
+    asked_at = time.monotonic()
+    interrupted = False
     while process.poll() is None:
         try:
             process.wait(SECONDS_TO_SAVE)

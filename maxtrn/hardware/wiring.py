@@ -104,7 +104,7 @@ class Wiring:
         return None
 
     def routes(self, sizes: Sizes) -> bool:
-        """Whether every collective of a mesh of `sizes` can be routed."""
+        """Returns whether every collective of a mesh of `sizes` can be routed."""
         return self.layout_problem(sizes) is None
 
     def context_ring(self, sizes: Sizes) -> list[int]:
@@ -127,7 +127,10 @@ class Wiring:
 
 
 def _are_linked(torus: tuple[int, int], first: int, second: int) -> bool:
-    """Whether two chips are the same, or are neighbours in a row or a column. Rows and columns both wrap round."""
+    """Returns whether two chips are the same, or are neighbours in a row or a column.
+
+    Rows and columns both wrap round.
+    """
     rows, columns = torus
     rows_apart = abs(first // columns - second // columns)
     columns_apart = abs(first % columns - second % columns)

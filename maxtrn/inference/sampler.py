@@ -1,4 +1,4 @@
-"""Continuing sequences, a token at a time."""
+"""Continues sequences of token ids, one token at a time."""
 
 import dataclasses
 import functools
@@ -11,10 +11,13 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
 from maxtrn.errors import InputError
+from maxtrn.hardware.programs import Program
 from maxtrn.kernels.compute import Compute, running
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.parallel.layout import Layout
-from maxtrn.training.host_accumulation import Program
+
+Weights = tuple[Arrays, Arrays]  # The trained arrays, and the frozen ones.
+Cache = Any  # Whatever the model's `new_cache` returns.
 
 
 @functools.partial(jax.jit, static_argnames=("model", "layout", "compute", "capacity"), donate_argnames="cache")
@@ -23,26 +26,27 @@ def _extend(
     layout: Layout | None,
     compute: Compute,
     capacity: int,
-    weights: Any,
-    cache: Any,
-    tokens: Any,
-    start: Any,
-    last: Any,
-) -> Any:
+    weights: Weights,
+    cache: Cache,
+    tokens: jax.Array,
+    start: jax.Array,
+    last: jax.Array,
+) -> tuple[jax.Array, Cache]:
+    """Runs the model's `extend`, on a new cache of `capacity` tokens if `cache` is None."""
     with running(layout and layout.for_any_rows(), compute):
         module = model.bind(*weights)
         return module.extend(module.new_cache(len(tokens), capacity) if cache is None else cache, tokens, start, last)
 
 
-def sampling_program(model: ModelDef, weights: Any, compute: Compute, layout: Layout, capacity: int) -> Program:
-    """The program that takes one token into a new cache."""
+def sampling_program(model: ModelDef, weights: Weights, compute: Compute, layout: Layout, capacity: int) -> Program:
+    """Returns the program that takes one token into a new cache."""
     start = np.zeros(1, np.int32)
     extend = jax.jit(functools.partial(_extend, model, layout, compute, capacity))
     return Program(extend, (weights, None, start[None], start, start), {})
 
 
 def _on_host(logits: jax.Array) -> np.ndarray:
-    """Every process draws the same token, so each needs all the logits."""
+    """Returns all of `logits` on the host. Every process draws the same token, so each needs them all."""
     return np.asarray(logits if logits.is_fully_addressable else process_allgather(logits, tiled=True), np.float64)
 
 
@@ -71,6 +75,7 @@ class Sampler:
         return logits
 
     def draw(self, logits: np.ndarray, random: np.random.Generator) -> int:
+        """Returns the index of a token that is drawn from `logits` `[vocabulary]`."""
         if self.temperature:
             # The largest of the logits plus Gumbel noise is a draw from their softmax.
             logits = self.narrowed(logits) + self.temperature * random.gumbel(size=len(logits))
@@ -78,28 +83,29 @@ class Sampler:
 
 
 def power_of_two(length: int) -> int:
-    """Lengths are padded to these, so that few are ever compiled."""
+    """Rounds `length` up to a power of two. Lengths are padded to these, so that few are ever compiled."""
     return 1 << (length - 1).bit_length()
 
 
 def sample(
     model: ModelDef,
-    weights: tuple[Arrays, Arrays],
+    weights: Weights,
     compute: Compute,
     prompts: Sequence[Sequence[int]],
     *,
     capacity: int,
     allowed: np.ndarray,
     sampler: Sampler,
-    seeds: Sequence[Any],
+    seeds: Sequence[int | Sequence[int] | None],
     layout: Layout | None = None,
 ) -> Iterator[list[int]]:
-    """The next token after each of `prompts`, without end, drawn from the ids in `allowed`.
+    """Yields the next token after each of `prompts`, without end, drawn from the ids in `allowed`.
 
     The model sees at most `capacity` tokens. A row whose cache is full starts again from its last half.
     """
     extend = functools.partial(_extend, model, layout, compute, capacity, weights)
-    randoms, windows = [np.random.default_rng(seed) for seed in seeds], [list(ids[-capacity:]) for ids in prompts]
+    randoms = [np.random.default_rng(seed) for seed in seeds]
+    windows = [list(ids[-capacity:]) for ids in prompts]
     cache = None
     while True:
         last = np.array([len(window) - 1 for window in windows], np.int32)
@@ -113,5 +119,6 @@ def sample(
         for window, scores, random in zip(windows, _on_host(logits)[:, allowed], randoms, strict=True):
             window.append(int(allowed[sampler.draw(scores, random)]))
             if len(window) > capacity:
-                window[:], cache = window[-max(1, capacity // 2) :], None
+                window[:] = window[-max(1, capacity // 2) :]
+                cache = None
         yield [window[-1] for window in windows]

@@ -58,7 +58,8 @@ class Compute:
 
 
 def scans_layers(config: Config, platform: str) -> bool:
-    """Whether to scan the layers: `train.scan_layers` if it is set, and otherwise the better choice for `platform`.
+    """Returns whether to scan the layers: `train.scan_layers` if it is set, and otherwise the better choice for
+    `platform`.
 
     A scan copies everything that a layer saves for the backward pass into a stack, so unrolled layers run faster on
     every device. There are two exceptions, both on GPUs. Under full remat a layer saves little, and the compiler is
@@ -74,7 +75,7 @@ def scans_layers(config: Config, platform: str) -> bool:
 
 
 def packs_documents(config: Config) -> bool:
-    """Whether a row may hold several documents that attention must keep apart."""
+    """Returns whether a row may hold several documents that attention must keep apart."""
     family = lookup(config.model.name)[0]
     if not (OBJECTIVES.is_built_in(config.train.objective) and MODELS.is_built_in(family)):
         return True  # A user's own model or objective may make segments of its own.

@@ -113,7 +113,9 @@ def recording_choices(trying_all: bool = False) -> Iterator[Choices]:
 
 
 def is_unsupported(name: str, device: Device) -> bool:
-    """Whether the back end `name` is a built-in NKI kernel and `device` is a trn1, where AWS no longer supports NKI."""
+    """Returns whether the back end `name` is a built-in NKI kernel and `device` is a trn1, where AWS no longer supports
+    NKI.
+    """
     chip = chip_of(device)
     return name in ("nki", "nkilib") and chip is not None and chip.target == "trn1"
 

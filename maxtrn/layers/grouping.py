@@ -115,14 +115,14 @@ def _differing_attributes(block: nnx.Module, other: nnx.Module) -> Iterator[tupl
                 yield path, name, value
 
 
-class Run(NamedTuple, Generic[T]):
+class Repetition(NamedTuple, Generic[T]):
     """Consecutive layers in which `period` occurs `repeats` times over."""
 
     period: tuple[T, ...]
     repeats: int
 
 
-def find_runs(items: Sequence[T]) -> list[Run[T]]:
+def find_runs(items: Sequence[T]) -> list[Repetition[T]]:
     """Cuts `items` into runs. Each is the longest repetition that starts where the last ended, or else a single item.
 
     Example:
@@ -132,14 +132,14 @@ def find_runs(items: Sequence[T]) -> list[Run[T]]:
     runs = []
     remaining = tuple(items)
     while remaining:
-        best = Run(remaining[:1], 1)
+        best = Repetition(remaining[:1], 1)
         for length in range(1, len(remaining) // 2 + 1):
             period = remaining[:length]
             repeats = 1
             while remaining[repeats * length : (repeats + 1) * length] == period:
                 repeats += 1
             if repeats > 1 and repeats * length > best.repeats * len(best.period):
-                best = Run(period, repeats)
+                best = Repetition(period, repeats)
         runs.append(best)
         remaining = remaining[best.repeats * len(best.period) :]
     return runs

@@ -14,7 +14,7 @@ from maxtrn.kernels import compute
 from maxtrn.kernels.overlap import one_layer_ahead
 from maxtrn.kernels.remat import policy
 from maxtrn.layers import auxiliary, probes
-from maxtrn.layers.grouping import BlockBuilder, Kind, Run, find_groups, find_kinds, find_runs
+from maxtrn.layers.grouping import BlockBuilder, Kind, Repetition, find_groups, find_kinds, find_runs
 from maxtrn.layers.linear import axes_of
 from maxtrn.parallel import pipeline
 from maxtrn.parallel.layout import active_layout, constrain, shards
@@ -195,7 +195,7 @@ def _run_layers(
     settings = compute.current()
     recomputed = len(kinds) if settings.remat_layers is None else settings.remat_layers
     programs = [_Program(kind, settings.remat if index < recomputed else "none") for index, kind in enumerate(kinds)]
-    runs = find_runs(programs) if settings.scan_layers else [Run((program,), 1) for program in programs]
+    runs = find_runs(programs) if settings.scan_layers else [Repetition((program,), 1) for program in programs]
 
     # JAX traces a checkpointed function once, however often it is called, so each is made only once.
     @functools.cache
@@ -230,7 +230,7 @@ def _run_layers(
     return x, [_concatenate(pieces) for pieces in outputs]
 
 
-def _slices_for_runs(stacked: Sequence[Tree], runs: Sequence[Run[_Program]]) -> list[dict[int, Tree]]:
+def _slices_for_runs(stacked: Sequence[Tree], runs: Sequence[Repetition[_Program]]) -> list[dict[int, Tree]]:
     """Returns, for each run, its part of each group's stacked arrays, by the index of the group."""
     slices: list[dict[int, Tree]] = [{} for _ in runs]
     for group, tree in enumerate(stacked):

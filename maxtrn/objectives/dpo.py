@@ -12,7 +12,7 @@ _LOSSES = ("sigmoid", "hinge", "ipo")
 
 
 def dpo(model: LanguageModel, batch: Batch, *, beta: float = 0.1, loss: str = "sigmoid") -> Loss:
-    """Raise the chosen reply's reward above the rejected one's.
+    """Raises the chosen reply's reward above the rejected one's.
 
     A reply's reward is `beta` times its log-probability under the model, less that under the reference.
     """

@@ -16,7 +16,8 @@ def language_modelling(model: LanguageModel, batch: Batch) -> Loss:
 
 
 def from_logits_alone(model: LanguageModel, batch: Batch) -> Loss:
-    """The same loss as `language_modelling`, computed from the whole logits and not by the model's own `losses`.
+    """Returns the same loss as `language_modelling`, computed from the whole logits and not by the model's own
+    `losses`.
 
     Scoring uses it, so that a model cannot report a better loss than its logits earn.
     """

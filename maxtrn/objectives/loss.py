@@ -45,13 +45,13 @@ class Loss:
         return jnp.where(self.weight > 0, self.weight, 1)
 
     def ratios(self) -> dict[str, tuple[jax.Array, jax.Array]]:
-        """The loss, under the name `loss`, and each metric, as a sum and its divisor."""
+        """Returns the loss, under the name `loss`, and each metric, as a sum and its divisor."""
         sums = {"loss": self.total, **self.metrics}
         return {name: value if isinstance(value, tuple) else (value, self.weight) for name, value in sums.items()}
 
 
 def divide(total: jax.Array, divisor: jax.Array, library: ModuleType = jnp) -> jax.Array:
-    """One of `Loss.ratios` as a scalar. Entries whose divisor is 0 are left out of the mean.
+    """Returns one of `Loss.ratios` as a scalar. Entries whose divisor is 0 are left out of the mean.
 
     `library` is `jax.numpy` inside a step, and `numpy` on the host.
     """

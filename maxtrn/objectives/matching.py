@@ -10,7 +10,7 @@ _MODEL_FOR = {Rows.TEXT: "a decoder", Rows.MASKED: "an encoder", Rows.LABELLED: 
 
 
 def rows_for(model: ModelDef, labels: Sequence[str] | None) -> Rows:
-    """The kind of rows that suits the model's attention and head. `labels` are its classes, if it has any."""
+    """Returns the kind of rows that suits the model's attention and head. `labels` are its classes, if it has any."""
     if labels:
         return Rows.LABELLED
     return Rows.TEXT if model.module_type.causal else Rows.MASKED

@@ -13,7 +13,7 @@ _MOST_CERTAIN = -1e-6  # The largest mean log-probability that is used. At 0 the
 
 
 def orpo(model: LanguageModel, batch: Batch, *, beta: float = 0.1, definition: str = "trl") -> Loss:
-    """The chosen text's cross entropy, plus `beta` times a penalty on its odds against the rejected reply.
+    """Returns the chosen text's cross entropy, plus `beta` times a penalty on its odds against the rejected reply.
 
     Under the definition `trl`, the cross entropy is the mean over all the chosen tokens of the batch, prompts too.
     Under `nxd`, it is the mean over each chosen reply, and then over the pairs. A reply's reward is `beta` times its

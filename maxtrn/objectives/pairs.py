@@ -23,22 +23,22 @@ def sum_by_text(values: jax.Array, batch: Batch) -> jax.Array:
 
 
 def token_losses(model: LanguageModel, batch: Batch) -> jax.Array:
-    """The cross entropy of each target in nats, `[rows, seq_len]`."""
+    """Returns the cross entropy of each target in nats, `[rows, seq_len]`."""
     return model.losses(batch["tokens"], batch["positions"], batch["segments"], batch["targets"])
 
 
 def reply_scores(model: LanguageModel, batch: Batch) -> jax.Array:
-    """The log-probability that `model` gives each reply, summed over its tokens, as `[rows, pairs, 2]`."""
+    """Returns the log-probability that `model` gives each reply, summed over its tokens, as `[rows, pairs, 2]`."""
     return -sum_by_text(token_losses(model, batch) * batch["replies"], batch)
 
 
 def reply_lengths(batch: Batch) -> jax.Array:
-    """The number of tokens in each reply, as `[rows, pairs, 2]`."""
+    """Returns the number of tokens in each reply, as `[rows, pairs, 2]`."""
     return sum_by_text(batch["replies"], batch)
 
 
 def reference_scores(model: LanguageModel, batch: Batch) -> jax.Array:
-    """The `reply_scores` of the reference model, for an objective that is registered with `reference=True`.
+    """Returns the `reply_scores` of the reference model, for an objective that is registered with `reference=True`.
 
     They are computed now, or taken from the batch under `train.reference=precomputed`. They have no gradient.
     """
@@ -49,9 +49,10 @@ def reference_scores(model: LanguageModel, batch: Batch) -> jax.Array:
 
 
 def preference_metrics(rewards: jax.Array, scores: jax.Array, batch: Batch) -> Metrics:
-    """The rewards, their margin, the share of pairs ranked right, and the chosen replies' loss for each token."""
+    """Returns the rewards, their margin, the share of pairs ranked right, and the chosen replies' loss for each token."""
     weights = batch["weights"]
-    chosen, rejected = rewards[..., 0], rewards[..., 1]
+    chosen = rewards[..., 0]
+    rejected = rewards[..., 1]
     by_pair = {
         "reward_chosen": chosen,
         "reward_rejected": rejected,

@@ -31,7 +31,7 @@ def in_zigzag_order() -> Iterator[None]:
 
 
 def is_zigzag() -> bool:
-    """Whether the code being traced is inside `in_zigzag_order`."""
+    """Returns whether the code being traced is inside `in_zigzag_order`."""
     return _is_zigzag.value
 
 

@@ -49,11 +49,12 @@ def device_groups(attributes: str, devices: int) -> np.ndarray:
 
 
 def read_collectives(text: str, sizes: Sizes) -> list[Collective]:
-    """Every collective in the HLO `text` of a CPU's program for a mesh of `sizes`.
+    """Returns every collective in the HLO `text` of a CPU's program for a mesh of `sizes`.
 
     XLA's CPU compiler writes a reduce-scatter as an all-reduce and a slice; that pair counts as one.
     """
-    program, found = Program(text), []
+    program = Program(text)
+    found = []
     for instruction, times in program.walk(program.entry):
         if instruction.kind not in KINDS:
             continue
@@ -71,7 +72,7 @@ def read_collectives(text: str, sizes: Sizes) -> list[Collective]:
 
 
 def describe(program: Program, instruction: Instruction, sizes: Sizes, times: int) -> Collective:
-    """The collective that `instruction` is, or starts."""
+    """Returns the collective that `instruction` is, or starts."""
     kind = instruction.kind.removesuffix("-start")
     axes, count = _group(instruction, sizes)
     given = sum(operand.bytes for operand in program.operands(instruction))
@@ -83,7 +84,7 @@ def describe(program: Program, instruction: Instruction, sizes: Sizes, times: in
 
 
 def _group(instruction: Instruction, sizes: Sizes) -> tuple[tuple[str, ...], int]:
-    """The mesh axes that each group of a collective's devices spans, and how many devices are in one."""
+    """Returns the mesh axes that each group of a collective's devices spans, and how many devices are in one."""
     groups = device_groups(instruction.attributes, math.prod(sizes.values()))
     places = np.unravel_index(groups, tuple(sizes.values()))
     axes = tuple(axis for axis, place in zip(sizes, places, strict=True) if (place != place[:, :1]).any())

@@ -10,18 +10,19 @@ _REMAT = ("none", "light", "selective", "full")
 
 
 def overrides_to_fit(plan: Plan) -> list[str]:
-    """The fewest overrides that make `plan` fit, and of those the fastest. None change what is learned.
+    """Returns the fewest overrides that make `plan` fit, and of those the fastest. None change what is learned.
 
     The list is empty if it takes another mesh.
     """
-    config, work = plan.config, plan.work
+    config = plan.config
+    work = plan.work
     shares = divisors(config.data.batch_size // replicas(work.sizes))
     choices: dict[str, list[Any]] = {
         "train.remat": list(_REMAT[_REMAT.index(config.train.remat) + 1 :]),
         "train.remat_layers": [None] * (config.train.remat_layers is not None),
         "data.micro_batch_size": [rows for rows in shares if rows < work.split.rows],
         "mesh.microbatches": divisors(work.split.microbatches)[:-1],
-        "mesh.zero1": [True] * (work.sizes["data"] > 1 and not config.mesh.zero1),
+        "mesh.zero1": [True] if work.sizes["data"] > 1 and not config.mesh.zero1 else [],
     }
     for count in range(1, len(choices) + 1):
         fitting = []

@@ -10,7 +10,8 @@ from maxtrn.planning.hlo import Array, Instruction, Program, numbers
 
 # These only name memory, or wait for another instruction.
 _NO_WORK = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all")
-_FLASH_ATTENTION, _CUBLAS = "__cudnn$fmha", "__cublas"
+_FLASH_ATTENTION = "__cudnn$fmha"
+_CUBLAS = "__cublas"
 _FORWARD_PRODUCTS, _BACKWARD_PRODUCTS = 2, 5  # Of flash attention, each over the pairs of tokens that it visits.
 
 
@@ -22,17 +23,18 @@ class Work(NamedTuple):
     arithmetic_seconds: float = 0.0
 
     def seconds(self, speeds: GpuSpeeds) -> float:
-        """The roofline: a kernel takes as long as its arithmetic or its memory traffic, whichever is slower."""
+        """Returns the roofline: a kernel takes as long as its arithmetic or its memory traffic, whichever is slower."""
         return max(self.arithmetic_seconds, self.moved_bytes / speeds.memory)
 
 
 def work_of(program: Program, instruction: Instruction, speeds: GpuSpeeds) -> Work | None:
-    """What `instruction` launches, if anything. It must not be a loop, a call or a collective."""
+    """Returns what `instruction` launches, if anything. It must not be a loop, a call or a collective."""
     if instruction.kind in _NO_WORK or instruction.kind.endswith("-done"):
         return None
     if instruction.kind in ("fusion", "fusion-start"):
         return _fusion(program, instruction, speeds)
-    operands, target = program.operands(instruction), _target(instruction)
+    operands = program.operands(instruction)
+    target = _target(instruction)
     if target == "AllocateBuffer":
         return None
     # The last result of a library's call is its scratch memory.
@@ -50,7 +52,7 @@ def work_of(program: Program, instruction: Instruction, speeds: GpuSpeeds) -> Wo
 
 
 def workspace_bytes(program: Program, instruction: Instruction) -> int:
-    """The scratch memory that cuDNN will ask for to run `instruction`. XLA learns it only on a real GPU.
+    """Returns the scratch memory that cuDNN will ask for to run `instruction`. XLA learns it only on a real GPU.
 
     The backward pass holds gradients for every document that a packed row has a slot for, as if each filled the row.
     """
@@ -69,16 +71,23 @@ def _flash_settings(instruction: Instruction) -> dict:
 
 
 def _flash_attention(instruction: Instruction, operands: list[Instruction], moved: int, speeds: GpuSpeeds) -> Work:
-    """The documents in a row are not known until it runs, so it is priced for the dearest case: one that fills it."""
-    settings, target = _flash_settings(instruction), _target(instruction)
-    queries, key_count = operands[0].arrays[0], operands[1].arrays[0].shape[1]
+    """Returns the work of a call to cuDNN's attention.
+
+    The documents in a row are not known until it runs, so it is priced for the dearest case: one that fills the row.
+    """
+    settings = _flash_settings(instruction)
+    target = _target(instruction)
+    queries = operands[0].arrays[0]
+    key_count = operands[1].arrays[0].shape[1]
     window = min(settings["sliding_window_length"] or key_count, key_count)
     keys_seen = window * (1 - window / key_count / 2) if "CAUSAL" in settings["mask_type"] else key_count
-    reads_mask, is_backward = "Bias" in target, target.endswith("Backward")
+    reads_mask = "Bias" in target
+    is_backward = target.endswith("Backward")
     form = "packed" if settings["max_seg_per_batch"] > 1 else "with a mask" if reads_mask else "with no mask"
     if reads_mask and "PADDING" in settings["mask_type"]:
         # Our back end makes this call for the short documents that the packed one leaves. Here there are none.
-        form, keys_seen = "for short documents", 0
+        form = "for short documents"
+        keys_seen = 0
     flops = 2 * queries.size * keys_seen * (_BACKWARD_PRODUCTS if is_backward else _FORWARD_PRODUCTS)
     name = f"cuDNN flash attention {form}, {'backward' if is_backward else 'forward'}"
     return Work(name, moved, flops / speeds.flash_attention(reads_mask))
@@ -92,7 +101,8 @@ def _fusion(program: Program, fusion: Instruction, speeds: GpuSpeeds) -> Work:
     if nested := [one for one in inside if one.kind == "fusion"]:
         return _fusion(program, nested[0], speeds)
     read = {parameter.name: program.needed_bytes(parameter) for parameter in program.parameters(fusion)}
-    root, written = program.roots[fusion.callee], 0
+    root = program.roots[fusion.callee]
+    written = 0
     for result in program.operands(root) if root.kind == "tuple" else [root]:
         result = _before_bitcasts(program, result)
         if result.kind not in ("dynamic-update-slice", "scatter"):

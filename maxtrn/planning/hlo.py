@@ -55,7 +55,7 @@ class Instruction:
         return sum(array.bytes for array in self.arrays)
 
     def attribute(self, pattern: str) -> str:
-        """The first group of `pattern` in the attributes, or the empty string."""
+        """Returns the first group of `pattern` in the attributes, or the empty string."""
         found = re.search(pattern, self.attributes)
         return found[1] if found else ""
 
@@ -110,7 +110,7 @@ class Program:
         return [self.instructions[name] for name in instruction.operand_names]
 
     def frames(self, instruction: Instruction) -> Iterator[tuple[str, int]]:
-        """The file and line of each Python call that led to `instruction`, from the innermost."""
+        """Yields the file and line of each Python call that led to `instruction`, from the innermost."""
         frame = int(instruction.attribute(r"stack_frame_id=(\d+)") or 0)
         while frame in self._tables["StackFrames"]:
             location, parent = numbers(self._tables["StackFrames"][frame])
@@ -119,19 +119,19 @@ class Program:
             frame = parent - 1  # XLA prints a parent's number one too high.
 
     def walk(self, computation: str, times: int = 1) -> Iterator[tuple[Instruction, int]]:
-        """Each instruction that runs, with how often. A loop whose trip count is not known counts once."""
+        """Yields each instruction that runs, with how often. A loop whose trip count is not known counts once."""
         for instruction in self.computations[computation]:
             yield instruction, times
             if instruction.kind in ("while", "call"):
                 yield from self.walk(instruction.callee, times * (instruction.trip_count or 1))
 
     def parameters(self, fusion: Instruction) -> list[Instruction]:
-        """What stands for each of a fusion's operands inside it."""
+        """Returns what stands for each of a fusion's operands inside it."""
         inside = [one for one in self.computations[fusion.callee] if one.kind == "parameter"]
         return sorted(inside, key=lambda parameter: int(parameter.arguments))
 
     def needed_bytes(self, array: Instruction) -> int:
-        """How much of the result of `array` is ever read: less than all only if every user takes a slice of it."""
+        """Returns how much of the result of `array` is ever read: less than all only if every user takes a slice of it."""
         needed = []
         for user in self.users[array.name]:
             if user.kind in _SLICES and user.operand_names[0] == array.name:

@@ -3,7 +3,8 @@
 from maxtrn.planning.workload import Workload
 
 # Users have met limits between these (NCC_EVRF007, NCC_EBVF030). AWS publishes none.
-LOWEST_LIMIT, HIGHEST_LIMIT = 5_000_000, 15_000_000
+LOWEST_LIMIT = 5_000_000
+HIGHEST_LIMIT = 15_000_000
 _NEAR = 0.8
 _TILE_FLOPS = 2 * 128 * 128 * 512  # Of the largest product that one instruction of the tensor engine does.
 # For each such tile's worth of arithmetic, as counted in our attention kernels: the softmax and its copies come too.
@@ -22,7 +23,7 @@ def instructions_per_core(work: Workload) -> int:
 
 
 def size_risk(count: int) -> str | None:
-    """What a program of `count` instructions risks, if it is near the compiler's limit or past it."""
+    """Returns what a program of `count` instructions risks, if it is near the compiler's limit or past it."""
     if count < _NEAR * LOWEST_LIMIT:
         return None
     place = "above" if count > HIGHEST_LIMIT else "within" if count > LOWEST_LIMIT else "near"

@@ -1,9 +1,8 @@
-"""A config's plan for a named machine, and the search for the best."""
+"""Estimates a config's step on a named machine, and searches for the best mesh."""
 
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from maxtrn.config.checking import bpe_size
 from maxtrn.config.layouts import (
@@ -28,6 +27,7 @@ from maxtrn.planning.traffic import traffic_by_axis
 from maxtrn.planning.workload import Subject, Workload
 from maxtrn.registry import Rows
 from maxtrn.storage.buckets import described_copy
+from maxtrn.storage.files import JsonObject
 from maxtrn.tokenizers.loading import read_tokenizer
 from maxtrn.tokenizers.tokenizer import ByteTokenizer
 
@@ -36,16 +36,18 @@ _LEAST_CONTEXT_TOKENS = 1024  # The search cuts a row no finer; small tiles wast
 
 
 def with_vocabulary(config: Config) -> Config:
-    """`config` with `model.vocab_size` filled in, without reading any data. Unknown classes count as two."""
+    """Returns `config` with `model.vocab_size` filled in, without reading any data. Unknown classes count as two."""
     if config.train.needs.rows is Rows.LABELLED and not config.model.labels:
         config = config.replace("model", labels=("0", "1"))
     if config.model.vocab_size:
         return config
-    name, masks = config.data.tokenizer, config.train.needs.rows is Rows.MASKED
+    name = config.data.tokenizer
+    masks = config.train.needs.rows is Rows.MASKED
     if size := bpe_size(name):
         size += masks
     else:
-        place, pattern = described_copy(name, "data.tokenizer"), config.data.tokenizer_pattern
+        place = described_copy(name, "data.tokenizer")
+        pattern = config.data.tokenizer_pattern
         tokenizer = ByteTokenizer() if name == "bytes" else read_tokenizer(place, pattern)
         size = (tokenizer.with_mask() if masks else tokenizer).size
     return config.replace("model", vocab_size=size)
@@ -55,7 +57,9 @@ class Plan:
     """What one step of `config` needs on `nodes` of `machine`, with the mesh `sizes`."""
 
     def __init__(self, config: Config, subject: Subject, sizes: Sizes, machine: Machine, nodes: int) -> None:
-        self.config, self.machine, self.nodes = config, machine, nodes
+        self.config = config
+        self.machine = machine
+        self.nodes = nodes
         precision = "bf16" if config.train.precision == "auto" else config.train.precision
         self.work = Workload(config, subject, sizes, precision, machine.chip)
         self.memory = memory_by_kind(self.work)
@@ -73,9 +77,10 @@ class Plan:
         return cls(config, Subject(config), sizes, machine, nodes)
 
     def overrides(self) -> list[str]:
-        """What turns the config that was searched from into this plan's."""
-        mesh, train = self.config.mesh, self.config.train
-        values: dict[str, Any] = {f"mesh.{axis}": size for axis, size in self.work.sizes.items()}
+        """Returns what turns the config that was searched from into this plan's."""
+        mesh = self.config.mesh
+        train = self.config.train
+        values: JsonObject = {f"mesh.{axis}": size for axis, size in self.work.sizes.items()}
         values |= {
             f"mesh.{key}": getattr(mesh, key) for key in ("sequence_parallel", "zero1", "stage_repeats", "microbatches")
         }
@@ -87,13 +92,14 @@ class Plan:
         return [f"{key}={value}" for key, value in values.items()]
 
     def attention(self) -> str:
-        """Which kind the time and the memory are for: `flash`, a kernel, or `tiled`, XLA's much slower form."""
+        """Returns which kind the time and the memory are for: `flash`, a kernel, or `tiled`, XLA's much slower form."""
         is_tiled_on_gpu = self.work.platform == "gpu" and not uses_flash_attention(self.work)
         return "tiled" if is_tiled_on_gpu or self.machine.chip.target == "trn1" else "flash"
 
     def warnings(self) -> list[str]:
-        """Of the axes that would be slow."""
-        sizes, machine = self.work.sizes, self.machine
+        """Returns a warning for each axis that would be slow."""
+        sizes = self.work.sizes
+        machine = self.machine
         return [
             f"mesh.{axis}={sizes[axis]} reaches across nodes, so each layer waits for the network."
             for axis in ("tensor", "context", "expert")
@@ -101,27 +107,36 @@ class Plan:
         ]
 
     def size_caution(self) -> tuple[str, str] | None:
-        """On a Trainium, if the program is near the compiler's limit or past it: that, and what would help."""
+        """Returns a caution and its fix if the program is near the limit of Trainium's compiler, or past it."""
         if not (self.instructions and (what := size_risk(self.instructions))):
             return None
-        sizes, split, wiring = self.work.sizes, self.work.split, Wiring.of(self.machine)
+        sizes = self.work.sizes
+        split = self.work.split
+        wiring = Wiring.of(self.machine)
         others = nearest_layouts(self.config, math.prod(sizes.values()))
         finer = (one for one in others if _row_pieces(one.sizes) > _row_pieces(sizes) and wiring.routes(one.sizes))
-        changes = [f"lower data.micro_batch_size below {split.rows}"] * (split.rows > 1)
-        changes += [f"lower mesh.microbatches below {split.microbatches}"] * (split.microbatches > 1)
+        changes = []
+        if split.rows > 1:
+            changes.append(f"lower data.micro_batch_size below {split.rows}")
+        if split.microbatches > 1:
+            changes.append(f"lower mesh.microbatches below {split.microbatches}")
         changes += [f"add {layout.overrides}" for layout in itertools.islice(finer, 1)]
         return what, f"If it does not, {', or '.join(changes) or 'use more nodes, with a larger mesh.context'}."
 
     def routing_problem(self) -> str | None:
-        """Why the machine's chips cannot run this mesh, with the nearest that they can."""
-        wiring, sizes = Wiring.of(self.machine), self.work.sizes
+        """Says why the machine's chips cannot run this mesh, with the nearest that they can."""
+        wiring = Wiring.of(self.machine)
+        sizes = self.work.sizes
         problem = wiring.layout_problem(sizes)
         return problem and f"{problem} {routing_advice(self.config, wiring, math.prod(sizes.values()))}"
 
-    def to_dict(self) -> dict[str, Any]:
-        work, data = self.work, self.config.data
-        tokens, devices = data.batch_size * data.seq_len, math.prod(work.sizes.values())
-        flops, routing_problem = work.subject.flops_per_token, self.routing_problem()
+    def to_dict(self) -> JsonObject:
+        work = self.work
+        data = self.config.data
+        tokens = data.batch_size * data.seq_len
+        devices = math.prod(work.sizes.values())
+        flops = work.subject.flops_per_token
+        routing_problem = self.routing_problem()
         return {
             "hardware": self.machine.name,
             "nodes": self.nodes,
@@ -155,17 +170,19 @@ class Plan:
 
 
 def _row_pieces(sizes: Sizes) -> int:
-    """How many devices share the work of one row in each layer."""
+    """Returns how many devices share the work of one row in each layer."""
     return sizes["tensor"] * sizes["context"]
 
 
 def routing_advice(config: Config, wiring: Wiring, devices: int) -> str:
-    """The nearest mesh to `config`'s that can be routed, and if there is one, that also fits in memory.
+    """Returns the nearest mesh to `config`'s that can be routed, and if there is one, that also fits in memory.
 
     No mesh changes the batch or what is learned. The tokenizer is not read: a small vocabulary stands in for it.
     """
     config = with_vocabulary(config.replace("model", vocab_size=config.model.vocab_size or _UNKNOWN_VOCABULARY))
-    subject, nodes, nearest = Subject(config), devices // wiring.devices_per_node, None
+    subject = Subject(config)
+    nodes = devices // wiring.devices_per_node
+    nearest = None
     for layout in nearest_layouts(config, devices):
         if not wiring.routes(layout.sizes):
             continue
@@ -181,7 +198,7 @@ def routing_advice(config: Config, wiring: Wiring, devices: int) -> str:
 
 
 def search(config: Config, machine: Machine, nodes: int) -> list[Plan]:
-    """Other meshes, remat and micro-batches for `config`: those that fit by speed, then the rest by size."""
+    """Returns plans with other meshes, remat and micro-batches: those that fit by speed, then the rest by size."""
     config = with_vocabulary(config).replace("mesh", sequence_parallel=False, microbatches=None, stage_repeats=1)
     config, subject = config.replace("train", remat_layers=None), Subject(config)
     plans = []
@@ -200,11 +217,12 @@ def search(config: Config, machine: Machine, nodes: int) -> list[Plan]:
 
 
 def _rank(plan: Plan) -> tuple[float, ...]:
-    """Of two plans equally fast, the one with larger micro-batches uses the chip better.
+    """Returns a key to sort plans by. Of two equally fast, the one with larger micro-batches uses the chip better.
 
     Those that a Trainium's compiler is least likely to take come last.
     """
-    size, is_too_long = sum(plan.memory.values()), (plan.instructions or 0) > HIGHEST_LIMIT
+    size = sum(plan.memory.values())
+    is_too_long = (plan.instructions or 0) > HIGHEST_LIMIT
     return (0, is_too_long, round(plan.step_seconds, 9), -plan.work.split.rows, size) if plan.fits else (1, size)
 
 

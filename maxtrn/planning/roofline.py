@@ -57,7 +57,7 @@ class Roofline:
         self.step_seconds = self._run(program.entry, times=1)
 
     def _run(self, computation: str, times: int, operation: str = "") -> float:
-        """The seconds that `computation` takes, once. Its work is added to the totals `times` over.
+        """Returns the seconds that `computation` takes, once. Its work is added to the totals `times` over.
 
         `operation` is that of the loop around it, if that has one.
         """
@@ -92,8 +92,9 @@ class Roofline:
         return now
 
     def _add_collective(self, instruction: Instruction, times: int) -> tuple[Total, float]:
-        """The total that `instruction` has been added to, and the seconds that it takes once."""
-        found, speeds = collectives.describe(self._program, instruction, self._sizes, times), self._speeds
+        """Returns the total that `instruction` has been added to, and the seconds that it takes once."""
+        found = collectives.describe(self._program, instruction, self._sizes, times)
+        speeds = self._speeds
         is_ring = found.kind not in ("all-to-all", "collective-permute")
         rates = speeds.link, speeds.network
         seconds = sending_seconds(found.sent_bytes, found.axes, self._sizes, speeds.machine, rates, is_ring)
@@ -112,6 +113,6 @@ def _trips(loop: Instruction) -> int | None:
 
 
 def _operation(instruction: Instruction) -> str:
-    """The outermost of our scopes: a product that the experts make belongs to the experts."""
+    """Returns the outermost of our scopes: a product that the experts make belongs to the experts."""
     found = _OPERATIONS.search(instruction.scopes)
     return found[1] if found else ""

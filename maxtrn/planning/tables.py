@@ -8,6 +8,7 @@ from maxtrn.hardware.chips import GIB
 from maxtrn.planning.memory import STATE
 from maxtrn.planning.plan import Plan
 from maxtrn.planning.workload import Workload
+from maxtrn.tables import format_table
 
 
 def size_text(count: float) -> str:
@@ -15,10 +16,8 @@ def size_text(count: float) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """The first column to the left, and the others to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
-    return "\n".join(f"  {line}".rstrip() for line in lines)
+    """Returns the rows as text, with the first column aligned left and the others right."""
+    return format_table(rows, align="lr", indent=2, gap=3)
 
 
 def memory_table(memory: Mapping[str, int]) -> str:
@@ -27,8 +26,9 @@ def memory_table(memory: Mapping[str, int]) -> str:
 
 
 def advice(work: Workload, memory: Mapping[str, int]) -> str:
-    """What to change, the most promising first."""
-    config, sizes = work.config, work.sizes
+    """Returns what to change, the most promising first."""
+    config = work.config
+    sizes = work.sizes
     for_activations = {
         f"lower data.micro_batch_size below {work.split.rows}": work.split.rows > 1,
         "set train.remat=full": work.remat != "full",
@@ -49,7 +49,8 @@ def advice(work: Workload, memory: Mapping[str, int]) -> str:
 
 
 def _mesh_text(plan: Plan) -> str:
-    mesh, sizes = plan.config.mesh, plan.work.sizes
+    mesh = plan.config.mesh
+    sizes = plan.work.sizes
     extras = {
         "sequence_parallel": plan.work.sequence_parallel,
         "zero1": mesh.zero1 and sizes["data"] > 1,
@@ -60,8 +61,11 @@ def _mesh_text(plan: Plan) -> str:
 
 
 def plan_text(plan: Plan) -> str:
-    facts, work, data = plan.to_dict(), plan.work, plan.config.data
-    split, flops = work.split, facts["flops_per_token"]
+    facts = plan.to_dict()
+    work = plan.work
+    data = plan.config.data
+    split = work.split
+    flops = facts["flops_per_token"]
     passes = f"{split.accumulation} x {split.microbatches}" if work.sizes["stage"] > 1 else str(split.accumulation)
     passes += " micro-batch" if passes == "1" else " micro-batches"
     verdict = "It fits" if plan.fits else "It does not fit"
@@ -104,7 +108,8 @@ def ranking_text(plans: Sequence[Plan]) -> str:
 
 
 def comparison_text(compiled: Mapping[str, Any]) -> str:
-    estimate, xla = compiled["estimate"], compiled["xla"]
+    estimate = compiled["estimate"]
+    xla = compiled["xla"]
     rows = [("", "estimate", "XLA")]
     rows += [(label, size_text(estimate[key]), size_text(xla[key])) for key, label in _COMPARED.items()]
     for axis in {**estimate["traffic"], **xla["traffic"]}:

@@ -16,7 +16,7 @@ _OVERLAPPED = ("data", "fsdp")
 
 
 def within_node(axis: str, sizes: Sizes, machine: Machine) -> int:
-    """How many of the devices along `axis` share a node."""
+    """Returns how many of the devices along `axis` share a node."""
     inner = math.prod(sizes[other] for other in AXES[AXES.index(axis) + 1 :])
     return math.gcd(sizes[axis], machine.devices // inner) if machine.devices % inner == 0 else 1
 
@@ -24,7 +24,7 @@ def within_node(axis: str, sizes: Sizes, machine: Machine) -> int:
 def sending_seconds(
     sent_bytes: float, axes: Sequence[str], sizes: Sizes, machine: Machine, rates: tuple[float, float], is_ring: bool
 ) -> float:
-    """The time to send `sent_bytes` to the devices along `axes`, at `rates` in bytes a second: (link, network)."""
+    """Returns the time to send `sent_bytes` to the devices along `axes`, at `rates` in bytes a second: (link, network)."""
     inside = math.prod(within_node(axis, sizes, machine) for axis in axes)
     if inside == math.prod(sizes[axis] for axis in axes):
         return sent_bytes / rates[0]
@@ -45,7 +45,8 @@ def seconds_by_kind(work: Workload, traffic: Mapping[str, int], machine: Machine
 
 
 def _trainium_compute_seconds(work: Workload, machine: Machine) -> float:
-    chip, flops = machine.chip, work.flops()
+    chip = machine.chip
+    flops = work.flops()
     other_peak = chip.fp32_tflops if work.precision == "fp32" else chip.bf16_tflops
     linear_peak = chip.fp8_tflops if work.precision == "fp8" else other_peak
     return (flops.linear / linear_peak + (flops.attention + flops.head) / other_peak) / 1e12 / _TRAINIUM_PRODUCT_SHARE

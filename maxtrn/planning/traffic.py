@@ -35,13 +35,16 @@ def _layer_runs(work: Workload) -> int:
 
 
 def _data_bytes(work: Workload) -> float:
-    """The gradients are all-reduced once a step. A sum over several passes is in fp32."""
+    """Returns the bytes of the gradients' all-reduce, once a step. A sum over several passes is in fp32."""
     gradient_bytes = 4 if work.split.accumulation > 1 else work.state_bytes
     return 2 * _gather_share(work, "data") * work.weights.stored * gradient_bytes
 
 
 def _fsdp_bytes(work: Workload) -> float:
-    """A layer's weights are gathered for each direction, and the others once a pass. All gradients are scattered."""
+    """Returns the bytes of gathering the weights and scattering all their gradients.
+
+    A layer's weights are gathered for each direction, and the others once a pass.
+    """
     weights = work.weights
     reference_passes = int(work.subject.has_reference)
     layer = (weights.layer + weights.layer_experts) * (
@@ -52,7 +55,7 @@ def _fsdp_bytes(work: Workload) -> float:
 
 
 def _tensor_bytes(work: Workload) -> float:
-    """The residual stream is all-reduced four times in each layer, and twice outside the layers."""
+    """Returns the bytes of the residual stream's all-reduces: four in each layer, and two outside the layers."""
     # All these are counted in gathers or scatters, of which an all-reduce is two.
     in_layer = 12 if work.subject.has_reference else 8
     repeated_by_remat = 2 if work.remat == "full" else 0
@@ -101,7 +104,7 @@ def _context_bytes(work: Workload) -> float:
 
 
 def _stage_bytes(work: Workload) -> float:
-    """The stream goes to the next stage in each tick, and its gradient comes back."""
+    """Returns the bytes of sending the stream to the next stage in each tick, and its gradient back."""
     if work.sizes["stage"] == 1:
         return 0
     share = _gather_share(work, "stage")

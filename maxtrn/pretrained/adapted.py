@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -11,16 +10,29 @@ from maxtrn.config.schema import LoraConfig
 from maxtrn.models import lora
 from maxtrn.models.definition import ModelDef
 from maxtrn.pretrained.source import Index, ModelSource
+from maxtrn.storage.files import JsonObject
 from maxtrn.tokenizers.tokenizer import Tokenizer
 
 
 class AdaptedModel(ModelSource):
-    """`own` has the factors, and any whole arrays that replace the base's. With no base it has all of those."""
+    """A model with a LoRA adapter merged in as it is read.
+
+    Args:
+        own: Has the factors, and any whole arrays that replace the base's. If there is no base, it has every array.
+        config: The adapter's settings.
+        open_base: Opens the base, when it is first needed.
+    """
 
     def __init__(self, own: ModelSource, config: LoraConfig, open_base: Callable[[], ModelSource | None]) -> None:
-        self.own, self.config, self._open_base = own, config, open_base
-        self.name, self.location, self.settings = own.name, own.location, own.settings
-        self.run, self.origins, self.has_tokenizer = own.run, own.origins, own.has_tokenizer
+        self.own = own
+        self.config = config
+        self._open_base = open_base
+        self.name = own.name
+        self.location = own.location
+        self.settings = own.settings
+        self.run = own.run
+        self.origins = own.origins
+        self.has_tokenizer = own.has_tokenizer
 
     @functools.cached_property
     def base(self) -> ModelSource | None:
@@ -36,7 +48,7 @@ class AdaptedModel(ModelSource):
     def tokenizer(self) -> Tokenizer | None:
         return self.own.tokenizer()
 
-    def generation(self) -> dict[str, Any]:
+    def generation(self) -> JsonObject:
         return self.base.generation() if self.base else {}
 
     @functools.cached_property
@@ -48,16 +60,15 @@ class AdaptedModel(ModelSource):
         whole = Unmerged(self).read(name, index)
         if (target := self.targets.get(name)) is None:
             return whole
-        inputs, outputs = index[-2:][:: -1 if lora.is_table(name) else 1]
+        rows, columns = index[-2:]
+        inputs, outputs = (columns, rows) if lora.is_table(name) else (rows, columns)
         rank = slice(0, self.config.rank)
-        a, b = (
-            self.own.read(target.a, (*index[:-2], inputs, rank)),
-            self.own.read(target.b, (*index[:-2], rank, outputs)),
-        )
+        a = self.own.read(target.a, (*index[:-2], inputs, rank))
+        b = self.own.read(target.b, (*index[:-2], rank, outputs))
         return whole + lora.change(name, a, b, self.config.scale, np)
 
     def settled(self, config: LoraConfig) -> LoraConfig:
-        """`config` with what this adapter's arrays determine."""
+        """Returns `config` with what this adapter's arrays determine."""
         return dataclasses.replace(
             config, **{key: getattr(self.config, key) for key in ("rank", "alpha", "targets", "rslora")}
         )
@@ -67,7 +78,10 @@ class Unmerged(ModelSource):
     """The same arrays with the factors apart, to be trained further."""
 
     def __init__(self, model: AdaptedModel) -> None:
-        self._own, self._base, self.name, self.settings = model.own, model.base, model.name, model.settings
+        self._own = model.own
+        self._base = model.base
+        self.name = model.name
+        self.settings = model.settings
 
     def tokenizer(self) -> Tokenizer | None:
         return self._own.tokenizer()

@@ -1,4 +1,4 @@
-"""Writing a model as a folder that Transformers loads, or that Megatron-LM does."""
+"""Writes a model as a folder that Transformers, PEFT or Megatron-LM loads."""
 
 import contextlib
 import os
@@ -6,7 +6,6 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from maxtrn.config.presets import Shape
 from maxtrn.errors import InputError, TrainingError, listing
@@ -15,19 +14,17 @@ from maxtrn.models.definition import ModelDef
 from maxtrn.models.mapping import Architecture
 from maxtrn.pretrained import configs, peft
 from maxtrn.pretrained.adapted import AdaptedModel
-from maxtrn.pretrained.foreign.megatron import TRACKER
-from maxtrn.pretrained.foreign.megatron_export import megatron_writer
 from maxtrn.pretrained.opening import open_model
 from maxtrn.pretrained.shards import DTYPES, write_shards
-from maxtrn.pretrained.source import ModelSource
+from maxtrn.pretrained.source import MEGATRON_TRACKER, ModelSource
 from maxtrn.pretrained.tensors import their_tensors
 from maxtrn.storage import s3
-from maxtrn.storage.files import cache_home, make_folder, to_json, write_text
+from maxtrn.storage.files import JsonObject, cache_home, make_folder, to_json, write_text
 from maxtrn.storage.s3 import Place, Url, mirror
 from maxtrn.tokenizers.tokenizer import Tokenizer, spelling
 
 _SCRATCH = ".partial-"
-_LAST = ("config.json", peft.CONFIG, TRACKER)  # Without one of these a folder is no model.
+_LAST = ("config.json", peft.CONFIG, MEGATRON_TRACKER)  # Written last: without one, a folder is no model.
 
 
 def convert(
@@ -44,10 +41,23 @@ def convert(
     stage: int = 1,
     transformer_impl: str = "local",
 ) -> Place:
-    """Write what `maxtrn.load` would open as a Hugging Face folder, and return that. It holds one tensor at a time.
+    """Writes a model as a Hugging Face folder, and returns that folder. Only one tensor is held at a time.
 
-    An adapter is written for PEFT or, with `merge`, added to its base. With `format="megatron"` the folder is a legacy
-    checkpoint of the whole model, for `tensor` tensor-parallel ranks, `stage` pipeline stages and that implementation.
+    Args:
+        source: Anything that `maxtrn.load` opens.
+        destination: A folder or an S3 prefix that is empty or does not exist. It is written whole or not at all.
+        precision: "fp32" or "bf16".
+        shard_gb: The largest size of a safetensors file.
+        merge: Whether to add an adapter to its base. Otherwise an adapter is written for PEFT.
+        base: Where an adapter's base is now, if it has moved.
+        model_config: Describes another trainer's checkpoint that holds no shape: a `config.json`, a YAML or a recipe.
+        format: "hf", or "megatron" for a legacy checkpoint of Megatron-LM.
+        tensor: For Megatron-LM, the number of tensor-parallel ranks.
+        stage: For Megatron-LM, the number of pipeline stages.
+        transformer_impl: For Megatron-LM, "local" or "transformer_engine".
+
+    Example:
+        >>> maxtrn.convert("runs/sft", "my_model", precision="bf16", merge=True)
     """
     folder = s3.place(destination, "DEST")
     folder = folder.resolve() if isinstance(folder, Path) else folder
@@ -60,7 +70,8 @@ def convert(
     if folder.exists() and (not folder.is_dir() or any(_SCRATCH not in path.name for path in folder.iterdir())):
         raise InputError(f"{folder} exists, and is not an empty folder. Choose another, or delete it.")
     model = open_model(source, base, model_config)
-    shape, definition = model.shape, model.whole()
+    shape = model.shape
+    definition = model.whole()
     if format == "megatron":
         return _to_megatron(model, folder, precision, tensor, stage, transformer_impl)
     if (form := vars(definition.module_type.exported_as(shape)).get("hugging_face")) is None:
@@ -70,11 +81,13 @@ def convert(
     # Another program's adapter that was saved with its base has no base apart to name.
     if isinstance(model, AdaptedModel) and not merge and (model.run or model.base):
         config, write = peft.adapter_writer(model, precision)
-        files, kind = {peft.CONFIG: config}, "a PEFT adapter"
+        files = {peft.CONFIG: config}
+        kind = "a PEFT adapter"
     else:
         config, write = _model_writer(model, definition, form, precision, shard_gb)
         config |= {key: generation.get(key) for key in configs.TOKEN_KEYS}
-        files, kind = {"config.json": config}, config["architectures"][0]
+        files = {"config.json": config}
+        kind = config["architectures"][0]
     log.info(f"Writing {model.name} as {kind}, in {precision}")
     with _whole_or_absent(folder) as scratch:
         write(scratch)
@@ -88,6 +101,8 @@ def convert(
 
 
 def _to_megatron(model: ModelSource, folder: Place, precision: str, tensor: int, stage: int, layers: str) -> Place:
+    from maxtrn.pretrained.foreign.megatron_export import megatron_writer
+
     write = megatron_writer(model, precision, tensor, stage, layers)
     log.info(
         f"Writing {model.name} for Megatron-LM, in {precision}. Load it with --ckpt-format torch --no-load-optim "
@@ -101,7 +116,7 @@ def _to_megatron(model: ModelSource, folder: Place, precision: str, tensor: int,
     return folder
 
 
-def _write_tokenizer(folder: Path, tokenizer: Tokenizer, shape: Shape, generation: dict[str, Any]) -> None:
+def _write_tokenizer(folder: Path, tokenizer: Tokenizer, shape: Shape, generation: JsonObject) -> None:
     settings = _tokenizer_config(tokenizer, shape, generation)
     write_text(folder / "tokenizer.json", tokenizer.framing.to_str())
     write_text(folder / "tokenizer_config.json", to_json(settings, indent=2) + "\n")
@@ -111,12 +126,10 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer, shape: Shape, generatio
 
 def _model_writer(
     model: ModelSource, definition: ModelDef, form: Architecture, precision: str, shard_gb: float
-) -> tuple[dict[str, Any], Callable[[Path], None]]:
-    """Its `config.json`, and a function that writes its tensors in a folder."""
-    config = configs.write_config(model.shape, form) | {
-        "dtype": (name := DTYPES[precision][1].name),
-        "torch_dtype": name,
-    }
+) -> tuple[JsonObject, Callable[[Path], None]]:
+    """Returns its `config.json`, and a function that writes its tensors in a folder."""
+    dtype = DTYPES[precision][1].name
+    config = configs.write_config(model.shape, form) | {"dtype": dtype, "torch_dtype": dtype}
     weights = form.weights(model.shape)
     shapes = {name: info.shape for name, info in (definition.params | definition.frozen).items()}
     if unmapped := shapes.keys() - {weight.ours for weight in weights}:
@@ -128,7 +141,7 @@ def _model_writer(
     )
 
 
-def _generation_config(tokenizer: Tokenizer, shape: Shape) -> dict[str, Any]:
+def _generation_config(tokenizer: Tokenizer, shape: Shape) -> JsonObject:
     conventions = tokenizer.conventions
     own = {} if conventions.published else {"bos_token_id": tokenizer.bos, "eos_token_id": tokenizer.eos}
     generation = own | conventions.generation
@@ -141,14 +154,15 @@ def _generation_config(tokenizer: Tokenizer, shape: Shape) -> dict[str, Any]:
     return {key: value for key, value in generation.items() if 0 <= ids.get(key, 0) < shape.vocab_size}
 
 
-def _tokenizer_config(tokenizer: Tokenizer, shape: Shape, generation: dict[str, Any]) -> dict[str, Any]:
+def _tokenizer_config(tokenizer: Tokenizer, shape: Shape, generation: JsonObject) -> JsonObject:
     settings = {key: value for key, value in tokenizer.conventions.config.items() if not key.endswith("_file")}
     ids = {"pad_token": generation.get("pad_token_id") if shape.labels else None}
     if not tokenizer.conventions.published:
         # This class takes tokenizer.json as it is. The others make theirs anew, and may leave out BOS.
         settings = {key: value for key, value in settings.items() if key not in ("add_bos_token", "add_eos_token")}
         settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": shape.max_positions}
-        settings["model_input_names"] = ["input_ids", *["token_type_ids"] * (shape.token_types > 1), "attention_mask"]
+        type_ids = ["token_type_ids"] if shape.token_types > 1 else []
+        settings["model_input_names"] = ["input_ids", *type_ids, "attention_mask"]
         ids = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos, "mask_token": tokenizer.special("mask_token")}
         ids["pad_token"] = generation.get("pad_token_id")
     for key, index in ids.items():
@@ -159,12 +173,12 @@ def _tokenizer_config(tokenizer: Tokenizer, shape: Shape, generation: dict[str, 
 
 @contextlib.contextmanager
 def _whole_or_absent(folder: Place) -> Iterator[Path]:
-    """A scratch folder whose files become `folder`'s if the block ends well, and are otherwise removed."""
+    """Yields a scratch folder whose files become `folder`'s if the block ends well, and are otherwise removed."""
     try:
         with _sent_to(folder) if isinstance(folder, Url) else _moved_to(folder) as scratch:
             yield scratch
     except OSError as error:
-        where = f", staged in {cache_home()}" * isinstance(folder, Url)
+        where = f", staged in {cache_home()}" if isinstance(folder, Url) else ""
         raise TrainingError(f"Could not write {folder}{where}: {error.strerror}. Nothing was left there.") from None
 
 
@@ -183,9 +197,10 @@ def _moved_to(folder: Path) -> Iterator[Path]:
     make_folder(scratch, "DEST")
     try:
         yield scratch
-        if not exists:
+        if exists:
+            for path in sorted(scratch.iterdir(), key=lambda path: path.name in _LAST):
+                path.rename(folder / path.name)
+        else:
             scratch.rename(folder)
-        for path in sorted(scratch.iterdir(), key=lambda path: path.name in _LAST) if exists else ():
-            path.rename(folder / path.name)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

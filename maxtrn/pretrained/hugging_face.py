@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from maxtrn.pretrained.shards import SINGLE, Shards, listed_tensors
 from maxtrn.pretrained.source import Index, ModelSource
 from maxtrn.pretrained.tensors import read_part, their_tensors
 from maxtrn.storage import buckets
-from maxtrn.storage.files import read_optional_json
+from maxtrn.storage.files import JsonObject, read_optional_json
 from maxtrn.tokenizers.loading import read_tokenizer
 from maxtrn.tokenizers.tokenizer import Tokenizer
 
@@ -24,14 +23,20 @@ _OLDER_TOKENIZERS = ("tokenizer.model", "vocab.txt", "merges.txt")
 
 
 class HuggingFaceModel(ModelSource):
-    """With `hub_name`, `folder` is a copy from the Hub or a bucket, and the weights are fetched when first needed."""
+    """The model in `folder`.
+
+    With `hub_name`, the folder is a copy from the Hub or a bucket, and the weights are fetched when first needed.
+    """
 
     def __init__(self, folder: Path, hub_name: str | None = None) -> None:
-        self._folder, self._hub_name, self.name = folder, hub_name, hub_name or str(folder)
+        self._folder = folder
+        self._hub_name = hub_name
+        self.name = hub_name or str(folder)
         if not (folder / "config.json").exists():
             raise InputError(f"{self.name} has no config.json. Give a whole model, or a PEFT adapter with no {SINGLE}.")
         self.location = hub_name or str(folder.absolute())
-        self._config = config = read_optional_json(folder / "config.json")
+        config = read_optional_json(folder / "config.json")
+        self._config = config
         try:
             self.settings = configs.read_config(config)
             self._form = configs.family_of(config)[1]
@@ -54,7 +59,7 @@ class HuggingFaceModel(ModelSource):
         tokenizer.conventions = dataclasses.replace(tokenizer.conventions, generation=self.generation(), published=True)
         return tokenizer
 
-    def generation(self) -> dict[str, Any]:
+    def generation(self) -> JsonObject:
         ids = {key: self._config[key] for key in configs.TOKEN_KEYS if self._config.get(key) is not None}
         own = read_optional_json(self._folder / "generation_config.json")
         # With that mark, Transformers would follow an export's config.json instead.
@@ -73,7 +78,8 @@ class HuggingFaceModel(ModelSource):
     @functools.cached_property
     def _stored(self) -> dict[str, str]:
         """The name in the files of each tensor, by the name that a whole model has for it today."""
-        form, names = self._form, self._shards.shapes
+        form = self._form
+        names = self._shards.shapes
         prefix = "" if any(name.startswith(form.prefix) for name in names) else form.prefix
         older = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
         return {
@@ -98,7 +104,8 @@ class HuggingFaceModel(ModelSource):
             raise InputError(f"The weights of {self.shape.name}'s Architecture leave out {listing(sorted(unmapped))}.")
         tensors = list(their_tensors(self._weights.values(), shapes))
         repeats = self._settle_copies({tensor.name for tensor in tensors})
-        stored, files = self._stored, self._shards
+        stored = self._stored
+        files = self._shards
         absent = [tensor for tensor in tensors if tensor.name not in stored]
         missing = [tensor.name for tensor in absent if tensor.weights[0].ours in needed]
         extra = sorted(stored[name] for name in stored.keys() - {tensor.name for tensor in tensors} - repeats)
@@ -124,8 +131,9 @@ class HuggingFaceModel(ModelSource):
         return {name: shape for name, shape in shapes.items() if name in self._weights and name not in lacking}
 
     def _settle_copies(self, wanted: set[str]) -> set[str]:
-        """Let a tied tensor stand in for its original, and return the names of those that only repeat one."""
-        stored, repeats = self._stored, set()
+        """Lets a tied tensor stand in for its original, and returns the names of those that only repeat one."""
+        stored = self._stored
+        repeats = set()
         for copy, original in reversed(list(self._form.copies.items())):
             if copy in wanted or copy not in stored:
                 continue
@@ -141,7 +149,9 @@ class HuggingFaceModel(ModelSource):
         return repeats
 
     def _are_equal(self, first: str, second: str) -> bool:
-        shape, other, read = self._shards.shapes[first], self._shards.shapes[second], self._shards.read
+        shape = self._shards.shapes[first]
+        other = self._shards.shapes[second]
+        read = self._shards.read
         blocks = ((slice(start, min(start + 4096, shape[0])),) for start in range(0, shape[0], 4096))
         return shape == other and all(np.array_equal(read(first, at), read(second, at)) for at in blocks)
 

@@ -1,4 +1,4 @@
-"""LoRA adapters as PEFT keeps them, in both directions."""
+"""Reads and writes LoRA adapters in PEFT's format."""
 
 import dataclasses
 import functools
@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -24,11 +23,12 @@ from maxtrn.pretrained.shards import DTYPES, Shards
 from maxtrn.pretrained.source import Index, ModelSource
 from maxtrn.pretrained.tensors import read_part, their_tensors
 from maxtrn.storage import buckets
-from maxtrn.storage.files import read_optional_json
+from maxtrn.storage.files import JsonObject, JsonValue, read_optional_json
 from maxtrn.tokenizers.loading import read_tokenizer
 from maxtrn.tokenizers.tokenizer import Tokenizer
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 # Keys that are read, or that only say which tensors there are. Any other that is set asks for something else than LoRA.
 _UNDERSTOOD = (
@@ -37,7 +37,7 @@ _UNDERSTOOD = (
     *("peft_version", "megatron_core", "qalora_group_size", "layers_pattern", "eva_config", "runtime_config"),
 )
 # The other ways to start an adapter also change its base.
-_ALLOWED: dict[str, list[Any]] = {
+_ALLOWED: dict[str, list[JsonValue]] = {
     "bias": ["none"],
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
     "revision": ["main"],
@@ -58,27 +58,31 @@ def _factor_weights(theirs: Mapping[str, Weight], targets: Mapping[str, lora.Tar
 
 
 def _with_fused(theirs: Mapping[str, Weight], stems: set[str]) -> tuple[str, ...]:
-    """As `lora.targets`, all of our matrices that lie in their tensors `stems`."""
+    """Returns, as `lora.targets`, all of our matrices that lie in Transformers' tensors `stems`."""
     return tuple(lora.stem(name) for name, weight in theirs.items() if _stem(weight) in stems)
 
 
 class _Files(ModelSource):
     """What the adapter's own folder holds."""
 
-    def __init__(self, folder: Path, hub_name: str | None, base: ModelSource, task: Any) -> None:
-        self._folder, self._base, self.name = folder, base, hub_name or str(folder)
-        self.location, self.files = hub_name or str(folder.absolute()), [folder / WEIGHTS]
+    def __init__(self, folder: Path, hub_name: str | None, base: ModelSource, task: str | None) -> None:
+        self._folder = folder
+        self._base = base
+        self.name = hub_name or str(folder)
+        self.location = hub_name or str(folder.absolute())
+        self.files = [folder / WEIGHTS]
         if hub_name:
             buckets.add_files(hub_name, [WEIGHTS])
-        self._shards = shards = Shards(folder, self.name, WEIGHTS)
+        self._shards = Shards(folder, self.name, WEIGHTS)
         self.has_tokenizer = base.has_tokenizer or (folder / "tokenizer.json").exists()
         self.settings = dict(base.settings)
         if task == "SEQ_CLS":
             self.settings["labels"] = self._labels()
         model = ModelDef.from_config(self.shape)
-        self._model, self._theirs = model, lora.their_weights(model, self.shape)
+        self._model = model
+        self._theirs = lora.their_weights(model, self.shape)
         # An adapter on a table comes with a copy of that table.
-        self._stored = {name.replace(".base_layer.", "."): name for name in shards.shapes}
+        self._stored = {name.replace(".base_layer.", "."): name for name in self._shards.shapes}
         found = {re.sub(r"\.\d+\.", ".{}.", name).removeprefix(_PREFIX) for name in self._stored}
         self.targets = _with_fused(self._theirs, {name.rpartition(".lora_")[0] for name in found})
         self._whole = [
@@ -89,22 +93,21 @@ class _Files(ModelSource):
         heads = [
             shape for name, shape in self._shards.shapes.items() if re.search(r"\.(score|classifier)\.weight$", name)
         ]
-        count, known = heads[0][0] if heads else 0, self._base.shape.labels
+        count = heads[0][0] if heads else 0
+        known = self._base.shape.labels
         known = tuple(json.loads(self._shards.metadata["labels"])) if "labels" in self._shards.metadata else known
         return known if count in (0, len(known)) else tuple(f"LABEL_{index}" for index in range(count))
 
     def match(self, rank: int) -> None:
-        """Find the place of every tensor, and a tensor for every place."""
+        """Checks that every tensor has a place in the model, and every place a tensor."""
         targets = lora.find_targets(self._model, self.shape, self.targets) if self.targets else {}
         weights = [
             *_factor_weights(self._theirs, targets),
             *(one._replace(theirs=_PREFIX + one.theirs) for one in self._whole),
         ]
         infos = lora.factors(self._model, targets, rank) | self._model.params
-        self._weights, self._arrays = (
-            {one.ours: one for one in weights},
-            {one.ours: infos[one.ours].shape for one in weights},
-        )
+        self._weights = {one.ours: one for one in weights}
+        self._arrays = {one.ours: infos[one.ours].shape for one in weights}
         wanted = {tensor.name: tensor.shape for tensor in their_tensors(weights, self._arrays)}
         has = {name: self._shards.shapes[stored] for name, stored in self._stored.items()}
         is_tied = self.shape.tie_embeddings and not self.shape.labels
@@ -130,10 +133,8 @@ class _Files(ModelSource):
         tokenizer = self._base.tokenizer()
         if not (self._folder / "tokenizer.json").exists():
             return tokenizer
-        own, generation = (
-            read_tokenizer(str(self._folder.absolute())),
-            read_optional_json(self._folder / "generation_config.json"),
-        )
+        own = read_tokenizer(str(self._folder.absolute()))
+        generation = read_optional_json(self._folder / "generation_config.json")
         generation = generation or (tokenizer.conventions.generation if tokenizer else {})
         return own.under(dataclasses.replace(own.conventions, generation=generation, published=True))
 
@@ -147,9 +148,10 @@ class _Files(ModelSource):
         )
 
 
-def read_adapter(folder: Path, hub_name: str | None, open_base: Callable[[Any], ModelSource]) -> AdaptedModel:
-    """`open_base` opens the base, given what the adapter calls it."""
-    config, where = read_optional_json(folder / CONFIG), f"{hub_name or folder}/{CONFIG}"
+def read_adapter(folder: Path, hub_name: str | None, open_base: Callable[[JsonValue], ModelSource]) -> AdaptedModel:
+    """Opens the adapter in `folder`. `open_base` opens its base, given what the adapter calls it."""
+    config = read_optional_json(folder / CONFIG)
+    where = f"{hub_name or folder}/{CONFIG}"
     allowed = {**_ALLOWED, "peft_type": ["LORA"], "task_type": ["CAUSAL_LM", "SEQ_CLS"]}
     for key, value in config.items():
         if value and value not in allowed.get(key, [value] if key in _UNDERSTOOD else []):
@@ -167,9 +169,12 @@ def read_adapter(folder: Path, hub_name: str | None, open_base: Callable[[Any], 
     return AdaptedModel(files, dataclasses.replace(settings, targets=files.targets), lambda: base)
 
 
-def adapter_writer(model: AdaptedModel, precision: str) -> tuple[dict[str, Any], Callable[[Path], None]]:
-    """Its `adapter_config.json`, and a function that writes its tensors in a folder."""
-    shape, definition, base, config = model.shape, model.whole(), model.base, model.config
+def adapter_writer(model: AdaptedModel, precision: str) -> tuple[JsonObject, Callable[[Path], None]]:
+    """Returns its `adapter_config.json`, and a function that writes its tensors in a folder."""
+    shape = model.shape
+    definition = model.whole()
+    base = model.base
+    config = model.config
     theirs = lora.their_weights(definition, shape)
     if base is None:
         raise InputError(f"The base of {model.name} is random, and exists nowhere else. Use --merge.")
@@ -214,20 +219,21 @@ def adapter_writer(model: AdaptedModel, precision: str) -> tuple[dict[str, Any],
     every = {_stem(weight) for weight in definition.module_type.exported_as(shape).hugging_face.weights(shape)}
     ends = sorted({stem.rpartition(".")[2] for stem in stems})
     is_exact = stems == {stem for stem in every if stem.rpartition(".")[2] in ends}
-    return {
+    # PEFT takes a list of the names' ends, or else one pattern.
+    pattern = "|".join(re.escape(stem).replace(r"\{\}", r"\d+") for stem in sorted(stems))
+    alpha = config.alpha or 2 * config.rank
+    adapter_config = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if shape.labels else "CAUSAL_LM" if definition.module_type.causal else None,
         "base_model_name_or_path": base.location,
         "r": config.rank,
-        "lora_alpha": int(alpha) if (alpha := config.alpha or 2 * config.rank) == int(alpha) else alpha,
+        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "lora_dropout": config.dropout,
         "use_rslora": config.rslora,
-        # PEFT takes a list of the names' ends, or else one pattern.
-        "target_modules": ends
-        if is_exact
-        else "|".join(re.escape(stem).replace(r"\{\}", r"\d+") for stem in sorted(stems)),
+        "target_modules": ends if is_exact else pattern,
         "modules_to_save": sorted({weight.theirs.rpartition(".")[0] for weight in whole} - stems) or None,
         "bias": "none",
         "fan_in_fan_out": not all(theirs[name].transposed or lora.is_table(name) for name in targets),
         "inference_mode": True,
-    }, write
+    }
+    return adapter_config, write

@@ -12,7 +12,7 @@ _MAY_BE_REMOTE = re.compile(r"\w[\w.-]*/[\w.-]+|s3://.*")  # A name on the Huggi
 
 
 def resolve(settings: Settings) -> Config:
-    """Check `settings`, and fill in the defaults and the model's sizes.
+    """Checks `settings`, and fills in the defaults and the model's sizes.
 
     The sizes are those of `model.init_from`, which is opened for them, or else those of the preset. Whether the mesh
     suits them depends on the devices, and is for `check_layout` to say.
@@ -24,7 +24,10 @@ def resolve(settings: Settings) -> Config:
 
 
 def _with_starting_shape(config: Config) -> Config:
-    """`config` with the shape of `model.init_from`. Under `run.defer_init`, that model may be absent for now."""
+    """Returns `config` with the shape of `model.init_from`.
+
+    Under `run.defer_init`, that model may be absent for now.
+    """
     name = str(config.model.init_from)
     may_wait = config.run.defer_init and not os.path.exists(os.path.expanduser(name))
     if not may_wait or _MAY_BE_REMOTE.fullmatch(name):

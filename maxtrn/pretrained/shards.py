@@ -1,4 +1,4 @@
-"""A model's safetensors files, one or many."""
+"""Reads and writes a model's safetensors files."""
 
 import contextlib
 import json
@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import jax.numpy as jnp  # It also gives NumPy the bfloat16 that safetensors asks for.
 import numpy as np
@@ -15,15 +15,16 @@ import safetensors
 from maxtrn.errors import InputError, listing
 from maxtrn.pretrained.source import Index
 from maxtrn.pretrained.tensors import Tensor
-from maxtrn.storage.files import read_optional_json, to_json
+from maxtrn.storage.files import JsonObject, read_optional_json, to_json
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 DTYPES = {"fp32": ("F32", np.dtype("<f4")), "bf16": ("BF16", np.dtype(jnp.bfloat16))}
 _BLOCK = 2**20  # Elements to convert and write at once.
 
 
 def listed_tensors(folder: Path) -> dict[str, str]:
-    """The file of each tensor, by the index. With a single file, nothing."""
+    """Returns the file of each tensor, by the index. With a single file, nothing."""
     if (folder / SINGLE).exists() or not (folder / INDEX).exists():
         return {}
     files = read_optional_json(folder / INDEX).get("weight_map")
@@ -41,9 +42,10 @@ class Shards:
         listed = listed_tensors(folder) if single == SINGLE else {}
         if not listed and not (folder / single).exists():
             others = [path.name for end in ("safetensors", "bin", "pt", "gguf") for path in folder.glob(f"*.{end}")]
+            wanted = f"{SINGLE} or {INDEX}" if single == SINGLE else single
+            instead = f", only {listing(sorted(others), 3)}" if others else ""
             raise InputError(
-                f"{name} has no {single}{f' or {INDEX}' * (single == SINGLE)}"
-                f"{f', only {listing(sorted(others), 3)}' if others else ''}. "
+                f"{name} has no {wanted}{instead}. "
                 "Copy what is missing, or load it with Transformers and write it with save_pretrained."
             )
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -56,7 +58,8 @@ class Shards:
                     # A file may still hold a tensor that the index has since sent elsewhere.
                     if listed.get(key, path.name) == path.name:
                         view = file.get_slice(key)
-                        self.shapes[key], self.types[key] = tuple(view.get_shape()), view.get_dtype()
+                        self.shapes[key] = tuple(view.get_shape())
+                        self.types[key] = view.get_dtype()
                         self.files[key] = path
 
     def read(self, name: str, index: Index) -> np.ndarray:
@@ -66,7 +69,7 @@ class Shards:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path) -> Iterator[safetensors.safe_open]:
     if not path.is_file():
         raise InputError(f"{path} is missing, though {INDEX} lists it. Copy or download it again.")
     try:
@@ -81,17 +84,20 @@ def _opened(path: Path) -> Iterator[Any]:
 def write_shards(
     folder: Path, tensors: Sequence[Tensor], value: Callable[[Tensor], np.ndarray], precision: str, limit: float
 ) -> None:
-    """Write `tensors` in files of up to `limit` bytes, or of one tensor, holding one at a time."""
+    """Writes `tensors` in files of up to `limit` bytes, or of one larger tensor. Only one is held at a time."""
     code, dtype = DTYPES[precision]
-    shards: list[dict[str, Any]] = []
+    shards: list[JsonObject] = []
     used = total = 0
     for tensor in tensors:
         size = math.prod(tensor.shape) * dtype.itemsize
         if not shards or used + size > limit:
-            shards, used = [*shards, {}], 0
+            shards = [*shards, {}]
+            used = 0
         shards[-1][tensor.name] = {"dtype": code, "shape": tensor.shape, "data_offsets": [used, used + size]}
-        used, total = used + size, total + size
-    count, by_name = len(shards), {tensor.name: tensor for tensor in tensors}
+        used = used + size
+        total = total + size
+    count = len(shards)
+    by_name = {tensor.name: tensor for tensor in tensors}
     names = (
         [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)] if count > 1 else [SINGLE]
     )
@@ -110,7 +116,7 @@ def write_shards(
         (folder / INDEX).write_text(to_json({"metadata": {"total_size": total}, "weight_map": files}, indent=2) + "\n")
 
 
-def _write_array(file: Any, array: np.ndarray, dtype: np.dtype) -> None:
+def _write_array(file: BinaryIO, array: np.ndarray, dtype: np.dtype) -> None:
     rows = max(1, _BLOCK * len(array) // array.size)
     for start in range(0, len(array), rows):
         file.write(array[start : start + rows].astype(dtype).tobytes())

@@ -1,10 +1,10 @@
-"""A model to read, whoever wrote it."""
+"""`ModelSource` is the one interface to a stored model, whichever program wrote it."""
 
 import abc
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,13 +14,15 @@ from maxtrn.data.sources import file_digest
 from maxtrn.errors import InputError, listing
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.models.tuned import REFERENCE
-from maxtrn.storage.files import cache_home, fingerprint
+from maxtrn.storage.files import JsonObject, cache_home, fingerprint
 from maxtrn.tokenizers.tokenizer import Tokenizer
 
 Index = tuple[slice, ...]  # A start and a stop on every axis.
+Pin = JsonObject  # A model's `name`, and the `digest` of its weights. See `ModelSource.pin`.
+MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"  # Names the iteration to read in a Megatron job's folder.
 
 
-class Job(NamedTuple):
+class JobPosition(NamedTuple):
     """How far the run that saved a model had come."""
 
     step: int
@@ -28,35 +30,46 @@ class Job(NamedTuple):
 
 
 class ModelSource(abc.ABC):
-    """Its arrays have our names and shapes, and are read a part at a time. Opening one reads no weights."""
+    """A stored model. Its arrays have our names and shapes, and are read a part at a time. Opening it reads no weights.
 
-    name: str  # For messages.
-    settings: dict[str, Any]  # The `model.*` keys that it determines.
-    run: dict[str, Any] | None = None  # The whole config, if maxtrn trained it.
+    Attributes:
+        name: What stands for it in messages.
+        settings: The `model.*` keys that it determines.
+        run: The whole config, if maxtrn trained it.
+        job: How far its training had come, if that is known.
+        location: What opens it again from any working directory.
+        files: The files that hold its weights.
+        origins: Of a run, the pins of its frozen `base` and of its `reference`.
+    """
+
+    name: str
+    settings: JsonObject
+    run: JsonObject | None = None
     has_tokenizer = True
-    job: Job | None = None
-    location: str  # What opens it again from any folder.
-    files: Sequence[Path]  # Those that hold its weights.
-    origins: Mapping[str, Any] = {}  # Of a run: the `pin` of its frozen `base`, and of its `reference`.
+    job: JobPosition | None = None
+    location: str
+    files: Sequence[Path]
+    origins: Mapping[str, Pin] = {}
 
-    def pin(self) -> dict[str, Any]:
-        """Where it is, and a digest by which to tell later whether it is still the same."""
+    def pin(self) -> Pin:
+        """Returns where the model is, and a digest by which to tell later whether it is still the same."""
         return {"name": self.location, "digest": fingerprint(sorted(self.digests()))}
 
     def digests(self) -> list[str]:
+        """Returns digests that together identify the weights."""
         return [file_digest(path, cache_home() / "digests") for path in self.files]
 
     @functools.cached_property
     def shape(self) -> Shape:
         return Shape.of(self.settings)
 
-    def generation(self) -> dict[str, Any]:
-        """The generation config that it came with, even if with no tokenizer."""
+    def generation(self) -> JsonObject:
+        """Returns the generation config that it came with, even if with no tokenizer."""
         return {}
 
     @abc.abstractmethod
     def tokenizer(self) -> Tokenizer | None:
-        """Its own, if it came with one."""
+        """Returns the tokenizer that it came with, if any."""
 
     @property
     @abc.abstractmethod
@@ -65,11 +78,12 @@ class ModelSource(abc.ABC):
 
     @abc.abstractmethod
     def read(self, name: str, index: Index) -> np.ndarray:
-        """That part of an array, in the type that it is stored in."""
+        """Returns the part `index` of an array, in the type that it is stored in."""
 
     def whole(self) -> ModelDef:
-        """Its model, once it is known to have every array of that."""
-        has, model = self.arrays, ModelDef.from_config(self.shape)
+        """Returns the model's definition, after checking that every array of it is here."""
+        has = self.arrays
+        model = ModelDef.from_config(self.shape)
         wanted = {name: info.shape for name, info in (model.params | model.frozen).items()}
         if odd := [name for name in wanted if has.get(name) != wanted[name]]:
             if all(model.is_head(name) and name not in has for name in odd):
@@ -78,24 +92,25 @@ class ModelSource(abc.ABC):
         return model
 
     def mismatch(self, names: list[str]) -> InputError:
+        """Returns the error for arrays that are missing, or have another shape than the model's."""
         return InputError(
             f"The arrays in {self.name} are not those of this model: {listing(names, 8)} differ. "
             "Use the code that saved them."
         )
 
-    def place(self, like: Mapping[str, Any]) -> Arrays:
-        """The arrays that `like` describes, on its devices. Each process reads only its own shards.
+    def place(self, like: Mapping[str, jax.ShapeDtypeStruct | jax.Array]) -> Arrays:
+        """Reads the arrays that `like` describes onto their devices. Each process reads only its own shards.
 
         A reference's copy is read as the array that it is a copy of.
         """
 
-        def one(name: str, wanted: Any) -> jax.Array:
+        def one(name: str, wanted: jax.ShapeDtypeStruct | jax.Array) -> jax.Array:
             @functools.cache  # Replicas ask for the same part.
             def part(bounds: tuple[tuple[int, ...], ...]) -> np.ndarray:
                 return self.read(name, tuple(slice(*pair) for pair in bounds)).astype(wanted.dtype, copy=False)
 
-            def shard(index: Any) -> np.ndarray:
-                return part(tuple(cut.indices(size)[:2] for cut, size in zip(index, wanted.shape, strict=True)))
+            def shard(index: Index | None) -> np.ndarray:
+                return part(tuple(cut.indices(size)[:2] for cut, size in zip(index or (), wanted.shape, strict=True)))
 
             return jax.block_until_ready(jax.make_array_from_callback(wanted.shape, wanted.sharding, shard))
 

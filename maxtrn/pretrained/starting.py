@@ -1,9 +1,8 @@
-"""`model.init_from`: the shape, the tokenizer and the weights that a run starts with."""
+"""Gives a run the shape, the tokenizer and the weights of `model.init_from`."""
 
 import dataclasses
-import operator
-from collections.abc import Mapping
-from typing import Any
+
+from jax.typing import DTypeLike
 
 from maxtrn.checkpoint.saved import Checkpoint
 from maxtrn.config.schema import Config, LoraConfig, ModelConfig
@@ -14,9 +13,9 @@ from maxtrn.models.lora import is_factor
 from maxtrn.models.tuned import REFERENCE
 from maxtrn.parallel.layout import Layout
 from maxtrn.pretrained.adapted import AdaptedModel, Unmerged
-from maxtrn.pretrained.foreign.described import of_recipe
-from maxtrn.pretrained.opening import of_checkpoint, open_model, reopen
-from maxtrn.pretrained.source import ModelSource
+from maxtrn.pretrained.description import describe_recipe
+from maxtrn.pretrained.opening import open_checkpoint, open_model, reopen
+from maxtrn.pretrained.source import ModelSource, Pin
 from maxtrn.registry import Rows
 from maxtrn.storage import s3
 from maxtrn.tokenizers.tokenizer import Tokenizer
@@ -30,22 +29,24 @@ _THE_RUNS_OWN = ("init_from", "capacity_factor", "balance_weight", "router_z_wei
 
 
 def _source(config: Config) -> ModelSource:
-    """A run that has a checkpoint goes on even if the model that it started from is gone."""
+    """Opens `model.init_from`. A run that has a checkpoint goes on even if the model that it started from is gone."""
     try:
-        return open_model(str(config.model.init_from), config.lora.base, of_recipe(config))
+        return open_model(str(config.model.init_from), config.lora.base, describe_recipe(config))
     except InputError as error:
         own = Checkpoint.newest(s3.place(config.run.dir, "run.dir") / "checkpoints")
         if not own or own.metadata.get("config", {}).get("model", {}).get("init_from") != config.model.init_from:
             raise InputError(f"model.init_from: {error}") from None
         warn_once(f"{config.model.init_from} cannot be read, so its shape and tokenizer are the checkpoint's.")
-        source = of_checkpoint(own, config.lora.base)
+        source = open_checkpoint(own, config.lora.base)
         source.settings = own.metadata["config"]["model"]
         return source
 
 
 def with_shape(config: Config) -> Config:
-    """`config` with the shape and the tokenizer of `model.init_from` in place of its own."""
-    source, recipe, unset = _source(config), vars(config.model), vars(ModelConfig())
+    """Returns `config` with the shape and the tokenizer of `model.init_from` in place of its own."""
+    source = _source(config)
+    recipe = vars(config.model)
+    unset = vars(ModelConfig())
     theirs = {**unset, **source.settings}
     if config.train.needs.rows is not Rows.LABELLED:
         theirs["labels"] = ()
@@ -59,7 +60,8 @@ def with_shape(config: Config) -> Config:
     if moved := [f"model.{key}" for key in differing if key in ("rope_theta", "rope_scaling", "sliding_window")]:
         warn_once(f"The recipe changes {', '.join(moved)} from what {config.model.init_from} was trained with.")
     if isinstance(source, AdaptedModel):
-        own, unset_lora = vars(source.settled(config.lora)), vars(LoraConfig())
+        own = vars(source.settled(config.lora))
+        unset_lora = vars(LoraConfig())
         if any(value not in (unset_lora[key], own[key]) for key, value in vars(config.lora).items()):
             warn_once(
                 f"The adapter of {config.model.init_from} is trained further, so its lora.* replace the recipe's."
@@ -73,12 +75,14 @@ def with_shape(config: Config) -> Config:
 
 
 def tokenizer(config: Config) -> Tokenizer | None:
-    """That of `model.init_from`, if there is one."""
+    """Returns the tokenizer of `model.init_from`, if there is one."""
     return _source(config).tokenizer() if config.model.init_from else None
 
 
-def weights(config: Config, model: ModelDef, layout: Layout, dtype: Any = None) -> tuple[Arrays, dict[str, Any]]:
-    """Those of `model`'s arrays that `model.init_from` has, on their devices, and the run's origins.
+def weights(
+    config: Config, model: ModelDef, layout: Layout, dtype: DTypeLike | None = None
+) -> tuple[Arrays, dict[str, Pin]]:
+    """Returns those of `model`'s arrays that `model.init_from` has, on their devices, and the run's origins.
 
     Only a head or an adapter may be left to make anew. The origins go in each checkpoint: `base` pins the model whose
     frozen `arrays` are left out of it, and `reference` the one that the objective compares with.
@@ -87,12 +91,11 @@ def weights(config: Config, model: ModelDef, layout: Layout, dtype: Any = None) 
         if config.lora.rank or config.train.needs.rows.has_replies:
             log.warning("model.init_from is not set, so this tunes a model of random weights.")
         return {}, {}
-    start = source = _source(config)
-    base: ModelSource | None = start
-    own: Mapping[str, Any] = {}
-    if isinstance(start, AdaptedModel):
-        source, base, own = Unmerged(start), start.base, start.own.arrays
-    like, has = operator.or_(*model.abstract(layout, dtype)), dict(source.arrays)
+    start = _source(config)
+    source = Unmerged(start) if isinstance(start, AdaptedModel) else start
+    params, frozen = model.abstract(layout, dtype)
+    like = params | frozen
+    has = dict(source.arrays)
     if source.shape.labels != config.model.labels:
         has = {name: shape for name, shape in has.items() if not name.startswith("classifier")}
     found = {name: wanted for name, wanted in like.items() if has.get(name.removeprefix(REFERENCE)) == wanted.shape}
@@ -106,27 +109,39 @@ def weights(config: Config, model: ModelDef, layout: Layout, dtype: Any = None) 
             "Start from a model with an output head, or set lora.rank=0."
         )
     log.info(f"Reading the weights of {source.name}")
-    for names, what in ((unused, "Not used, as it is for another task"), (new, "New, and still to be trained")):
-        if names:
-            log.info(f"{what}: {listing(sorted(names))}")
-    origins: dict[str, Any] = {}
-    lent = [name for name in found if name in model.frozen and name.removeprefix(REFERENCE) not in own]
-    if base and (lent := [name for name in lent if config.lora.rank or name.startswith(REFERENCE)]):
-        origins["base"] = {**base.pin(), "arrays": lent}
-    if config.train.needs.reference and (reference := base if config.train.reference == "base" else start):
-        origins["reference"] = reference.pin()
+    if unused:
+        log.info(f"Not used, as it is for another task: {listing(sorted(unused))}")
+    if new:
+        log.info(f"New, and still to be trained: {listing(sorted(new))}")
+    origins = _origins(config, start, [name for name in found if name in model.frozen])
     return source.place(found), origins
 
 
+def _origins(config: Config, start: ModelSource, frozen: list[str]) -> dict[str, Pin]:
+    """Returns the pins of the models that the run will go on needing. `frozen` were read from `start`."""
+    base = start.base if isinstance(start, AdaptedModel) else start
+    adapters_own = start.own.arrays if isinstance(start, AdaptedModel) else {}
+    from_base = [name for name in frozen if name.removeprefix(REFERENCE) not in adapters_own]
+    left_out = [name for name in from_base if config.lora.rank or name.startswith(REFERENCE)]
+    origins = {}
+    if base and left_out:
+        origins["base"] = {**base.pin(), "arrays": left_out}
+    reference = base if config.train.reference == "base" else start
+    if config.train.needs.reference and reference:
+        origins["reference"] = reference.pin()
+    return origins
+
+
 def position(config: Config) -> tuple[int, int, list[str]]:
-    """The step and the count of rows that a new run starts from, and any line to say what it takes over."""
+    """Returns the step and the count of rows that a new run starts from, and any line to say what it takes over."""
     if not config.train.continue_job:
         return 0, 0, []
     if config.train.budget_seconds:
         raise InputError("train.continue_job needs a schedule by steps. Set train.steps, and no train.budget_seconds.")
     if not config.model.init_from:
         raise InputError("train.continue_job needs the job's checkpoint. Set model.init_from, or leave it out.")
-    source, batch = _source(config), config.data.batch_size
+    source = _source(config)
+    batch = config.data.batch_size
     if source.job is None:
         raise InputError(f"{source.name} holds weights, and no job's step. Set train.continue_job=false.")
     step, samples = source.job
@@ -135,7 +150,7 @@ def position(config: Config) -> tuple[int, int, list[str]]:
             f"{source.name} is at step {step:,}, so train.steps={config.steps} leaves it none. "
             "Set train.steps to the whole job's length, or train.continue_job=false."
         )
-    counted = f" (it holds no count, so {batch:,} a step)" * (samples is None)
+    counted = f" (it holds no count, so {batch:,} a step)" if samples is None else ""
     samples = step * batch if samples is None else samples
     order = "" if source.run else "; the order of the samples, so some come again and some later"
     line = (
@@ -145,8 +160,8 @@ def position(config: Config) -> tuple[int, int, list[str]]:
     return step, samples, [line] if step else []
 
 
-def borrowed(checkpoint: Checkpoint, config: Config, like: Mapping[str, Any]) -> tuple[Arrays, dict[str, Any]]:
-    """The frozen arrays among `like` that `checkpoint` left out, and its origins as they are now."""
+def borrowed(checkpoint: Checkpoint, config: Config, like: Arrays) -> tuple[Arrays, dict[str, Pin]]:
+    """Returns the frozen arrays among `like` that `checkpoint` left out, and its origins as they are now."""
     origins = checkpoint.metadata.get("origins", {})
     if not (pin := origins.get("base")):
         return {}, origins

@@ -54,9 +54,3 @@ def compile_ahead(config: Config, sizes: Sizes) -> CompiledStep:
     setup = Setup(config, layout_on(config, runtime.virtual_devices(math.prod(sizes.values())), sizes))
     work = Workload(config, Subject(config, setup.model), sizes, "fp32", chip=None)
     return CompiledStep(setup.compile_step(), work)
-
-
-class Rehearsal:
-    """The name under which `cli/plan.py` calls `compile_ahead`."""
-
-    of = staticmethod(compile_ahead)

@@ -164,7 +164,10 @@ def loss_and_gradients(
 
 
 def _in_row_major_order(gradient: jax.Array, sharding: NamedSharding) -> jax.Array:
-    """A GPU's collective wants the axis that it cuts first in memory, and XLA would transpose the state to match."""
+    """Returns `gradient`, pinned to row-major order in memory.
+
+    A GPU's collective wants the axis that it cuts first in memory, and XLA would transpose the state to match.
+    """
 
     def own_part(x: jax.Array) -> jax.Array:
         return with_layout_constraint(x, MemoryLayout(tuple(range(x.ndim))))

@@ -127,7 +127,7 @@ def empty_like(
     transpose_axes: Sequence[int] | None = None,
     address: Address | None = None,
 ) -> NkiTensor | NkiGrid:
-    """A new tensor or grid with the geometry of `x`. Tiles that `x` selects with gaps lie together in it."""
+    """Returns a new tensor or grid with the geometry of `x`. Tiles that `x` selects with gaps lie together in it."""
     what = "nl.empty_like"
     dtype = dtype or x.dtype
     buffer = buffer or x.buffer

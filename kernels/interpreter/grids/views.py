@@ -109,7 +109,10 @@ class NkiGrid(NKIObject):
         return type(self)(moved, tuple(axis for axis in axes if axis.tile_size or axis.is_open))
 
     def _operand(self) -> NkiTensor | None:
-        """The axis that lies across the partitions comes first, then the rows of tiles, then the other axes."""
+        """Returns the grid as an instruction's operand.
+
+        The axis that lies across the partitions comes first, then the rows of tiles, then the other axes.
+        """
         first, *others = self.tiled_axes
         parts = [first.pattern(keeps_tiles=True), *(axis.pattern(keeps_tiles=False) for axis in others)]
         if len(parts) < len(self.axes) or None in parts:

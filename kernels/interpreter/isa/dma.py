@@ -46,7 +46,7 @@ def count_transfer(core: Core, dst: NkiTensor, src: NkiTensor) -> None:
 
 
 def _by_row(view: NkiTensor) -> bool:
-    """Whether each row of `view` has its own run-time index."""
+    """Returns whether each row of `view` has its own run-time index."""
     return view.indirection is not None and view.indirection.per_row
 
 

@@ -31,7 +31,7 @@ def _check_data(core: Core, role: str, tile: NkiTensor, dtypes: Collection[str])
 
 
 def _scale_rows(core: Core, role: str, scale: NkiTensor, data: NkiTensor) -> list[NkiTensor]:
-    """The four partitions of `scale` that serve each quadrant of the packed tile `data`."""
+    """Returns the four partitions of `scale` that serve each quadrant of the packed tile `data`."""
     checks.tensor(core, role, scale, (SBUF,))
     checks.dtype(core, role, scale, ("float8_e8m0fnu", "uint8"))
     least = data.shape[0] - _QUADRANT + _SCALE_ROWS

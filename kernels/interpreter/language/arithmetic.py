@@ -43,7 +43,7 @@ def _composite(name: str) -> Callable[..., Any]:
 
 
 def _result(name: str, dtype: str | None, *inputs: Unchecked) -> NkiTensor:
-    """A tile for the elementwise result of `inputs`: of the widest type among them, unless `dtype` is given."""
+    """Returns a tile for the elementwise result of `inputs`: of the widest type among them, unless `dtype` is given."""
     tiles = [value for value in inputs if not isinstance(value, checks.NUMBERS)] or list(inputs)
     for tile in tiles:
         core = check_operands(f"nl.{name}", ON_CHIP, **{"each operand": tile})
@@ -85,7 +85,7 @@ def _binary(name: str, x: NkiTensor | float, y: NkiTensor | float, dtype: str | 
 
 
 def _groups(name: str, x: NkiTensor, axis: Axes) -> tuple[int, Callable[[np.ndarray], np.ndarray]]:
-    """The number of axes that a reduction keeps, and a function that gives each reduced group a row."""
+    """Returns the number of axes that a reduction keeps, and a function that gives each reduced group a row."""
     check_operands(f"nl.{name}", ON_CHIP, x=x)
     kept = kept_axes(f"nl.{name}", x, axis)
     return kept, lambda values: values.reshape(math.prod(x.shape[:kept]), -1)

@@ -34,7 +34,7 @@ def _are_bf16(*tiles: NkiTensor) -> bool:
 
 
 def _are_contiguous(*tiles: NkiTensor) -> bool:
-    """Whether the innermost axis of each has the stride 1."""
+    """Returns whether the innermost axis of each has the stride 1."""
     return all(tile.strides[-1] == 1 for tile in tiles)
 
 
@@ -113,7 +113,7 @@ def local_gather(core: Core, dtype: str, indices: int, elements_each: int) -> No
 
 
 def _contiguous_bytes(view: NkiTensor) -> int:
-    """The length of the unbroken runs in memory that `view` is made of. None crosses a partition."""
+    """Returns the length of the unbroken runs in memory that `view` is made of. None crosses a partition."""
     run = 1
     for size, stride in reversed(list(zip(view.shape, view.strides, strict=True))[view.storage.first_free_axis :]):
         if size > 1 and stride != run:
@@ -123,7 +123,7 @@ def _contiguous_bytes(view: NkiTensor) -> int:
 
 
 def _busiest_engine_bytes(*views: NkiTensor) -> float:
-    """Each DMA engine serves 8 partitions, so a tile with few of them leaves engines idle."""
+    """Returns the bytes that the busiest DMA engine moves. Each serves 8 partitions, so a small tile leaves some idle."""
     total = max(view.size * ITEMSIZE[view.dtype] for view in views)
     partitions = min((view.shape[0] for view in views if view.buffer is SBUF), default=0)
     if not partitions:

@@ -41,7 +41,7 @@ class Formula(NamedTuple):
     extra: int = 0
 
     def assumed(self, reason: str) -> "Formula":
-        """The same cost, for a case that its source does not cover."""
+        """Returns the same cost, for a case that its source does not cover."""
         return self._replace(text=f"{self.text}, {reason}", source=None)
 
 

@@ -10,5 +10,5 @@ SUFFIXES = (".yaml", ".yml")
 
 
 def is_foreign(path: str | os.PathLike[str]) -> bool:
-    """Whether `path` is named as another tool's config is."""
+    """Returns whether `path` is named as another tool's config is."""
     return os.fspath(path).lower().endswith(SUFFIXES)

@@ -24,7 +24,7 @@ _Saved = tuple[jax.Array, ...]
 
 
 def _is_placeholder() -> bool:
-    """Whether `check` is tracing for a chip that is not here. The library comes with that chip's compiler."""
+    """Returns whether `check` is tracing for a chip that is not here. The library comes with that chip's compiler."""
     return isinstance(compute.device(), runtime.StandIn) and not compute.current().kernels.interpret
 
 

@@ -23,7 +23,10 @@ PACKAGES = (
 
 
 def importable(module: str) -> bool:
-    """Whether `module` can really be imported. PyPI's placeholders for AWS's packages install, but raise on import."""
+    """Returns whether `module` can really be imported.
+
+    PyPI's placeholders for AWS's packages install, but raise on import.
+    """
     try:
         importlib.import_module(module)
     except ImportError:
@@ -32,13 +35,13 @@ def importable(module: str) -> bool:
 
 
 def is_interpreter_installed() -> bool:
-    """Whether `import nki` gives the interpreter. Asking does not import it."""
+    """Returns whether `import nki` gives the interpreter. Asking does not import it."""
     interpreter = sys.modules.get("maxtrn.kernels.interpreter")
     return interpreter is not None and interpreter.is_installed()
 
 
 def has_aws_nki() -> bool:
-    """Whether `import nki` gives AWS's package."""
+    """Returns whether `import nki` gives AWS's package."""
     return not is_interpreter_installed() and importable("nki.isa")
 
 

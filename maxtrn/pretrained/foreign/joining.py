@@ -1,4 +1,4 @@
-"""From shards under each program's names to whole tensors under Llama's, which the families' mappings then read."""
+"""Joins each trainer's shards into whole tensors under Llama's names, which the families' mappings then read."""
 
 import itertools
 import re
@@ -11,10 +11,12 @@ from maxtrn.errors import InputError, listing
 from maxtrn.models.families import mixtral, qwen3
 from maxtrn.models.mapping import Weight, table
 from maxtrn.pretrained.foreign import views
-from maxtrn.pretrained.foreign.ranks import Found
+from maxtrn.pretrained.foreign.ranks import ForeignCheckpoint
 from maxtrn.pretrained.foreign.views import View
 
-EMBEDDING, HEAD, TIED_HEAD = "model.embed_tokens.weight", "lm_head.weight", "tied_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+TIED_HEAD = "tied_head.weight"
 Q, K, V, OUT = (f"self_attn.{letter}_proj" for letter in "qkvo")
 # In order. They leave Llama's name, or a fused tensor's: `grouped_qkv`, `qkv_proj`, `paired_kv` or `gate_up_proj`.
 _RENAMES = {
@@ -54,7 +56,7 @@ _EXPERT_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 
 def weights(shape: Shape) -> dict[str, Weight]:
-    """Where each array that a decoder can have lies among the joined tensors."""
+    """Returns where each array that a decoder can have lies among the joined tensors."""
     found = [*qwen3.weights(shape), *mixtral.weights(shape), table("positions", "model.embed_positions")]
     return {weight.ours: weight for weight in found}
 
@@ -66,10 +68,17 @@ def renamed(name: str) -> str:
 
 
 class Joined:
-    """`tensors` are whole and `[outputs, inputs]`. `origins` has the checkpoint's own name for each."""
+    """A checkpoint's tensors, joined across its ranks.
 
-    def __init__(self, found: Found, shape: Shape) -> None:
-        self._path, self._shape = found.path, shape
+    Attributes:
+        tensors: Each whole tensor, as `[outputs, inputs]`, under Llama's name for it.
+        origins: The checkpoint's own name for each.
+        ranks: The number of tensor-parallel ranks.
+    """
+
+    def __init__(self, found: ForeignCheckpoint, shape: Shape) -> None:
+        self._path = found.path
+        self._shape = shape
         self.tensors: dict[str, View] = {}
         self.origins: dict[str, str] = {}
         names = {theirs: renamed(theirs) for theirs in found.tensors}
@@ -86,11 +95,12 @@ class Joined:
                 if ours in self.tensors:
                     both = listing([self.origins[ours], theirs])
                     raise InputError(f"{self._path} holds one weight twice, as {both}. Remove one.")
-                self.tensors[ours], self.origins[ours] = view, theirs
+                self.tensors[ours] = view
+                self.origins[ours] = theirs
 
     @staticmethod
     def _repeats(name: str, shards: Sequence[View]) -> bool:
-        """Whether it shows that `merge_sharded_lora` gave every rank the whole adapter."""
+        """Returns whether it shows that `merge_sharded_lora` gave every rank the whole adapter."""
         if len(shards) < 2 or not re.search(r"\.0\..*((q|qkv|gate|up)_proj\.lora_B|(o|down)_proj\.lora_A)", name):
             return False
         first, second = (shard.rows(0, shard.shape[0]) for shard in shards[:2])
@@ -101,7 +111,8 @@ class Joined:
             yield name, shards[0]
             return
         stem, module, leaf = parts.groups()
-        modules, axis = _SPLIT_BY_OUTPUT.get(module, (module,)), None
+        modules = _SPLIT_BY_OUTPUT.get(module, (module,))
+        axis = None
         if module in _SPLIT_BY_OUTPUT and leaf != "lora_A.weight":
             axis = 0
         elif module in ("o_proj", "down_proj") and leaf in ("weight", "lora_A.weight") and len(shards[0].shape) == 2:
@@ -119,12 +130,14 @@ class Joined:
             yield f"{stem}{_EXPERT_NAMES.get(module, module) if '.experts.' in stem else module}.{leaf}", whole
 
     def _unfused(self, theirs: str, module: str, shards: Sequence[View]) -> list[View]:
-        shape, rows, count = self._shape, shards[0].shape[0], len(shards)
+        shape = self._shape
+        rows = shards[0].shape[0]
+        count = len(shards)
         if module in ("gate_up_proj", "qkv_proj"):  # Each rank has its share of one part, then of the next.
             queries = shape.heads * shape.head_dim // count if module == "qkv_proj" else 0
             if rows <= queries or (rows - queries) % 2 or shape.heads % count * queries:
                 raise self.misfit(theirs, f"has {rows:,} rows in each of {count} shards")
-            edges = [0] * bool(queries) + [queries, (queries + rows) // 2, rows]
+            edges = sorted({0, queries, (queries + rows) // 2, rows})
             cuts = itertools.pairwise(edges)
             return [views.joined([views.narrowed(shard, *cut) for shard in shards], 0) for cut in cuts]
         # Each group has its query heads, if they are here, then its key head and its value head.
@@ -132,29 +145,36 @@ class Joined:
         if rows * count != (wanted := shape.kv_heads * (queries + 2) * shape.head_dim):
             raise self.misfit(theirs, f"has {rows * count:,} rows, not {wanted:,}")
         heads = np.arange(wanted // shape.head_dim).reshape(shape.kv_heads, -1)
-        orders = [heads[:, :queries]] * bool(queries) + [heads[:, -2], heads[:, -1]]
+        orders = [heads[:, -2], heads[:, -1]]
+        if queries:
+            orders.insert(0, heads[:, :queries])
         return [views.taken(views.joined(shards, 0), views.blocks(order, shape.head_dim)) for order in orders]
 
     def misfit(self, theirs: str, how: str) -> InputError:
-        merged = "An adapter saved with merge_sharded_lora is whole only if kv_replicator was 1. " * self._is_gathered
+        """Returns the error for the checkpoint's tensor `theirs`, whose shape is wrong in the way that `how` says."""
+        merged = ""
+        if self._is_gathered:
+            merged = "An adapter saved with merge_sharded_lora is whole only if kv_replicator was 1. "
         return InputError(
             f"{self._path}: {listing([theirs])} {how}, which does not fit the model. {merged}Check that no shard is "
             "missing, and that the config or recipe is that of this checkpoint."
         )
 
     def _of(self, *modules: str) -> dict[str, View]:
-        """Those modules' tensors that have their heads along one axis."""
+        """Returns those modules' tensors that have their heads along one axis."""
         ends = [f"{name}.{leaf}" for name in modules for leaf in ("weight", "bias", "lora_B.weight") if name != OUT]
-        ends += [f"{OUT}.weight", f"{OUT}.lora_A.weight"] * (OUT in modules)
+        if OUT in modules:
+            ends += [f"{OUT}.weight", f"{OUT}.lora_A.weight"]
         return {name: view for name, view in self.tensors.items() if name.endswith(tuple(ends))}
 
     def settle_replicas(self) -> int:
-        """Drop the copies that `kv_replicator` made of each key and value head, and return how many heads are left.
+        """Drops the copies that `kv_replicator` made of each key and value head, and returns how many heads are left.
 
         Trn1 repeats all the heads in turn, and reorders the queries to match. Trn2 repeats each where it is. If the
         copies are equal in neither way they all stay, which computes the same.
         """
-        shape, keys = self._shape, self._of(K, V)
+        shape = self._shape
+        keys = self._of(K, V)
         if not keys and self._of(Q, OUT) and self.ranks > shape.kv_heads:
             raise InputError(f"{self._path} has no keys or values to tell its order of heads by. Save its base too.")
         sizes = {view.shape[0] for view in keys.values()}
@@ -169,14 +189,17 @@ class Joined:
             return stored
         for name, view in keys.items():
             self.tensors[name] = views.taken(view, views.blocks(order[:, 0], shape.head_dim))
+        if order is in_place:
+            return shape.kv_heads
         size = shape.heads * shape.head_dim
-        for name, view in self._of(Q, OUT).items() if order is in_turn else ():
-            if view.shape[(axis := int(OUT in name)) :][:1] == (size,):
+        for name, view in self._of(Q, OUT).items():
+            axis = 1 if OUT in name else 0
+            if view.shape[axis : axis + 1] == (size,):
                 self.tensors[name] = views.taken(view, views.blocks(order, size // stored), axis)
         return shape.kv_heads
 
     def _are_copies(self, keys: Mapping[str, View], order: np.ndarray) -> bool:
-        """By the start of each head: copies that were trained apart differ everywhere."""
+        """Returns whether the heads in each row of `order` are equal. It compares only their first values."""
         size = self._shape.head_dim
         for view in keys.values():
             rows = min(size, max(1, 4096 // view.shape[-1]))
@@ -187,7 +210,7 @@ class Joined:
         return True
 
     def split_rotary_pairs(self) -> None:
-        """Megatron's `rotary_interleaved` rotates neighbours together. We pair a head's two halves."""
+        """Reorders each head for our RoPE, which pairs its two halves. `rotary_interleaved` pairs neighbours."""
         size = self._shape.head_dim
         rotated = int(size * self._shape.rotary_fraction)
         for name, view in self._of(Q, K, "q_norm", "k_norm").items():
@@ -196,7 +219,7 @@ class Joined:
                 self.tensors[name] = views.taken(view, (np.arange(0, view.shape[0], size)[:, None] + within).ravel())
 
     def add_one_to_norms(self) -> None:
-        """Megatron's `apply_layernorm_1p` stores each scale less 1."""
+        """Adds 1 to each norm's scale, since Megatron's `apply_layernorm_1p` stores it less 1."""
 
         def shifted(view: View) -> View:
             return View(view.shape, lambda index: view.read(index).astype(np.float32) + 1)

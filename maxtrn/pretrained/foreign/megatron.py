@@ -5,12 +5,11 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from maxtrn.errors import InputError, listing
 from maxtrn.pretrained.foreign import ranks, views
 from maxtrn.pretrained.foreign.nxd import virtual_stages
-from maxtrn.pretrained.foreign.ranks import Found, Rank, Tensors, whole_number
+from maxtrn.pretrained.foreign.ranks import ForeignCheckpoint, Rank, Tensors, whole_number
 from maxtrn.pretrained.foreign.torch_files import (
     INERT,
     attributes,
@@ -21,19 +20,19 @@ from maxtrn.pretrained.foreign.torch_files import (
     reading,
     stamp,
 )
-from maxtrn.pretrained.source import Job
-from maxtrn.storage.files import read_optional_json
+from maxtrn.pretrained.source import MEGATRON_TRACKER, JobPosition
+from maxtrn.storage.files import JsonValue, read_optional_json
 from maxtrn.storage.pickles import read_pickle
 from maxtrn.storage.text_files import open_text
 
-TRACKER, LEGACY_FILE = "latest_checkpointed_iteration.txt", "model_optim_rng.pt"
+LEGACY_FILE = "model_optim_rng.pt"
 _COMMON = "common_state/shard_0_1"
 _Place = tuple[Path, tuple[int, int]]  # A file, and where one archive in it starts and ends.
 
 
-def find_megatron(path: Path) -> Found | None:
-    """The checkpoint `path`, or the one that its tracker file names."""
-    if (tracker := path / TRACKER).exists():
+def find_megatron(path: Path) -> ForeignCheckpoint | None:
+    """Returns the checkpoint `path`, or the one that its tracker file names."""
+    if (tracker := path / MEGATRON_TRACKER).exists():
         with open_text(tracker, "utf-8") as file:
             latest = file.read(100).strip()
         if not re.fullmatch(r"[0-9]+|release", latest):
@@ -41,7 +40,8 @@ def find_megatron(path: Path) -> Found | None:
         path = path / (latest if latest == "release" else f"iter_{int(latest):07}")
     elif iterations := sorted(path.glob("iter_[0-9]*")):
         raise InputError(
-            f"{path} has no {TRACKER}, so its checkpoint may be unfinished. If not, name it, as in {iterations[-1]}."
+            f"{path} has no {MEGATRON_TRACKER}, so its checkpoint may be unfinished. "
+            f"If not, name it, as in {iterations[-1]}."
         )
     if any(path.glob("*.distcp")) or (path / ".metadata").exists():
         return _read_distributed(path)
@@ -52,16 +52,18 @@ def find_megatron(path: Path) -> Found | None:
     return None
 
 
-def _found(path: Path, tensors: Tensors, files: list[Path], common: Mapping[str, Any]) -> Found:
-    args, version = attributes(common.get("args")), common.get("checkpoint_version", 3)
+def _found(path: Path, tensors: Tensors, files: list[Path], common: Mapping[str, JsonValue]) -> ForeignCheckpoint:
+    args = attributes(common.get("args"))
+    version = common.get("checkpoint_version", 3)
     if type(version) not in (int, float) or version < 2:
         raise InputError(f"{path} has a checkpoint_version below 2. Load it with Megatron-LM and save it again.")
-    step, samples = whole_number(common.get("iteration")), whole_number(args.get("consumed_train_samples"))
-    job = Job(0, 0) if path.name == "release" else None if step is None else Job(step, samples)
-    return Found(path, "Megatron-LM", tensors, files, job, args)
+    step = whole_number(common.get("iteration"))
+    samples = whole_number(args.get("consumed_train_samples"))
+    job = JobPosition(0, 0) if path.name == "release" else None if step is None else JobPosition(step, samples)
+    return ForeignCheckpoint(path, "Megatron-LM", tensors, files, job, args)
 
 
-def _read_legacy(path: Path) -> Found:
+def _read_legacy(path: Path) -> ForeignCheckpoint:
     named = ((re.fullmatch(r"mp_rank_(\d+(?:_\d+){0,2})", folder.name), folder) for folder in path.glob("mp_rank_*"))
     files = {tuple(map(int, found[1].split("_"))): folder / LEGACY_FILE for found, folder in named if found}
     if not files:
@@ -83,7 +85,7 @@ def _read_legacy(path: Path) -> Found:
     return _found(path, ranks.gather(path, states, local_layers=True), sorted(shards.values()), common)
 
 
-def _read_distributed(path: Path) -> Found:
+def _read_distributed(path: Path) -> ForeignCheckpoint:
     index = path / ".metadata"
     if lacking := [name for name in (index.name, "metadata.json") if not (path / name).exists()]:
         raise InputError(
@@ -106,11 +108,14 @@ def _read_distributed(path: Path) -> Found:
 
 @functools.lru_cache(2)
 def _read_index(path: Path, _: object) -> tuple[Tensors, dict[Path, int], _Place | None]:
-    """The weights; the least size of each file that holds any; and where the arguments are, if they are embedded."""
+    """Returns the weights; the least size of each file that holds any; and where the arguments are, if they are
+    embedded.
+    """
     metadata = attributes(read_pickle(path.read_bytes(), str(path), INERT))
     stored = {}
     for key, value in metadata["storage_data"].items():
-        name, corner = attributes(key)["fqn"], attributes(key).get("offset")
+        name = attributes(key)["fqn"]
+        corner = attributes(key).get("offset")
         stored[name, None if corner is None else read_size(corner)] = attributes(value)
     if len({(info["relative_path"], info["offset"]) for info in stored.values()}) < len(stored):
         raise damaged(path, "two chunks are in one place")
@@ -118,7 +123,8 @@ def _read_index(path: Path, _: object) -> tuple[Tensors, dict[Path, int], _Place
 
     def place(name: str, corner: tuple[int, ...] | None) -> _Place:
         info = stored[name, corner]
-        file, (start, length) = path.with_name(info["relative_path"]), read_size((info["offset"], info["length"]))
+        file = path.with_name(info["relative_path"])
+        (start, length) = read_size((info["offset"], info["length"]))
         ends[file] = max(start + length, ends.get(file, 0))
         return file, (start, start + length)
 

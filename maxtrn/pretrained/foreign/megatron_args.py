@@ -1,7 +1,6 @@
 """Reads and writes the `args` of a Megatron-LM checkpoint. `config.dialects.megatron_args` does the translation."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from maxtrn.config.dialects.arguments import Arguments
 from maxtrn.config.dialects.megatron_args import UNSUPPORTED, read_model
@@ -10,8 +9,9 @@ from maxtrn.config.presets import Shape
 from maxtrn.config.schema import FIELDS
 from maxtrn.models.transformer import Transformer
 from maxtrn.pretrained.configs import check_round_trip
+from maxtrn.storage.files import JsonObject, JsonValue
 
-MegatronArgs = Mapping[str, Any]  # The attributes of Megatron's `argparse.Namespace`.
+MegatronArgs = Mapping[str, JsonValue]  # The attributes of Megatron's `argparse.Namespace`.
 
 # Sinkhorn routing, which is missing here, also changes which experts a token gets.
 _BALANCING_TYPES = ("aux_loss", "seq_aux_loss", "global_aux_loss", "none")
@@ -58,7 +58,7 @@ def _check_supported(args: Arguments) -> None:
         args.refuse("moe_router_load_balancing_type", "each token goes to its likeliest experts")
 
 
-def write_args(shape: Shape, family: type[Transformer]) -> dict[str, Any]:
+def write_args(shape: Shape, family: type[Transformer]) -> JsonObject:
     """Return the `args` of a model of `shape`. If reading them back would give another model, that is an error."""
     scaling = shape.rope_scaling
     has_lone_gate = shape.experts > 0 and shape.experts_per_token == 1

@@ -1,22 +1,21 @@
-"""Writing a model as a legacy checkpoint of Megatron-LM, under Megatron Core's names."""
+"""Writes a model as a legacy checkpoint of Megatron-LM, under Megatron Core's names."""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from maxtrn.errors import InputError
 from maxtrn.models.transformer import Transformer
-from maxtrn.pretrained.foreign.megatron import LEGACY_FILE, TRACKER
+from maxtrn.pretrained.foreign.megatron import LEGACY_FILE
 from maxtrn.pretrained.foreign.megatron_args import write_args
 from maxtrn.pretrained.foreign.torch_writing import Named, Pending, write_torch
 from maxtrn.pretrained.shards import DTYPES
-from maxtrn.pretrained.source import ModelSource
+from maxtrn.pretrained.source import MEGATRON_TRACKER, ModelSource
 from maxtrn.registry import MODELS
-from maxtrn.storage.files import write_text
+from maxtrn.storage.files import JsonObject, write_text
 
 IMPLEMENTATIONS = ("local", "transformer_engine")
 _PAD_TO = 128  # The default of --make-vocab-size-divisible-by.
@@ -26,8 +25,11 @@ _Entries = Iterator[tuple[str, Pending | None]]
 def megatron_writer(
     model: ModelSource, precision: str, tensor: int, stages: int, implementation: str
 ) -> Callable[[Path], None]:
-    """A function that writes `model` in a folder, for `tensor` tensor-parallel ranks and `stages` pipeline stages."""
-    shape, family = model.shape, model.whole().module_type
+    """Returns a function that writes `model` in a folder, for `tensor` tensor-parallel ranks and `stages` pipeline
+    stages.
+    """
+    shape = model.shape
+    family = model.whole().module_type
     is_ours = any(MODELS.is_built_in(name) and MODELS.get(name) is family for name in MODELS)
     if not (is_ours and issubclass(family, Transformer) and family.causal):
         raise InputError(f"Only a built-in decoder can be written for Megatron-LM, and {shape.name!r} is none.")
@@ -59,13 +61,13 @@ def megatron_writer(
 
     def write(folder: Path) -> None:
         for rank, stage in itertools.product(range(tensor), range(stages)):
-            name = f"mp_rank_{rank:02}" + f"_{stage:03}" * (stages > 1)
+            name = f"mp_rank_{rank:02}_{stage:03}" if stages > 1 else f"mp_rank_{rank:02}"
             path = folder / (f"iter_{step:07}" if step else "release") / name / LEGACY_FILE
             path.parent.mkdir(parents=True)
             state = dict(_Shard(model, args, rank).entries(stage))
             content = {"args": Named("argparse.Namespace", args), "checkpoint_version": 3.0, "iteration": step}
             write_torch(path, {**content, "model": state}, dtype)
-        write_text(folder / TRACKER, str(step or "release"))
+        write_text(folder / MEGATRON_TRACKER, str(step or "release"))
 
     return write
 
@@ -73,12 +75,16 @@ def megatron_writer(
 class _Shard:
     """What one tensor-parallel rank holds."""
 
-    def __init__(self, model: ModelSource, args: dict[str, Any], rank: int) -> None:
-        self._model, self._args, self._rank = model, args, rank
-        self._ranks, self._arrays = args["tensor_model_parallel_size"], model.arrays
+    def __init__(self, model: ModelSource, args: JsonObject, rank: int) -> None:
+        self._model = model
+        self._args = args
+        self._rank = rank
+        self._ranks = args["tensor_model_parallel_size"]
+        self._arrays = model.arrays
 
     def entries(self, stage: int) -> _Entries:
-        shape, stages = self._model.shape, self._args["pipeline_model_parallel_size"]
+        shape = self._model.shape
+        stages = self._args["pipeline_model_parallel_size"]
         if stage == 0:
             yield "embedding.word_embeddings.weight", self._table("embedding.table")
             if not shape.rotary_fraction:
@@ -93,7 +99,9 @@ class _Shard:
             yield "output_layer._extra_state", None
 
     def _layer(self, layer: int) -> _Entries:
-        shape, at, block = self._model.shape, (layer,), "layers.block"
+        shape = self._model.shape
+        at = (layer,)
+        block = "layers.block"
         # Transformer Engine keeps a norm in the linear layer that follows it.
         is_fused = self._args["transformer_impl"] != "local"
         first = "self_attention.linear_qkv.layer_norm_" if is_fused else "input_layernorm."
@@ -107,7 +115,7 @@ class _Shard:
         yield from self._norm(second, f"{block}.mlp_norm", at)
         if shape.experts:
             yield "mlp.router.weight", _transposed(self._part(f"{block}.mlp.router", at))
-        fused = [f"{block}.mlp.{name}" for name in ("gate", "up")[shape.activation != "swiglu" :]]
+        fused = [f"{block}.mlp.{name}" for name in (("gate", "up") if shape.activation == "swiglu" else ("up",))]
         experts: dict[str, tuple[int, ...]] = {
             f"mlp.experts.local_experts.{expert}": (layer, expert) for expert in range(shape.experts)
         }
@@ -135,11 +143,13 @@ class _Shard:
         if axis is not None:
             size = cuts[axis].stop // self._ranks
             cuts[axis] = slice(self._rank * size, (self._rank + 1) * size)
-        shape, index = tuple(cut.stop - cut.start for cut in cuts), (*(slice(n, n + 1) for n in at), *cuts)
+        shape = tuple(cut.stop - cut.start for cut in cuts)
+        index = (*(slice(n, n + 1) for n in at), *cuts)
         return Pending(shape, lambda: self._model.read(name, index).reshape(shape))
 
     def _table(self, name: str) -> Pending:
-        (rows, width), size = self._arrays[name], self._args["padded_vocab_size"] // self._ranks
+        (rows, width) = self._arrays[name]
+        size = self._args["padded_vocab_size"] // self._ranks
         start = self._rank * size
 
         def make() -> np.ndarray:

@@ -1,9 +1,8 @@
-"""Another program's checkpoint as a model to read."""
+"""Presents a checkpoint of NxD, NNM or Megatron-LM as a `ModelSource`."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,25 +15,30 @@ from maxtrn.models import lora
 from maxtrn.models.definition import ModelDef
 from maxtrn.models.mapping import Weight
 from maxtrn.pretrained.adapted import AdaptedModel
+from maxtrn.pretrained.description import Description
 from maxtrn.pretrained.foreign import joining, megatron_args, views
-from maxtrn.pretrained.foreign.described import Described, of_file, tokenizer_in
 from maxtrn.pretrained.foreign.joining import EMBEDDING, HEAD, TIED_HEAD, Joined
-from maxtrn.pretrained.foreign.megatron import TRACKER, find_megatron
+from maxtrn.pretrained.foreign.megatron import find_megatron
+from maxtrn.pretrained.foreign.model_config import read_description, tokenizer_in
 from maxtrn.pretrained.foreign.nxd import find_nnm, find_nxd
-from maxtrn.pretrained.foreign.ranks import Found, Rank, check_complete, whole_number
-from maxtrn.pretrained.source import Index, ModelSource
+from maxtrn.pretrained.foreign.ranks import ForeignCheckpoint, Rank, check_complete, whole_number
+from maxtrn.pretrained.source import MEGATRON_TRACKER, Index, ModelSource
 from maxtrn.pretrained.tensors import read_part, their_tensors
+from maxtrn.storage.files import JsonObject
 from maxtrn.tokenizers.tokenizer import Tokenizer
 
-_MOST_PADDING = 1024  # Rows that each rank may have added to the vocabulary.
+_MAX_PADDING_ROWS = 1024  # Rows that each rank may have added to the vocabulary.
 
 
-def find(path: Path) -> Found | None:
+def find(path: Path) -> ForeignCheckpoint | None:
+    """Returns the checkpoint at `path`, or None if it is of none of the trainers."""
     return find_megatron(path) or find_nnm(path) or find_nxd(path)
 
 
-def open_foreign(found: Found, described: Described | None, open_base: Callable[[], ModelSource]) -> ModelSource:
-    """`open_base` is for an adapter that was saved without its base."""
+def open_foreign(
+    found: ForeignCheckpoint, described: Description | None, open_base: Callable[[], ModelSource]
+) -> ModelSource:
+    """Opens `found` as a model. `open_base` is for an adapter that was saved without its base."""
     is_adapter = [".lora_" in name for name in found.tensors]
     base = open_base() if is_adapter and all(is_adapter) else None
     model = ForeignModel(found, described, base)
@@ -46,26 +50,35 @@ def open_foreign(found: Found, described: Described | None, open_base: Callable[
 
 
 class ForeignModel(ModelSource):
-    """Its shape is that of its own `args`, of a config that was named, of a `config.json` in it, or of the recipe."""
+    """Another trainer's checkpoint.
 
-    def __init__(self, found: Found, described: Described | None, base: ModelSource | None) -> None:
-        self._found, self._base, self.files, self.job = found, base, found.files, found.job
-        self.name, self.location = str(found.path), str(found.path.absolute())
+    Its shape is the first of: its own `args`, a config that was named, a `config.json` in it, and the recipe.
+    """
+
+    def __init__(self, found: ForeignCheckpoint, described: Description | None, base: ModelSource | None) -> None:
+        self._found = found
+        self._base = base
+        self.files = found.files
+        self.job = found.job
+        self.name = str(found.path)
+        self.location = str(found.path.absolute())
         folders = [found.path if found.path.is_dir() else found.path.parent]
-        folders += [found.path.parent] * (found.path.parent / TRACKER).exists()
+        if (found.path.parent / MEGATRON_TRACKER).exists():
+            folders.append(found.path.parent)
         beside = next((folder for folder in folders if (folder / "config.json").exists()), None)
         self._recipe_lora = described.lora if described else LoraConfig()
         if beside and (not described or described.is_recipe):
-            described = of_file(beside)
+            described = read_description(beside)
         self._generation = dict(described.generation if described else {})
         self._tokenizer = described.tokenizer if described else None
         for folder in folders:
             self._tokenizer = self._tokenizer or tokenizer_in(folder, self._generation)
         self.has_tokenizer = bool(self._tokenizer or (base and base.has_tokenizer))
-        self.settings, self._says = self._settings(described)
+        self.settings, self._shape_source = self._settings(described)
         shape = Shape.of(self.settings)
         self._check_counts(shape)
-        self._joined = joined = Joined(found, shape)
+        joined = Joined(found, shape)
+        self._joined = joined
         if (heads := joined.settle_replicas()) != shape.kv_heads:
             if base:
                 raise InputError(f"{self.name}: the copies of its key and value heads differ, so no base fits it.")
@@ -79,8 +92,8 @@ class ForeignModel(ModelSource):
             self._settle_vocabulary(described)
         self.lora = self._lora()
 
-    def _settings(self, described: Described | None) -> tuple[dict[str, Any], str]:
-        """Its `model.*` settings, and whose word they are."""
+    def _settings(self, described: Description | None) -> tuple[JsonObject, str]:
+        """Returns its `model.*` settings, and whose word they are."""
         if self._base:
             return dict(self._base.settings), self._base.name
         if megatron_args.has_shape(args := self._found.args):
@@ -99,10 +112,10 @@ class ForeignModel(ModelSource):
         return dict(described.settings), described.name
 
     def _check_counts(self, shape: Shape) -> None:
-        """What can be told before the tensors are joined."""
+        """Refuses the mismatches that show before the tensors are joined."""
         found = self._found
         if shape.layers * max(1, shape.experts) > 4 * (count := len(found.tensors)) + 1000:
-            raise InputError(f"{self.name} has {count:,} tensors, too few for the layers of {self._says}.")
+            raise InputError(f"{self.name} has {count:,} tensors, too few for the layers of {self._shape_source}.")
         if found.tool != "Megatron-LM" and 0 < shape.rotary_fraction < 1:
             raise InputError(f"{self.name}: {found.tool} rotates part of a head in its own way, which maxtrn lacks.")
         name = next((name for name in found.tensors if name.endswith(("o_proj.weight", ".dense.weight"))), None)
@@ -112,32 +125,36 @@ class ForeignModel(ModelSource):
             if not rest and found.tool != "Megatron-LM":
                 check_complete(found.path, map(Rank, range(len(shards))), (ranks, 1, 1))
 
-    def _settle_vocabulary(self, described: Described | None) -> None:
-        """Leave out the rows that pad it. With no word on how many they are, all stay."""
-        tensors, args = self._joined.tensors, self._found.args
+    def _settle_vocabulary(self, described: Description | None) -> None:
+        """Leaves out the rows that pad the vocabulary. If nothing says how many they are, all stay."""
+        tensors = self._joined.tensors
+        args = self._found.args
         if TIED_HEAD in tensors and HEAD not in tensors:
-            tensors[HEAD], self._joined.origins[HEAD] = tensors[TIED_HEAD], self._joined.origins[TIED_HEAD]
+            tensors[HEAD] = tensors[TIED_HEAD]
+            self._joined.origins[HEAD] = self._joined.origins[TIED_HEAD]
         tensors.pop(TIED_HEAD, None)
         if EMBEDDING not in tensors:
             raise InputError(
                 f"{self.name} lacks its embedding. Check that no shard is missing, and that it is a GPT's."
             )
-        rows, told = tensors[EMBEDDING].shape[0], described.settings if described else {}
+        rows = tensors[EMBEDDING].shape[0]
+        told = described.settings if described else {}
         given = told and (told.get("vocab_size") or lookup(told["name"])[1].get("vocab_size"))
         ranks = whole_number(args.get("tensor_model_parallel_size")) or self._joined.ranks
         if (own := whole_number(args.get("vocab_size"))) and args.get("tokenizer_type") == "NullTokenizer":
             own += 1  # In most releases it adds a token to end documents with.
-        wanted = [own, given] if self._says == "its args" else [given]
-        size = next((size for size in wanted if size and 0 <= rows - size < _MOST_PADDING * ranks), None)
-        if given and not size and self._says != "its args":
-            raise self._misfit(EMBEDDING, f"has {rows:,} rows, and {self._says} a vocabulary of {given:,}")
+        wanted = [own, given] if self._shape_source == "its args" else [given]
+        size = next((size for size in wanted if size and 0 <= rows - size < _MAX_PADDING_ROWS * ranks), None)
+        if given and not size and self._shape_source != "its args":
+            raise self._misfit(EMBEDDING, f"has {rows:,} rows, and {self._shape_source} a vocabulary of {given:,}")
         self.settings["vocab_size"] = size = size or rows
         for name in (EMBEDDING, HEAD):
             if name in tensors and tensors[name].shape[0] == rows:
                 tensors[name] = views.narrowed(tensors[name], 0, size)
 
     def _lora(self) -> LoraConfig:
-        tensors, saved = self._joined.tensors, self._found.lora
+        tensors = self._joined.tensors
+        saved = self._found.lora
         firsts = {name: view for name, view in tensors.items() if name.endswith(".lora_A.weight")}
         if not firsts:
             return LoraConfig()
@@ -165,16 +182,17 @@ class ForeignModel(ModelSource):
     def tokenizer(self) -> Tokenizer | None:
         return self._tokenizer or (self._base.tokenizer() if self._base else None)
 
-    def generation(self) -> dict[str, Any]:
+    def generation(self) -> JsonObject:
         return self._generation
 
-    def pin(self) -> dict[str, Any]:
+    def pin(self) -> JsonObject:
         return {**super().pin(), "shape": self.settings}
 
     @functools.cached_property
     def _mapping(self) -> tuple[dict[str, Weight], dict[str, tuple[int, ...]]]:
         """The place and the shape of each array that it should have."""
-        model, known = ModelDef.from_config(self.shape), joining.weights(self.shape)
+        model = ModelDef.from_config(self.shape)
+        known = joining.weights(self.shape)
         infos = {} if self._base else model.params | model.frozen
         if unmapped := infos.keys() - known.keys():
             raise InputError(f"A checkpoint of {self._found.tool} has no place for {listing(sorted(unmapped), 5)}.")
@@ -190,23 +208,25 @@ class ForeignModel(ModelSource):
     @functools.cached_property
     def arrays(self) -> dict[str, tuple[int, ...]]:
         weights, shapes = self._mapping
-        has, origins = self._joined.tensors, self._joined.origins
+        has = self._joined.tensors
+        origins = self._joined.origins
         wanted = {tensor.name: tensor.shape for tensor in their_tensors(weights.values(), shapes)}
         used = {origins[name] for name in wanted if name in has}
         if self.shape.tie_embeddings and HEAD in has and EMBEDDING in has:
             self._check_tied()
             used.add(origins[HEAD])
-        missing, extra = [name for name in wanted if name not in has], {origins[name] for name in has} - used
+        missing = [name for name in wanted if name not in has]
+        extra = {origins[name] for name in has} - used
         faults: Mapping[str, Sequence[str]] = {"lacks": missing, "has no use for": sorted(extra)}
         if missing or extra:
             told = " and ".join(f"{what} {listing(names, 4)}" for what, names in faults.items() if names)
             raise InputError(
-                f"As the model of {self._says}, {self.name} {told}. Check that no shard is missing, and that the "
+                f"As the model of {self._shape_source}, {self.name} {told}. Check that no shard is missing, and that the "
                 "config or recipe is that of this checkpoint."
             )
         for name, shape in wanted.items():
             if has[name].shape != shape:
-                raise self._misfit(name, f"gives {list(has[name].shape)}, and {self._says} {list(shape)}")
+                raise self._misfit(name, f"gives {list(has[name].shape)}, and {self._shape_source} {list(shape)}")
         return shapes
 
     def _misfit(self, name: str, how: str) -> InputError:
@@ -219,9 +239,10 @@ class ForeignModel(ModelSource):
         if first.shape != copy.shape or not np.array_equal(first.rows(0, rows), copy.rows(0, rows)):
             raise InputError(
                 f"{self.name}: {self._joined.origins[HEAD]} differs from the embedding, though they are tied in "
-                f"{self._says}. If both were trained, untie them there."
+                f"{self._shape_source}. If both were trained, untie them there."
             )
 
     def read(self, name: str, index: Index) -> np.ndarray:
-        shape, tensors = self.arrays[name], self._joined.tensors
+        shape = self.arrays[name]
+        tensors = self._joined.tensors
         return read_part(self._mapping[0][name], shape, index, lambda key, at: tensors[key].read(at))

@@ -9,9 +9,9 @@ from typing import Any
 from maxtrn.errors import InputError, listing
 from maxtrn.logs import log
 from maxtrn.pretrained.foreign import ranks
-from maxtrn.pretrained.foreign.ranks import Found, Rank
+from maxtrn.pretrained.foreign.ranks import ForeignCheckpoint, Rank
 from maxtrn.pretrained.foreign.torch_files import attributes, read_torch
-from maxtrn.storage.files import read_optional_json
+from maxtrn.storage.files import JsonValue, read_optional_json
 
 _SHARD = re.compile(
     r"(?:dp_rank_00_)?(?:ep_rank_(?P<expert>\d+)_)?tp_rank_(?P<tensor>\d+)_pp_rank_(?P<stage>\d\d)(?:_dp_rank_00)?(?:\.pt)?"
@@ -33,8 +33,8 @@ def _is_unfinished(folder: Path) -> bool:
     return (folder / "checkpoint").is_file() and not (folder / "done").exists()
 
 
-def find_nxd(path: Path) -> Found | None:
-    """The checkpoint `path`, or the newest whole one in the folder `path` or in its `checkpoints`."""
+def find_nxd(path: Path) -> ForeignCheckpoint | None:
+    """Returns the checkpoint `path`, or the newest whole one in the folder `path` or in its `checkpoints`."""
     path = path.parent if path.name == "model" and _shards(path.parent) else path
     if not _shards(path) and not (_is_unfinished(path) and (path / "optim").exists()):
         begun = [mark.parent for within in ("", "checkpoints/") for mark in path.glob(f"{within}*/checkpoint")]
@@ -58,30 +58,33 @@ def find_nxd(path: Path) -> Found | None:
         rank: [ranks.read_state(shards[rank], _state(content), "expert_mlps" if rank.expert else "")]
         for rank, content in contents.items()
     }
-    tensors, extra = ranks.gather(path, states, local_layers=False), path / "user_content.pt"
+    tensors = ranks.gather(path, states, local_layers=False)
+    extra = path / "user_content.pt"
     job = ranks.lightning_job(read_torch(extra) if extra.exists() else None, path.resolve().name)
     lora = _lora_config(path, _state(contents[Rank()])) if any(".lora_" in name for name in tensors) else {}
-    return Found(path, "NxD", tensors, ranks.with_tensor_files(shards.values()), job, lora=lora)
+    return ForeignCheckpoint(path, "NxD", tensors, ranks.with_tensor_files(shards.values()), job, lora=lora)
 
 
-def _state(content: Mapping[str, Any]) -> Any:
+def _state(content: Mapping[str, JsonValue]) -> Any:
     return next((content[key] for key in ("model", "state_dict") if key in content), content)
 
 
-def _lora_config(path: Path, state: Mapping[str, Any]) -> Mapping[str, Any]:
+def _lora_config(path: Path, state: Mapping[str, JsonValue]) -> Mapping[str, JsonValue]:
     places = (folder / within for folder in (path, path.resolve().parent) for within in ("", "lora_adapter"))
     files = (read_optional_json(place / "adapter_config.json") for place in places)
     return attributes(state.get("lora_config")) or next(filter(None, files), {})
 
 
-def virtual_stages(content: Mapping[str, Any], otherwise: str) -> list[Any]:
-    """The states in one rank's file."""
+def virtual_stages(content: Mapping[str, JsonValue], otherwise: str) -> list[Any]:
+    """Returns the states in one rank's file."""
     keys = list(itertools.takewhile(content.__contains__, (f"model{turn}" for turn in itertools.count())))
     return [content.get(key) for key in keys or [otherwise]]
 
 
-def find_nnm(path: Path) -> Found | None:
-    """The newest checkpoint in the folder `path`, or that of the file `path`, with or without its rank's folder."""
+def find_nnm(path: Path) -> ForeignCheckpoint | None:
+    """Returns the newest checkpoint in the folder `path`, or that of the file `path`, with or without its rank's
+    folder.
+    """
     name = path.name if path.suffix == ".ckpt" and not path.is_dir() else None
     folder = path.parent if name else path
     folder = folder.parent if name and _NNM_FOLDER.fullmatch(folder.name) else folder
@@ -102,4 +105,4 @@ def find_nnm(path: Path) -> Found | None:
     }
     job = ranks.lightning_job(contents[Rank()], f"{name} {folder.resolve().name}")
     tensors = ranks.gather(folder, states, local_layers=True)
-    return Found(folder / name, "NNM", tensors, ranks.with_tensor_files(files.values()), job)
+    return ForeignCheckpoint(folder / name, "NNM", tensors, ranks.with_tensor_files(files.values()), job)

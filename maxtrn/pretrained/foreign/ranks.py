@@ -1,4 +1,4 @@
-"""A checkpoint that each rank wrote a file of: finding them all, and putting their tensors under one set of names."""
+"""Finds the file that each rank wrote of a checkpoint, and gathers their tensors under one set of names."""
 
 import dataclasses
 import itertools
@@ -12,25 +12,27 @@ from maxtrn.errors import InputError, listing
 from maxtrn.pretrained.foreign import views
 from maxtrn.pretrained.foreign.torch_files import attributes, damaged, deferred, read_size, read_torch, reading
 from maxtrn.pretrained.foreign.views import View
-from maxtrn.pretrained.source import Job
+from maxtrn.pretrained.source import JobPosition
+from maxtrn.storage.files import JsonValue
 from maxtrn.storage.pickles import StandIn
 
 Tensors = dict[str, list[View]]  # Each one's shards, by tensor-parallel rank. Layers and experts are numbered globally.
 NOT_WEIGHTS = r"_extra_state|inv_freq$|_cached$|^lora_config"
-_LAYER, _EXPERT = re.compile(r"(?<=\blayers\.)\d{1,9}"), re.compile(r"(?<=\bexperts\.)\d{1,9}")
+_LAYER = re.compile(r"(?<=\blayers\.)\d{1,9}")
+_EXPERT = re.compile(r"(?<=\bexperts\.)\d{1,9}")
 
 
 @dataclasses.dataclass
-class Found:
+class ForeignCheckpoint:
     """A checkpoint's tensors as it names them, and what else it holds."""
 
     path: Path
     tool: str
     tensors: Tensors
     files: list[Path]
-    job: Job | None = None
-    args: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Megatron-LM's.
-    lora: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # NxD's.
+    job: JobPosition | None = None
+    args: Mapping[str, JsonValue] = dataclasses.field(default_factory=dict)  # Megatron-LM's.
+    lora: Mapping[str, JsonValue] = dataclasses.field(default_factory=dict)  # NxD's.
 
 
 class Rank(NamedTuple):
@@ -40,7 +42,7 @@ class Rank(NamedTuple):
 
 
 def check_complete(path: Path, ranks: Iterable[Rank], least: Sequence[int] = (1, 1, 1)) -> None:
-    """Every rank up to the highest must be there, and no fewer of each kind than `least`."""
+    """Checks that every rank up to the highest is there, and that there are at least `least` of each kind."""
     present = set(ranks)
     sizes = [max(floor, *(rank[axis] + 1 for rank in present)) for axis, floor in enumerate(least)]
     every = itertools.product(*(range(min(size, len(present) + 1)) for size in sizes))
@@ -51,7 +53,7 @@ def check_complete(path: Path, ranks: Iterable[Rank], least: Sequence[int] = (1,
 
 
 def whole_number(value: Any) -> int | None:
-    """`value` if it can be a count."""
+    """Returns `value` if it can be a count."""
     return int(value) if type(value) in (int, float) and 0 <= value < 2**62 and value == int(value) else None
 
 
@@ -60,16 +62,21 @@ def step_in(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def lightning_job(content: Any, name: str) -> Job | None:
-    """Lightning keeps the step. The count of samples is only in the checkpoint's name."""
-    step, samples = whole_number(attributes(content).get("global_step")), re.search(r"consumed_samples=(\d+)", name)
+def lightning_job(content: Any, name: str) -> JobPosition | None:
+    """Returns how far a Lightning job had come. Its `content` has the step, and only its `name` has the samples."""
+    step = whole_number(attributes(content).get("global_step"))
+    samples = re.search(r"consumed_samples=(\d+)", name)
     step = step_in(name) if step is None else step
-    return None if step is None else Job(step, int(samples[1]) if samples else None)
+    return None if step is None else JobPosition(step, int(samples[1]) if samples else None)
 
 
 def read_state(path: Path, state: Any, only: str = "") -> dict[str, View]:
-    """The weights in `state`, from the file `path`, whose names match `only`. xser keeps each in a file of its own."""
-    found, referenced = {}, _referenced(path)
+    """Returns the weights in `state`, from the file `path`, whose names match `only`.
+
+    xser keeps each in a file of its own.
+    """
+    found = {}
+    referenced = _referenced(path)
     for name, value in _leaves(path, state, "", set()):
         if re.search(NOT_WEIGHTS, name) or not re.search(only, name) or value is None:
             continue
@@ -83,8 +90,9 @@ def read_state(path: Path, state: Any, only: str = "") -> dict[str, View]:
 
 
 def _referenced(path: Path) -> Callable[[StandIn], Any]:
-    """A function that gives the tensor of each of xser's references in the file `path`."""
-    folder, listed = Path(f"{path}.tensors"), Path(f"{path}.info.pt")
+    """Returns a function that gives the tensor of each of xser's references in the file `path`."""
+    folder = Path(f"{path}.tensors")
+    listed = Path(f"{path}.info.pt")
     present = set(os.listdir(folder)) if folder.is_dir() else set()
     info = attributes(read_torch(listed)) if present and listed.exists() else {}
 
@@ -138,7 +146,10 @@ def _shifted(pattern: re.Pattern[str], name: str, by: int) -> str:
 
 
 def gather(path: Path, states: Mapping[Rank, Sequence[Mapping[str, View]]], *, local_layers: bool) -> Tensors:
-    """From each rank's states, one for each virtual stage. With `local_layers`, each numbers its layers from 0."""
+    """Returns each tensor's shards, given each rank's states, of which it has one for each virtual stage.
+
+    With `local_layers`, each state numbers its layers from 0.
+    """
     tensor, stages, experts = (1 + max(rank[axis] for rank in states) for axis in range(3))
     turns = {len(chunks) for chunks in states.values()}
     if len(turns) > 1:

@@ -63,7 +63,10 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def stamp(path: Path) -> tuple[int, ...]:
-    """What changes when the file does. A checkpoint is opened several times on its way to a run, and parsed once."""
+    """Returns what changes when the file does.
+
+    A checkpoint is opened several times on its way to a run, and parsed once.
+    """
     stat = path.stat()
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
@@ -103,10 +106,11 @@ class _Storage(NamedTuple):
 
 
 def _tensor(storage: _Storage, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any) -> Any:
-    """A `View`, or for what cannot be a weight, its kind."""
+    """Returns a `View`, or for what cannot be a weight, its kind."""
     if (dtype := STORAGES.get(storage.kind)) is None:
         return storage.kind
-    record, size = storage.record, dtype.itemsize
+    record = storage.record
+    size = dtype.itemsize
     if len(shape) != len(strides) or not all(type(n) is int and n >= 0 for n in (offset, *shape, *strides)):
         raise pickle.UnpicklingError("a tensor has no shape")
     end = offset + 1 + sum((length - 1) * step for length, step in zip(shape, strides, strict=True))
@@ -160,7 +164,7 @@ class _Window(io.FileIO):
 
 
 def read_torch(path: Path, span: tuple[int, int] | None = None) -> Any:
-    """What was saved in `path`, or from a start to an end in it. Tensors are `View`s. Do not change it."""
+    """Returns what was saved in `path`, or from a start to an end in it. Tensors are `View`s. Do not change it."""
     with reading(path):
         return _read(path, span, stamp(path))
 
@@ -205,14 +209,14 @@ def _read(path: Path, span: tuple[int, int] | None, _: object) -> Any:
 
 
 def attributes(value: Any) -> Mapping[Any, Any]:
-    """Those of an object that was pickled, or the items of a dictionary. Anything else has none."""
+    """Returns those of an object that was pickled, or the items of a dictionary. Anything else has none."""
     if isinstance(value, StandIn) and isinstance(value.state, dict) and not len(value):
         return value.state
     return value if isinstance(value, dict) else {}
 
 
 def read_size(size: Any) -> tuple[int, ...]:
-    """A `torch.Size`."""
+    """Returns a `torch.Size`."""
     numbers = tuple(size if isinstance(size, tuple | list) else size.arguments[0])
     if not all(type(number) is int and 0 <= number < 2**48 for number in numbers):
         raise ValueError("a size is no count")
@@ -220,7 +224,10 @@ def read_size(size: Any) -> tuple[int, ...]:
 
 
 def deferred(shape: tuple[int, ...], path: Path, span: tuple[int, int] | None = None) -> View:
-    """The one tensor in a file, whose shape an index gives. A large model has thousands, so it is opened when read."""
+    """Returns the one tensor in a file, whose shape an index gives.
+
+    A large model has thousands, so it is opened when read.
+    """
 
     def read(index: Index) -> np.ndarray:
         view = read_torch(path, span)

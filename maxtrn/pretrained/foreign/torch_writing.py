@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maxtrn.pretrained.foreign.torch_files import STORAGES
+from maxtrn.storage.files import JsonObject
 
 
 class Pending(NamedTuple):
@@ -24,12 +25,13 @@ class Named(NamedTuple):
     """A Python object by its name or, with `state`, an instance of it that has those attributes."""
 
     name: str
-    state: dict[str, Any] | None = None
+    state: JsonObject | None = None
 
 
 def write_torch(path: Path, content: Any, dtype: np.dtype) -> None:
     """Write plain values, dictionaries, `Named`s and `Pending`s for `torch.load`, holding one tensor at a time."""
-    storage, tensors = next(Named(name) for name, kind in STORAGES.items() if kind == dtype), []
+    storage = next(Named(name) for name, kind in STORAGES.items() if kind == dtype)
+    tensors = []
 
     def group(*values: Any) -> bytes:
         return pickle.MARK + b"".join(map(emit, values))

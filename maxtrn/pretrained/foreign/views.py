@@ -19,14 +19,16 @@ class View(NamedTuple):
 
 
 def mosaic(shape: Sequence[int], corners: Sequence[Sequence[int]], pieces: Sequence[View]) -> View:
-    """A tensor of `shape` that `pieces` tile, each from its corner."""
+    """Returns a tensor of `shape` that `pieces` tile, each from its corner."""
     starts = np.array(corners, np.int64)
     stops = starts + [piece.shape for piece in pieces]
 
     def read(index: Index) -> np.ndarray:
         first, last = np.array([(cut.start, cut.stop) for cut in index]).T
-        lows, highs = np.maximum(starts, first), np.minimum(stops, last)
-        touched, result = np.flatnonzero((lows < highs).all(1)).tolist(), None
+        lows = np.maximum(starts, first)
+        highs = np.minimum(stops, last)
+        touched = np.flatnonzero((lows < highs).all(1)).tolist()
+        result = None
         for at in touched:
             part = pieces[at].read(tuple(map(slice, lows[at] - starts[at], highs[at] - starts[at])))
             if len(touched) == 1:
@@ -43,7 +45,10 @@ def mosaic(shape: Sequence[int], corners: Sequence[Sequence[int]], pieces: Seque
 
 
 def is_tiled(shape: Sequence[int], sizes: Mapping[tuple[int, ...], Sequence[int]]) -> bool:
-    """Whether boxes of those `sizes`, by corner, cover `shape` once. Their signed corners then cancel its own."""
+    """Returns whether boxes of those `sizes`, by corner, cover `shape` once.
+
+    Their signed corners then cancel its own.
+    """
     total: collections.Counter[tuple[int, ...]] = collections.Counter()
     for sign, corner, size in [(-1, (0,) * len(shape), shape), *((1, *box) for box in sizes.items())]:
         for far in itertools.product((0, 1), repeat=len(shape)):
@@ -52,7 +57,7 @@ def is_tiled(shape: Sequence[int], sizes: Mapping[tuple[int, ...], Sequence[int]
 
 
 def joined(pieces: Sequence[View], axis: int) -> View:
-    """`pieces`, which have one shape, end to end."""
+    """Returns `pieces`, which have one shape, end to end."""
     if len(pieces) == 1:
         return pieces[0]
     shape = list(pieces[0].shape)
@@ -69,10 +74,11 @@ def narrowed(view: View, start: int, stop: int, axis: int = 0) -> View:
 
 
 def taken(view: View, places: np.ndarray, axis: int = 0) -> View:
-    """Those `places` along `axis`, in their order."""
+    """Returns those `places` along `axis`, in their order."""
 
     def read(index: Index) -> np.ndarray:
-        wanted, parts = places[index[axis]], []
+        wanted = places[index[axis]]
+        parts = []
         for run in np.split(wanted, np.flatnonzero(abs(np.diff(wanted)) > 2) + 1):
             low = int(run.min())
             parts.append(view.read(_replaced(index, axis, slice(low, int(run.max()) + 1))).take(run - low, axis))
@@ -82,7 +88,7 @@ def taken(view: View, places: np.ndarray, axis: int = 0) -> View:
 
 
 def blocks(order: Sequence[int] | np.ndarray, size: int) -> np.ndarray:
-    """The places of the blocks `order`, each of `size` places."""
+    """Returns the places of the blocks `order`, each of `size` places."""
     return (np.asarray(order).reshape(-1, 1) * size + np.arange(size)).ravel()
 
 

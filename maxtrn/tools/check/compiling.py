@@ -15,7 +15,7 @@ from maxtrn.planning.roofline import Roofline
 from maxtrn.planning.tables import size_text
 from maxtrn.storage.files import JsonObject
 from maxtrn.tables import format_table
-from maxtrn.tools.check.report import Finding, Report
+from maxtrn.tools.check.report import CheckReport, Finding
 from maxtrn.training.setup import Setup, layout_on, runtime_options
 
 Figures = JsonObject  # What `check --compile --json` prints as `compiled`.
@@ -96,7 +96,7 @@ def _assumptions(machine: Machine, roofline: Roofline) -> list[str]:
     ]
 
 
-def describe(figures: Figures, machine: Machine, nodes: int, report: Report) -> None:
+def describe(figures: Figures, machine: Machine, nodes: int, report: CheckReport) -> None:
     """Adds `figures` to `report`, with a finding if the step does not fit."""
     report.figures["compiled"] = figures
     step_seconds = figures["step_seconds"]

@@ -11,7 +11,7 @@ from maxtrn.hardware.chips import GIB, Machine
 from maxtrn.hardware.wiring import Wiring
 from maxtrn.planning.plan import Plan, routing_advice, with_vocabulary
 from maxtrn.tools.check.program import check_program
-from maxtrn.tools.check.report import Finding, Report
+from maxtrn.tools.check.report import CheckReport, Finding
 from maxtrn.training.setup import Setup, layout_on, runtime_options
 
 
@@ -25,9 +25,9 @@ def sizes_to_check(config: Config, machine: Machine, nodes: int) -> tuple[Sizes,
         return check_layout(config), Finding(f"The config does not suit {count:,} devices.", str(error))
 
 
-def check_for(config: Config, machine: Machine, nodes: int, *, will_compile: bool = False) -> Report:
+def check_for(config: Config, machine: Machine, nodes: int, *, will_compile: bool = False) -> CheckReport:
     """Checks `config` for `nodes` of `machine`. If the caller `will_compile` the step, memory is left to that."""
-    report = Report()
+    report = CheckReport()
     chip = machine.chip
     count = machine.devices * nodes
     runtime.stay_on_cpu(count)
@@ -53,7 +53,7 @@ def check_for(config: Config, machine: Machine, nodes: int, *, will_compile: boo
     return report
 
 
-def _check_plan(plan: Plan, report: Report, checks_memory: bool) -> None:
+def _check_plan(plan: Plan, report: CheckReport, checks_memory: bool) -> None:
     wiring = Wiring.of(plan.machine)
     sizes = plan.work.sizes
     if problem := wiring.layout_problem(sizes):

@@ -23,7 +23,7 @@ from maxtrn.objectives.loss import Batch, Loss
 from maxtrn.parallel.layout import Layout
 from maxtrn.planning.plan import with_vocabulary
 from maxtrn.tools.check.program import check_program
-from maxtrn.tools.check.report import Finding, Report
+from maxtrn.tools.check.report import CheckReport, Finding
 from maxtrn.training.gradients import Accumulation, Totals
 from maxtrn.training.host_accumulation import jit_with_gradients
 from maxtrn.training.setup import Setup, layout_on, make_layout, runtime_options
@@ -38,9 +38,9 @@ _TOLERANCES = {"fp32": (2e-3, 5e-3), "bf16": (0.08, 0.2), "bf16_sr": (0.08, 0.2)
 _LOSS = "the loss"
 
 
-def check_here(config: Config) -> Report:
+def check_here(config: Config) -> CheckReport:
     """Checks the versions, an all-reduce, the run's programs, and a small step's gradients against the CPU's."""
-    report = Report()
+    report = CheckReport()
     versions = sdk.versions()
     named = {"maxtrn": __version__, "python": platform.python_version(), **versions}
     report.add_lines("Versions", ", ".join(f"{name} {version}" for name, version in named.items()))
@@ -92,14 +92,14 @@ def neuron_findings(versions: dict[str, str]) -> list[Finding]:
 
 
 @contextlib.contextmanager
-def _reporting_failure(what: str, report: Report) -> Iterator[None]:
+def _reporting_failure(what: str, report: CheckReport) -> Iterator[None]:
     try:
         yield
     except (InputError, jax.errors.JaxRuntimeError) as error:
         report.add_findings(Finding(f"{what} failed to compile or run.", " ".join(str(error).split())[:1000]))
 
 
-def _check_collective(layout: Layout, report: Report) -> None:
+def _check_collective(layout: Layout, report: CheckReport) -> None:
     count = layout.mesh.size
     ring = NamedSharding(Mesh(layout.mesh.devices.reshape(-1), ("all",)), PartitionSpec("all"))
     values = np.arange(count * 128, dtype=np.float32).reshape(count, 128) % 251
@@ -136,7 +136,7 @@ def _shrunk(config: Config, layout: Layout) -> Config:
     )
 
 
-def _check_gradients(config: Config, layout: Layout, report: Report) -> None:
+def _check_gradients(config: Config, layout: Layout, report: CheckReport) -> None:
     log.info("Comparing a small step's gradients with the CPU's")
     config = _shrunk(config, layout)
     on_mesh = Setup(config, layout_on(config, list(layout.mesh.devices.flat), layout.mesh.shape, layout.stand_in))

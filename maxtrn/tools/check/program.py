@@ -16,12 +16,12 @@ from maxtrn.parallel.layout import Layout
 from maxtrn.registry import KERNELS, Rows
 from maxtrn.tools.check.lint import lint
 from maxtrn.tools.check.partitioned import lint_partitioned, partition
-from maxtrn.tools.check.report import Finding, Report
+from maxtrn.tools.check.report import CheckReport, Finding
 from maxtrn.training.setup import Setup
 from maxtrn.training.step import programs_of
 
 
-def check_program(setup: Setup, report: Report) -> None:
+def check_program(setup: Setup, report: CheckReport) -> None:
     """Traces each step, tries its kernels, and adds to `report` whatever the chip could not run."""
     layout = setup.layout
     compute = setup.compute
@@ -70,7 +70,7 @@ def _traced_programs(setup: Setup) -> dict[str, Program]:
     return programs
 
 
-def _lint_program(name: str, program: Program, layout: Layout, report: Report) -> None:
+def _lint_program(name: str, program: Program, layout: Layout, report: CheckReport) -> None:
     chip = runtime.chip_of(layout.device)
     traced = program.trace()
     findings = []
@@ -97,7 +97,7 @@ def _lint_program(name: str, program: Program, layout: Layout, report: Report) -
     report.add_findings(*findings)
 
 
-def _describe_kernel(choice: Choice, setup: Setup, report: Report) -> None:
+def _describe_kernel(choice: Choice, setup: Setup, report: CheckReport) -> None:
     """Adds to `report` which back end one call was given, and how each that was tried compares with XLA's."""
     operation = choice.call.operation.name
     is_asked_for = getattr(setup.compute.kernels, operation) != "auto"

@@ -27,7 +27,7 @@ def quote_line(file: str, line: int) -> str:
 
 
 @dataclasses.dataclass
-class Report:
+class CheckReport:
     """Collects the lines and the findings of one check.
 
     Attributes:

@@ -68,7 +68,7 @@ _WIDEST_WINDOW = 1024
 
 
 def is_own_code(file: str) -> bool:
-    """Whether a finding may point at `file`: the user's or maxtrn's, and not a library's."""
+    """Returns whether a finding may point at `file`: the user's or maxtrn's, and not a library's."""
     return not file.startswith(LIBRARIES) and Path(file).name != "contextlib.py"
 
 

@@ -28,7 +28,7 @@ def error_message(result: Result) -> str:
 
 
 def only_followed(result: Result) -> bool:
-    """Whether a rank failed only because another did: it lost its peer, or the launcher ended it."""
+    """Returns whether a rank failed only because another did: it lost its peer, or the launcher ended it."""
     if result.ended_by_us:
         return True
     if result.status in (None, 128 + signal.SIGKILL):

@@ -136,7 +136,7 @@ class Container:
         return statements
 
     def uses_pyxis(self, host: Host) -> bool:
-        """Whether `srun` itself starts the container on `host`, through Slurm's Pyxis plugin."""
+        """Returns whether `srun` itself starts the container on `host`, through Slurm's Pyxis plugin."""
         return host.via == "srun" and self.runtime == "enroot"
 
     def pyxis_flags(self) -> list[str]:

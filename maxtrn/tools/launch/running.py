@@ -114,7 +114,10 @@ class Process:
         self._send(script)
 
     def is_done(self) -> bool:
-        """Whether the command has ended and its output has been read. If so, this also closes the connection."""
+        """Returns whether the command has ended and its output has been read.
+
+        If so, this also closes the connection.
+        """
         if self._ended_at is None:
             is_disconnected = self._child.poll() is not None
             is_quiet = time.monotonic() - self._last_output_at > _QUIET_SECONDS
@@ -124,11 +127,11 @@ class Process:
         return self._ended_at is not None
 
     def is_running(self) -> bool:
-        """Whether the command has neither reported its exit nor been lost."""
+        """Returns whether the command has neither reported its exit nor been lost."""
         return "exit" not in self.notes and not self.is_done()
 
     def has_answered(self) -> bool:
-        """Whether the attempt to connect is over, whichever way it went."""
+        """Returns whether the attempt to connect is over, whichever way it went."""
         return bool(self.notes) or self.is_done()
 
     def has_failed(self) -> bool:

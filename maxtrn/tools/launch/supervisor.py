@@ -173,7 +173,7 @@ class _Attempt:
                 return
 
     def _should_give_up_on_save(self, now: float) -> bool:
-        """Whether the user has pressed Ctrl-C again after a signal, or the ranks' time to save is over."""
+        """Returns whether the user has pressed Ctrl-C again after a signal, or the ranks' time to save is over."""
         if not self._signals:
             return False
         _, first_at = self._signals[0]
@@ -206,7 +206,7 @@ class _Attempt:
 
 
 def _is_frozen(process: Process, awake_since: float, another_has_failed: bool) -> bool:
-    """Whether a rank has stopped sending heartbeats, in which case its own watchdog cannot end it either.
+    """Returns whether a rank has stopped sending heartbeats, in which case its own watchdog cannot end it either.
 
     Each heartbeat names the rank's phase, and how long it may be silent in that phase. Once another rank has failed,
     a few missed heartbeats are enough.

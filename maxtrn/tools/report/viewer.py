@@ -68,7 +68,10 @@ class Report:
 
 
 def _may_overwrite(results: Path, html: Path) -> bool:
-    """Whether `results` is missing, or belongs to the page `html`. A validation's cannot be remade, so it stays."""
+    """Returns whether `results` is missing, or belongs to the page `html`.
+
+    A validation's cannot be remade, so it stays.
+    """
     if not os.path.exists(results):
         return True
     try:

@@ -80,7 +80,7 @@ def write_report(results: Results, html: str | os.PathLike[str], prefix: str = "
 
 
 def _may_replace(path: Path, signature: str) -> bool:
-    """Whether `path` is missing, is an empty file, or is a file of an earlier report."""
+    """Returns whether `path` is missing, is an empty file, or is a file of an earlier report."""
     try:
         if not path.is_file():
             return not path.exists()

@@ -165,7 +165,7 @@ def _warnings(record: Record, score: Score) -> list[str]:
 
 
 def _picked_different_sizes(record: Record) -> bool:
-    """Whether runs that differ only in their seed or their optimizer have different numbers of parameters."""
+    """Returns whether runs that differ only in their seed or their optimizer have different numbers of parameters."""
     sizes: dict[str, set[float]] = {}
     for trial in record.trials:
         other_values = [value for key, value in record.point(trial).items() if not key.startswith("optimizer.")]

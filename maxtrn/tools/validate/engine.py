@@ -93,7 +93,7 @@ Job = Workload  # Only `worker/` still imports this name.
 
 
 def is_maxtrn_override(override: str) -> bool:
-    """Whether `KEY=VALUE` sets one of maxtrn's settings, and not a key of the suite's config."""
+    """Returns whether `KEY=VALUE` sets one of maxtrn's settings, and not a key of the suite's config."""
     key = override.partition("=")[0]
     return is_setting(key) or key == ROWS_PER_DEVICE
 

@@ -235,7 +235,7 @@ class SuitePlan:
         return settings
 
     def _needs_rdma(self) -> bool:
-        """Whether every host must have RDMA ports.
+        """Returns whether every host must have RDMA ports.
 
         A config that maxtrn runs in place of its framework asks for none: the adapters that it names are those of the
         cluster that it was written for.

@@ -158,6 +158,6 @@ class ClockPace:
 
 
 def _max_over_processes(seconds: float) -> float:
-    """The float travels as two 32-bit words, so that every process gets the same bits."""
+    """Returns the greatest of the processes' values. They travel as two 32-bit words, so that all get the same bits."""
     words = processes.gather(*np.array([seconds], np.float64).view(np.int32))
     return float(np.ascontiguousarray(words).view(np.float64).max())

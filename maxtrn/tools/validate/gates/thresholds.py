@@ -126,7 +126,7 @@ class ThresholdFile:
 
 
 def is_threshold(value: object) -> bool:
-    """Whether a value in a threshold file is a single threshold, and not a cell of them."""
+    """Returns whether a value in a threshold file is a single threshold, and not a cell of them."""
     return isinstance(value, dict) and "kind" in value
 
 
@@ -288,5 +288,5 @@ def _violation(name: str, actual: float, threshold: Threshold, actuals: Mapping[
 
 
 def _at_most(a: float, b: float) -> bool:
-    """Whether `a <= b`, allowing for the rounding of a mean or a percentage."""
+    """Returns whether `a <= b`, allowing for the rounding of a mean or a percentage."""
     return a <= b or math.isclose(a, b, rel_tol=1e-12)

@@ -119,7 +119,10 @@ def _read_run_directory(history: History, scanner: ErrorScanner, name: str, path
 
 
 def _read_json_or_nothing(path: Path) -> JsonObject:
-    """A run that died may have left a file out, or damaged it. That is for the gates to judge, and is no bad input."""
+    """Returns the object in a run's JSON file, or an empty one.
+
+    A run that died may have left a file out, or damaged it. That is for the gates to judge, and is no error here.
+    """
     try:
         return read_json(path)
     except FileError:
@@ -131,7 +134,9 @@ def _section(tree: JsonObject, key: str) -> JsonObject:
 
 
 def _ends_inside_a_row(metrics: Path) -> bool:
-    """Whether the last line of a `metrics.jsonl` breaks off, which in a finished run means that the trainer died."""
+    """Returns whether the last line of a `metrics.jsonl` breaks off, which in a finished run means that the trainer
+    died.
+    """
     with metrics.open("rb") as file:
         file.seek(max(0, metrics.stat().st_size - 16))
         ending = file.read().strip(b"\0 ")
@@ -228,7 +233,7 @@ class _FileReader:
         self._history.format = name
 
     def _step_of(self, line: StepLine) -> int:
-        """A validation that does not give its step belongs to the latest one."""
+        """Returns the step of a validation. One that does not give its step belongs to the latest."""
         if line.step is None:
             return self._history.last_step or 0
         return line.step

@@ -22,7 +22,9 @@ from maxtrn.tools.validate import reference
 from maxtrn.tools.validate.messages import say
 from maxtrn.version import __version__
 
-_TRIES, _SECONDS, _QUEUED = 9, 2, 4
+_TRIES = 9
+_SECONDS = 2
+_QUEUED = 4
 
 
 def probe_host(cpu_devices: int | None) -> None:
@@ -49,7 +51,8 @@ def _sustained_tflops(devices: Sequence[runtime.Device], precision: str) -> floa
             return product("dij,djk->dik", x, x)
 
     run(x).block_until_ready()
-    count, started = 0, time.perf_counter()
+    count = 0
+    started = time.perf_counter()
     while (seconds := time.perf_counter() - started) < _SECONDS or not count:
         jax.block_until_ready([run(x) for _ in range(_QUEUED)])
         count += _QUEUED
@@ -81,7 +84,8 @@ def _sums(device: runtime.Device) -> dict[str, Any]:
 def probe_links(cpu_devices: int | None, mib: float | None) -> None:
     """All the devices together; then, with three hosts or more, each host with its two neighbours in turn."""
     devices = find_devices(MeshConfig(cpu_devices=cpu_devices))
-    count, rank = jax.process_count(), jax.process_index()
+    count = jax.process_count()
+    rank = jax.process_index()
     mib = mib or (8 if devices[0].platform == "cpu" else 256)
     found: dict[str, Any] = {"devices": len(devices), "platform": devices[0].platform, "mib": mib, "links": {}}
     if len(devices) > 1:
@@ -95,20 +99,22 @@ def probe_links(cpu_devices: int | None, mib: float | None) -> None:
 
 
 def ring_rounds(count: int) -> list[list[tuple[int, int]]]:
-    """Each link of a ring of hosts, in rounds in which no host has two."""
+    """Returns each link of a ring of hosts, in rounds in which no host has two."""
     links = [(rank, rank + 1) for rank in range(count - 1)]
     return [links[::2], links[1::2], [(count - 1, 0)]] if count > 2 else []
 
 
 def _all_reduce(devices: Sequence[runtime.Device], mib: float) -> dict[str, Any]:
-    """Its bus bandwidth, as NCCL's tests count it, and whether this host's devices got the right sum."""
-    count, length = len(devices), max(1, int(mib * 2**20) // 4)
+    """Returns its bus bandwidth, as NCCL's tests count it, and whether this host's devices got the right sum."""
+    count = len(devices)
+    length = max(1, int(mib * 2**20) // 4)
     ring = _by_device(devices)
     pattern = (np.arange(length, dtype=np.int32) % 251).astype(np.float32)[None]
     offsets = np.arange(count, dtype=np.float32)[:, None]
     values = jax.make_array_from_callback((count, length), ring, lambda index: pattern + offsets[index])
     summed = jax.shard_map(lambda x: jax.lax.psum(x, "all"), mesh=ring.mesh, in_specs=ring.spec, out_specs=ring.spec)
-    run, seconds = jax.jit(summed), []
+    run = jax.jit(summed)
+    seconds = []
     for _ in range(1 + _TRIES):
         started = time.perf_counter()
         result = run(values).block_until_ready()

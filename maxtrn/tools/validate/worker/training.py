@@ -65,9 +65,12 @@ def train(job: Job) -> Trainer:
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops=true"
     rough = job.config()
     devices = find_devices(rough.mesh, options=runtime_options(rough)) if job.rows_per_device else ()
-    text, started = None if "data.train" in job.settings else generated_text(), time.monotonic()
+    text = None if "data.train" in job.settings else generated_text()
+    started = time.monotonic()
     trainer = Trainer(job.config(len(devices)), [_Telling(job.steps)], data=text)
-    config, layout, seconds = trainer.config, trainer.layout, time.monotonic() - started
+    config = trainer.config
+    layout = trainer.layout
+    seconds = time.monotonic() - started
     facts = {
         **{"devices": layout.mesh.size, "platform": layout.device.platform, "mesh": layout.describe()},
         **{"device": runtime.device_name(layout.device), "parameters": trainer.setup.model.parameter_count},
@@ -81,7 +84,8 @@ def train(job: Job) -> Trainer:
     with contextlib.suppress(_Enough):
         for _ in steps:
             if trainer.step == job.save_step:
-                digest, started = state_digest(trainer), time.monotonic()
+                digest = state_digest(trainer)
+                started = time.monotonic()
                 trainer.save()
                 trainer.store.wait()
                 say("checkpoint", {"step": trainer.step, "seconds": time.monotonic() - started, "digest": digest})

@@ -1,0 +1,62 @@
+"""One of maxtrn's own checkpoints, as a model to read."""
+
+import dataclasses
+import functools
+import json
+from pathlib import Path
+
+import numpy as np
+
+from maxtrn.checkpoint.saved import Checkpoint
+from maxtrn.config.schema import LoraConfig
+from maxtrn.errors import InputError
+from maxtrn.models.tuned import REFERENCE
+from maxtrn.pretrained.source import Index, JobPosition, ModelSource
+from maxtrn.storage.s3 import mirror
+from maxtrn.tokenizers.tokenizer import Tokenizer
+
+
+class SavedRun(ModelSource):
+    """The model in a checkpoint that a `Trainer` saved. A reference model's copy of the weights is left out.
+
+    Attributes:
+        lora: The run's `lora.*` settings.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        metadata = checkpoint.metadata
+        if "config" not in metadata:
+            raise InputError(f"{checkpoint.path} was not saved by a Trainer. Read it with CheckpointStore.restore.")
+        config = metadata["config"]
+        self._checkpoint = checkpoint
+        self.name = str(checkpoint.path)
+        self.location = self.name
+        self.origins = metadata["origins"]
+        self.run = config
+        self.job = JobPosition(checkpoint.step, metadata["progress"]["rows"] if "progress" in metadata else None)
+        lora = LoraConfig(**config["lora"])
+        self.lora = dataclasses.replace(lora, targets=tuple(lora.targets))
+        longest = max(config["model"]["max_positions"] or 0, config["data"]["seq_len"])
+        self.settings = {**config["model"], "init_from": None, "max_positions": longest}
+        keys = {key.partition(".")[2]: key for key in metadata["arrays"] if key.startswith(("params.", "frozen."))}
+        self._keys = {name: key for name, key in keys.items() if not name.startswith(REFERENCE)}
+
+    def digests(self) -> list[str]:
+        """Returns the checkpoint's random id, which its copies share. One of format 1 is known by its files."""
+        if checkpoint_id := self._checkpoint.metadata["id"]:
+            return [checkpoint_id]
+        folder = self._checkpoint.path / "model"
+        folder = folder if isinstance(folder, Path) else mirror.fetch_folder(folder, folder.walk(), lambda entry: True)
+        self.files = [path for path in folder.rglob("d/*") if path.is_file()]
+        return super().digests()
+
+    def tokenizer(self) -> Tokenizer:
+        return self._checkpoint.tokenizer()
+
+    @functools.cached_property
+    def arrays(self) -> dict[str, tuple[int, ...]]:
+        described = self._checkpoint.metadata["arrays"]  # As in "float32[2, 4]".
+        return {name: tuple(json.loads("[" + described[key].rpartition("[")[2])) for name, key in self._keys.items()}
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        return self._checkpoint.read(self._keys[name], index)
