@@ -49,7 +49,7 @@ def reference_scores(model: LanguageModel, batch: Batch) -> jax.Array:
 
 
 def preference_metrics(rewards: jax.Array, scores: jax.Array, batch: Batch) -> Metrics:
-    """Returns the rewards, their margin, the share of pairs ranked right, and the chosen replies' loss for each token."""
+    """Returns the rewards, their margin, the share of pairs ranked right, and the chosen replies' loss per token."""
     weights = batch["weights"]
     chosen = rewards[..., 0]
     rejected = rewards[..., 1]

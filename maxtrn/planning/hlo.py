@@ -131,7 +131,7 @@ class Program:
         return sorted(inside, key=lambda parameter: int(parameter.arguments))
 
     def needed_bytes(self, array: Instruction) -> int:
-        """Returns how much of the result of `array` is ever read: less than all only if every user takes a slice of it."""
+        """Returns how much of the result of `array` is read. It is all, unless every user takes only a slice."""
         needed = []
         for user in self.users[array.name]:
             if user.kind in _SLICES and user.operand_names[0] == array.name:

@@ -24,7 +24,7 @@ def within_node(axis: str, sizes: Sizes, machine: Machine) -> int:
 def sending_seconds(
     sent_bytes: float, axes: Sequence[str], sizes: Sizes, machine: Machine, rates: tuple[float, float], is_ring: bool
 ) -> float:
-    """Returns the time to send `sent_bytes` to the devices along `axes`, at `rates` in bytes a second: (link, network)."""
+    """Returns the time to send `sent_bytes` along `axes`. `rates` are a link's and the network's, in bytes a second."""
     inside = math.prod(within_node(axis, sizes, machine) for axis in axes)
     if inside == math.prod(sizes[axis] for axis in axes):
         return sent_bytes / rates[0]

@@ -123,7 +123,7 @@ def _contiguous_bytes(view: NkiTensor) -> int:
 
 
 def _busiest_engine_bytes(*views: NkiTensor) -> float:
-    """Returns the bytes that the busiest DMA engine moves. Each serves 8 partitions, so a small tile leaves some idle."""
+    """Returns the bytes that the busiest DMA engine moves. Each serves 8 partitions, so a small tile idles some."""
     total = max(view.size * ITEMSIZE[view.dtype] for view in views)
     partitions = min((view.shape[0] for view in views if view.buffer is SBUF), default=0)
     if not partitions:

@@ -221,7 +221,8 @@ class ForeignModel(ModelSource):
         if missing or extra:
             told = " and ".join(f"{what} {listing(names, 4)}" for what, names in faults.items() if names)
             raise InputError(
-                f"As the model of {self._shape_source}, {self.name} {told}. Check that no shard is missing, and that the "
+                f"As the model of {self._shape_source}, {self.name} {told}. Check that no shard is missing, "
+                "and that the "
                 "config or recipe is that of this checkpoint."
             )
         for name, shape in wanted.items():

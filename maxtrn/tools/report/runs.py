@@ -219,7 +219,7 @@ def _read_sweep(folder: Place, record: Record, run_count: int) -> Results:
 
 
 def _rank(cell: Cell) -> tuple[bool, float]:
-    """Returns a sort key that puts finished runs first, and orders them by the first loss in `_UNITS` that they have."""
+    """Returns a sort key that puts finished runs first, in order of the first loss in `_UNITS` that they have."""
     is_cut_short = bool(cell.message and cell.curves)
     loss = next((metric.actual for metric in cell.metrics if metric.better == "lower"), None)
     return is_cut_short, loss if loss is not None and math.isfinite(loss) else math.inf
