@@ -45,6 +45,11 @@ def _describe_code(value: object, depth: int = 0) -> str:
     return ""
 
 
+def code_digest(code: object) -> str:
+    """Returns a digest of a function or a class, or of a list of them, which changes when their code does."""
+    return hashlib.sha256(_describe_code(code).encode()).hexdigest()[:12]
+
+
 class Registry:
     """The parts of one kind, such as the optimizers, by name.
 
@@ -94,7 +99,7 @@ class Registry:
         if part is None or isinstance(part, str):
             return None
         function = getattr(part, "run", part)  # A kernel's back end keeps its function there.
-        return hashlib.sha256(_describe_code(function).encode()).hexdigest()[:12]
+        return code_digest(function)
 
     def bind(self, name: str, options: Mapping[str, Any], setting: str) -> Callable[..., Any]:
         """Returns the part with `options`, the value of the config key `setting`, as keyword arguments."""
@@ -160,6 +165,22 @@ class Objectives(Registry):
     def needs(self, name: str) -> Needs:
         self._check_known(name)
         return self._needs[name]
+
+    def bind(self, name: str, options: Mapping[str, Any], setting: str) -> Callable[..., Any]:
+        """Returns the objective with its options. One that declared no reference is not shown the batch's `reference`.
+
+        That array holds zeros in such a run, and a loss that read it would be wrong without a sign.
+        """
+        bound = super().bind(name, options, setting)
+        if self.needs(name) != Needs(Rows.PAIRS, reference=False):
+            return bound
+        objective = self.get(name)
+
+        @functools.wraps(objective)
+        def without_reference(model: object, batch: Mapping[str, object], **keywords: object) -> object:
+            return objective(model, {key: value for key, value in batch.items() if key != "reference"}, **keywords)
+
+        return functools.partial(without_reference, **options)
 
     def usual(self, rows: Rows) -> str:
         """Returns the name of the first built-in objective that reads `rows`."""

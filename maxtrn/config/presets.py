@@ -118,8 +118,9 @@ def lookup(name: str) -> tuple[str, dict[str, Any]]:
     """Returns the registered model and the settings that `model.name` stands for."""
     if name not in MODELS and name not in PRESETS:
         raise InputError(
-            f"model.name cannot be {name!r}. {suggest(name, [*PRESETS, *MODELS])} For a model of your own, "
-            "import the file that registers it: run.imports=FILE to train, --import FILE to eval or generate."
+            f"model.name cannot be {name!r}. For a model of your own, import the file that registers it: "
+            "run.imports=FILE to train, and --import FILE to eval, generate or convert. "
+            f"{suggest(name, [*PRESETS, *MODELS])}"
         )
     family, sizes = (name, {}) if name in MODELS else PRESETS[name]
     defaults = _FAMILIES.get(family, {}) if MODELS.is_built_in(family) else getattr(MODELS.get(family), "defaults", {})

@@ -48,17 +48,19 @@ def make_evaluator(model: ModelDef, objective: Objective, layout: Layout, comput
 
     def evaluate(params: Arrays, frozen: Arrays, batches: Iterable[HostBatch], rows: int | None = None) -> Scores:
         summed = None
+        weighs_tokens = True
         for batch in batches:
+            weighs_tokens = "replies" not in batch  # The weights of such a batch count pairs.
             loss = score(params, frozen, layout.shard_batch(batch, rows))
             # An fp32 sum would stop counting tokens at 17 million.
             loss = jax.tree.map(lambda x: np.asarray(x, np.float64), loss)
             summed = loss if summed is None else summed + loss
-        return _scores_of(summed or Loss(0.0, 0.0))
+        return _scores_of(summed or Loss(0.0, 0.0), weighs_tokens)
 
     return evaluate
 
 
-def _scores_of(summed: Loss) -> Scores:
+def _scores_of(summed: Loss, weighs_tokens: bool) -> Scores:
     ratios = summed.ratios()
     means: Scores = {
         name: float(divide(total, count, np)) if np.any(count) else None for name, (total, count) in ratios.items()
@@ -67,9 +69,11 @@ def _scores_of(summed: Loss) -> Scores:
         # A loss on preference pairs is not a mean over tokens. Their `nll`, of the chosen replies, is.
         nats = means["nll"]
         _, tokens = ratios["nll"]
-    else:
+    elif weighs_tokens:
         nats = means["loss"]
         tokens = summed.weight
+    else:
+        return {"loss": None, "bpb": None, "perplexity": None, "tokens": None, **means}
     return {"loss": None, "bpb": None, "perplexity": _perplexity(nats), "tokens": round(float(tokens)), **means}
 
 

@@ -43,9 +43,14 @@ def reference_scores(model: LanguageModel, batch: Batch) -> jax.Array:
     They are computed now, or taken from the batch under `train.reference=precomputed`. They have no gradient.
     """
     reference = getattr(model, "reference", None)
-    if reference is None:
-        return batch["reference"]
-    return jax.lax.stop_gradient(reply_scores(reference, batch))
+    if reference is not None:
+        return jax.lax.stop_gradient(reply_scores(reference, batch))
+    if "reference" not in batch:
+        raise InputError(
+            "The objective asks for the reference model's scores, and has no reference. "
+            'Register it with @register_objective(name, data="pairs", reference=True).'
+        )
+    return batch["reference"]
 
 
 def preference_metrics(rewards: jax.Array, scores: jax.Array, batch: Batch) -> Metrics:

@@ -75,7 +75,9 @@ def test_the_simpo_example_trains_on_a_mesh_resumes_and_exports_as_pytorch_would
     ]
     assert_close(*changes, 5e-3)
     _, out, _ = cli(capsys, "eval", tmp_path / "run", "--import", SIMPO, "--data", pairs, "--json")
-    assert json.loads(out)["loss"] == pytest.approx(simpo_in_torch(theirs).item(), 1e-4)
+    scores = json.loads(out)
+    assert scores["loss"] == pytest.approx(simpo_in_torch(theirs).item(), 1e-4)
+    assert (scores["perplexity"], scores["tokens"]) == (None, None)
 
 
 @pytest.mark.parametrize(
@@ -109,6 +111,12 @@ def test_an_objective_on_text_has_the_starting_model_as_its_reference(start, tmp
     ids = [[256, *text.encode()]]
     expected = np.mean((maxtrn.load(tmp_path).logits(ids) - maxtrn.load(start).logits(ids)) ** 2)
     assert maxtrn.load(tmp_path).evaluate([text])["drift"] == pytest.approx(float(expected), 1e-3)
+
+
+def test_a_loss_that_declared_no_reference_cannot_read_one(start, tmp_path):
+    maxtrn.register_objective("mine", data="pairs")(dpo)
+    with pytest.raises(maxtrn.InputError, match="reference=True"):
+        trainer(start, tmp_path, "train.objective=mine train.steps=1", data=PAIRS).fit()
 
 
 def test_declarations_that_cannot_hold_are_refused(config):

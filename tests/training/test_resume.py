@@ -1,5 +1,6 @@
 """Stopping and starting again, against a run that never stopped."""
 
+import dataclasses
 import json
 import shutil
 import signal
@@ -7,9 +8,15 @@ import signal
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import maxtrn
 from helpers import TEXTS, assert_close, assert_same, cli, learning, refused, snapshot, tiny, write_jsonl
+from maxtrn.layers import MixerConfig
+from maxtrn.models.transformer import Transformer
+from maxtrn.pretrained.resolving import resolve
+from maxtrn.registry import MODELS
+from maxtrn.training.run.resuming import code_digests
 
 
 def run_to(trainer, step):
@@ -242,3 +249,41 @@ def test_redefined_part_is_not_passed_off_as_the_old(config):
     assert maxtrn.Trainer(define(lambda config, progress: 1.0)).step == 1
     with pytest.raises(maxtrn.InputError, match="the schedule 'mine': its code has changed"):
         maxtrn.Trainer(define(lambda config, progress: 0.5))
+
+
+def test_an_edited_block_or_mixer_counts_as_changed_code(config, monkeypatch):
+    monkeypatch.setattr(MODELS, "_parts", dict(MODELS._parts))
+
+    def digests(block_code="x", mixer_code="x"):
+        source = f"""
+class Block(nnx.Module):
+    def __call__(self, x, context, cache):
+        return {block_code}, cache
+
+class Mixer(nnx.Module):
+    def __call__(self, x, context, cache):
+        return {mixer_code}, cache
+
+class OwnConfig(MixerConfig):
+    def build(self, rngs):
+        return Mixer()
+
+    def init_cache(self, rows, length):
+        return None
+
+class Family(Transformer):
+    block = Block
+
+    @classmethod
+    def layer_configs(cls, shape):
+        return [replace(layer, mixer=OwnConfig()) for layer in super().layer_configs(shape)]
+"""
+        scope = {"__name__": "own", "nnx": nnx, "MixerConfig": MixerConfig, "Transformer": Transformer}
+        scope["replace"] = dataclasses.replace
+        exec(source, scope)
+        maxtrn.register_model("edited")(scope["Family"])
+        return code_digests(resolve(config("model.name=edited", "model.vocab_size=260")))
+
+    assert digests() == digests()
+    assert digests(block_code="2 * x") != digests()
+    assert digests(mixer_code="2 * x") != digests()

@@ -80,7 +80,8 @@ def train(arguments: Sequence[str], run_dir: Path, timeout: float | None) -> Run
 def _finished(run_dir: Path) -> RunOutcome:
     summary = read_json(run_dir / "summary.json")
     # The summary has null both for a loss that is not finite and for one that was never measured.
-    if summary["val_loss"] is None and any(row.get("val_tokens") for row in read_metrics(run_dir / METRICS_FILE)):
+    rows = read_metrics(run_dir / METRICS_FILE) if summary["val_loss"] is None else []
+    if any(row.get("val_tokens", 0) != 0 for row in rows):  # A loss on pairs may count no tokens, and gives None.
         return RunOutcome(DIVERGED, "The validation loss is not finite.", summary)
     is_language_model = summary["val_bpb"] is not None
     if is_language_model and summary["val_loss"] > _RUINED_LOSS:

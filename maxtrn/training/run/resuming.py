@@ -15,11 +15,11 @@ from maxtrn.checkpoint.saved import Checkpoint, DamageError
 from maxtrn.checkpoint.steps import saved_steps, wait_until_visible
 from maxtrn.config.checking import bpe_size
 from maxtrn.config.fields import Resume
-from maxtrn.config.presets import fill_sizes
+from maxtrn.config.presets import Shape, fill_sizes
 from maxtrn.config.schema import FIELDS, Config
 from maxtrn.errors import InputError, listing
 from maxtrn.hardware import processes
-from maxtrn.registry import MODELS, OBJECTIVES, OPTIMIZERS, SCHEDULES
+from maxtrn.registry import MODELS, OBJECTIVES, OPTIMIZERS, SCHEDULES, code_digest
 from maxtrn.storage.files import JsonObject, make_folder
 from maxtrn.storage.s3 import Place
 from maxtrn.tokenizers.tokenizer import Tokenizer
@@ -122,7 +122,18 @@ def code_digests(config: Config) -> CodeDigests:
         SCHEDULES: config.optimizer.schedule,
     }
     digests = {f"the {registry.kind} {name!r}": registry.code_digest(name) for registry, name in in_use.items()}
+    if not MODELS.is_built_in(config.model.name):
+        digests[f"a layer of the model {config.model.name!r}"] = code_digest(_own_layer_classes(config))
     return {sys.implementation.cache_tag or "": digests}
+
+
+def _own_layer_classes(config: Config) -> list[type]:
+    """Returns the block, and the configs of the mixers and MLPs, that a user's model has and maxtrn does not."""
+    family = MODELS.get(config.model.name)
+    classes = [getattr(family, "block", None)]
+    for layer in family.layer_configs(Shape(**vars(config.model))):
+        classes += [type(layer.mixer), type(layer.mlp)]
+    return [item for item in dict.fromkeys(classes) if item and not item.__module__.startswith("maxtrn.")]
 
 
 def data_contents(parts: Sequence[JsonObject]) -> list[tuple[object, ...]]:
