@@ -122,7 +122,7 @@ def code_digests(config: Config) -> CodeDigests:
         SCHEDULES: config.optimizer.schedule,
     }
     digests = {f"the {registry.kind} {name!r}": registry.code_digest(name) for registry, name in in_use.items()}
-    if not MODELS.is_built_in(config.model.name):
+    if digests[f"the model {config.model.name!r}"]:
         digests[f"a layer of the model {config.model.name!r}"] = code_digest(_own_layer_classes(config))
     return {sys.implementation.cache_tag or "": digests}
 
