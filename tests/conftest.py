@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import tempfile
 
 # Before JAX loads. Child processes inherit these.
@@ -15,6 +16,8 @@ os.environ["XLA_FLAGS"] = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_parallel_codegen_split_count=1 --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
 )
+# A shell's background job ignores SIGINT, and so would the children to which tests send Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Imports and traces make millions of objects that last, which the collector would search again and again.
 gc.set_threshold(100_000, 20, 100)
 

@@ -31,7 +31,7 @@ class SavedRun(ModelSource):
         self._checkpoint = checkpoint
         self.name = str(checkpoint.path)
         self.location = self.name
-        self.origins = metadata["origins"]
+        self.origins = metadata.get("origins", {})
         self.run = config
         self.job = JobPosition(checkpoint.step, metadata["progress"]["rows"] if "progress" in metadata else None)
         lora = LoraConfig(**config["lora"])

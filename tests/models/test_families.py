@@ -21,7 +21,7 @@ from maxtrn.pretrained import configs
 from maxtrn.pretrained.resolving import resolve
 from maxtrn.registry import MODELS as FAMILIES
 from maxtrn.tools.check.program import check_program
-from maxtrn.tools.check.report import Report
+from maxtrn.tools.check.report import CheckReport
 from maxtrn.training.setup import Setup, layout_on
 from oracles import MODELS, answerer, assert_same_logits, differences, oracle, reopened, save_run, their_answer
 
@@ -126,7 +126,7 @@ def test_passes_the_check_for_trainium(name):
     config = resolve(maxtrn.load_config("base", f"{SETTINGS[name]} {sizes}".split()))
     # The machine's mesh, with the replicas that this process has devices for.
     layout = layout_on(config, jax.devices(), check_layout(config, 8), StandIn(find_machine("trn2.48xlarge").chip))
-    check_program(Setup(with_vocabulary(config), layout), report := Report())
+    check_program(Setup(with_vocabulary(config), layout), report := CheckReport())
     assert report.findings == [] and "train step: lowered" in report.sections["Program"]
 
 

@@ -190,7 +190,7 @@ def with_tensor(name, array):
         (with_tensor("model.norm.bias", np.zeros(32, "f4")), "has 'model.norm.bias'"),
         (with_tensor("lm_head.weight", np.zeros((263, 32), "f4")), "lm_head.weight differs"),
         (lambda folder: cut_short(folder / "model.safetensors"), "model.safetensors is damaged or cut short"),
-        (lambda folder: cut_short(folder / "config.json"), "config.json is not a JSON object"),
+        (lambda folder: cut_short(folder / "config.json"), "config.json is not valid JSON"),
         (lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"), "Git LFS pointer"),
         (
             lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"),

@@ -178,7 +178,7 @@ VALUES = st.recursive(st.none() | st.booleans() | st.integers() | st.text(), lam
 def test_json_rows_do_not_depend_on_where_reads_end(rows, chunk, as_array):
     text = json.dumps(rows, indent=1) if as_array else "\n".join(map(json.dumps, rows))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_CHUNK", chunk)
+        patch.setattr(json_rows, "_READ_CHARS", chunk)
         assert [row for row, _ in json_rows.parse_rows(io.StringIO(text), "file")] == rows
 
 
