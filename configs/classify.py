@@ -19,7 +19,7 @@ def get_config() -> ConfigDict:
 
     config.data.train = "train.csv"
     config.data.holdout = 0.1
-    config.data.seq_len = 64
+    config.data.seq_len = None  # Enough for the longest example.
     config.data.batch_size = 32
 
     config.train.objective = "classify"

@@ -17,7 +17,7 @@ def get_config() -> ConfigDict:
     config = llama3_8b.get_config()
     config.run.dir = "runs/llama3_8b_sft"
     config.data.train = maxtrn.default_config().data.train
-    config.data.seq_len = 4096
+    config.data.seq_len = 4096  # The memory is planned for this. Longer examples are refused, with their count.
     config.data.batch_size = 64
     config.data.micro_batch_size = 1
     config.data.holdout_max_tokens = 2**20

@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
     config.run.dir = "runs/sft"
     config.model.init_from = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-    config.data.seq_len = 1024
+    config.data.seq_len = None  # Enough for the longest example.
     config.data.batch_size = 4
     config.data.micro_batch_size = 1
     config.data.holdout_max_tokens = 2**14

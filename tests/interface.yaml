@@ -277,6 +277,7 @@ model.attention_dropout: {default: NoneType, takes: [float, None]}
 model.mlp_dropout: {default: float, takes: [float]}
 model.embedding_dropout: {default: NoneType, takes: [float, None]}
 model.classifier_dropout: {default: NoneType, takes: [float, None]}
+model.add_tokens: {default: tuple, takes: [tuple]}
 model.labels: {default: NoneType, takes: [tuple, None]}
 model.init_std: {default: float, takes: [float]}
 model.zero_init: {default: bool, takes: [bool]}
@@ -298,6 +299,10 @@ data.pair_field: {default: NoneType, takes: [str, None]}
 data.label_field: {default: NoneType, takes: [str, None]}
 data.fields: {default: dict, takes: [dict]}
 data.chat_template: {default: str, takes: [PathName]}
+data.template_options: {default: dict, takes: [dict]}
+data.template_date: {default: NoneType, takes: [str, None]}
+data.special_tokens: {default: NoneType, takes: [bool, None]}
+data.overlong: {default: str, takes: [str], only: [drop, refuse, truncate]}
 data.prompt_template: {default: NoneType, takes: [str, None]}
 data.max_examples: {default: NoneType, takes: [int, None]}
 data.skip_bad_rows: {default: bool, takes: [bool]}
@@ -319,6 +324,7 @@ data.learn_document_starts: {default: bool, takes: [bool]}
 data.workers: {default: int, takes: [int]}
 data.prefetch: {default: int, takes: [int]}
 data.options: {default: dict, takes: [dict]}
+data.version: {default: NoneType, takes: [int, None]}
 train.objective: {default: str, takes: [str], only: [classify, dpo, lm, mlm, orpo, sft]}
 train.steps: {default: int, takes: [int, None]}
 train.epochs: {default: NoneType, takes: [float, None]}
@@ -393,6 +399,8 @@ lora.dropout: {default: float, takes: [float]}
 lora.rslora: {default: bool, takes: [bool]}
 lora.base_precision: {default: str, takes: [str], only: [auto, bf16, fp32]}
 lora.base: {default: NoneType, takes: [PathName, None]}
+lora.new_rows: {default: int, takes: [int]}
+lora.first_new_row: {default: int, takes: [int]}
 recipes: {takes: [base, bert_base, budget, classify, dpo, frontier, gpt2_zero1, llama3_3_70b, llama3_3_70b_fp8, llama3_70b, llama3_8b, llama3_8b_dpo, llama3_8b_lora, llama3_8b_orpo, llama3_8b_sft, long_context, mixtral_8x7b, sft]}
 presets: {takes: [bert_base, bert_large, gpt2_124m, gpt2_sized, llama2_13b, llama2_70b, llama2_7b, llama3_1_405b, llama3_1_70b, llama3_1_8b, llama3_2_1b, llama3_2_3b, llama3_3_70b, llama3_70b, llama3_8b, mistral_7b, mixtral_8x7b, qwen2_7b, qwen3_8b, small, tiny]}
 maxtrn.load_config: {is: function, order: [path, overrides], takes: [path, overrides], needs: [path]}

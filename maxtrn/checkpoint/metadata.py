@@ -124,8 +124,11 @@ def _upgrade_config(stored: StoredConfig, name: str) -> StoredConfig:
     config: StoredConfig = {section: {} for section in SECTIONS}
     for key, field in FIELDS.items():
         section, setting = key.split(".")
-        # A new setting's default must do what earlier releases did.
+        # A new setting's default must do what earlier releases did, or else be replaced below.
         config[section][setting] = stored.get(section, {}).get(setting, _default_as_json(field))
+
+    if "version" not in stored.get("data", {}):
+        config["data"] |= {"version": 1, "overlong": "truncate"}
 
     keys = [f"{section}.{setting}" for section in ("model", "lora") for setting in stored.get(section, {})]
     unknown = [key for key in keys if key not in FIELDS]

@@ -33,12 +33,17 @@ def run(arguments: argparse.Namespace) -> None:
             print(f"{name:<24}{summary}")
     elif action == "copy":
         _copy(arguments.config, Path(arguments.output).expanduser())
-    elif arguments.json:
-        print(to_json(read_config(arguments).to_dict(), indent=2))
     else:
-        for section, values in read_config(arguments).to_dict().items():
-            for name, value in values.items():
-                print(f"{section}.{name} = {json.dumps(value)}")
+        config = read_config(arguments)
+        settings = config.to_dict()
+        if config.awaits_seq_len:
+            settings["data"]["seq_len"] = None
+        lines = (
+            f"{section}.{name} = {json.dumps(value)}"
+            for section in settings
+            for name, value in settings[section].items()
+        )
+        print(to_json(settings, indent=2) if arguments.json else "\n".join(lines))
 
 
 def _copy(name: str, output: Path) -> None:

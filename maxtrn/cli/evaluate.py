@@ -18,7 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="FILE", required=True, help="a file, folder or glob, here or on S3")
     parser.add_argument("--objective", metavar="NAME", help="default: the run's, or the one that suits the model")
     parser.add_argument(
-        "--seq-len", metavar="N", type=at_least(1), help="tokens in a row; default: the run's, or up to 2048"
+        "--seq-len",
+        metavar="N",
+        type=at_least(1),
+        help="tokens in a row; default: the run's, or up to 2048; for examples, enough for the longest",
     )
     parser.add_argument("--reference", metavar="MODEL", help="for dpo; default: the run's own, or an adapter's base")
     parser.add_argument("--json", action="store_true", help="print one JSON object")

@@ -7,7 +7,7 @@ import json
 import operator
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from maxtrn.cli.arguments import add_config, at_least, read_config
@@ -22,7 +22,6 @@ if TYPE_CHECKING:  # `--help` should not wait for these.
     import numpy as np
 
     from maxtrn.data.corpus import Corpus
-    from maxtrn.tokenizers.tokenizer import Tokenizer
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -39,11 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", metavar="PREFIX", help="also write Megatron's PREFIX.bin and PREFIX.idx")
 
 
-def _shown(tokenizer: "Tokenizer", ids: "np.ndarray", marks: "np.ndarray") -> JsonObject:
-    """Returns a dialogue's text, and each run of it that is learned."""
-    decode = functools.partial(tokenizer.framing.decode, skip_special_tokens=False)
+def _shown(decode: Callable[[list[int]], str], ids: "np.ndarray", marks: "np.ndarray") -> JsonObject:
+    """Returns the text of `ids`, and each run of it that is learned."""
     runs = itertools.groupby(zip(marks.tolist(), ids.tolist(), strict=True), operator.itemgetter(0))
-    return {"text": decode(ids.tolist()), "supervised": [decode([at for _, at in run]) for mark, run in runs if mark]}
+    learned = (decode([token for _, token in run]) for mark, run in runs if mark)
+    return {"text": decode(ids.tolist()), "supervised": [text for text in learned if text]}
 
 
 def _write(corpus: "Corpus", prefix: str, with_tokenizer: bool) -> list[str]:
@@ -84,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
         splits = (("train", corpus.train), ("valid", corpus.valid))
         lines = [f"{split}: {part.name}, {part.size}" for split, parts in splits for part in parts if part.files]
         if corpus.train[0].has_replies:
-            lines.append(f"rows: {describe_reading(corpus.files, config.data.seq_len)}")
+            lines.append(f"rows: {describe_reading(corpus.files, corpus.config.seq_len)}")
         if arguments.output:
             is_new = tokenizer is None and bpe_size(config.data.tokenizer) is not None
             lines.append(f"Written: {shlex.join(_write(corpus, arguments.output, is_new))}")
@@ -100,22 +99,24 @@ def run(arguments: argparse.Namespace) -> None:
 def _show(corpus: "Corpus") -> Iterator[JsonObject]:
     """Yields each example or document of the training files, with the parts of it that are learned."""
     from maxtrn.data.batching.examples import Examples
+    from maxtrn.data.formats.records import NOT_LEARNED
     from maxtrn.data.streams import Concatenation, documents
 
     tokenizer = corpus.tokenizer
+    spell_out = functools.partial(tokenizer.framing.decode, skip_special_tokens=False)
     for part in corpus.train:
         if not isinstance(part.content, Examples):
             # Whole documents, also those that the held-out slice takes or cuts.
             for ids in documents(Concatenation(part.files) if part.files else part.content):
-                text = tokenizer.decode(ids.tolist())
                 # A document's first token is never a target. In text that is BOS, so all of the text is learned.
-                supervised = text if ids[0] == tokenizer.bos else tokenizer.decode(ids[1:].tolist())
-                yield {"text": text, "supervised": [supervised]}
+                is_learned = ids.astype("int64") < NOT_LEARNED
+                is_learned[0] = ids[0] == tokenizer.bos
+                yield _shown(tokenizer.decode, ids % NOT_LEARNED if ids.max() >= NOT_LEARNED else ids, is_learned)
         elif corpus.labels:
             for tokens, _, label in part.content.unsplit():
-                text = tokenizer.framing.decode(tokens.tolist(), skip_special_tokens=False)
+                text = spell_out(tokens.tolist())
                 yield {"text": text, "supervised": [corpus.labels[label]]}
         else:
             for example in part.content.unsplit():
-                chosen, *rejected = (_shown(tokenizer, *side) for side in example.sides())
+                chosen, *rejected = (_shown(spell_out, *side) for side in example.sides())
                 yield chosen | ({"rejected": rejected[0]} if rejected else {})

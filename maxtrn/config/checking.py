@@ -1,5 +1,6 @@
 """Turns editable settings into a checked `Config`: first each key by itself, then the keys against each other."""
 
+import datetime
 import difflib
 import re
 from collections.abc import Mapping
@@ -17,6 +18,8 @@ from maxtrn.registry import KERNELS, Rows
 
 Settings: TypeAlias = Config | ConfigDict | Mapping[str, Any]  # A config in any of the forms that users may pass.
 MIN_BPE_SIZE = 259  # The 256 bytes, two special tokens and one merge.
+MAX_BPE_SIZE = 2**22
+_STAND_IN_SEQ_LEN = 1024
 
 
 def unknown_key(key: str) -> InputError:
@@ -65,11 +68,13 @@ def check_settings(settings: Settings) -> Config:
     flat = flatten(settings)
     import_parts(check_value("run.imports", FIELDS["run.imports"], flat.get("run.imports", ())))
     to_pick = keys_to_pick(flat)
+    awaits_seq_len = flat.get("data.seq_len", 0) is None
+    unset = (*to_pick, "data.seq_len") if awaits_seq_len else to_pick
     sections = {}
     for section in SECTIONS:
-        given = {name: value for name, value in settings.get(section, {}).items() if f"{section}.{name}" not in to_pick}
+        given = {name: value for name, value in settings.get(section, {}).items() if f"{section}.{name}" not in unset}
         sections[section] = check_section(section, given)
-    return with_placeholders(Config(**sections), to_pick)
+    return with_placeholders(Config(**sections, awaits_seq_len=awaits_seq_len), to_pick)
 
 
 def _as_editable(config: Config) -> SettingValues:
@@ -78,6 +83,8 @@ def _as_editable(config: Config) -> SettingValues:
     for key in config.train.pick:
         section, name = key.split(".")
         settings[section][name] = None
+    if config.awaits_seq_len:
+        settings["data"]["seq_len"] = None
     return settings
 
 
@@ -96,6 +103,8 @@ def check_section(name: str, values: ConfigDict | Mapping[str, Any]) -> Any:
 def complete(config: Config) -> Config:
     """Fill in the model's sizes that follow from its preset, and check the keys against each other."""
     config = config.replace("model", **vars(fill_sizes(config.model)))
+    if config.awaits_seq_len:
+        config = config.replace("data", seq_len=min(_STAND_IN_SEQ_LEN, config.model.max_positions or _STAND_IN_SEQ_LEN))
     _check_data(config.data)
     check_length(config.model, config.data.seq_len, "data.seq_len")
     _check_objective(config)
@@ -117,19 +126,30 @@ def bpe_size(tokenizer: str) -> int | None:
     """Return SIZE if `tokenizer` is `bpe:SIZE`, and None for another kind of tokenizer."""
     if tokenizer != "bpe" and not tokenizer.startswith("bpe:"):
         return None
-    match = re.fullmatch(r"bpe:([0-9]{1,7})", tokenizer)
+    match = re.fullmatch(r"bpe:([0-9]{1,30})", tokenizer)
     if not match or int(match[1]) < MIN_BPE_SIZE:
         raise InputError(f"data.tokenizer={tokenizer} needs a size of {MIN_BPE_SIZE} or more, as in bpe:4096.")
+    if int(match[1]) > MAX_BPE_SIZE:
+        raise InputError(f"data.tokenizer={tokenizer} is too large: the limit is {MAX_BPE_SIZE:,} tokens. Lower it.")
     return int(match[1])
 
 
 def _check_data(data: DataConfig) -> None:
     bpe_size(data.tokenizer)
-    for name, column in data.fields.items():
+    ignored = data.fields.get("ignore", "")
+    if not isinstance(ignored, str | list) or not all(isinstance(name, str) for name in ignored):
+        raise InputError(f"data.fields.ignore must be the name of a column, or a list of names, not {ignored!r}.")
+    for name in data.template_options:
+        if not name.isidentifier():
+            raise InputError(f"data.template_options has {name!r}, which cannot be the name of a template's variable.")
+    try:
+        datetime.date.fromisoformat(data.template_date or "2026-01-31")
+    except ValueError:
+        raise InputError(f"data.template_date={data.template_date} is not a date, such as 2026-01-31.") from None
+    for name, column in data.columns.items():
         if name not in ROW_FIELDS:
-            raise InputError(
-                f"data.fields maps our names to your columns, and {name!r} is not ours. {suggest(name, ROW_FIELDS)}"
-            )
+            advice = suggest(name, [*ROW_FIELDS, "ignore"])
+            raise InputError(f"data.fields maps our names to your columns, and {name!r} is not ours. {advice}")
         if not isinstance(column, str) or not column:
             raise InputError(f"data.fields.{name} must be the name of a column, not {column!r}.")
     try:

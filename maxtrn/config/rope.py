@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from maxtrn.errors import InputError, listing
+from maxtrn.logs import warn_once
 
 _CONTEXT = "original_max_position_embeddings"
 # Kind -> (numbers that it needs, numbers that it may have).
@@ -38,6 +39,11 @@ def check_scaling(scaling: Mapping[str, Any], setting: str, context: int | None 
     needed, optional = _KINDS[kind]
     if context and _CONTEXT in needed:
         given.setdefault(_CONTEXT, context)
+    if kind == "yarn" and given.pop("attn_factor", None) is not None:
+        warn_once(
+            f"{setting} has attn_factor, which Transformers passes over, and so it is passed over here. "
+            "To scale attention, write attention_factor, which replaces YaRN's own scale."
+        )
     if extra := given.keys() - {*needed, *optional}:
         raise InputError(f"{setting} has {listing(sorted(extra))}, which maxtrn does not implement for {kind!r}.")
     for key in (*needed, *given):

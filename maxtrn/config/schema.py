@@ -36,6 +36,7 @@ PICKABLE = (
 )
 # The names that `data.fields` may map to columns.
 ROW_FIELDS = ("messages", "system", "prompt", "context", "completion", "chosen", "rejected", "tools")
+DATA_VERSION = 2  # The newest `data.version`.
 
 
 @dataclass(frozen=True)
@@ -174,6 +175,9 @@ class ModelConfig:
         least=0,
         below=1,
     )
+    add_tokens: Names = setting(
+        (), "Texts to [add to the tokenizer](finetuning.md#new-tokens), each as one new token.", FIXED
+    )
     labels: Names | None = setting(
         None,
         "For `classify`: the classes, in order. Unset: those of `init_from`, or if it has none, those in the data.",
@@ -203,14 +207,14 @@ class DataConfig:
 
     train: DataSpec = setting(
         "stdlib",
-        "The training data: a file, folder, glob, registered source or `synthetic`; a list of those; a `{path: "
-        "weight}` mix; or a Megatron blend.",
+        "The training data: a file, folder, glob, `hf://datasets/NAME`, registered source or `synthetic`; a list of "
+        "those; a `{path: weight}` mix; or a Megatron blend.",
         BY_CONTENT,
     )
     valid: DataSpec | None = setting(None, "The validation data, in the same forms. Unset: see `holdout`.", BY_CONTENT)
     holdout: float = setting(
         0.05,
-        "Without `valid`, the fraction at the end of `train` that is held out for validation. 0: none.",
+        "Without `valid`, the fraction of `train` that is [held out](data.md#validation-data) for validation. 0: none.",
         FIXED,
         least=0,
         below=1,
@@ -220,7 +224,8 @@ class DataConfig:
     )
     holdout_max_tokens: int = setting(
         262_144,
-        "The most tokens that are held out of each part of a mix. With `split`, the most that are scored.",
+        "The most tokens that are held out of each part of a mix. Text is measured in bytes, so that every tokenizer "
+        "holds out the same text. With `split`, the most tokens that are scored.",
         FIXED,
         least=2,
     )
@@ -238,7 +243,8 @@ class DataConfig:
     label_field: str | None = setting(None, "For `classify`: the column of the class.", BY_CONTENT)
     fields: Options = setting(
         {},
-        "For `sft`, `dpo` and `orpo`: the names of your columns, if they are not the [usual ones](finetuning.md#data).",
+        "The names of your columns, if they are not the [usual ones](finetuning.md#data). `ignore` lists columns and "
+        "keys to leave unread.",
         BY_CONTENT,
     )
     chat_template: PathName = setting(
@@ -246,6 +252,27 @@ class DataConfig:
         "A Jinja file that formats chats. `auto`: the tokenizer's template, or a default if it has none. `none`: "
         "plain prompts and replies get no template.",
         BY_CONTENT,
+    )
+    template_options: Options = setting(
+        {},
+        "Defaults for the chat template's own variables, such as `enable_thinking`. The export keeps them.",
+        BY_CONTENT,
+    )
+    template_date: str | None = setting(
+        None,
+        "The date for a chat template that writes one, as 2026-01-31. Unset: the day that the run began.",
+        BY_CONTENT,
+    )
+    special_tokens: bool | None = setting(
+        None,
+        "Whether text that spells a special token becomes that token. Unset: it does in dialogues, and not elsewhere.",
+        BY_CONTENT,
+    )
+    overlong: str = setting(
+        "refuse",
+        "What to do with a dialogue, pair or labelled text that does not fit in a row.",
+        BY_CONTENT,
+        choices=("refuse", "drop", "truncate"),
     )
     prompt_template: str | None = setting(
         None, "A Jinja template that makes a plain prompt from `prompt`, `context`, `system` and `row`.", BY_CONTENT
@@ -272,7 +299,13 @@ class DataConfig:
         BY_CONTENT,
     )
     cache_dir: PathName | None = setting(None, "The folder of the token cache. Unset: `tokens` in `$MAXTRN_CACHE`.")
-    seq_len: int = setting(128, "The number of tokens in a row.", FIXED, least=1)
+    seq_len: int = setting(
+        128,
+        "The number of tokens in a row. None: enough for the longest example, up to the model's positions.",
+        FIXED,
+        least=1,
+        awaits_pick=True,
+    )
     batch_size: int = setting(
         16, "The number of rows in one step, over all devices.", LEARNING, least=1, awaits_pick=True
     )
@@ -314,6 +347,25 @@ class DataConfig:
         "Keyword arguments for a registered source. A token or password among them is never written down.",
         BY_CONTENT,
     )
+    version: int | None = setting(
+        None,
+        "Which [rules](data.md#runs-of-earlier-releases) read the data and hold some out. Unset: those that the run "
+        "began with, or the newest.",
+        FIXED,
+        least=1,
+        below=DATA_VERSION + 1,
+    )
+
+    @property
+    def ignored(self) -> frozenset[str]:
+        """The columns and keys that `fields.ignore` names."""
+        names = self.fields.get("ignore", ())
+        return frozenset(name.strip().lower() for name in (names.split(",") if isinstance(names, str) else names))
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The user's column for each of `ROW_FIELDS` that has one."""
+        return {field: column for field, column in self.fields.items() if field != "ignore"}
 
 
 @dataclass(frozen=True)
@@ -537,6 +589,10 @@ class LoraConfig:
     base: PathName | None = setting(
         None, "Where the frozen weights are now, if they have moved since the adapter or the run was saved."
     )
+    new_rows: int = setting(
+        0, "How many rows of the embedding and the head are trained too. `model.add_tokens` sets it.", FIXED, least=0
+    )
+    first_new_row: int = setting(0, "The token id of the first of those rows.", FIXED, least=0)
 
     @property
     def scale(self) -> float:
@@ -601,10 +657,12 @@ class Config:
     checkpoint: CheckpointConfig
     kernels: KernelsConfig
     lora: LoraConfig = LoraConfig()
+    # Whether `data.seq_len` was None. Until the data has been read, it then holds a stand-in.
+    awaits_seq_len: bool = False
 
     def to_dict(self, *, with_keys: bool = False) -> SettingValues:
         """Return the nested form that `config.json` holds. Secrets in `data.options` are hidden, unless `with_keys`."""
-        nested = json.loads(json.dumps(dataclasses.asdict(self)))
+        nested = json.loads(json.dumps({name: dataclasses.asdict(getattr(self, name)) for name in SECTIONS}))
         if not with_keys:
             nested["data"]["options"] = redact_settings(self.data.options)
         return nested
@@ -620,7 +678,9 @@ class Config:
 
 
 # The dataclass of each section by name, and the field of each setting by its dotted key.
-SECTIONS: Mapping[str, Any] = {section.name: section.type for section in dataclasses.fields(Config)}
+SECTIONS: Mapping[str, Any] = {
+    section.name: section.type for section in dataclasses.fields(Config) if dataclasses.is_dataclass(section.type)
+}
 FIELDS: Mapping[str, dataclasses.Field] = {
     f"{name}.{field.name}": field for name, section in SECTIONS.items() for field in dataclasses.fields(section)
 }

@@ -1,34 +1,38 @@
 """Turns a config into a `Corpus`: it finds the inputs, chooses the tokenizer, tokenises, and holds out validation."""
 
 import dataclasses
-import time
 from collections.abc import Sequence
 
 from maxtrn.config.checking import bpe_size
-from maxtrn.config.fields import DataSpec, PathName
-from maxtrn.config.schema import SYNTHETIC, Config, DataConfig
+from maxtrn.config.fields import DataSpec
+from maxtrn.config.schema import DATA_VERSION, SYNTHETIC, Config, DataConfig
+from maxtrn.data import hub_datasets
 from maxtrn.data.batching.examples import Examples
 from maxtrn.data.cache.bpe import corpus_bpe
-from maxtrn.data.cache.documents import cached_documents
-from maxtrn.data.cache.in_place import InPlaceFile, beyond_vocabulary, open_in_place
 from maxtrn.data.cache.token_file import TokenFile
-from maxtrn.data.chat.replies import Chat
-from maxtrn.data.chat.tuning import as_text, cached_dialogues
+from maxtrn.data.chat.replies import Chat, today
 from maxtrn.data.discovery import parse_blend
 from maxtrn.data.formats.memory import Dataset
-from maxtrn.data.labelled import cached_examples, class_numbers, classes_in
-from maxtrn.data.parts import Input, Part
-from maxtrn.data.sources import Source, cache_folder, find_sources, memory_source
-from maxtrn.data.splitting import divide, split_ends
-from maxtrn.data.streams import Concatenation, Stream, SyntheticStream
-from maxtrn.errors import InputError, counted, listing
+from maxtrn.data.holdout import hold_out
+from maxtrn.data.overlap import check_overlap
+from maxtrn.data.parts import Input, Part, files_of
+from maxtrn.data.reading import Reading, read_parts, tokenise
+from maxtrn.data.row_length import longest_row
+from maxtrn.data.sources import find_sources, memory_source
+from maxtrn.data.splitting import SplitEnds, draw_by_prompt, split_ends, split_part
+from maxtrn.data.version1 import holdout as old_holdout
+from maxtrn.data.version1.replies import Version1Chat
+from maxtrn.errors import InputError, listing
 from maxtrn.logs import log
 from maxtrn.registry import Rows
 from maxtrn.storage.buckets import described_copy
 from maxtrn.storage.files import JsonObject
 from maxtrn.storage.s3.mirror import naming_urls
+from maxtrn.tokenizers.chat_templates import chat_template
 from maxtrn.tokenizers.loading import read_tokenizer
 from maxtrn.tokenizers.tokenizer import ByteTokenizer, Tokenizer
+
+_JOINED = "{{ prompt }}{% if context %}\n\n{{ context }}{% endif %}"  # The prompt template of `chat_template=none`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,10 +40,13 @@ class Corpus:
     """A run's data, tokenised and split.
 
     Attributes:
+        config: The `data.*` settings, with those filled in that a run must keep: the version, the length of a row, a
+            template's date, and the commit of a dataset on the Hub.
         vocab_size: The model's vocabulary, which may be larger than the tokenizer's.
         labels: The classes, if the rows are labelled texts.
     """
 
+    config: DataConfig
     tokenizer: Tokenizer
     vocab_size: int
     train: Sequence[Part]
@@ -49,7 +56,7 @@ class Corpus:
     @property
     def files(self) -> list[TokenFile]:
         """The token files. One that is split between training and validation is listed once."""
-        return list(dict.fromkeys(file for part in (*self.train, *self.valid) for file in part.files))
+        return files_of([*self.train, *self.valid])
 
     def identity(self) -> JsonObject:
         """Returns what a checkpoint keeps in order to tell whether a later run has the same data."""
@@ -76,7 +83,7 @@ def prepare(
     config: Config, train_rows: Dataset = None, valid_rows: Dataset = None, tokenizer: Tokenizer | None = None
 ) -> Corpus:
     """Returns the corpus of `config`. The other arguments replace `data.train`, `data.valid` and `data.tokenizer`."""
-    data = config.data
+    data = _pinned(config.data)
     kind = config.train.needs.rows
     if kind.has_replies and data.train == "stdlib" and train_rows is None:
         raise InputError(
@@ -84,32 +91,35 @@ def prepare(
         )
     ends = split_ends(data.split) if data.split else None
     train_inputs, valid_inputs = _find_splits(data, train_rows, valid_rows)
-    tokenizer = _choose_tokenizer(config, train_inputs, valid_inputs, tokenizer)
+    tokenizer = _choose_tokenizer(dataclasses.replace(config, data=data), train_inputs, valid_inputs, tokenizer)
     vocab_size = config.model.vocab_size or tokenizer.size
+    if kind.has_replies and data.version != 1 and Chat(tokenizer, data).is_dated:
+        data = dataclasses.replace(data, template_date=data.template_date or today())
 
-    train = read_parts(train_inputs, tokenizer, vocab_size, data, kind, config.model.labels or ())
+    reading = _reading(dataclasses.replace(config, data=data), tokenizer)
+    train = read_parts(train_inputs, reading, config.model.labels or ())
     labels = train[0].content.labels if isinstance(train[0].content, Examples) else ()
-    valid = read_parts(valid_inputs, tokenizer, vocab_size, data, kind, labels)
+    valid = read_parts(valid_inputs, reading, labels)
+    data = dataclasses.replace(data, seq_len=reading.row_length([*train, *valid]))
     if data.max_examples:
-        train = [_first_examples(part, data.max_examples) for part in train]
-        valid = [_first_examples(part, data.max_examples) for part in valid]
-
-    divided = [divide(part, data, ends, holds_out=not valid) for part in train]
-    train = [trained for trained, _ in divided]
-    valid += [held_out for _, held_out in divided if held_out is not None]
-    if any(file.footer.templated for part in train for file in part.files):
-        tokenizer = Chat(tokenizer, described_copy(data.chat_template, "data.chat_template")).tokenizer()
-    return Corpus(tokenizer, vocab_size, train, valid, labels)
+        train = [_first_examples(part, data) for part in train]
+        valid = [_first_examples(part, data) for part in valid]
+    if valid and data.version != 1:
+        check_overlap(files_of(train), files_of(valid), kind)
+    train, held_out = _divide(train, data, ends, tokenizer, holds_out=not valid)
+    valid += held_out
+    if kind.has_replies:
+        tokenizer = _with_template(tokenizer, data, files_of([*train, *valid]))
+    return Corpus(data, tokenizer, vocab_size, train, valid, labels)
 
 
 @naming_urls()
 def prepare_shard(config: Config, index: int, count: int, *, tokenizer: Tokenizer | None = None) -> list[TokenFile]:
     """Tokenises every `count`-th input from the `index`-th on. Other machines take the rest."""
+    config = dataclasses.replace(config, data=_pinned(config.data))
     train, valid = _find_splits(config.data, None, None)
     sources = [source for part in (*train, *valid) for source in part.sources]
-    tokenizer = _choose_tokenizer(config, train, valid, tokenizer)
-    vocab_size = config.model.vocab_size or tokenizer.size
-    return _tokenise(sources[index::count], tokenizer, vocab_size, config.data, config.train.needs.rows)
+    return tokenise(sources[index::count], _reading(config, _choose_tokenizer(config, train, valid, tokenizer)))
 
 
 @naming_urls()
@@ -127,38 +137,48 @@ def find_inputs(spec: DataSpec, setting: str, config: DataConfig) -> list[Input]
     return inputs
 
 
-@naming_urls()
-def read_parts(
-    inputs: Sequence[Input],
-    tokenizer: Tokenizer,
-    vocab_size: int,
-    config: DataConfig,
-    kind: Rows = Rows.TEXT,
-    labels: Sequence[str] = (),
-) -> list[Part]:
-    """Returns the tokens of `inputs`, and caches those that are new. Without `labels`, the classes are those found."""
-    files_by_input = [_tokenise(one.sources, tokenizer, vocab_size, config, kind) for one in inputs]
-    has_synthetic = not all(files_by_input)
-    if kind.has_replies and has_synthetic:
-        raise InputError(f"{SYNTHETIC} data has no replies. Give a file of prompts and their replies.")
-    if kind is Rows.LABELLED and has_synthetic:
-        raise InputError(f"{SYNTHETIC} data has no classes. Give a table of texts and their labels.")
-    if kind is Rows.LABELLED and inputs and not labels:
-        labels = classes_in([file for files in files_by_input for file in files])
+def _pinned(config: DataConfig) -> DataConfig:
+    train = hub_datasets.pinned(config.train)
+    assert train is not None
+    valid = hub_datasets.pinned(config.valid)
+    return dataclasses.replace(config, train=train, valid=valid, version=config.version or DATA_VERSION)
 
-    parts = []
-    for one, files in zip(inputs, files_by_input, strict=True):
-        _check_vocabulary(files, tokenizer, vocab_size, kind)
-        content: Stream | Examples
-        if kind.is_running_text:
-            content = Concatenation(files) if files else SyntheticStream(vocab_size)
-            if len(content) < 2:
-                raise InputError(f"{one.name} is empty: it holds nothing to predict. Add text to it, or leave it out.")
+
+def _reading(config: Config, tokenizer: Tokenizer) -> Reading:
+    kind = config.train.needs.rows
+    limit = longest_row(config.model, tokenizer, bool(config.model.init_from)) if config.awaits_seq_len else None
+    return Reading(config.data, tokenizer, config.model.vocab_size or tokenizer.size, kind, limit)
+
+
+def _divide(
+    parts: list[Part], config: DataConfig, ends: SplitEnds | None, tokenizer: Tokenizer, holds_out: bool
+) -> tuple[list[Part], list[Part]]:
+    """Returns what is trained on of `parts`, and what is held out, by `data.split` or else by `data.holdout`."""
+    is_old = config.version == 1
+    if not ends and not is_old:
+        return hold_out(parts, config, tokenizer) if holds_out and config.holdout else (parts, [])
+    divided: list[tuple[Part, Part | None]] = []
+    for part in parts:
+        if ends and part.files:
+            divided.append(split_part(part, config, ends, holds_out, old_holdout.draw if is_old else draw_by_prompt))
+        elif holds_out and config.holdout and not (ends and ends.train == ends.valid):
+            divided.append(old_holdout.hold_out(part, config))  # Under `data.split`, this part is synthetic.
         else:
-            classes = [class_numbers(file, labels) for file in files]
-            content = Examples.from_files(files, classes, tuple(labels), paired=kind is Rows.PAIRS)
-        parts.append(Part(one.name, one.weight, content, files, masked=kind is Rows.MASKED))
-    return parts
+            divided.append((part, None))
+    return [trained for trained, _ in divided], [held_out for _, held_out in divided if held_out is not None]
+
+
+def _with_template(tokenizer: Tokenizer, config: DataConfig, files: Sequence[TokenFile]) -> Tokenizer:
+    """Returns `tokenizer` with the template that gives a server the text that was trained on."""
+    is_templated = any(file.footer.templated for file in files)
+    if config.version == 1:
+        return Version1Chat(tokenizer, config).tokenizer() if is_templated else tokenizer
+    if is_templated:
+        return Chat(tokenizer, config).tokenizer(is_extended=any(file.footer.extended for file in files))
+    if config.chat_template == "none" and chat_template(tokenizer):
+        # Prompts and replies were joined as they are, which the model's own template would not do.
+        return Chat(tokenizer, dataclasses.replace(config, prompt_template=_JOINED)).tokenizer(is_extended=False)
+    return tokenizer
 
 
 def _find_splits(config: DataConfig, train_rows: Dataset, valid_rows: Dataset) -> tuple[list[Input], list[Input]]:
@@ -179,7 +199,7 @@ def _find_splits(config: DataConfig, train_rows: Dataset, valid_rows: Dataset) -
         if shared and own:
             train[index] = dataclasses.replace(part, sources=own)
             log.info(f"Left out of training, as data.valid has it: {shared}")
-        elif shared:
+        elif shared and config.version == 1:  # Otherwise it is refused by its content, as a copy is.
             log.warning(f"data.valid and data.train both have {shared}, so validation scores trained text.")
     return train, valid
 
@@ -187,7 +207,7 @@ def _find_splits(config: DataConfig, train_rows: Dataset, valid_rows: Dataset) -
 def _choose_tokenizer(
     config: Config, train: Sequence[Input], valid: Sequence[Input], given: Tokenizer | None
 ) -> Tokenizer:
-    tokenizer = given or _named_tokenizer(config, train, valid)
+    tokenizer = (given or _named_tokenizer(config, train, valid)).with_tokens(config.model.add_tokens)
     return tokenizer.with_mask() if config.train.needs.rows is Rows.MASKED else tokenizer
 
 
@@ -209,68 +229,19 @@ def _named_tokenizer(config: Config, train: Sequence[Input], valid: Sequence[Inp
             f"With {SYNTHETIC} data, set model.vocab_size={size}."
         )
     kind = config.train.needs.rows
-    if kind.has_replies:
-        sources = [as_text(source, data, kind) for source in sources]
-    elif with_ids := [source.name for source in sources if source.open_ids() is not None]:
+    with_ids = [source.name for source in sources if not kind.has_replies and source.open_ids() is not None]
+    if with_ids:
         raise InputError(
             f"data.tokenizer={data.tokenizer} makes new ids, but {with_ids[0]} already holds another tokenizer's. "
             "Set data.tokenizer to the one that made them."
         )
-    return corpus_bpe(sources, size, cache_folder(data))
+    return corpus_bpe(train, size, data, kind, holds_out=bool(data.split or (data.holdout and not valid)))
 
 
-def _tokenise(
-    sources: Sequence[Source], tokenizer: Tokenizer, vocab_size: int, config: DataConfig, kind: Rows
-) -> list[TokenFile]:
-    """Returns a token file for each source."""
-    if kind.has_replies:
-        template = PathName(described_copy(config.chat_template, "data.chat_template"))
-        config = dataclasses.replace(config, chat_template=template)
-    files = []
-    announced_at = 0.0
-    for number, source in enumerate(sources, 1):
-        announcement = None
-        # Each large file gets a line in the log, but not each of thousands of small ones.
-        if len(sources) <= 10 or time.monotonic() - announced_at > 5:
-            announced_at = time.monotonic()
-            announcement = f"Tokenising {source.name}" + (f" ({number} of {len(sources)})" if len(sources) > 1 else "")
-        if kind.has_replies:
-            files.append(cached_dialogues(source, tokenizer, config, kind, announcement))
-        elif kind is Rows.LABELLED:
-            files.append(cached_examples(source, tokenizer, config, announcement))
-        elif (ids := source.open_ids()) is not None:
-            files.append(open_in_place(ids, source.name, tokenizer, vocab_size))
-        else:
-            files.append(cached_documents(source, tokenizer, cache_folder(config), announcement))
-
-    truncated = sum(file.footer.truncated for file in files)
-    if truncated and not kind.has_replies:
-        log.warning(f"Cut {counted(truncated, 'example')} short, to fit data.seq_len={config.seq_len}.")
-    if with_blanks := [file for file in files if file.footer.blank_rows]:
-        count = sum(file.footer.blank_rows for file in with_blanks)
-        names = listing((file.name for file in with_blanks), 3)
-        log.warning(f"Skipped {counted(count, 'document')} with no text, in {names}.")
-    return files
-
-
-def _check_vocabulary(files: Sequence[TokenFile], tokenizer: Tokenizer, vocab_size: int, kind: Rows) -> None:
-    """Refuses cached files that may hold an id beyond `vocab_size`. A file that is read in place checks itself."""
-    cached = [file for file in files if not isinstance(file, InPlaceFile)]
-    # Only ids that were given as numbers have a largest one on record.
-    uses_tokenizer = kind is Rows.MASKED or not all(file.footer.largest_id for file in cached)
-    if uses_tokenizer and vocab_size < tokenizer.size:
-        raise InputError(
-            f"The tokenizer gives token ids up to {tokenizer.size - 1}, beyond model.vocab_size={vocab_size}. "
-            f"Set model.vocab_size to {tokenizer.size} or more, or choose the model's own data.tokenizer."
-        )
-    for file in cached:
-        if file.footer.largest_id >= vocab_size:
-            raise beyond_vocabulary(file.name + file.footer.largest_id_at, file.footer.largest_id, vocab_size)
-        if tokenizer.definition is None and vocab_size < tokenizer.size:
-            file.footer.largest_id = tokenizer.size  # This marks the text as unknown, as in `open_in_place`.
-
-
-def _first_examples(part: Part, count: int) -> Part:
+def _first_examples(part: Part, config: DataConfig) -> Part:
     if not isinstance(part.content, Examples):
         raise InputError("data.max_examples is for dialogues, pairs and labelled texts, not running text. Unset it.")
-    return dataclasses.replace(part, content=dataclasses.replace(part.content, chosen=part.content.chosen[:count]))
+    if config.version != 1:
+        return part  # No more were read.
+    first = dataclasses.replace(part.content, chosen=part.content.chosen[: config.max_examples])
+    return dataclasses.replace(part, content=first)

@@ -10,11 +10,12 @@ from pathlib import Path, PurePosixPath
 from maxtrn.config.fields import DataSpec
 from maxtrn.config.schema import SYNTHETIC, DataConfig
 from maxtrn.data.formats.table import FORMATS, Format, allowed_formats, detect_format, plain_suffix
+from maxtrn.data.split_names import files_by_split
 from maxtrn.errors import InputError, listing, nearest
 from maxtrn.logs import log
 from maxtrn.registry import SOURCES
 from maxtrn.storage import buckets, s3
-from maxtrn.storage.files import reading
+from maxtrn.storage.files import is_lfs_pointer, reading
 from maxtrn.storage.s3 import mirror
 
 # Hidden files, editors' and Spark's leftovers, and the papers that come with a dataset.
@@ -25,6 +26,8 @@ def parse_blend(spec: DataSpec, setting: str) -> DataSpec:
     """Returns Megatron's `"0.3 a 0.7 b"` as a mix, and its `"a b"` as a list. Anything else is returned as it is."""
 
     def exists(name: str) -> bool:
+        if name.startswith("hf://"):
+            return name.count("://") == 1
         if not s3.is_url(name):
             return bool(_matches(name))
         url = s3.place(name, setting) if name.count("://") == 1 else None
@@ -90,6 +93,9 @@ def find_files(name: str, setting: str, config: DataConfig) -> list[Path]:
         files = []
         for match in matches:
             files += _walk(match, setting, config) if match.is_dir() else [match]
+        for file in files:
+            if file.is_file() and is_lfs_pointer(file):
+                raise InputError(f"{file} is a Git LFS pointer, not the data. Run `git lfs pull` there.")
         files = [_main_file(file, config) for file in files]
     if not files:
         suffixes = dict.fromkeys(suffix for file_format in FORMATS.values() for suffix in file_format.suffixes)
@@ -171,6 +177,20 @@ def _keep_one_kind(folder: Path, files: list[Path], skipped: list[Path]) -> list
     return [path for path in files if formats[path] == kind]
 
 
+def _keep_one_split(folder: Path, files: list[Path], setting: str) -> list[Path]:
+    """Returns the files of the split that suits `setting`, if their names tell of several."""
+    splits = files_by_split(files, folder)
+    if len(splits) == 1:
+        return files
+    wanted = ("train",) if setting == "data.train" else ("validation", "test")
+    chosen = next((split for split in wanted if split in splits), None)
+    if chosen is None:
+        raise InputError(f"{folder} has files for {listing(splits)}, and none for training. Set {setting} to some.")
+    others = [file.relative_to(folder) for split in splits if split != chosen for file in splits[split]]
+    log.info(f"{setting} takes the {chosen} files of {mirror.as_urls(str(folder))}, and not {listing(others, 5)}.")
+    return splits[chosen]
+
+
 def _saved_dataset(folder: Path, setting: str, formats: list[Format]) -> list[Path]:
     """Returns the data files of a folder that one of `formats` saved as a whole, or no files for any other folder."""
     for file_format in formats:
@@ -210,8 +230,12 @@ def _walk(folder: Path, setting: str, config: DataConfig) -> list[Path]:
                 files.append(path)
             else:
                 skipped.append(path)
+    if pointers := [path for path in skipped if path.suffix in (".bin", ".idx") and is_lfs_pointer(path)]:
+        return pointers  # The caller refuses them.
     if config.format == "auto":
         files = _keep_one_kind(folder, files, skipped)
+    if files and config.version != 1:
+        files = _keep_one_split(folder, files, setting)
     if files and skipped:
         log.info(f"Not read as data in {mirror.as_urls(str(folder))}: {listing((path.name for path in skipped), 5)}")
     return files

@@ -35,6 +35,10 @@ def write_corpus(corpus: Corpus, prefix: str, *, with_tokenizer: bool) -> list[s
     parts = train | valid
     if any(isinstance(part.content, Examples) or not part.files for part in parts.values()):
         raise InputError("--output writes documents, with no replies, labels or synthetic ids. Use it on text for lm.")
+    if masked := [file.name for file in corpus.files if file.footer.has_context]:
+        raise InputError(
+            f"{masked[0]} masks some of its ids, and Megatron's files hold no masks. Train on it as it is."
+        )
 
     settings = [f"data.train={_blend(train)}"]
     paths = [Path(name + suffix) for name in parts for suffix in (".bin", ".idx")]

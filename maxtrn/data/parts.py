@@ -45,3 +45,8 @@ class Part:
     def size(self) -> str:
         """Its size in words, such as "1,200 examples"."""
         return counted(len(self.content), "example" if isinstance(self.content, Examples) else "token")
+
+
+def files_of(parts: Sequence[Part]) -> list[TokenFile]:
+    """Returns the token files of `parts`, each once."""
+    return list(dict.fromkeys(file for part in parts for file in part.files))

@@ -4,15 +4,17 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from maxtrn.config.schema import DataConfig
+from maxtrn.config.schema import DATA_VERSION, DataConfig
+from maxtrn.data import hub_datasets
 from maxtrn.data.discovery import find_files
 from maxtrn.data.formats import memory
 from maxtrn.data.formats.memory import Dataset
-from maxtrn.data.formats.records import ColumnChoice, NoTextColumn, Piece, Row
+from maxtrn.data.formats.records import ANY_COLUMN, ColumnChoice, NoTextColumn, Piece, Row
 from maxtrn.data.formats.table import FORMATS, format_of
 from maxtrn.data.streams import Stream
 from maxtrn.errors import InputError
@@ -20,6 +22,7 @@ from maxtrn.registry import SOURCES
 from maxtrn.storage import s3
 from maxtrn.storage.files import cache_home, fingerprint, reading, write_text
 from maxtrn.storage.s3 import mirror
+from maxtrn.storage.text_files import EncodingError
 
 _Item = TypeVar("_Item", Piece, Row)
 _REMEMBER_DIGEST_FROM_BYTES = 2**24  # A smaller file is quicker to hash than to keep track of.
@@ -37,6 +40,7 @@ class Source:
         path: Its local file, if it is one.
         may_be_empty: Whether it is no error for it to hold no text.
         open_ids: Returns its token ids, if they can be read where they lie.
+        is_stored: Whether it is in files. `identify` then covers all its columns, and otherwise only its documents.
     """
 
     name: str
@@ -46,6 +50,7 @@ class Source:
     path: Path | None = None
     may_be_empty: bool = False
     open_ids: Callable[[], Stream | None] = lambda: None
+    is_stored: bool = False
 
 
 def cache_folder(config: DataConfig) -> Path:
@@ -60,6 +65,8 @@ def find_sources(name: str, setting: str, config: DataConfig) -> list[Source]:
     if name in SOURCES:
         make_dataset = SOURCES.bind(name, {} if name == "stdlib" else config.options, "data.options")
         return [_dataset_source(make_dataset, name, config)]
+    if hub_datasets.is_dataset(name):
+        return _hub_sources(name, setting, config)
     files = find_files(name, setting, config)
     return [_file_source(path, config, is_one_of_many=len(files) > 1) for path in files]
 
@@ -75,16 +82,21 @@ def memory_source(dataset: Dataset, name: str, config: DataConfig) -> Source:
     return _dataset_source(lambda: rereadable, name, config)
 
 
-def _file_source(path: Path, config: DataConfig, is_one_of_many: bool) -> Source:
-    name = mirror.as_urls(str(path))
+def _file_source(path: Path, config: DataConfig, is_one_of_many: bool, shown_as: str | None = None) -> Source:
+    name = shown_as or mirror.as_urls(str(path))
     format_name = format_of(path, config)
     file_format = FORMATS[format_name]
+    rules = [] if config.version == 1 else [DATA_VERSION, sorted(config.ignored)]
 
     def under_name(items: Iterator[_Item]) -> Iterator[_Item]:
-        """Has messages name the object in the bucket, and not its local copy."""
-        if name == str(path):
-            return items
-        return (item._replace(where=item.where.replace(str(path), name, 1)) for item in items)
+        """Has messages name the object in the bucket or on the Hub, and not its local copy."""
+        try:
+            for item in items:
+                yield item if name == str(path) else item._replace(where=item.where.replace(str(path), name, 1))
+        except EncodingError as error:
+            if is_one_of_many:  # The setting would apply to the other files too, and garble them.
+                raise
+            raise EncodingError(f"{error} Or name its encoding, as in data.encoding=cp1252.") from None
 
     def read_documents() -> Iterator[Piece]:
         assert file_format.read_documents is not None, "A format without it is read in place."
@@ -95,12 +107,16 @@ def _file_source(path: Path, config: DataConfig, is_one_of_many: bool) -> Source
             return under_name(file_format.read_rows(path, config, expected))
         if file_format.read_documents is None:
             raise InputError(f"{name} holds token ids alone, with no columns. Use it with train.objective=lm or mlm.")
-        raise InputError(f"{name} is read as plain text, which has no columns. Set data.format if it is a table.")
+        raise InputError(
+            f"{name} is plain text, and this objective needs rows of prompts and replies, pairs or labels. Give it a "
+            "table of those, or learn the text as it is with train.objective=lm."
+        )
 
     @functools.cache
     def identify() -> str:
         # By content, so that a copy on another machine finds the same entry of the cache.
-        return fingerprint(file_digest(path, cache_folder(config)), format_name, config.encoding, config.text_field)
+        digest = file_digest(path, cache_folder(config))
+        return fingerprint(digest, format_name, config.encoding, config.text_field, *rules)
 
     @functools.cache
     def open_ids() -> Stream | None:
@@ -108,12 +124,46 @@ def _file_source(path: Path, config: DataConfig, is_one_of_many: bool) -> Source
 
     # Folders of notes or code have blank files, but a blank shard is a failed download.
     may_be_empty = is_one_of_many and format_name == "text"
-    return Source(name, read_documents, read_rows, identify, path.resolve(), may_be_empty, open_ids)
+    return Source(name, read_documents, read_rows, identify, path.resolve(), may_be_empty, open_ids, is_stored=True)
+
+
+def _hub_sources(name: str, setting: str, config: DataConfig) -> list[Source]:
+    sources = []
+    for split in hub_datasets.download(name, setting, config):
+        files = [_file_source(path, config, len(split.files) > 1, shown) for shown, path in split.files.items()]
+        sources += [_some_rows(files, split)] if split.bounds else files
+    return sources
+
+
+def _some_rows(files: Sequence[Source], split: hub_datasets.Split) -> Source:
+    """Returns the rows of `files` that a split such as `train[:10%]` takes."""
+
+    @functools.cache
+    def rows() -> range:
+        return split.rows(lambda: sum(1 for file in files for _ in file.read_rows(ANY_COLUMN)))
+
+    def read_documents() -> Iterator[Piece]:
+        index = 0
+        for piece in itertools.chain.from_iterable(file.read_documents() for file in files):
+            if index >= rows().stop:
+                return
+            if index >= rows().start:
+                yield piece
+            index += piece.last
+
+    def read_rows(expected: ColumnChoice) -> Iterator[Row]:
+        every = itertools.chain.from_iterable(file.read_rows(expected) for file in files)
+        return itertools.islice(every, rows().start, rows().stop)
+
+    def identify() -> str:
+        return fingerprint([file.identify() for file in files], split.bounds)
+
+    return Source(split.name, read_documents, read_rows, identify, is_stored=True)
 
 
 def _dataset_source(make_dataset: Callable[[], Dataset], name: str, config: DataConfig) -> Source:
     def read_documents() -> Iterator[Piece]:
-        return _blaming(name, memory.read_documents(make_dataset(), name, config.text_field))
+        return _blaming(name, memory.read_documents(make_dataset(), name, config))
 
     @functools.cache
     def identify() -> str:

@@ -1,22 +1,23 @@
-"""Divides training data into what is trained on and what is held out for validation."""
+"""Divides training data by `data.split`, which gives shares as Megatron does."""
 
 import dataclasses
 import itertools
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from maxtrn.config.schema import DataConfig
 from maxtrn.data.batching.examples import Examples
 from maxtrn.data.cache.in_place import InPlaceFile
 from maxtrn.data.formats.megatron import IndexedTokens
+from maxtrn.data.holdout import draw_examples, take_examples
 from maxtrn.data.parts import Part
 from maxtrn.data.streams import Concatenation, Slice, Stream, next_document_start
 from maxtrn.errors import InputError
 from maxtrn.logs import log
 
-_SYNTHETIC_VALID_ROWS = 8
-
 _Content = Stream | Examples
+Draw = Callable[[Examples, int], tuple[Examples, Examples]]  # Returns all but about so many examples, and those.
 
 
 class SplitEnds(NamedTuple):
@@ -37,32 +38,34 @@ def split_ends(split: str) -> SplitEnds:
     return SplitEnds(*itertools.accumulate(share / sum(shares) for share in shares[:2]))
 
 
-def divide(part: Part, config: DataConfig, ends: SplitEnds | None, holds_out: bool) -> tuple[Part, Part | None]:
+def split_part(
+    part: Part, config: DataConfig, ends: SplitEnds, holds_out: bool, draw: Draw
+) -> tuple[Part, Part | None]:
     """Returns the share of `part` to train on, and the share to validate on, if any.
 
     Args:
         part: One part of `data.train`.
-        config: Its `holdout` is used if there are no `ends`.
-        ends: The shares of `data.split`, if that is set.
+        config: Has the limit on the tokens that are scored.
+        ends: The shares.
         holds_out: Whether validation data is wanted. It is not if the run has a `data.valid`.
+        draw: Divides examples.
     """
-    if ends and ends.train == ends.valid:
-        holds_out = False
-    if ends and part.files:
-        train, valid = _split(part, config, ends, holds_out)
-    elif holds_out and config.holdout:
-        train, valid = _hold_out(part, config)
-    else:
-        return part, None
+    train, valid = _split(part, config, ends, holds_out and ends.train < ends.valid, draw)
     return dataclasses.replace(part, content=train), None if valid is None else dataclasses.replace(part, content=valid)
 
 
-def _split(part: Part, config: DataConfig, ends: SplitEnds, holds_out: bool) -> tuple[_Content, _Content | None]:
-    """Divides `part` by `data.split`."""
+def draw_by_prompt(examples: Examples, count: int) -> tuple[Examples, Examples]:
+    """The `Draw` that `data.holdout` uses too."""
+    return take_examples(examples, draw_examples(examples.facts(), examples.file_numbers(), count))
+
+
+def _split(
+    part: Part, config: DataConfig, ends: SplitEnds, holds_out: bool, draw: Draw
+) -> tuple[_Content, _Content | None]:
     train: _Content
     valid: _Content | None
     if isinstance(part.content, Examples):
-        train, valid = _split_examples(part.content, ends)
+        train, valid = _split_examples(part.content, ends, draw)
         least = 1
     else:
         has_index = any(_megatron_index(file) for file in part.files)
@@ -93,11 +96,11 @@ def _split(part: Part, config: DataConfig, ends: SplitEnds, holds_out: bool) -> 
     return train, valid
 
 
-def _split_examples(examples: Examples, ends: SplitEnds) -> tuple[Examples, Examples | None]:
+def _split_examples(examples: Examples, ends: SplitEnds, draw: Draw) -> tuple[Examples, Examples | None]:
     train_end, valid_end = (round(end * len(examples)) for end in ends)
     if valid_end < len(examples):
-        examples, _ = examples.hold_out(len(examples) - valid_end)  # The test share is never read.
-    return examples.hold_out(valid_end - train_end) if train_end < valid_end else (examples, None)
+        examples, _ = draw(examples, len(examples) - valid_end)  # The test share is never read.
+    return draw(examples, valid_end - train_end) if train_end < valid_end else (examples, None)
 
 
 def _megatron_index(stream: Stream) -> IndexedTokens | None:
@@ -115,24 +118,3 @@ def _cut_points(stream: Stream, ends: SplitEnds) -> tuple[int, int]:
     start, stop = (round(end * len(stream)) for end in ends)
     reach = min(2**20, max(1, (stop - start) // 2))
     return next_document_start(stream, start, reach), next_document_start(stream, stop, reach)
-
-
-def _hold_out(part: Part, config: DataConfig) -> tuple[_Content, _Content]:
-    """Divides `part` by `data.holdout`."""
-    content = part.content
-    size = len(content)
-    if isinstance(content, Examples):
-        tokens = sum(file.footer.tokens for file in part.files)
-        count = max(1, min(int(size * config.holdout), size * config.holdout_max_tokens // tokens))
-        if count < size:
-            return content.hold_out(count)
-    else:
-        count = min(int(size * config.holdout), config.holdout_max_tokens)
-        if not part.files:
-            count = min(count, _SYNTHETIC_VALID_ROWS * config.seq_len + 1)
-        count = max(2, count)
-        if size - count >= 2:
-            # The held-out tail starts with a document, if one starts in its first half.
-            start = next_document_start(content, size - count, within=max(1, count // 2))
-            return Slice(content, 0, start), Slice(content, start, size)
-    raise InputError(f"{part.name} is too short to hold out a slice. Add text, or set data.holdout=0.")

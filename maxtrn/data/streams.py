@@ -81,6 +81,16 @@ class Slice:
         return self.whole.read(self.start + start, self.start + stop)
 
 
+class Excerpt(Slice):
+    """A `Slice` that starts a document, so that no token attends across a gap in the stream."""
+
+    def read(self, start: int, stop: int) -> Chunk:
+        tokens, starts = super().read(start, stop)
+        if start == 0 < stop and starts[:1].tolist() != [0]:
+            starts = np.concatenate([np.zeros(1, starts.dtype), starts])
+        return Chunk(tokens, starts)
+
+
 def next_document_start(stream: Stream, position: int, within: int, window: int = 2**20) -> int:
     """Returns where the first document starts in the `within` tokens from `position`, or `position` if none does."""
     stop = min(position + within, len(stream))

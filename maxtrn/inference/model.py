@@ -17,9 +17,11 @@ from maxtrn.config.checking import check_section
 from maxtrn.config.presets import Shape, check_length
 from maxtrn.config.schema import SECTIONS, Config, DataConfig
 from maxtrn.data.chat.dialogues import kind_of_dialogue
-from maxtrn.data.corpus import find_inputs, read_parts
+from maxtrn.data.corpus import find_inputs
 from maxtrn.data.formats.records import NoTextColumn
 from maxtrn.data.parts import Input, Part
+from maxtrn.data.reading import Reading, read_parts
+from maxtrn.data.row_length import longest_row
 from maxtrn.data.sources import memory_source
 from maxtrn.errors import InputError
 from maxtrn.hardware import runtime
@@ -163,10 +165,7 @@ class Model:
         function: Objective = OBJECTIVES.bind(name, options, "train.options")
         needs = OBJECTIVES.needs(name)
         check_objective(name, self.definition, self.shape.labels)
-        # These three described the training files and their machine, and not the model.
-        reset = {"format": "auto", "encoding": "utf-8", "cache_dir": None}
-        config: DataConfig = check_section("data", {**self.config["data"], **reset, **settings})
-        parts, tokenizer = self._read(data, config, needs.rows, is_column_given=bool(settings.get("text_field")))
+        parts, tokenizer, config = self._read(data, self._data_config(settings), needs.rows, settings)
 
         tokens_at_once = _TOKENS_AT_ONCE
         if needs.rows is Rows.TEXT and OBJECTIVES.is_built_in(name):
@@ -196,10 +195,28 @@ class Model:
             )
         return self.tokenizer
 
+    def _data_config(self, settings: Mapping[str, object]) -> DataConfig:
+        """Returns the run's `data.*` settings that still apply to other data, with `settings` over them."""
+        trained = self.config["data"]
+        # These described the training files and their machine, or are part of the tokenizer's template by now.
+        dropped = ["format", "encoding", "cache_dir", "max_examples", "version", "template_options", "template_date"]
+        if trained["chat_template"] != "none":
+            dropped.append("chat_template")
+        if trained["version"] == 1:
+            dropped.append("overlong")  # Such a run cut examples unasked.
+        return check_section("data", {**{key: trained[key] for key in trained if key not in dropped}, **settings})
+
     def _read(
-        self, data: str | os.PathLike[str] | Iterable[object], config: DataConfig, rows: Rows, *, is_column_given: bool
-    ) -> tuple[Sequence[Part], Tokenizer]:
-        """Returns `data` tokenised for rows of the kind `rows`, and the tokenizer that did it."""
+        self,
+        data: str | os.PathLike[str] | Iterable[object],
+        config: DataConfig,
+        rows: Rows,
+        given: Mapping[str, object],
+    ) -> tuple[Sequence[Part], Tokenizer, DataConfig]:
+        """Returns `data` tokenised for rows of the kind `rows`, the tokenizer, and `config` with the rows' length.
+
+        Unless the settings `given` have `seq_len`, rows of examples are sized from `data`.
+        """
         if isinstance(data, str | os.PathLike):
             inputs = find_inputs(os.fspath(data), "--data", config)
         else:
@@ -211,12 +228,17 @@ class Model:
         tokenizer = ByteTokenizer() if self.tokenizer is None and is_token_files else self._text_tokenizer()
         if rows is Rows.MASKED:
             tokenizer = tokenizer.with_mask()
+        # A run that was told to cut or drop examples is scored in the same way.
+        is_sized = "seq_len" not in given and config.overlong == "refuse"
+        limit = max(config.seq_len, longest_row(self.shape, tokenizer, is_from_run=True)) if is_sized else None
+        reading = Reading(config, tokenizer, self.shape.vocab_size, rows, limit)
         try:
-            return read_parts(inputs, tokenizer, self.shape.vocab_size, config, rows, self.shape.labels), tokenizer
+            parts = read_parts(inputs, reading, self.shape.labels)
         except NoTextColumn as error:
-            if rows is Rows.TEXT and not is_column_given:
+            if rows is Rows.TEXT and not given.get("text_field"):
                 _refuse_dialogues(inputs, error.source)
             raise
+        return parts, tokenizer, dataclasses.replace(config, seq_len=reading.row_length(parts))
 
     def _reference(self, name: Name | None) -> tuple[ModelDef, Arrays]:
         """Returns the model `name` and its arrays. The default is the run's own reference, or else its base."""

@@ -23,6 +23,7 @@ Array = TypeVar("Array", jax.Array, np.ndarray)
 _FUSED_NAMES = {"qkv_proj": ("query", "key", "value"), "gate_up_proj": ("gate", "up")}
 # Added to a factor's index before that is folded into a key, so that the result differs from the base model's keys.
 _KEY_OFFSET = 2**30
+NEW_ROWS = ".new_rows"  # After the name of a table, it names the rows of new tokens, which an adapter trains.
 
 
 class Target(NamedTuple):
@@ -48,6 +49,21 @@ def is_factor(name: str) -> bool:
 def stem(name: str) -> str:
     """Returns the name of the layer that holds the matrix `name`."""
     return name.removesuffix(".kernel").removesuffix(".table")
+
+
+def vocabulary_arrays(model: ModelDef) -> list[str]:
+    """Returns the names of the parameters that have a row for each token."""
+    others = ("positions", "token_types", "classifier", "ngrams")  # These are built from the same layer.
+    return [name for name, info in model.params.items() if info.axes[:1] == ("vocab",) and not name.startswith(others)]
+
+
+def new_rows(model: ModelDef, count: int) -> dict[str, ParameterInfo]:
+    """Describes the rows of `count` new tokens in each of the model's `vocabulary_arrays`."""
+    infos = {name: model.params[name] for name in vocabulary_arrays(model) if count}
+    return {
+        name + NEW_ROWS: ParameterInfo((count, *info.shape[1:]), info.dtype, (None, *info.axes[1:]))
+        for name, info in infos.items()
+    }
 
 
 def their_weights(model: ModelDef, shape: Shape) -> dict[str, Weight]:
@@ -136,7 +152,7 @@ def change(name: str, a: Array, b: Array, scale: float, library: ModuleType) -> 
 
 
 class LoraDef(ModelDef):
-    """A model with adapters. Only they, and any classifier, are trained.
+    """A model with adapters. Only they, any classifier and the rows of any new tokens are trained.
 
     Args:
         base: The model without adapters.
@@ -151,7 +167,8 @@ class LoraDef(ModelDef):
         self.targets = find_targets(base, shape, config.targets)
         self.factors = factors(base, self.targets, config.rank)
         self._config = config
-        self.params = dict(self.factors)
+        self._new_rows = new_rows(base, config.new_rows)
+        self.params = self.factors | self._new_rows
         self.frozen = dict(base.frozen)
         for name, info in base.params.items():
             if name.startswith("classifier"):
@@ -181,6 +198,9 @@ class LoraDef(ModelDef):
                 arrays[name] = jax.random.uniform(factor_key, info.shape, info.dtype, -bound, bound)
             else:
                 arrays[name] = jnp.zeros(info.shape, info.dtype)
+        first = self._config.first_new_row
+        for name in self._new_rows:
+            arrays[name] = arrays[name.removesuffix(NEW_ROWS)][first : first + self._config.new_rows]
         return {name: arrays[name] for name in self.params}, {name: arrays[name] for name in self.frozen}
 
     def updated_state(self, frozen: Arrays, statistics: Statistics) -> Arrays:
@@ -189,11 +209,11 @@ class LoraDef(ModelDef):
 
     def bind_base(self, params: Arrays, frozen: Arrays, key: jax.Array | None = None) -> Module:
         """Returns the module without its adapters."""
-        base_params = {name: array for name, array in params.items() if name not in self.factors}
+        base_params = {name: array for name, array in params.items() if name in self.base.params}
         return self.base.bind(base_params, frozen, key)
 
     def bind(self, params: Arrays, frozen: Arrays, key: jax.Array | None = None) -> Module:
-        module = self.bind_base(params, frozen, key)
+        module = self.bind_base(params, frozen | self._tables_with_new_rows(params, frozen), key)
         for name, target in self.targets.items():
             layer = self.base.owner(module, name)
             if isinstance(layer, Linear):
@@ -206,6 +226,17 @@ class LoraDef(ModelDef):
                 update = change(name, params[target.a], params[target.b], self._config.scale, jnp)
                 matrix.set_value(matrix.get_value() + update)
         return module
+
+    def _tables_with_new_rows(self, params: Arrays, frozen: Arrays) -> Arrays:
+        tables = {}
+        for name in self._new_rows:
+            table = frozen[name.removesuffix(NEW_ROWS)]
+            # A product places the rows. A slice of a sharded vocabulary would need permutes, which Neuron cannot route.
+            is_row = jnp.arange(len(table))[:, None] == self._config.first_new_row + jnp.arange(self._config.new_rows)
+            placed = jnp.tensordot(is_row.astype(params[name].dtype), params[name], 1, precision="highest")
+            is_new = is_row.any(1).reshape(-1, *[1] * (table.ndim - 1))
+            tables[name.removesuffix(NEW_ROWS)] = jnp.where(is_new, placed.astype(table.dtype), table)
+        return tables
 
     def _adapter(self, target: Target, params: Arrays, key: jax.Array | None) -> Adapter:
         a = parameter(params[target.a], self.factors[target.a].axes)

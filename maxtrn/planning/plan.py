@@ -19,6 +19,7 @@ from maxtrn.config.schema import Config
 from maxtrn.errors import InputError
 from maxtrn.hardware.chips import Machine
 from maxtrn.hardware.wiring import Wiring
+from maxtrn.logs import warn_once
 from maxtrn.planning import timing
 from maxtrn.planning.gpu_estimates import uses_flash_attention
 from maxtrn.planning.instructions import HIGHEST_LIMIT, instructions_per_core, size_risk
@@ -37,6 +38,10 @@ _LEAST_CONTEXT_TOKENS = 1024  # The search cuts a row no finer; small tiles wast
 
 def with_vocabulary(config: Config) -> Config:
     """Returns `config` with `model.vocab_size` filled in, without reading any data. Unknown classes count as two."""
+    if config.awaits_seq_len:
+        warn_once(
+            f"Rows are sized from the data when training starts. This assumes data.seq_len={config.data.seq_len}."
+        )
     if config.train.needs.rows is Rows.LABELLED and not config.model.labels:
         config = config.replace("model", labels=("0", "1"))
     if config.model.vocab_size:
@@ -50,7 +55,7 @@ def with_vocabulary(config: Config) -> Config:
         pattern = config.data.tokenizer_pattern
         tokenizer = ByteTokenizer() if name == "bytes" else read_tokenizer(place, pattern)
         size = (tokenizer.with_mask() if masks else tokenizer).size
-    return config.replace("model", vocab_size=size)
+    return config.replace("model", vocab_size=size + len(config.model.add_tokens))
 
 
 class Plan:

@@ -9,6 +9,7 @@ import numpy as np
 from maxtrn.config.schema import LoraConfig
 from maxtrn.models import lora
 from maxtrn.models.definition import ModelDef
+from maxtrn.pretrained.resized import with_rows
 from maxtrn.pretrained.source import Index, ModelSource
 from maxtrn.storage.files import JsonObject
 from maxtrn.tokenizers.tokenizer import Tokenizer
@@ -54,10 +55,17 @@ class AdaptedModel(ModelSource):
     @functools.cached_property
     def arrays(self) -> dict[str, tuple[int, ...]]:
         factors = {name for target in self.targets.values() for name in target}
-        return {name: shape for name, shape in Unmerged(self).arrays.items() if name not in factors}
+        return {
+            name: shape
+            for name, shape in Unmerged(self).arrays.items()
+            if name not in factors and not name.endswith(lora.NEW_ROWS)
+        }
 
     def read(self, name: str, index: Index) -> np.ndarray:
         whole = Unmerged(self).read(name, index)
+        if shape := self.own.arrays.get(name + lora.NEW_ROWS):
+            new_rows = self.own.read(name + lora.NEW_ROWS, tuple(slice(0, size) for size in shape))
+            whole = with_rows(whole, index, self.config.first_new_row, new_rows)
         if (target := self.targets.get(name)) is None:
             return whole
         rows, columns = index[-2:]
@@ -70,7 +78,11 @@ class AdaptedModel(ModelSource):
     def settled(self, config: LoraConfig) -> LoraConfig:
         """Returns `config` with what this adapter's arrays determine."""
         return dataclasses.replace(
-            config, **{key: getattr(self.config, key) for key in ("rank", "alpha", "targets", "rslora")}
+            config,
+            **{
+                key: getattr(self.config, key)
+                for key in ("rank", "alpha", "targets", "rslora", "new_rows", "first_new_row")
+            },
         )
 
 

@@ -28,5 +28,5 @@ class Description(NamedTuple):
 
 def describe_recipe(config: Config) -> Description:
     """Returns the model that `config` would build by itself."""
-    settings = {**vars(config.model), "init_from": None, "labels": ()}
+    settings = {**vars(config.model), "init_from": None, "add_tokens": (), "labels": ()}
     return Description("the recipe", settings, config.lora, is_recipe=True)

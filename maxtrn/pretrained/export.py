@@ -92,7 +92,7 @@ def convert(
     with _whole_or_absent(folder) as scratch:
         write(scratch)
         if tokenizer:
-            _write_tokenizer(scratch, tokenizer, shape, generation)
+            write_tokenizer(scratch, tokenizer, shape, generation)
         if definition.module_type.causal and not shape.labels:
             files["generation_config.json"] = generation
         for name, content in files.items():
@@ -112,11 +112,12 @@ def _to_megatron(model: ModelSource, folder: Place, precision: str, tensor: int,
     with _whole_or_absent(folder) as scratch:
         write(scratch)
         if tokenizer := model.tokenizer():
-            _write_tokenizer(scratch, tokenizer, model.shape, _generation_config(tokenizer, model.shape))
+            write_tokenizer(scratch, tokenizer, model.shape, _generation_config(tokenizer, model.shape))
     return folder
 
 
-def _write_tokenizer(folder: Path, tokenizer: Tokenizer, shape: Shape, generation: JsonObject) -> None:
+def write_tokenizer(folder: Path, tokenizer: Tokenizer, shape: Shape, generation: JsonObject) -> None:
+    """Writes the tokenizer and its chat template as Transformers reads them."""
     settings = _tokenizer_config(tokenizer, shape, generation)
     write_text(folder / "tokenizer.json", tokenizer.framing.to_str())
     write_text(folder / "tokenizer_config.json", to_json(settings, indent=2) + "\n")

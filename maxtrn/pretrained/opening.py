@@ -14,6 +14,7 @@ from maxtrn.pretrained import peft
 from maxtrn.pretrained.adapted import AdaptedModel
 from maxtrn.pretrained.description import Description
 from maxtrn.pretrained.hugging_face import HuggingFaceModel
+from maxtrn.pretrained.resized import Resized
 from maxtrn.pretrained.saved_run import SavedRun
 from maxtrn.pretrained.shards import INDEX, SINGLE
 from maxtrn.pretrained.source import MEGATRON_TRACKER, ModelSource, Pin
@@ -106,7 +107,7 @@ def reopen(pin: Pin, moved_to: Name | None, run_name: str) -> ModelSource:
         raise InputError(
             f"The base model {name} has changed: its weights are not those that {run_name} was trained with. {fix}"
         )
-    return source
+    return Resized(source, *pin["resized"]) if "resized" in pin else source
 
 
 def _problem(error: InputError) -> str:

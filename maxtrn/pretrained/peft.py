@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from maxtrn.models import lora
 from maxtrn.models.definition import ModelDef
 from maxtrn.models.mapping import Weight
 from maxtrn.pretrained.adapted import AdaptedModel
+from maxtrn.pretrained.resized import Resized
 from maxtrn.pretrained.shards import DTYPES, Shards
 from maxtrn.pretrained.source import Index, ModelSource
 from maxtrn.pretrained.tensors import read_part, their_tensors
@@ -30,11 +31,13 @@ from maxtrn.tokenizers.tokenizer import Tokenizer
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
+_NEW_ROWS = ".token_adapter.trainable_tokens_delta"  # Despite its name, it holds the rows themselves.
 # Keys that are read, or that only say which tensors there are. Any other that is set asks for something else than LoRA.
 _UNDERSTOOD = (
     *("peft_type", "task_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "base_model_name_or_path"),
     *("target_modules", "exclude_modules", "modules_to_save", "fan_in_fan_out", "inference_mode", "auto_mapping"),
     *("peft_version", "megatron_core", "qalora_group_size", "layers_pattern", "eva_config", "runtime_config"),
+    *("trainable_token_indices", "ensure_weight_tying"),
 )
 # The other ways to start an adapter also change its base.
 _ALLOWED: dict[str, list[JsonValue]] = {
@@ -57,6 +60,23 @@ def _factor_weights(theirs: Mapping[str, Weight], targets: Mapping[str, lora.Tar
     return list(dict.fromkeys(found))
 
 
+def _new_row_weights(theirs: Mapping[str, Weight], rows: Iterable[str]) -> list[Weight]:
+    tables = {name: theirs.get(name.removesuffix(lora.NEW_ROWS)) for name in rows}
+    return [Weight(name, _PREFIX + _stem(table) + _NEW_ROWS) for name, table in tables.items() if table]
+
+
+def _new_tokens(indexes: JsonValue, where: str) -> range:
+    """Returns the ids in `trainable_token_indices`, which is a list of them, or has one for each table."""
+    lists = list(indexes.values()) if isinstance(indexes, dict) else [indexes] if indexes else []
+    if not lists:
+        return range(0)
+    first = lists[0][0] if isinstance(lists[0], list) and lists[0] and type(lists[0][0]) is int else -1
+    ids = range(first, first + len(lists[0])) if first >= 0 else range(0)
+    if not ids or any(one != list(ids) for one in lists):
+        raise InputError(f"{where}: trainable_token_indices must be one run of consecutive ids. Merge it with PEFT.")
+    return ids
+
+
 def _with_fused(theirs: Mapping[str, Weight], stems: set[str]) -> tuple[str, ...]:
     """Returns, as `lora.targets`, all of our matrices that lie in Transformers' tensors `stems`."""
     return tuple(lora.stem(name) for name, weight in theirs.items() if _stem(weight) in stems)
@@ -65,7 +85,9 @@ def _with_fused(theirs: Mapping[str, Weight], stems: set[str]) -> tuple[str, ...
 class _Files(ModelSource):
     """What the adapter's own folder holds."""
 
-    def __init__(self, folder: Path, hub_name: str | None, base: ModelSource, task: str | None) -> None:
+    def __init__(
+        self, folder: Path, hub_name: str | None, base: ModelSource, task: str | None, new_tokens: range
+    ) -> None:
         self._folder = folder
         self._base = base
         self.name = hub_name or str(folder)
@@ -75,19 +97,29 @@ class _Files(ModelSource):
             buckets.add_files(hub_name, [WEIGHTS])
         self._shards = Shards(folder, self.name, WEIGHTS)
         self.has_tokenizer = base.has_tokenizer or (folder / "tokenizer.json").exists()
-        self.settings = dict(base.settings)
+        # A table that is saved whole may come with the copies that PEFT's wrappers hold, and an adapter on one with a
+        # copy of that table.
+        names = [name for name in self._shards.shapes if not re.search(r"\.(original_module|modules_to_save)\.", name)]
+        self._stored = {re.sub(r"(\.token_adapter)?\.base_layer\.", ".", name): name for name in names}
+        self.settings = {**base.settings, "vocab_size": self._vocab_size(new_tokens)}
         if task == "SEQ_CLS":
             self.settings["labels"] = self._labels()
         model = ModelDef.from_config(self.shape)
         self._model = model
         self._theirs = lora.their_weights(model, self.shape)
-        # An adapter on a table comes with a copy of that table.
-        self._stored = {name.replace(".base_layer.", "."): name for name in self._shards.shapes}
+        self._new_tokens = new_tokens
         found = {re.sub(r"\.\d+\.", ".{}.", name).removeprefix(_PREFIX) for name in self._stored}
         self.targets = _with_fused(self._theirs, {name.rpartition(".lora_")[0] for name in found})
         self._whole = [
             weight for weight in self._theirs.values() if weight.theirs in found and "{}" not in weight.theirs
         ]
+
+    def _vocab_size(self, new_tokens: range) -> int:
+        """Returns the base's size, or a larger one if the adapter has added tokens."""
+        base = self._base.shape
+        embedding = lora.their_weights(ModelDef.from_config(base), base).get("embedding.table")
+        stored = self._stored.get(_PREFIX + embedding.theirs) if embedding else None
+        return self._shards.shapes[stored][0] if stored else max(base.vocab_size, new_tokens.stop)
 
     def _labels(self) -> tuple[str, ...]:
         heads = [
@@ -105,12 +137,19 @@ class _Files(ModelSource):
             *_factor_weights(self._theirs, targets),
             *(one._replace(theirs=_PREFIX + one.theirs) for one in self._whole),
         ]
-        infos = lora.factors(self._model, targets, rank) | self._model.params
+        rows = lora.new_rows(self._model, len(self._new_tokens))
+        weights += [one for one in _new_row_weights(self._theirs, rows) if one.theirs in self._stored]
+        infos = lora.factors(self._model, targets, rank) | self._model.params | rows
         self._weights = {one.ours: one for one in weights}
         self._arrays = {one.ours: infos[one.ours].shape for one in weights}
         wanted = {tensor.name: tensor.shape for tensor in their_tensors(weights, self._arrays)}
         has = {name: self._shards.shapes[stored] for name, stored in self._stored.items()}
         is_tied = self.shape.tie_embeddings and not self.shape.labels
+        embedding = next((one.theirs for one in self._whole if one.ours == "embedding.table"), None)
+        unties = is_tied and embedding is not None and not self._new_tokens and not self._has_equal_head(embedding)
+        if is_tied and (embedding or self._new_tokens):  # The head's tensors then only repeat the embedding's.
+            repeats = (f"{_PREFIX}lm_head.weight", f"{_PREFIX}lm_head{_NEW_ROWS}")
+            has = {name: shape for name, shape in has.items() if name not in repeats}
         faults = {
             "has tensors that maxtrn has no place for:": has.keys() - wanted.keys(),
             "lacks": wanted.keys() - has.keys() if targets else ["lora_A"],
@@ -118,9 +157,7 @@ class _Files(ModelSource):
                 name for name in has if has[name] != wanted.get(name)
             ],
             # In PEFT the head goes on using the base's table.
-            "unties the output head from the embedding, by replacing": [
-                one.theirs for one in self._whole if is_tied and one.ours == "embedding.table"
-            ],
+            "unties the output head from the embedding, by replacing": [str(embedding)] if unties else [],
         }
         for fault, names in faults.items():
             if names:
@@ -128,6 +165,11 @@ class _Files(ModelSource):
                     f"{self.name} {fault} {listing(sorted(names), 3)}. Check that its base is {self._base.name}, "
                     "or merge it into that with PEFT."
                 )
+
+    def _has_equal_head(self, embedding: str) -> bool:
+        names = [self._stored.get(_PREFIX + name) for name in (embedding, "lm_head.weight")]
+        tables = [self._shards.read(name, (slice(None), slice(None))) for name in names if name]
+        return len(tables) == 2 and np.array_equal(tables[0], tables[1])
 
     def tokenizer(self) -> Tokenizer | None:
         tokenizer = self._base.tokenizer()
@@ -164,9 +206,22 @@ def read_adapter(folder: Path, hub_name: str | None, open_base: Callable[[JsonVa
     except (KeyError, InputError) as error:
         raise InputError(f"{where}: r, lora_alpha or use_rslora is missing or wrong ({error}). Correct it.") from None
     base = open_base(config.get("base_model_name_or_path"))
-    files = _Files(folder, hub_name, base, config.get("task_type"))
+    new_tokens = _new_tokens(config.get("trainable_token_indices"), where)
+    files = _Files(folder, hub_name, base, config.get("task_type"), new_tokens)
     files.match(settings.rank)
-    return AdaptedModel(files, dataclasses.replace(settings, targets=files.targets), lambda: base)
+    if files.shape.vocab_size != base.shape.vocab_size:
+        grown = set(lora.vocabulary_arrays(ModelDef.from_config(files.shape)))
+        if lacking := [name for name in grown if name not in files.arrays and name + lora.NEW_ROWS not in files.arrays]:
+            raise InputError(
+                f"{files.name} adds tokens, and has no rows for them in {listing(lacking)}, so PEFT would leave those "
+                "random. Train it with that table in modules_to_save."
+            )
+        base = Resized(base, files.shape.vocab_size, base.shape.vocab_size, 0)
+    has_rows = any(name.endswith(lora.NEW_ROWS) for name in files.arrays)
+    settings = dataclasses.replace(
+        settings, targets=files.targets, new_rows=len(new_tokens) if has_rows else 0, first_new_row=new_tokens.start
+    )
+    return AdaptedModel(files, settings, lambda: base)
 
 
 def adapter_writer(model: AdaptedModel, precision: str) -> tuple[JsonObject, Callable[[Path], None]]:
@@ -198,9 +253,15 @@ def adapter_writer(model: AdaptedModel, precision: str) -> tuple[JsonObject, Cal
         *_factor_weights(theirs, targets),
         *(one._replace(theirs=_PREFIX + inner.get(one.theirs, one.theirs)) for one in whole),
     ]
-    shapes = {
-        name: info.shape for name, info in (lora.factors(definition, targets, config.rank) | definition.params).items()
-    }
+    rows = {name: info for name, info in lora.new_rows(definition, config.new_rows).items() if name in model.own.arrays}
+    tables = [name.removesuffix(lora.NEW_ROWS) for name in rows]
+    if odd := [name + lora.NEW_ROWS for name in tables if not lora.is_table(name) or name in targets]:
+        raise InputError(f"A PEFT adapter cannot hold {listing(odd)}. Use --merge.")
+    row_weights = _new_row_weights(theirs, rows)
+    weights += row_weights
+    new_ids = list(range(config.first_new_row, config.first_new_row + config.new_rows))
+    infos = lora.factors(definition, targets, config.rank) | definition.params | rows
+    shapes = {name: info.shape for name, info in infos.items()}
 
     @functools.cache
     def array(name: str) -> np.ndarray:
@@ -222,7 +283,7 @@ def adapter_writer(model: AdaptedModel, precision: str) -> tuple[JsonObject, Cal
     # PEFT takes a list of the names' ends, or else one pattern.
     pattern = "|".join(re.escape(stem).replace(r"\{\}", r"\d+") for stem in sorted(stems))
     alpha = config.alpha or 2 * config.rank
-    adapter_config = {
+    adapter_config: JsonObject = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if shape.labels else "CAUSAL_LM" if definition.module_type.causal else None,
         "base_model_name_or_path": base.location,
@@ -236,4 +297,7 @@ def adapter_writer(model: AdaptedModel, precision: str) -> tuple[JsonObject, Cal
         "fan_in_fan_out": not all(theirs[name].transposed or lora.is_table(name) for name in targets),
         "inference_mode": True,
     }
+    if row_weights:
+        layers = [weight.theirs.removesuffix(_NEW_ROWS).rpartition(".")[2] for weight in row_weights]
+        adapter_config["trainable_token_indices"] = dict.fromkeys(layers, new_ids)
     return adapter_config, write

@@ -37,7 +37,7 @@ class SavedRun(ModelSource):
         lora = LoraConfig(**config["lora"])
         self.lora = dataclasses.replace(lora, targets=tuple(lora.targets))
         longest = max(config["model"]["max_positions"] or 0, config["data"]["seq_len"])
-        self.settings = {**config["model"], "init_from": None, "max_positions": longest}
+        self.settings = {**config["model"], "init_from": None, "add_tokens": (), "max_positions": longest}
         keys = {key.partition(".")[2]: key for key in metadata["arrays"] if key.startswith(("params.", "frozen."))}
         self._keys = {name: key for name, key in keys.items() if not name.startswith(REFERENCE)}
 

@@ -9,12 +9,13 @@ from maxtrn.config.schema import Config, LoraConfig, ModelConfig
 from maxtrn.errors import InputError, listing
 from maxtrn.logs import log, warn_once
 from maxtrn.models.definition import Arrays, ModelDef
-from maxtrn.models.lora import is_factor
+from maxtrn.models.lora import NEW_ROWS, is_factor
 from maxtrn.models.tuned import REFERENCE
 from maxtrn.parallel.layout import Layout
 from maxtrn.pretrained.adapted import AdaptedModel, Unmerged
 from maxtrn.pretrained.description import describe_recipe
 from maxtrn.pretrained.opening import open_checkpoint, open_model, reopen
+from maxtrn.pretrained.resized import Resized
 from maxtrn.pretrained.source import ModelSource, Pin
 from maxtrn.registry import Rows
 from maxtrn.storage import s3
@@ -25,10 +26,35 @@ _ADJUSTABLE = (
     *("dropout", "attention_dropout", "mlp_dropout", "embedding_dropout", "classifier_dropout"),
     *("rope_theta", "rope_scaling", "sliding_window", "labels"),
 )
-_THE_RUNS_OWN = ("init_from", "capacity_factor", "balance_weight", "router_z_weight")
+_THE_RUNS_OWN = ("init_from", "add_tokens", "capacity_factor", "balance_weight", "router_z_weight")
 
 
 def _source(config: Config) -> ModelSource:
+    """Opens `model.init_from`, with rows for `model.add_tokens`."""
+    source = _stored_source(config)
+    rows = _new_token_rows(config, source)
+    if not rows:
+        return source
+    if isinstance(source, AdaptedModel):
+        raise InputError(
+            f"model.add_tokens cannot extend the adapter {source.name}. Use `convert --merge` on it first."
+        )
+    return Resized(source, max(source.shape.vocab_size, rows.stop), rows.start, len(rows))
+
+
+def _new_token_rows(config: Config, source: ModelSource) -> range:
+    """Returns the ids that `model.add_tokens` adds to the tokenizer of `source`. A text that is a token needs none."""
+    if not config.model.add_tokens:
+        return range(0)
+    own = source.tokenizer()
+    if own is None:
+        raise InputError(f"model.add_tokens needs a tokenizer to add to, and {source.name} has none. Copy one there.")
+    if own.size > source.shape.vocab_size:
+        raise InputError(f"The tokenizer of {source.name} has more tokens than its model, so none can be added.")
+    return range(own.size, own.with_tokens(config.model.add_tokens).size)
+
+
+def _stored_source(config: Config) -> ModelSource:
     """Opens `model.init_from`. A run that has a checkpoint goes on even if the model that it started from is gone."""
     try:
         return open_model(str(config.model.init_from), config.lora.base, describe_recipe(config))
@@ -67,6 +93,9 @@ def with_shape(config: Config) -> Config:
                 f"The adapter of {config.model.init_from} is trained further, so its lora.* replace the recipe's."
             )
         config = dataclasses.replace(config, lora=source.settled(config.lora))
+    elif isinstance(source, Resized) and config.lora.rank:
+        rows = _new_token_rows(config, source)
+        config = config.replace("lora", new_rows=len(rows), first_new_row=rows.start)
     if source.has_tokenizer:
         config = config.replace("data", tokenizer=config.model.init_from, tokenizer_pattern=None)
     else:
@@ -96,6 +125,8 @@ def weights(
     params, frozen = model.abstract(layout, dtype)
     like = params | frozen
     has = dict(source.arrays)
+    if isinstance(source, Resized):
+        has |= {name: info.shape for name, info in model.params.items() if name.endswith(NEW_ROWS)}
     if source.shape.labels != config.model.labels:
         has = {name: shape for name, shape in has.items() if not name.startswith("classifier")}
     found = {name: wanted for name, wanted in like.items() if has.get(name.removeprefix(REFERENCE)) == wanted.shape}

@@ -135,6 +135,12 @@ def read_json(
     return parse_json(read_limited(path, limit), str(path), allow_repeats=allow_repeats)
 
 
+def is_lfs_pointer(path: Path) -> bool:
+    """Returns whether `path` is the few lines that Git LFS leaves in place of a file that it has not downloaded."""
+    with reading(path):
+        return path.stat().st_size < 1024 and b"version https://git-lfs" in path.read_bytes()[:64]
+
+
 def read_optional_json(path: Readable) -> JsonObject:
     """Returns the object in a JSON file that another library owns, or an empty one if there is no such file."""
     return read_json(path, missing_ok=True, allow_repeats=True)

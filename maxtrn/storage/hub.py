@@ -5,8 +5,10 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from maxtrn.errors import InputError
+from maxtrn.storage.files import JsonObject, cache_home, fingerprint, make_folder, read_json, to_json, write_text
 
 # A model's config and tokenizer: everything but its weights.
 SMALL_FILES = (
@@ -17,6 +19,7 @@ SMALL_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "tokenizer.model",
     "vocab.txt",
     "merges.txt",
@@ -43,6 +46,45 @@ def add_files(name: str, files: Sequence[str]) -> None:
         _download(name, missing, revision=folder.name)
 
 
+class DatasetListing(NamedTuple):
+    """A dataset's repository at one commit: the paths of its files, and the `configs` of its card."""
+
+    commit: str
+    files: list[str]
+    configs: list[JsonObject]
+
+
+def dataset_listing(name: str, revision: str | None) -> DatasetListing:
+    """Lists a dataset at a branch, a tag or a commit. A commit's listing is kept, so that a run resumes offline."""
+    from huggingface_hub import HfApi
+
+    def memo(commit: str | None) -> Path:
+        return cache_home() / "datasets" / f"{fingerprint(name, commit)}.json"
+
+    if memo(revision).exists():
+        return DatasetListing(**read_json(memo(revision)))
+    try:
+        info = HfApi().dataset_info(name, revision=revision)
+    except Exception as error:
+        raise InputError(_explain(name, error, "dataset or revision")) from None
+    configs = info.card_data.get("configs") if info.card_data else None
+    configs = [config for config in configs if isinstance(config, dict)] if isinstance(configs, list) else []
+    found = DatasetListing(str(info.sha), [file.rfilename for file in info.siblings or ()], configs)
+    make_folder(memo(found.commit).parent, "MAXTRN_CACHE")
+    write_text(memo(found.commit), to_json(found._asdict()))
+    return found
+
+
+def dataset_file(name: str, commit: str, file: str) -> Path:
+    """Downloads one file of a dataset, unless the Hub's cache has it, and returns its path there."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, file, repo_type="dataset", revision=commit))
+    except Exception as error:
+        raise InputError(_explain(name, error, "dataset or revision")) from None
+
+
 def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
     from huggingface_hub import snapshot_download, utils
 
@@ -58,7 +100,7 @@ def _download(name: str, patterns: Sequence[str], revision: str | None) -> Path:
         raise InputError(_explain(name, error)) from None
 
 
-def _explain(name: str, error: BaseException) -> str:
+def _explain(name: str, error: BaseException, what: str = "model") -> str:
     """Returns a message for a failed download. The library's own may quote the request, and with it the token."""
     from huggingface_hub import errors
 
@@ -72,8 +114,8 @@ def _explain(name: str, error: BaseException) -> str:
         return f"{name} is gated. Ask for access on its page on the Hub, and set HF_TOKEN to a token of that account."
     if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
         return (
-            f"{name} does not exist here, and the Hub has no such model or keeps it private. "
-            "Check the path or the name; a private or gated model needs HF_TOKEN."
+            f"{name} does not exist here, and the Hub has no such {what} or keeps it private. "
+            "Check the path or the name; a private or gated one needs HF_TOKEN."
         )
     reason = f"HTTP {status}" if status else getattr(error, "strerror", None) or type(causes[-1]).__name__
     return (

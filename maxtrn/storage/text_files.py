@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
 
+class EncodingError(FileError):
+    """A file's bytes are not text in the encoding that it was read with."""
+
+
 class _Decompressed(io.RawIOBase):
     """Reads from a decompressor, and raises damage as an `OSError`. Each decompressor has an error class of its own."""
 
@@ -87,10 +91,9 @@ def open_text(path: Path, encoding: str = "utf-8", errors: str = "strict") -> It
             with io.TextIOWrapper(stream, encoding, errors) as text:
                 yield text
         except UnicodeError:
-            raise FileError(
-                f"{path}, line {_undecodable_line(path, encoding)}: the bytes are not "
-                f"{encoding.removesuffix('-sig')}. Save the file as UTF-8, or name its encoding, "
-                "as in data.encoding=cp1252."
+            raise EncodingError(
+                f"{path}, line {_undecodable_line(path, encoding)}: the bytes are not {encoding.removesuffix('-sig')}. "
+                "Convert this file to UTF-8, as `iconv -f cp1252 -t utf-8` does one from Windows."
             ) from None
 
 

@@ -18,6 +18,14 @@ from maxtrn.tokenizers.tokenizer import Tokenizer, check_text, spelling
 Messages = Sequence[Mapping[str, JsonValue]]  # Each has a `role` and a `content`.
 
 
+class TemplateFailure(InputError):
+    """A chat template raised an error. `reason` is its own message."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"The chat template failed on these messages: {reason}")
+        self.reason = reason
+
+
 class _GenerationTag(jinja2.ext.Extension):
     """Accepts `{% generation %}`, with which some templates mark a reply. The tag adds nothing to the text."""
 
@@ -54,6 +62,14 @@ def chat_template(tokenizer: Tokenizer, with_tools: bool = False) -> str | None:
     return template or None
 
 
+def with_thought_keys(message: Mapping[str, JsonValue]) -> JsonObject:
+    """Returns `message` with its thought under both of the keys that templates read, as Transformers passes it on."""
+    for key in ("reasoning_content", "thinking", "reasoning"):
+        if message.get(key) is not None:
+            return {**message, "reasoning_content": message[key], "thinking": message.get("thinking", message[key])}
+    return dict(message)
+
+
 def render_chat(
     tokenizer: Tokenizer,
     messages: Messages,
@@ -74,14 +90,24 @@ def render_chat(
     template = template or chat_template(tokenizer, tools is not None)
     if not template:
         raise InputError("The model's tokenizer has no chat template. Give a plain prompt instead.")
-    named = {key: spelling(value) for key, value in tokenizer.conventions.config.items() if key.endswith("_token")}
-    special = {key: text for key, text in named.items() if isinstance(text, str)}
-    try:
-        return _compile_chat(template).render(
-            messages=list(messages), tools=tools, documents=None, add_generation_prompt=add_generation_prompt, **special
-        )
-    except Exception as error:  # A template is a program, and may raise any error.
-        raise InputError(f"The chat template failed on these messages: {str(error)[:300]}") from None
+    return Renderer(tokenizer, template)(messages, add_generation_prompt=add_generation_prompt, tools=tools)
+
+
+class Renderer:
+    """One chat template, ready to be called many times. `tokenizer` gives the special tokens that it may use."""
+
+    def __init__(self, tokenizer: Tokenizer, template: str) -> None:
+        self._template = template
+        named = {key: spelling(value) for key, value in tokenizer.conventions.config.items() if key.endswith("_token")}
+        self._variables = {"documents": None} | {key: text for key, text in named.items() if isinstance(text, str)}
+
+    def __call__(self, messages: Messages, **variables: JsonValue) -> str:
+        """Returns the text of `messages`. `variables` are `tools`, `add_generation_prompt` and the template's own."""
+        defaults = {"tools": None, "add_generation_prompt": False}
+        try:
+            return _compile_chat(self._template).render(self._variables | defaults | variables, messages=list(messages))
+        except Exception as error:  # A template is a program, and may raise any error.
+            raise TemplateFailure(str(error)[:300]) from None
 
 
 def chat_ids(
@@ -93,6 +119,7 @@ def chat_ids(
     template: str | None = None,
 ) -> list[int]:
     """Returns the ids of the text that `render_chat` gives. No BOS is added: the template writes one if it is due."""
+    messages = [with_thought_keys(message) for message in messages]
     text = render_chat(tokenizer, messages, add_generation_prompt=add_generation_prompt, tools=tools, template=template)
     return tokenizer.framing.encode(check_text(text, "The chat"), add_special_tokens=False).ids
 

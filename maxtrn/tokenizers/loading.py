@@ -10,7 +10,7 @@ from maxtrn.storage.files import JsonObject, read_optional_json
 from maxtrn.storage.text_files import open_text
 from maxtrn.tokenizers.tiktoken_pickle import from_pickle, is_pickle
 from maxtrn.tokenizers.tiktoken_ranks import from_ranks
-from maxtrn.tokenizers.tokenizer import EOS, Conventions, SubwordTokenizer, special_id
+from maxtrn.tokenizers.tokenizer import EOS, Conventions, SubwordTokenizer, special_id, spelling
 
 _FORMS = "Use bytes, bpe:SIZE, a tokenizer.json or tokenizer.pkl or its folder, a tiktoken rank file, or a hub name."
 _FILE_SUFFIXES = (".json", ".tiktoken", ".model", ".txt", ".pkl")
@@ -33,7 +33,34 @@ def read_tokenizer(name: str, pattern: str | None = None) -> SubwordTokenizer:
         backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing narrower.
         raise InputError(f"{path} is not a tokenizer.json ({str(error)[:100]}). {_FORMS}") from None
-    return _with_bos_and_eos(backend, _read_config(path.parent))
+    config = _read_config(path.parent)
+    _add_listed_tokens(backend, config, path.parent)
+    return _with_bos_and_eos(backend, config)
+
+
+def _add_listed_tokens(backend: tokenizers.Tokenizer, config: JsonObject, folder: Path) -> None:
+    """Adds the tokens that only `tokenizer_config.json` or `added_tokens.json` lists, as Transformers does."""
+    listed = config.get("added_tokens_decoder") or {
+        str(index): {"content": text} for text, index in read_optional_json(folder / "added_tokens.json").items()
+    }
+    if not isinstance(listed, dict) or not all(key.isdecimal() and spelling(listed[key]) for key in listed):
+        raise InputError(f"{folder}: its list of added tokens is not one of ids and texts. Copy its files again.")
+    named = [value for key, value in config.items() if key.endswith("_token")]
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        more = config.get(key) or []
+        named += more.values() if isinstance(more, dict) else more
+    special = [text for text in map(spelling, named) if isinstance(text, str)]
+
+    present = {token.content for token in backend.get_added_tokens_decoder().values()}
+    for index in sorted(listed, key=int):
+        text = str(spelling(listed[index]))
+        if text in present:
+            continue
+        given = listed[index] if isinstance(listed[index], dict) else {}
+        is_special = bool(given.get("special")) or text in special
+        options = {key: bool(given[key]) for key in ("lstrip", "rstrip", "normalized", "single_word") if key in given}
+        backend.add_tokens([tokenizers.AddedToken(text, special=is_special, **options)])
+    backend.add_special_tokens([text for text in special if backend.token_to_id(text) is None])
 
 
 def _with_bos_and_eos(backend: tokenizers.Tokenizer, config: JsonObject) -> SubwordTokenizer:

@@ -8,7 +8,6 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from maxtrn.errors import InputError
-from maxtrn.logs import log
 from maxtrn.tokenizers.tokenizer import BOS, EOS, byte_characters
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -79,9 +78,9 @@ def from_ranks(text: str, path: Path, pattern: str | None) -> tokenizers.Tokeniz
     ranks = byte_level_vocabulary(_read_ranks(text, path), path)
     pattern = pattern or _PATTERN_BY_SIZE.get(len(ranks))
     if not pattern:
-        pattern = "cl100k"
-        log.warning(
-            f"{path} is no known rank file, so text is split as for cl100k. data.tokenizer_pattern changes that."
+        raise InputError(
+            f"{path} has {len(ranks):,} ranks, as no known rank file has, and it does not say how text is split. "
+            f"Set data.tokenizer_pattern to {', '.join(PATTERNS)} or the tokenizer's own regular expression."
         )
     if pattern not in PATTERNS and pattern.isidentifier():
         raise InputError(f"data.tokenizer_pattern cannot be {pattern!r}. Choose from: {', '.join(PATTERNS)}.")

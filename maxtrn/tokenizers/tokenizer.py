@@ -168,6 +168,21 @@ class Tokenizer(abc.ABC):
         config = {**self.conventions.config, "mask_token": MASK}
         return SubwordTokenizer(backend, self.bos, self.eos, dataclasses.replace(self.conventions, config=config))
 
+    def with_tokens(self, texts: Sequence[str]) -> "Tokenizer":
+        """Returns a copy in which each of `texts` is a token. Those that are new get the ids from `size` on.
+
+        They are not special, so text that spells one always becomes it, and decoding keeps it.
+        """
+        if not texts:
+            return self
+        backend = self.library()
+        backend.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in texts])
+        return SubwordTokenizer(backend, self.bos, self.eos, self.conventions)
+
+    def reading_special_tokens(self) -> "Tokenizer":
+        """Returns a copy whose `encode` turns text that spells a special token into that token."""
+        return SubwordTokenizer(self.library(), self.bos, self.eos, self.conventions, reads_special_tokens=True)
+
     def continuation(self, text: str) -> str:
         """Returns what to encode for `text`, a later piece of a long document, to get the ids of the whole."""
         return text
@@ -223,11 +238,18 @@ class ByteTokenizer(Tokenizer):
 class SubwordTokenizer(Tokenizer):
     """Wraps any tokenizer of the `tokenizers` library."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, bos: int, eos: int, conventions: Conventions) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        bos: int,
+        eos: int,
+        conventions: Conventions,
+        reads_special_tokens: bool = False,
+    ) -> None:
         # Published files often carry the padding and truncation of their last use.
         backend.no_padding()
         backend.no_truncation()
-        backend.encode_special_tokens = True  # Text that spells a special token stays text.
+        backend.encode_special_tokens = not reads_special_tokens  # If true, text that spells one stays text.
         self._backend = backend
         self.bos = bos
         self.eos = eos

@@ -1,6 +1,7 @@
 """`Trainer`: a training run, as a program or a notebook uses it."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import secrets
@@ -27,7 +28,6 @@ from maxtrn.inference.model import Model
 from maxtrn.kernels.dispatch import recording_choices
 from maxtrn.logs import log
 from maxtrn.models.definition import Arrays
-from maxtrn.pretrained import starting
 from maxtrn.pretrained.resolving import resolve
 from maxtrn.storage.metrics import Row
 from maxtrn.training import inspection
@@ -43,7 +43,7 @@ from maxtrn.training.pace import Pace, StepPace
 from maxtrn.training.run import summaries
 from maxtrn.training.run.directory import RunDirectory
 from maxtrn.training.run.progress import Progress, Result
-from maxtrn.training.run.resuming import check_shared_disk, stored_bpe
+from maxtrn.training.run.resuming import as_it_began, check_shared_disk
 from maxtrn.training.run.run import Run
 from maxtrn.training.setup import Setup, make_layout
 from maxtrn.training.state import TrainState
@@ -95,7 +95,7 @@ class Trainer:
             with watchdog.phase("data"), processes.together():
                 self.directory = RunDirectory(self.config.run.dir, processes.is_first(), job_id)
                 lock.enter_context(self.directory.locked_if_present())
-                tokenizer = stored_bpe(self.directory.checkpoints, self.config) or starting.tokenizer(self.config)
+                self.config, tokenizer = as_it_began(self.directory.checkpoints, self.config)
                 self.corpus = prepare(self.config, data, valid, tokenizer)
             self.tokenizer = self.corpus.tokenizer
             self._complete_config()
@@ -120,7 +120,10 @@ class Trainer:
 
     def _complete_config(self) -> None:
         """Fills in the settings that depend on the data or on the machine's speed, and orders the training rows."""
-        config = self.config.replace("model", vocab_size=self.corpus.vocab_size, labels=self.corpus.labels)
+        config = dataclasses.replace(self.config, data=self.corpus.config, awaits_seq_len=False)
+        config = config.replace("model", vocab_size=self.corpus.vocab_size, labels=self.corpus.labels)
+        if self.config.awaits_seq_len:
+            self.layout = make_layout(sizing.for_any_mesh(config))
         self.picks = ""  # What `train.pick` chose, in words.
         if config.train.pick:
             with watchdog.phase("compile"):

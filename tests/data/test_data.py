@@ -108,7 +108,7 @@ def test_held_out_slice_is_whole_documents_whatever_the_seed(shards, tmp_path):
         ]
 
     train, valid = texts(0)
-    assert train + valid == [text for index in range(4) for text in TEXTS[index::4]]
+    assert sorted(train + valid) == sorted(TEXTS)
     assert 0.1 < len("".join(valid)) / len("".join(TEXTS)) <= 0.2
     assert texts(1) == [train, valid]
 
@@ -140,20 +140,30 @@ def test_new_loader_continues_from_every_position(workers, tmp_path):
         assert_same(take(restored, position, 15 - position), straight[position:])
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize(
-    ("overrides", "digest"),
+    ("overrides", "digests"),
     [
-        ("data.train=a.jsonl", "ebbf20307c96612e"),
-        ("data.train=a.jsonl data.sampling=random data.attend_across_documents=true", "1ff65c809ea344bf"),
-        ("data.train=a.jsonl data.sampling=aligned data.learn_document_starts=true", "0439b8ba92666b81"),
-        ("data.train={'a.jsonl':3,'b.jsonl':1}", "6ef8b1b83e47fe25"),
-        ("data.train={'a.jsonl':3,'b.jsonl':1} data.final_mix={'a.jsonl':0} data.mix_rows=20", "9f7c20f96fd7b223"),
-        ("data.train=a.jsonl train.objective=mlm", "aafcc5a1b4fb937f"),
-        ("data.train=b.jsonl train.objective=sft data.seq_len=96", "28f1932cfdd9cebf"),
-        ("data.train=b.jsonl train.objective=dpo data.seq_len=192", "8998ab7b3aff14ef"),
+        ("data.train=a.jsonl", "ebbf20307c96612e b44baa12946b7bfd"),
+        (
+            "data.train=a.jsonl data.sampling=random data.attend_across_documents=true",
+            "1ff65c809ea344bf 59a7d7d45077fd01",
+        ),
+        (
+            "data.train=a.jsonl data.sampling=aligned data.learn_document_starts=true",
+            "0439b8ba92666b81 02d7761617de8faf",
+        ),
+        ("data.train={'a.jsonl':3,'b.jsonl':1}", "6ef8b1b83e47fe25 d0c4a1fa236b6ba9"),
+        (
+            "data.train={'a.jsonl':3,'b.jsonl':1} data.final_mix={'a.jsonl':0} data.mix_rows=20",
+            "9f7c20f96fd7b223 616b94ebe3fb77fb",
+        ),
+        ("data.train=a.jsonl train.objective=mlm", "aafcc5a1b4fb937f cfe9cc2e2a95ce87"),
+        ("data.train=b.jsonl train.objective=sft data.seq_len=96", "28f1932cfdd9cebf 2d6455dca6682ab2"),
+        ("data.train=b.jsonl train.objective=dpo data.seq_len=192", "8998ab7b3aff14ef 9149fe24c86c124d"),
     ],
 )
-def test_batches_are_those_of_earlier_releases(overrides, digest, tmp_path, monkeypatch):
+def test_batches_are_those_of_earlier_releases(overrides, digests, version, tmp_path, monkeypatch):
     """A run resumes from its count of rows, so neither maxtrn nor a new grain may change what a row holds."""
     monkeypatch.chdir(tmp_path)
     write_jsonl(tmp_path / "a.jsonl", TEXTS)
@@ -161,9 +171,12 @@ def test_batches_are_those_of_earlier_releases(overrides, digest, tmp_path, monk
     if "objective=sft" in overrides or "objective=dpo" in overrides:
         rows = ({"prompt": text[:5], "chosen": text, "rejected": text[:3]} for text in TEXTS)
         (tmp_path / "b.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    data = training_data("data.seq_len=24", "data.batch_size=32", "run.seed=7", *overrides.split())
+    settings = f"{overrides} data.version={version}"
+    data = training_data("data.seq_len=24", "data.batch_size=32", "run.seed=7", *settings.split())
     arrays = [batch[name] for batch in (data.batch(0), data.batch(10**9)) for name in sorted(batch)]
-    assert hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:16] == digest
+    assert (
+        hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:16] == digests.split()[version - 1]
+    )
 
 
 @pytest.mark.parametrize(("size", "own_rows"), [(None, None), (3, None), (4, [1, 3])])
@@ -178,7 +191,11 @@ def test_mix_follows_its_weights_in_training_and_validation(tmp_path):
     (tmp_path / "a.txt").write_text("a" * 200)
     (tmp_path / "b.txt").write_text("b" * 3000)
     mix = json.dumps({f"{tmp_path}/a.txt": 3, f"{tmp_path}/b.txt": 1})
-    config = settings(f"data.train={mix}", f"data.valid={mix}", "data.seq_len=4", "data.batch_size=400")
+    (tmp_path / "a2.txt").write_text("a" * 201)
+    (tmp_path / "b2.txt").write_text("b" * 3001)
+    config = settings(
+        f"data.train={mix}", f"data.valid={mix.replace('.txt', '2.txt')}", "data.seq_len=4", "data.batch_size=400"
+    )
     corpus = prepare(config)
     tokens = TrainingData(corpus, config.data, 0).batch(0)["tokens"]
     assert (tokens == ord("a")).any(axis=1).sum() == 300

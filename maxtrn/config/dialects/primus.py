@@ -143,7 +143,7 @@ def _set_fine_tuning_data(job: ForeignJob) -> None:
         job.note(f"The data set {name} is not on this machine. Download it, and give --sft_dataset_name PATH.")
     template = job.choose("sft_conversation_format", _PROMPTS, "alpaca")
     is_packed = job.is_on("enable_packed_sequences")
-    job.set("data", train=name, prompt_template=template, pack=is_packed)
+    job.set("data", train=name, prompt_template=template, pack=is_packed, overlong="truncate")
     if not template:
         job.note("Primus wrote conversations with its own markers. maxtrn takes the tokenizer's chat template.")
     if is_packed and not job.is_on("use_packed_attention"):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maxtrn.data.cache.token_file import TokenFile
+from maxtrn.data.cache.token_file import EXAMPLE_FACTS, TokenFile
 
 _MARK_BIT = 31
 
@@ -91,14 +91,18 @@ class Examples:
         """Returns all the examples that the files hold, in their order."""
         return map(self._read, range(self.offsets[-1]))
 
-    def hold_out(self, count: int) -> tuple["Examples", "Examples"]:
-        """Returns all but `count` of the examples, and those `count`.
+    def facts(self) -> np.ndarray:
+        """Returns the `EXAMPLE_FACTS` of each example."""
+        arrays = [file.facts(EXAMPLE_FACTS) for file in self.files]
+        return np.concatenate([array.read(0, array.count) for array in arrays])[self.file_indexes(np.arange(len(self)))]
 
-        Files are often sorted by class, so the examples are drawn at random. The draw is always the same.
-        """
-        order = np.random.RandomState(0).permutation(self.chosen)  # Its stream is frozen across NumPy's releases.
-        rest, held_out = (dataclasses.replace(self, chosen=np.sort(part)) for part in np.split(order, [-count]))
-        return rest, held_out
+    def file_numbers(self) -> np.ndarray:
+        """Returns the index in `files` of each example's file."""
+        return self.offsets.searchsorted(self.file_indexes(np.arange(len(self))), "right") - 1
+
+    def where(self, is_chosen: np.ndarray) -> "Examples":
+        """Returns the examples for which `is_chosen` is true."""
+        return dataclasses.replace(self, chosen=self.file_indexes(np.flatnonzero(is_chosen)))
 
     def _read(self, index: int) -> Example:
         file = int(self.offsets.searchsorted(index, "right")) - 1

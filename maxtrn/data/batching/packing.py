@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from maxtrn.data.batching.batch import Batch
+from maxtrn.data.formats.records import NOT_LEARNED
 from maxtrn.data.streams import Stream
 from maxtrn.tokenizers.tokenizer import Tokenizer
 
@@ -69,7 +70,7 @@ class PackedRows:
         - `tokens`, and `targets`, which is the token after each.
         - `segments` is equal where tokens may attend to each other, and -1 for padding.
         - `positions` counts from 0 in each segment.
-        - `weights` is 0 for padding, and where the target is a document's first token.
+        - `weights` is 0 for padding, and where the target is a document's first token or is masked.
         - `target_bytes` is the size of each target's text.
         """
         length = self.seq_len
@@ -83,6 +84,8 @@ class PackedRows:
             if len(span.ids) <= length:
                 is_token[row, max(0, len(span.ids) - 1) :] = False
 
+        is_context = ids < 0  # `NOT_LEARNED` is the sign bit of an int32.
+        ids &= NOT_LEARNED - 1
         tokens = ids[:, :-1].copy()
         targets = ids[:, 1:].copy()
         columns = np.arange(length, dtype=np.int32)
@@ -98,7 +101,7 @@ class PackedRows:
             "targets": targets,
             "segments": np.where(is_token, restarts.cumsum(axis=1, dtype=np.int32), -1),
             "positions": columns - np.maximum.accumulate(columns * restarts, axis=1),
-            "weights": (is_token & is_learned) * np.float32(self.weight),
+            "weights": (is_token & is_learned & ~is_context[:, 1:]) * np.float32(self.weight),
             "target_bytes": target_bytes,
         }
 

@@ -1,45 +1,141 @@
 """Trains a byte-level BPE tokenizer on the corpus, for `data.tokenizer=bpe:SIZE`."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+from maxtrn.config.schema import DATA_VERSION, DataConfig
+from maxtrn.data.cache.documents import nonblank_pieces, piece_facts
 from maxtrn.data.cache.entries import building
-from maxtrn.data.sources import Source
+from maxtrn.data.cache.token_file import EXAMPLE_FACTS, PIECE_FACTS, Footer
+from maxtrn.data.chat.dialogues import Dialogue, DialogueReader
+from maxtrn.data.chat.pieces import turn_pieces
+from maxtrn.data.chat.tuning import dialogue_facts, identify_rows, read_dialogues
+from maxtrn.data.holdout import Tails, draw_pieces, tail_of
+from maxtrn.data.labelled import labelled_rows
+from maxtrn.data.parts import Input
+from maxtrn.data.sources import Source, cache_folder
+from maxtrn.data.splitting import split_ends
 from maxtrn.logs import log
+from maxtrn.registry import Rows
 from maxtrn.storage.files import fingerprint
 from maxtrn.tokenizers.loading import read_tokenizer
 from maxtrn.tokenizers.tokenizer import BOS, EOS, SubwordTokenizer, check_text
 
 SAMPLE_CHARS = 2**25  # More text hardly changes the merges, and this bounds time and memory.
 
+_Reader = Callable[[], Iterator[str]]
 
-def corpus_bpe(sources: Sequence[Source], size: int, folder: Path) -> SubwordTokenizer:
-    """Returns the BPE of `size` tokens for `sources`. It is trained now, unless the cache in `folder` has it."""
-    path = folder / f"bpe-{fingerprint(size, [source.identify() for source in sources])}.json"
+
+def corpus_bpe(inputs: Sequence[Input], size: int, config: DataConfig, kind: Rows, holds_out: bool) -> SubwordTokenizer:
+    """Returns the BPE of `size` tokens for `inputs`. It is trained now, unless the token cache has it.
+
+    If the run `holds_out` validation data, the BPE does not see that text.
+    """
+    sources = [source for one in inputs for source in one.sources]
+    contents = [source.identify() if kind.is_running_text else identify_rows(source, config) for source in sources]
+    drawing = (config.holdout, config.holdout_max_tokens, config.split, [len(one.sources) for one in inputs])
+    key = fingerprint(size, contents, kind, DATA_VERSION, drawing if holds_out else None)
+    path = cache_folder(config) / f"bpe-{key}.json"
     with building(path, path.exists) as file:
         if file:
             log.info(f"Training a BPE tokenizer of {size:,} tokens")
-            file.write(_train(_sample(sources), size).to_str().encode())
+            file.write(_train(_sample(_readers(inputs, config, kind, holds_out)), size).to_str().encode())
     tokenizer = read_tokenizer(str(path))
     if tokenizer.size < size:
         log.warning(f"The text has merges for only {tokenizer.size:,} of the {size:,} tokens asked for.")
     return tokenizer
 
 
-def _sample(sources: Sequence[Source]) -> Iterator[str]:
+def _readers(inputs: Sequence[Input], config: DataConfig, kind: Rows, holds_out: bool) -> list[_Reader]:
+    """Returns, for each source, a function that yields its text without what will be held out."""
+    if not kind.is_running_text:
+        return _example_readers(inputs, config, kind, holds_out)
+    sources = [source for one in inputs for source in one.sources]
+    if holds_out and config.split:
+        return [reader for one in inputs for reader in _first_share_readers(one.sources, config.split)]
+    tails: Tails = {}
+    for one in inputs if holds_out else ():
+        if facts := [_facts(source) for source in one.sources]:
+            tails |= draw_pieces([functools.partial(iter, [some]) for some in facts], config)
+
+    def read(source: Source) -> Iterator[str]:
+        for piece in nonblank_pieces(source, Footer()):
+            if isinstance(piece.content, str):
+                piece_hash, size = piece_facts(piece)
+                text = check_text(piece.content, piece.where)
+                if piece_hash not in tails:
+                    yield text
+                elif tails[piece_hash] < size:
+                    yield text.removesuffix(tail_of(text, tails[piece_hash]))
+
+    return [functools.partial(read, source) for source in sources]
+
+
+def _facts(source: Source) -> np.ndarray:
+    return np.fromiter(((*piece_facts(piece), 0) for piece in nonblank_pieces(source, Footer())), PIECE_FACTS)
+
+
+def _first_share_readers(sources: Sequence[Source], split: str) -> list[_Reader]:
+    """`data.split` cuts by tokens, which are not known yet. So this reads nine tenths of the share, by bytes."""
+    sizes = [int(_facts(source)["size"].sum()) for source in sources]
+    limit = int(0.9 * split_ends(split).train * sum(sizes))
+
+    def read(source: Source, room: int) -> Iterator[str]:
+        for piece in nonblank_pieces(source, Footer()):
+            if room <= 0:
+                return
+            if isinstance(piece.content, str):
+                yield check_text(piece.content, piece.where).encode()[:room].decode(errors="ignore")
+            room -= piece_facts(piece)[1]
+
+    offsets = itertools.accumulate(sizes, initial=0)
+    return [functools.partial(read, source, limit - offset) for source, offset in zip(sources, offsets, strict=False)]
+
+
+def _example_readers(inputs: Sequence[Input], config: DataConfig, kind: Rows, holds_out: bool) -> list[_Reader]:
+    def rows(source: Source) -> Iterator[tuple[tuple[int, int], list[str]]]:
+        if kind is Rows.LABELLED:
+            return ((row.facts, [row.text, row.pair]) for row in labelled_rows(source, config, Footer()))
+        reader = DialogueReader(config, kind is Rows.PAIRS, config.prompt_template)
+        dialogues = filter(None, (dialogue for _, dialogue in read_dialogues(source, reader, config, Footer())))
+        return ((dialogue_facts(one), _texts(one)) for one in dialogues)
+
+    held_out: set[int] = set()
+    share = 1 - split_ends(config.split).train if config.split else config.holdout
+    for one in inputs if holds_out else ():
+        facts = np.fromiter((facts for source in one.sources for facts, _ in rows(source)), EXAMPLE_FACTS)
+        # The draw takes the lowest hashes. How many depends on the tokens, so twice the share is left out.
+        for column in ("prompt", "hash"):
+            hashes = np.unique(facts[column])
+            held_out.update(hashes[: min(math.ceil(2 * share * len(hashes)), len(hashes) // 2)].tolist())
+
+    def read(source: Source) -> Iterator[str]:
+        return (text for facts, texts in rows(source) if held_out.isdisjoint(facts) for text in texts)
+
+    return [functools.partial(read, source) for one in inputs for source in one.sources]
+
+
+def _texts(dialogue: Dialogue) -> list[str]:
+    turns = (turn for turns in (dialogue.prompt, *dialogue.endings) for turn in turns)
+    return [piece.text for turn in turns for piece in turn_pieces(turn)]
+
+
+def _sample(readers: Sequence[_Reader]) -> Iterator[str]:
     """Yields the start of each source, in equal shares. What one leaves unused goes to those after it."""
     left = SAMPLE_CHARS
-    for done, source in enumerate(sources):
-        stop_at = left - left // (len(sources) - done)
-        for piece in source.read_documents():
+    for done, read in enumerate(readers):
+        stop_at = left - left // (len(readers) - done)
+        for text in read():
             if left <= stop_at:
                 break
-            if isinstance(piece.content, str):
-                yield check_text(piece.content, piece.where)
-            left -= len(piece.content)
+            yield text
+            left -= len(text)
 
 
 def _train(texts: Iterator[str], size: int) -> tokenizers.Tokenizer:

@@ -1,14 +1,14 @@
 """Tokenises running text for the token cache."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
+from maxtrn.config.schema import DATA_VERSION, DataConfig
 from maxtrn.data.cache.entries import cached
-from maxtrn.data.cache.token_file import Footer, TokenFile
-from maxtrn.data.formats.records import Piece
-from maxtrn.data.sources import Source
+from maxtrn.data.cache.token_file import PIECE_FACTS, Footer, TokenFile, Written, stable_hash
+from maxtrn.data.formats.records import NOT_LEARNED, Piece
+from maxtrn.data.sources import Source, cache_folder
 from maxtrn.data.streams import Chunk
 from maxtrn.errors import InputError
 from maxtrn.tokenizers.tokenizer import Tokenizer, check_text
@@ -18,18 +18,32 @@ _BATCH_CHARS = 2**19
 _BATCH_PIECES = 4096
 
 
-def cached_documents(source: Source, tokenizer: Tokenizer, folder: Path, announcement: str | None) -> TokenFile:
-    """Returns the tokens of `source` from the cache `folder`. If they must be made first, `announcement` is logged."""
-    key = (source.identify(), tokenizer.fingerprint)
-    return cached(source, key, lambda footer: _tokenise(source, tokenizer, footer), folder, announcement)
+def cached_documents(source: Source, tokenizer: Tokenizer, config: DataConfig, announcement: str | None) -> TokenFile:
+    """Returns the tokens of `source` from the cache. If they must be made first, `announcement` is logged."""
+    key: list[object] = [source.identify(), tokenizer.fingerprint]
+    if config.version != 1:
+        key += [DATA_VERSION, bool(config.special_tokens)]
+
+    def tokenise(footer: Footer) -> Iterator[Written]:
+        return _tokenise(source, tokenizer.reading_special_tokens() if config.special_tokens else tokenizer, footer)
+
+    return cached(source, key, tokenise, cache_folder(config), announcement)
 
 
-def _tokenise(source: Source, tokenizer: Tokenizer, footer: Footer) -> Iterator[Chunk]:
+def piece_facts(piece: Piece) -> tuple[int, int]:
+    """Returns a piece's hash and size. A text's size allows for BOS and EOS, so that it never has more tokens."""
+    if isinstance(piece.content, str):
+        encoded = piece.content.encode(errors="surrogatepass")
+        return stable_hash(encoded), len(encoded) + 2
+    return stable_hash(piece.content.astype("<u4").tobytes()), len(piece.content)
+
+
+def _tokenise(source: Source, tokenizer: Tokenizer, footer: Footer) -> Iterator[Written]:
     """Yields the tokens of `source`. Text gets the tokenizer's marks around each document, and ids stay as given."""
     bos = np.array([tokenizer.bos])
     eos = np.array([tokenizer.eos])
     next_is_first = True
-    for batch in _batches(_pieces(source, footer)):
+    for batch in _batches(nonblank_pieces(source, footer)):
         are_first = [next_is_first, *(piece.last for piece in batch[:-1])]
         next_is_first = batch[-1].last
         is_text = isinstance(batch[0].content, str)
@@ -37,22 +51,35 @@ def _tokenise(source: Source, tokenizer: Tokenizer, footer: Footer) -> Iterator[
 
         arrays = []
         starts = []
+        facts = []
         length = 0
         for piece, ids, is_first in zip(batch, encoded, are_first, strict=True):
             parts = [ids]
+            facts.append((*piece_facts(piece), footer.tokens + length))
             if is_first:
                 starts.append(length)
             if is_text and is_first:
                 parts.insert(0, bos)
             if is_text and piece.last and tokenizer.ends_documents:
                 parts.append(eos)
-            if not is_text and ids.max() > footer.largest_id:
-                footer.largest_id = int(ids.max())
-                footer.largest_id_at = piece.where.removeprefix(source.name)
+            if not is_text:
+                _note_ids(ids, piece.where.removeprefix(source.name), footer)
             arrays += parts
             length += sum(map(len, parts))
         dtype = "<u2" if is_text and tokenizer.size <= 2**16 else "<u4"
-        yield Chunk(np.concatenate(arrays, dtype=dtype, casting="unsafe"), np.array(starts, "<i8"))
+        chunk = Chunk(np.concatenate(arrays, dtype=dtype, casting="unsafe"), np.array(starts, "<i8"))
+        yield Written(chunk, np.array(facts, PIECE_FACTS))
+
+
+def _note_ids(ids: np.ndarray, line: str, footer: Footer) -> None:
+    footer.holds_ids = True
+    largest = int(ids.max())
+    if largest >= NOT_LEARNED:
+        footer.has_context = True
+        largest = int((ids % NOT_LEARNED).max())
+    if largest > footer.largest_id:
+        footer.largest_id = largest
+        footer.largest_id_at = line
 
 
 def _encode(pieces: list[Piece], are_first: list[bool], tokenizer: Tokenizer) -> list[np.ndarray]:
@@ -63,7 +90,7 @@ def _encode(pieces: list[Piece], are_first: list[bool], tokenizer: Tokenizer) ->
     return tokenizer.encode(texts)
 
 
-def _pieces(source: Source, footer: Footer) -> Iterator[Piece]:
+def nonblank_pieces(source: Source, footer: Footer) -> Iterator[Piece]:
     """Yields the pieces of `source` without its blank documents, and checks that they are all text or all ids."""
     is_first = True
     was_text = None

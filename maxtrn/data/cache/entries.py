@@ -7,9 +7,8 @@ from typing import BinaryIO
 
 import filelock
 
-from maxtrn.data.cache.token_file import FORMAT_VERSION, Footer, TokenFile, read_footer, write_tokens
+from maxtrn.data.cache.token_file import FORMAT_VERSION, Footer, TokenFile, Written, read_footer, write_tokens
 from maxtrn.data.sources import Source
-from maxtrn.data.streams import Chunk
 from maxtrn.errors import InputError
 from maxtrn.logs import log
 from maxtrn.storage.files import JsonValue, fingerprint, make_folder, replacing
@@ -38,7 +37,7 @@ def building(path: Path, is_ready: Callable[[], object]) -> Iterator[BinaryIO | 
 def cached(
     source: Source,
     key: Sequence[JsonValue],
-    tokenise: Callable[[Footer], Iterator[Chunk]],
+    tokenise: Callable[[Footer], Iterator[Written]],
     folder: Path,
     announcement: str | None,
 ) -> TokenFile:

@@ -1,7 +1,9 @@
 """One entry of the token cache.
 
 The file holds, in order: the tokens; zeros up to a multiple of 8 bytes; the index at which each document starts, as
-int64; a JSON footer; and the footer's length, as uint64. Numbers are little-endian.
+int64; any facts; a JSON footer; and the footer's length, as uint64. Numbers are little-endian.
+
+The facts are what the draw of validation data needs to know. They do not depend on the tokenizer, except for `start`.
 """
 
 import dataclasses
@@ -13,7 +15,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -21,6 +23,22 @@ from maxtrn.data.disk import DiskArray, File, SortedArray
 from maxtrn.data.streams import Chunk
 
 FORMAT_VERSION = 1
+# For each piece of running text: a hash of it, its size in bytes or else in ids, and the token at which it starts.
+PIECE_FACTS = np.dtype([("hash", "<u8"), ("size", "<u8"), ("start", "<u8")])
+# For each example: a hash of its prompt, and one of its whole row.
+EXAMPLE_FACTS = np.dtype([("prompt", "<u8"), ("hash", "<u8")])
+
+
+class Written(NamedTuple):
+    """Tokens on their way into an entry, with the facts about them."""
+
+    chunk: Chunk
+    facts: np.ndarray = np.zeros(0, np.uint8)
+
+
+def stable_hash(content: bytes) -> int:
+    """Returns 64 bits that are the same on every machine. The draw of stored runs relies on them."""
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
 
 
 @dataclasses.dataclass
@@ -32,11 +50,20 @@ class Footer:
         largest_id: The largest id, if the input gave its ids as numbers. It is 0 for text.
         largest_id_at: Where that id was, as in ", line 7".
         digest: A hash of the tokens and the starts. Equal text gives an equal digest, whatever file it came from.
+        holds_ids: Whether the input gave its ids as numbers.
+        has_context: Whether any of those ids has `NOT_LEARNED` added.
+        fact_bytes: The size of the facts.
+        rows: The count of rows that gave examples. A dialogue may give several.
         truncated: The count of examples that were cut to fit a row.
+        longest: The tokens in the longest example, before any cut.
+        overlong: The count of examples that do not fit in a row, and the line of the first.
         labels: The classes that the examples' numbers stand for.
         read_as: Of dialogues, the columns and the template that were used, in words.
         templated: The count of dialogues that went through a chat template.
+        extended: The count of those that need the template with its gaps filled.
         dropped: For each reason that dialogues were left out, their count and the line of the first.
+        remarks: The same for each thing that was done to a part of a dialogue, or each label such as N/A.
+        unread: The columns and keys that were left unread, as metadata or because `data.fields` says so.
     """
 
     version: int = FORMAT_VERSION
@@ -52,6 +79,26 @@ class Footer:
     read_as: str = ""
     templated: int = 0
     dropped: dict[str, tuple[int, str]] = dataclasses.field(default_factory=dict)
+    holds_ids: bool = False
+    has_context: bool = False
+    fact_bytes: int = 0
+    rows: int = 0
+    longest: int = 0
+    overlong: tuple[int, str] = (0, "")
+    extended: int = 0
+    remarks: dict[str, tuple[int, str]] = dataclasses.field(default_factory=dict)
+    unread: list[str] = dataclasses.field(default_factory=list)
+
+    def note_length(self, tokens: int, seq_len: int, line: str) -> bool:
+        """Records an example of `tokens` tokens, and returns whether it is too long for a row of `seq_len`."""
+        self.longest = max(self.longest, tokens)
+        if tokens > seq_len:
+            self.overlong = (self.overlong[0] + 1, self.overlong[1] or line)
+        return tokens > seq_len
+
+    @property
+    def facts_offset(self) -> int:
+        return self.starts_offset + 8 * self.documents
 
     @property
     def starts_offset(self) -> int:
@@ -60,13 +107,14 @@ class Footer:
         return (token_bytes + 7) // 8 * 8
 
 
-def write_tokens(file: BinaryIO, chunks: Iterable[Chunk], footer: Footer) -> None:
+def write_tokens(file: BinaryIO, chunks: Iterable[Written], footer: Footer) -> None:
     """Writes `chunks`, which all have one dtype, and then `footer` with its sizes and digest filled in."""
     tokens_digest = hashlib.sha256()
     starts_digest = hashlib.sha256()
-    # The starts wait on disk, so that memory does not grow with the number of documents.
-    with tempfile.SpooledTemporaryFile(2**22) as all_starts:
-        for chunk in chunks:
+    # The starts and the facts wait on disk, so that memory does not grow with the number of documents.
+    with tempfile.SpooledTemporaryFile(2**22) as all_starts, tempfile.SpooledTemporaryFile(2**22) as all_facts:
+        for chunk, facts in chunks:
+            footer.fact_bytes += all_facts.write(facts.tobytes())
             starts = chunk.starts + footer.tokens
             file.write(chunk.tokens.tobytes())
             tokens_digest.update(chunk.tokens.data)
@@ -76,8 +124,9 @@ def write_tokens(file: BinaryIO, chunks: Iterable[Chunk], footer: Footer) -> Non
             footer.tokens += len(chunk.tokens)
             footer.documents += len(starts)
         file.write(bytes(footer.starts_offset - file.tell()))
-        all_starts.seek(0)
-        shutil.copyfileobj(all_starts, file)
+        for waiting in (all_starts, all_facts):
+            waiting.seek(0)
+            shutil.copyfileobj(waiting, file)
     footer.digest = tokens_digest.hexdigest()[:16] + starts_digest.hexdigest()[:16]
     encoded = json.dumps(dataclasses.asdict(footer)).encode()
     file.write(encoded + len(encoded).to_bytes(8, "little"))
@@ -93,7 +142,7 @@ def read_footer(path: Path) -> Footer | None:
             footer = Footer(**json.loads(file.read(length)))
     except (OSError, ValueError, TypeError):
         return None
-    return footer if footer.starts_offset + 8 * footer.documents == end - length else None
+    return footer if footer.facts_offset + footer.fact_bytes == end - length else None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -121,6 +170,11 @@ class TokenFile:
         """Returns the count of tokens in each document."""
         _, starts = self._arrays
         return np.diff(starts.numbers.read(0, self.footer.documents), append=self.footer.tokens)
+
+    def facts(self, dtype: np.dtype) -> DiskArray:
+        """Returns the facts, which are `PIECE_FACTS` or `EXAMPLE_FACTS`."""
+        file = self._arrays[0].file
+        return DiskArray(file, dtype, self.footer.facts_offset, self.footer.fact_bytes // dtype.itemsize)
 
     @functools.cached_property
     def _arrays(self) -> tuple[DiskArray, SortedArray]:

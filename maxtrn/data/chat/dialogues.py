@@ -3,7 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from maxtrn.data.chat.turns import BadRow, Message, holds_turns, parse_cell, read_tools, read_turns, text_of, to_plain
+from maxtrn.config.schema import DataConfig
+from maxtrn.data.chat.turns import (
+    BadRow,
+    Message,
+    TurnReader,
+    holds_turns,
+    parse_cell,
+    read_tools,
+    to_plain,
+    truth_value,
+)
 from maxtrn.data.formats.records import ColumnName, Row
 from maxtrn.errors import InputError, listing
 from maxtrn.registry import Rows
@@ -12,8 +22,9 @@ from maxtrn.tokenizers.chat_templates import render_prompt
 
 Schema = dict[str, tuple[str, ...]]  # For some of `ROW_FIELDS`, their usual names in order of preference.
 Columns = dict[str, ColumnName]  # For some of `ROW_FIELDS`, the column that holds it in a row.
-# A `chat` needs a template, `strings` use one only if the tokenizer has it, and `raw` text takes none.
-Form = Literal["chat", "strings", "raw"]
+# A `chat` needs a template. `strings` use one only if there is one. A `raw` prompt and reply take none, nor does a
+# lone `text`, which has no prompt.
+Form = Literal["chat", "strings", "raw", "text"]
 
 _MESSAGES: Schema = {"messages": ("messages", "conversations", "conversation")}
 _PROMPT: Schema = {"prompt": ("prompt", "instruction", "question", "query")}
@@ -46,27 +57,41 @@ def kind_of_dialogue(row: Row) -> Rows | None:
 
 
 class Dialogue(NamedTuple):
-    """What comes before the replies, and the ways that it goes on: one, or the chosen and the rejected."""
+    """One row of fine-tuning data.
+
+    Attributes:
+        prompt: The turns that are only context.
+        endings: The ways that it goes on: one, or the chosen and the rejected. The replies in these are learned.
+        options: The row's own values for the chat template's variables.
+        unread: The row's other columns.
+    """
 
     prompt: list[Message]
-    endings: list[list[Message]]  # The assistant's turns among these are what is learned.
+    endings: list[list[Message]]
     form: Form
     tools: list[JsonObject] | None
     where: str
+    options: Mapping[str, JsonValue] = {}
+    unread: Mapping[str, JsonValue] = {}
 
 
 class DialogueReader:
     """Reads the rows of one input.
 
     Args:
-        fields: `data.fields`, which maps some of `ROW_FIELDS` to the input's columns.
+        config: Its `fields` map some of `ROW_FIELDS` to the input's columns.
         pairs: Whether a row must have a chosen and a rejected reply.
-        template: `data.prompt_template`.
+        prompt_template: The Jinja text that makes a prompt, if any.
     """
 
-    def __init__(self, fields: Mapping[str, str], pairs: bool, template: str | None = None) -> None:
-        self._template = template
+    turns = TurnReader()
+
+    def __init__(self, config: DataConfig, pairs: bool, prompt_template: str | None = None) -> None:
+        fields = config.columns
+        self._ignored = config.ignored
+        self._template = prompt_template
         self._pairs = pairs
+        self._columns_by_shape: dict[tuple[object, ...], Columns] = {}
         named = {key: (column,) for key, column in fields.items()}
         self._optional: Schema = {key: named.get(key, names) for key, names in _OPTIONAL.items()}
 
@@ -106,42 +131,82 @@ class DialogueReader:
         self._unseen = {
             key: name for key, name in self._unseen.items() if row.column_index(name, "data.fields") is None
         }
-        columns = self._columns(row)
-        cells = {key: to_plain(row.values[row.names.index(name)]) for key, name in columns.items()}
+        ignored = [name for name in row.names if str(name).strip().lower() in self._ignored]
+        kept = [(name, to_plain(cell)) for name, cell in zip(row.names, row.values, strict=True) if name not in ignored]
+        row = Row(tuple(name for name, _ in kept), [cell for _, cell in kept], row.where)
+        values = dict(kept)
+        columns = self._known_columns(row)
+        cells = {key: values[name] for key, name in columns.items()}
         prompt, form = self._prompt(row, cells, columns)
+        used = set(columns.values())
+        if holds_turns(cells.get("prompt")):  # There is no place for a context among turns.
+            used.discard(columns.get("context"))
+
         # With no prompt of its own, even a chosen reply alone is found by where it parts from the rejected.
         sides = [key for key in ("chosen", "rejected", "completion") if key in columns]
         sides = sides[:2] if self._pairs or not prompt else sides[:1]
         if sides:
-            prompt, endings, form = _endings(prompt, {str(columns[key]): cells[key] for key in sides}, form, row.where)
+            own_prompt = prompt
+            prompt, endings, form = self._endings(
+                prompt, {str(columns[key]): cells[key] for key in sides}, form, row.where
+            )
             endings = endings[:2] if self._pairs else endings[:1]
+            if prompt is not own_prompt:  # The replies are whole dialogues, which must then hold the prompt.
+                used -= {columns.get("prompt"), columns.get("context")}
         elif "messages" in columns:
             endings = [prompt]
             prompt = []
-        else:  # A lone text is learned whole.
+        else:
             endings = [[{"role": "assistant", "content": prompt[-1]["content"]}]]
             prompt = []
-            form = "raw"
+            form = "text"
         for turns in endings:
             _check_replies(turns, row.where)
-        system = text_of(cells.get("system"), "'system'", row.where)
-        if system.strip() and form != "raw" and (prompt or endings[0])[0]["role"] != "system":
+        system = self.turns.text(cells.get("system"), "'system'", row.where)
+        if system.strip() and form not in ("raw", "text") and (prompt or endings[0])[0]["role"] != "system":
             prompt = [{"role": "system", "content": system}, *prompt]
             form = "chat"
+        else:
+            used.discard(columns.get("system"))
         self._first_columns = self._first_columns or columns
         tools = read_tools(cells.get("tools"), row.where)
-        label = row.column_index("label", "data.fields")
-        is_verdict = label is not None and "chosen" not in columns and row.names[label] not in columns.values()
-        if is_verdict and str(_cell(row, "label")).strip().lower() == "false":
-            return None
-        return Dialogue(prompt, endings, "chat" if tools else form, tools, row.where)
 
-    def _columns(self, row: Row) -> Columns:
+        unread = {
+            str(name): value for name, value in values.items() if name not in used and value not in (None, "", [])
+        }
+        if "chosen" not in columns and not self._is_wanted(_take(unread, "label"), row.where):
+            return None
+        options = parse_cell(_take(unread, "chat_template_kwargs"), "'chat_template_kwargs'", row.where) or {}
+        if not isinstance(options, dict):
+            raise BadRow(
+                row.where, "a field of another form", f"'chat_template_kwargs' is not an object: {options!r:.60}"
+            )
+        unread |= {str(name): None for name in ignored}
+        return Dialogue(prompt, endings, "chat" if tools else form, tools, row.where, options, unread)
+
+    def _is_wanted(self, label: JsonValue, where: str) -> bool:
+        """Returns whether a row's `label`, as data for KTO has one, says that its reply is one to give."""
+        verdict = True if label is None else truth_value(label)
+        if verdict is None:
+            fix = "Use true or false, set data.fields.ignore=label"
+            raise BadRow(
+                where, "a label of another kind", f"the label {label!r:.40} may mean not to learn the row", fix
+            )
+        return verdict
+
+    def _known_columns(self, row: Row) -> Columns:
+        """Returns `_find_schema(row)`, which is slow, and is the same for rows that fill the same columns."""
+        shape = (row.names, bool(self._first_columns), *((cell is None, cell == "") for cell in row.values))
+        if shape not in self._columns_by_shape:
+            if len(self._columns_by_shape) > 1024:
+                self._columns_by_shape.clear()
+            self._columns_by_shape[shape] = self._find_schema(row)
+        return self._columns_by_shape[shape]
+
+    def _find_schema(self, row: Row) -> Columns:
         """Returns the column of each field that the row has."""
         # Joined data sets have nulls in each other's columns, which a CSV file has as blanks.
-        cells = [
-            (name, cell) for name, cell in zip(row.names, map(to_plain, row.values), strict=True) if cell is not None
-        ]
+        cells = [(name, cell) for name, cell in zip(row.names, row.values, strict=True) if cell is not None]
         filled = tuple(name for name, _ in cells)
         written = tuple(name for name, cell in cells if cell != "")
         begins: Schema = {key: (name,) for key, name in self._first_columns.items() if key not in _OPTIONAL}
@@ -173,28 +238,72 @@ class DialogueReader:
         if key not in columns:
             return [], "raw"
         if key == "messages" or holds_turns(cells[key]):
-            return read_turns(cells[key], repr(columns[key]), row.where), "chat"
-        texts = [text_of(cells.get(part), repr(columns.get(part)), row.where) for part in ("prompt", "context")]
-        if not (request := "\n\n".join(text for text in texts if text.strip())):
+            return self.turns.turns(cells[key], repr(columns[key]), row.where), "chat"
+        text, context = (
+            self.turns.text(cells.get(one), repr(columns.get(one)), row.where) for one in ("prompt", "context")
+        )
+        if not text.strip() and not context.strip():
             raise BadRow(row.where, "an empty field", f"{columns[key]!r} is empty")
+        return self._request(text, context, row, cells, columns)
+
+    def _request(
+        self, text: str, context: str, row: Row, cells: JsonObject, columns: Columns
+    ) -> tuple[list[Message], Form]:
+        """Returns the turns of a prompt that is plain text, with any `context` and earlier turns."""
+        request: Message = {"role": "user", "content": "\n\n".join(part for part in (text, context) if part.strip())}
         if self._template:
-            parts = {
-                "prompt": texts[0],
-                "context": texts[1],
-                "system": text_of(cells.get("system"), "'system'", row.where),
+            self._fill_template(text, context, row, cells)  # Unlike a chat template, this refuses a missing field.
+            request = {
+                "role": "user",
+                "content": text,
+                "context": context,
+                "row": dict(zip(row.names, row.values, strict=True)),
             }
-            try:
-                request = render_prompt(
-                    self._template, **parts, row=dict(zip(row.names, map(to_plain, row.values), strict=True))
-                )
-            except InputError as error:
-                raise BadRow(
-                    row.where, "fields that the template lacks", str(error), "Correct the row or the template"
-                ) from None
-            return [{"role": "user", "content": request}], "raw"
-        history = _history(_cell(row, "history"), row.where)
-        is_instruction = history or str(columns[key]).strip().lower() == "instruction"
-        return [*history, {"role": "user", "content": request}], "chat" if is_instruction else "strings"
+        history = self._history(_cell(row, "history"), row.where)
+        return [*history, request], "chat" if history or self._template else "strings"
+
+    def _fill_template(self, text: str, context: str, row: Row, cells: JsonObject) -> str:
+        system = self.turns.text(cells.get("system"), "'system'", row.where)
+        values = dict(zip(row.names, row.values, strict=True))
+        try:
+            return render_prompt(self._template or "", prompt=text, context=context, system=system, row=values)
+        except InputError as error:
+            fix = "Correct the row or the template"
+            raise BadRow(row.where, "fields that the template lacks", str(error), fix) from None
+
+    def _history(self, value: JsonValue, where: str) -> list[Message]:
+        """Returns the earlier turns of an Alpaca row, which has them as a list of [request, reply]."""
+        turns = to_plain(parse_cell(value, "'history'", where)) if value else []
+        if isinstance(turns, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in turns):
+            roles = ("user", "assistant")
+            turns = [{"role": role, "content": text} for pair in turns for role, text in zip(roles, pair, strict=True)]
+        return self.turns.turns(turns, "'history'", where)
+
+    def _endings(
+        self, prompt: list[Message], sides: JsonObject, form: Form, where: str
+    ) -> tuple[list[Message], list[list[Message]], Form]:
+        """Returns a dialogue's prompt, endings and form. `sides` has the cell of each reply, by its column's name."""
+        if not any(map(holds_turns, sides.values())):
+            texts = [self.turns.text(value, repr(name), where) for name, value in sides.items()]
+            if empty := [name for name, text in zip(sides, texts, strict=True) if not text.strip()]:
+                raise BadRow(where, "an empty reply", f"the reply in {empty[0]!r} is empty")
+            if not prompt and len(set(texts)) > 1:
+                # The prompt is what the two share, up to the last whole word.
+                shared = texts[0][: shared_length(*texts)]
+                length = max(0, *map(shared.rfind, " \n"))
+                prompt = [{"role": "user", "content": shared[:length]}]
+                texts = [text[length:] for text in texts]
+            return prompt, [[{"role": "assistant", "content": text}] for text in texts], form
+        cells = {
+            name: value if holds_turns(value) else {"role": "assistant", "content": value}
+            for name, value in sides.items()
+        }
+        endings = [self.turns.turns(value, repr(name), where) for name, value in cells.items()]
+        if all(turns and turns[0]["role"] in ("system", "user") for turns in endings):
+            length = shared_length(endings[0][:-1], endings[-1][:-1])
+            prompt = endings[0][:length]
+            endings = [turns[length:] for turns in endings]
+        return prompt, endings, "chat"
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
@@ -219,47 +328,12 @@ def _find_columns(schema: Schema, names: tuple[ColumnName, ...], where: str) -> 
 
 def _cell(row: Row, name: str) -> JsonValue:
     index = row.column_index(name, "data.fields")
-    return None if index is None else to_plain(row.values[index])
+    return None if index is None else row.values[index]
 
 
-def _history(value: JsonValue, where: str) -> list[Message]:
-    """Returns the earlier turns of an Alpaca row, which has them as a list of [request, reply]."""
-    pairs = parse_cell(value, "'history'", where) if value else []
-    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        return read_turns(pairs, "'history'", where)
-    turns = [
-        {"role": role, "content": text}
-        for pair in pairs
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
-    return read_turns(turns, "'history'", where)
-
-
-def _endings(
-    prompt: list[Message], sides: JsonObject, form: Form, where: str
-) -> tuple[list[Message], list[list[Message]], Form]:
-    """Returns a dialogue's prompt, endings and form. `sides` has the cell of each reply, by its column's name."""
-    if not any(map(holds_turns, sides.values())):
-        texts = [text_of(value, repr(name), where) for name, value in sides.items()]
-        if empty := [name for name, text in zip(sides, texts, strict=True) if not text.strip()]:
-            raise BadRow(where, "an empty reply", f"the reply in {empty[0]!r} is empty")
-        if not prompt and len(set(texts)) > 1:
-            # The prompt is what the two share, up to the last whole word.
-            shared = texts[0][: shared_length(*texts)]
-            length = max(0, *map(shared.rfind, " \n"))
-            prompt = [{"role": "user", "content": shared[:length]}]
-            texts = [text[length:] for text in texts]
-        return prompt, [[{"role": "assistant", "content": text}] for text in texts], form
-    endings = [
-        read_turns(value if holds_turns(value) else {"role": "assistant", "content": value}, repr(name), where)
-        for name, value in sides.items()
-    ]
-    if all(turns and turns[0]["role"] in ("system", "user") for turns in endings):
-        # Whole conversations: any separate prompt only repeats their start.
-        length = shared_length(endings[0][:-1], endings[-1][:-1])
-        prompt = endings[0][:length]
-        endings = [turns[length:] for turns in endings]
-    return prompt, endings, "chat"
+def _take(cells: JsonObject, name: str) -> JsonValue:
+    """Removes the cell that has this name in any case, and returns it."""
+    return next((cells.pop(key) for key in cells if key.strip().lower() == name), None)
 
 
 def _check_replies(turns: list[Message], where: str) -> None:

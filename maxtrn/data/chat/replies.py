@@ -1,296 +1,282 @@
-"""Turns a dialogue into token ids with a chat template, and marks the tokens of its replies."""
+"""Turns a dialogue into token ids with the run's one chat template, and checks that nothing of its row is lost."""
 
 import dataclasses
+import datetime
 import functools
-import json
-from collections.abc import Callable
-from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from maxtrn.data.chat.dialogues import Dialogue, shared_length
-from maxtrn.data.chat.turns import BadRow, Message
+from maxtrn.config.schema import DataConfig
+from maxtrn.data.chat.dialogues import Dialogue
+from maxtrn.data.chat.gaps import call_forms, falls_into, find_gaps
+from maxtrn.data.chat.marking import Marked, Marker
+from maxtrn.data.chat.pieces import holds, split_reply, turn_pieces
+from maxtrn.data.chat.rendering import ANSWER, ASK, DialogueRenderer, LostPiece, Rendered, Text
+from maxtrn.data.chat.turns import THOUGHT_KEYS, BadRow, Message
+from maxtrn.data.unread import may_be_mask, texts_to_learn
 from maxtrn.errors import InputError
+from maxtrn.storage.buckets import described_copy
 from maxtrn.storage.files import JsonObject, JsonValue
 from maxtrn.storage.text_files import open_text
-from maxtrn.tokenizers.chat_templates import chat_template, render_chat
-from maxtrn.tokenizers.tokenizer import MAX_TOKEN_CHARS, Tokenizer, check_text
+from maxtrn.tokenizers import template_edits
+from maxtrn.tokenizers.chat_templates import Renderer, TemplateFailure, chat_template
+from maxtrn.tokenizers.template_edits import Gaps
+from maxtrn.tokenizers.tokenizer import Tokenizer, check_text
 
-# It needs no token that a base model lacks.
-DEFAULT_TEMPLATE = (
-    "{{ bos_token }}{% for message in messages %}{{ '<|' + message.role + '|>\\n' + message.content }}"
-    "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
-)
-_STAND_IN = "\U0010fffd"  # A private character, in place of a reply.
-_ASK = {"role": "user", "content": "?"}
-_ANSWER = {"role": "assistant", "content": "!"}
-
-Tools = list[JsonObject] | None
+# Our own key of tokenizer_config.json. It tells the next stage that the template takes a prompt and its context apart.
+_PROMPT_TEMPLATE = "maxtrn_prompt_template"
+_KNOWN_KEYS = frozenset(("role", "content", "tool_calls", "weight", "tool_call_id", "name"))
 
 
-class Marked(NamedTuple):
-    """Token ids, and a mark for each, which is 1 if the token is learned."""
+class Encoded(NamedTuple):
+    """A dialogue as token ids.
 
-    ids: np.ndarray
-    marks: np.ndarray
+    Attributes:
+        endings: For each of its endings, the examples that it has become.
+        is_templated: Whether the template was used.
+        is_extended: Whether that was the template with its gaps filled.
+        remarks: What became of the pieces that are neither learned nor context.
+        unread: The names of the columns and keys that were left unread.
+    """
+
+    endings: list[list[Marked]]
+    is_templated: bool
+    is_extended: bool
+    remarks: list[str]
+    unread: list[str]
 
 
-class _Support(NamedTuple):
-    """Which kinds of content a template writes out."""
+class _Template:
+    """One of the tokenizer's templates, as it is and with its gaps filled. Each is tried only when first needed."""
 
-    system: bool
-    tools: bool
-    calls: bool
-    text_with_calls: bool
-    results: bool
-    results_without_call: bool
+    def __init__(self, tokenizer: Tokenizer, text: str, marker: Marker) -> None:
+        self.text = text
+        self._tokenizer = tokenizer
+        self._marker = marker
+
+    @functools.cached_property
+    def gaps(self) -> Gaps:
+        return find_gaps(self._tokenizer, self.text)
+
+    @functools.cached_property
+    def extended_text(self) -> str:
+        return template_edits.fill_gaps(self.text, self.gaps)
+
+    @functools.cached_property
+    def own(self) -> DialogueRenderer:
+        return self._renderer(self.text)
+
+    @functools.cached_property
+    def extended(self) -> DialogueRenderer:
+        return self._renderer(self.extended_text)
+
+    def _renderer(self, text: str) -> DialogueRenderer:
+        marker = self._marker
+        renderer = DialogueRenderer(Renderer(self._tokenizer, text), [marker.special.values(), marker.added.values()])
+        # A token of `model.add_tokens` is not special, and may end a turn all the same.
+        marker.special |= {index: token for index, token in marker.added.items() if renderer.closing.endswith(token)}
+        return renderer
 
 
 class Chat:
-    """A tokenizer with the chat template that `setting`, the value of `data.chat_template`, picks."""
+    """A tokenizer with the chat template that `config` picks.
 
-    def __init__(self, tokenizer: Tokenizer, setting: str) -> None:
-        config = dict(tokenizer.conventions.config)
-        if setting not in ("auto", "none"):
-            with open_text(_template_file(setting), "utf-8") as file:
-                config["chat_template"] = file.read()
-        self.templates_strings = setting != "none" and bool(config.get("chat_template"))
-        self.template_name = setting if setting not in ("auto", "none") else "the tokenizer's template"
-        if not config.get("chat_template"):
-            config["chat_template"] = DEFAULT_TEMPLATE
-            self.template_name = "the default template"
-        for key, index in (("bos_token", tokenizer.bos), ("eos_token", tokenizer.eos)):
-            if not config.get(key) and (key == "eos_token" or not tokenizer.conventions.published):
-                config[key] = tokenizer.framing.id_to_token(index)
-        self._tokenizer = tokenizer.under(dataclasses.replace(tokenizer.conventions, config=config))
-        self._backend = tokenizer.framing
-        added = self._backend.get_added_tokens_decoder()
-        self._special = {
-            index: token.content for index, token in added.items() if token.special or index == tokenizer.eos
+    Attributes:
+        template_name: Which template that is, in words.
+        prompt_template: The prompt template that it was made from, if any.
+        is_dated: Whether it writes a date, which is then `data.template_date` or today's.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, config: DataConfig) -> None:
+        self._config = config
+        self._ignored = config.ignored
+        self._marker = Marker(tokenizer, escapes=config.special_tokens is False)
+        self._tokenizer = with_named_ends(tokenizer)
+        texts, self.template_name, self.prompt_template = self._choose_templates()
+        self._templates_strings = bool(self.prompt_template or (config.chat_template != "none" and texts))
+        texts = texts or {"default": template_edits.DEFAULT_TEMPLATE}
+        self.is_dated = any(map(template_edits.is_dated, texts.values()))
+        date = datetime.date.fromisoformat(config.template_date or today())
+        self._templates = {
+            name: _Template(
+                self._tokenizer,
+                template_edits.with_defaults(template_edits.fix_date(text, date), config.template_options),
+                self._marker,
+            )
+            for name, text in texts.items()
         }
-        self._start = [tokenizer.bos] if self._backend.encode("").ids[:1] == [tokenizer.bos] else []
+
+    def _choose_templates(self) -> tuple[dict[str, str], str, str | None]:
+        """Returns the templates by name, which they are in words, and the prompt template that they come from."""
+        config = self._config
+        is_file = config.chat_template not in ("auto", "none")
+        if config.prompt_template:
+            if is_file:
+                raise InputError(
+                    "data.chat_template and data.prompt_template are both set, and a run has one. Unset one."
+                )
+            text = template_edits.from_prompt_template(config.prompt_template, bool(self._marker.opening))
+            return {"default": text}, "data.prompt_template", config.prompt_template
+        if is_file:
+            return {"default": read_template(config.chat_template)}, config.chat_template, None
+        default = chat_template(self._tokenizer)
+        for_tools = chat_template(self._tokenizer, with_tools=True)
+        if not default:
+            return {}, "the default template", None
+        texts = {"default": default} | ({"tool_use": for_tools} if for_tools and for_tools != default else {})
+        stored = self._tokenizer.conventions.config.get(_PROMPT_TEMPLATE) if config.chat_template == "auto" else None
+        return texts, "the tokenizer's template", stored
 
     @property
     def identity(self) -> JsonValue:
         """Everything that the ids depend on, apart from the vocabulary."""
-        config = self._tokenizer.conventions.config
-        return (
-            self.templates_strings,
-            self._start,
-            {key: config[key] for key in config if key.endswith(("_token", "_template"))},
-        )
+        tokens = {key: value for key, value in self._tokenizer.conventions.config.items() if key.endswith("_token")}
+        texts = {name: template.text for name, template in self._templates.items()}
+        return self._templates_strings, self._marker.opening, tokens, texts, self._config.special_tokens
 
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self, is_extended: bool) -> Tokenizer:
         """Returns the tokenizer that a model tuned on chats keeps. It has the template, and stops as a turn ends."""
-        tokenizer = self._tokenizer
-        [example], _ = self.encode(Dialogue([_ASK], [[_ANSWER]], "chat", None, "A trial chat"), 4096)
-        last = int(example.ids[example.marks > 0][-1])
-        generation = dict(tokenizer.conventions.generation)
-        given = generation.get("eos_token_id")
-        # Transformers stops at these alone, even if the tokenizer has another EOS.
-        if last not in (ends := [] if given is None else np.ravel(given).tolist()):
-            generation["eos_token_id"] = list(dict.fromkeys([*(ends or [tokenizer.eos]), last]))
-        return tokenizer.under(dataclasses.replace(tokenizer.conventions, generation=generation))
+        texts = {name: one.extended_text if is_extended else one.text for name, one in self._templates.items()}
+        listed = [{"name": name, "template": text} for name, text in texts.items()]
+        settings = {key: value for key, value in self._tokenizer.conventions.config.items() if key != _PROMPT_TEMPLATE}
+        settings["chat_template"] = listed if len(texts) > 1 else texts["default"]
+        if self.prompt_template:
+            settings[_PROMPT_TEMPLATE] = self.prompt_template
+        [[example]] = self.encode(Dialogue([ASK], [[ANSWER]], "chat", None, "A trial chat")).endings
+        return stopping_at(self._tokenizer, settings, example)
 
-    def encode(self, dialogue: Dialogue, max_tokens: int) -> tuple[list[Marked], bool]:
-        """Returns each ending of `dialogue` after its prompt, and whether the template was used.
-
-        Each is whole, or else has more than `max_tokens` tokens.
-        """
-        start = "".join(turn["content"] for turn in dialogue.prompt)
-        is_raw = dialogue.form == "raw" or (
-            dialogue.form == "strings" and (not self.templates_strings or self._is_templated(start.strip()))
+    def encode(self, dialogue: Dialogue) -> Encoded:
+        """Returns the ids of `dialogue`, or raises `BadRow` if any of it would be lost."""
+        if self._config.special_tokens is False:
+            prompt, endings, tools = self._marker.escape([dialogue.prompt, dialogue.endings, dialogue.tools])
+            dialogue = dialogue._replace(prompt=prompt, endings=endings, tools=tools)
+        is_raw = dialogue.form in ("raw", "text") or (
+            dialogue.form == "strings" and (not self._templates_strings or self._is_templated(dialogue.prompt[0]))
         )
-        found = []
-        for ending in dialogue.endings:
+        template = self._templates.get("tool_use" if dialogue.tools else "default", self._templates["default"])
+        prompt = [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in dialogue.prompt]
+        all_turns = [turn for turns in (prompt, *dialogue.endings) for turn in turns]
+        is_extended = not is_raw and falls_into(template.gaps, all_turns, dialogue.tools)
+        if is_raw:
+            start = "".join(turn["content"] for turn in prompt)
+            texts = [start + ending[0]["content"] for ending in dialogue.endings]
+            endings = [Rendered([Text(text, [(len(start), len(text))])], []) for text in texts]
+        else:
+            renderer = template.extended if is_extended else template.own
+            endings = [self._render(renderer, [*prompt, *ending], dialogue) for ending in dialogue.endings]
+
+        unread = self._check_unread(dialogue, all_turns, endings)
+        marked = [
+            [self._marker(check_text(text, dialogue.where), spans, is_raw) for text, spans in ending.texts]
+            for ending in endings
+        ]
+        remarks = list(dict.fromkeys(remark for ending in endings for remark in ending.remarks))
+        return Encoded(marked, not is_raw, is_extended, remarks, unread)
+
+    def _render(self, renderer: DialogueRenderer, messages: list[Message], dialogue: Dialogue) -> Rendered:
+        failures: list[LostPiece | TemplateFailure] = []
+        for form in call_forms(messages):
             try:
-                if is_raw:
-                    text = start + ending[0]["content"]
-                    spans = [(len(start), len(text))]
-                else:
-                    text, spans = self._render(
-                        [*({**turn, "weight": 0} for turn in dialogue.prompt), *ending], dialogue.tools
-                    )
-            except InputError as error:
-                fault = str(error).rstrip(".").replace("The", "the", 1)
+                return renderer(form, dialogue.tools, dict(dialogue.options))
+            except (LostPiece, TemplateFailure) as error:
+                failures.append(error)
+        # A form that the template takes, and from which it loses a piece, says more than one that it refuses.
+        lost = next((failure for failure in failures if isinstance(failure, LostPiece)), None)
+        fix = "Correct the row, set data.chat_template"
+        if lost:
+            raise BadRow(
+                dialogue.where, "a piece that the template loses", f"the chat template {lost}", lost.fix or fix
+            )
+        fault = str(failures[0]).rstrip(".").replace("The", "the", 1)
+        raise BadRow(dialogue.where, "turns that the template refuses", fault, fix)
+
+    def _check_unread(self, dialogue: Dialogue, turns: list[Message], endings: list[Rendered]) -> list[str]:
+        """Returns the names of the row's other columns and keys, and refuses one whose text or mask is being lost."""
+        others = [("column", name, value) for name, value in dialogue.unread.items()]
+        for turn in turns:
+            if len(turn) > 2:
+                own = THOUGHT_KEYS if turn["role"] == "assistant" else ("context", "row") if "row" in turn else ()
+                others += [("key", key, turn[key]) for key in turn if key not in _KNOWN_KEYS and key not in own]
+        if not others:
+            return []
+
+        trained = "\n".join(text for ending in endings for text, _ in ending.texts)
+        own_texts = [piece.text for turn in turns[-2:] for piece in turn_pieces(turn)]
+        has_no_prompt = dialogue.form == "raw" and not any(turn["content"].strip() for turn in dialogue.prompt)
+        unread = []
+        for kind, name, value in others:
+            texts = [] if name.lower() in self._ignored else texts_to_learn(name, value, any_word=has_no_prompt)
+            # A column that holds the same prompt and reply in another layout, as Alpaca's `text` does, adds nothing.
+            lost = [text for text in texts if not _is_kept(text, trained) and not _repeats(text, own_texts)]
+            is_mask = name.lower() not in self._ignored and may_be_mask(name, value)
+            if lost or is_mask:
+                what = "may say what is not to be learned" if is_mask else f"has text, {lost[0].strip()!r:.40}"
+                field = "prompt" if has_no_prompt else "system" if dialogue.form == "chat" else "context"
+                fix = f"Say what it is, as in data.fields.{field}={name}, leave it out with data.fields.ignore={name}"
+                fix = fix if kind == "column" and not is_mask else f"Remove it, set data.fields.ignore={name}"
                 raise BadRow(
-                    dialogue.where, "turns that the template refuses", fault, "Correct the row, set data.chat_template"
-                ) from None
-            found.append(self._mark(check_text(text, dialogue.where)[: max_tokens * MAX_TOKEN_CHARS], spans, is_raw))
-        return found, not is_raw
+                    dialogue.where, f"the unread {kind} {name!r}", f"the {kind} {name!r} is not read, and {what}", fix
+                )
+            if not texts:
+                unread.append(name)
+        return unread
 
-    def _is_templated(self, prompt: str) -> bool:
-        """Returns whether `prompt` has been through a template already. One that only mentions `</s>` has not."""
-        special = tuple(self._special.values())
+    def _is_templated(self, turn: Message) -> bool:
+        """Returns whether a prompt has been through a template already. One that only mentions `</s>` has not."""
+        prompt = turn["content"].strip()
+        special = tuple(self._marker.special.values())
         return prompt.startswith(special) or prompt.endswith((*special, *filter(None, [self._generation_prompt])))
-
-    def _after(self, *messages: Message, add_generation_prompt: bool = False) -> str:
-        """Returns what the template writes after the last of `messages`."""
-        replaced = [*messages[:-1], {**messages[-1], "content": _STAND_IN}]
-        try:
-            text = render_chat(self._tokenizer, replaced, add_generation_prompt=add_generation_prompt)
-        except InputError:
-            return ""
-        return text.partition(_STAND_IN)[2]
 
     @functools.cached_property
     def _generation_prompt(self) -> str:
         """What the template writes after a request, to ask for a reply."""
-        return self._after(_ASK, add_generation_prompt=True).strip()
-
-    @functools.cached_property
-    def _closing(self) -> str:
-        """What ends a reply: all that follows it up to a special token, or all of that if there is none."""
-        text = self._after(_ASK, _ANSWER).rstrip()
-        stops = [at + len(token) for token in self._special.values() if (at := text.find(token)) >= 0]
-        return text[: min(stops, default=None)]
-
-    def _render(self, messages: list[Message], tools: Tools) -> tuple[str, list[tuple[int, int]]]:
-        """Returns the text, and the span of characters of each learned reply with what closes it."""
-        messages, tools = self._adapt(messages, tools)
-        render = functools.partial(render_chat, self._tokenizer, tools=tools)
-        text = render(messages)
-        spans = []
-        replies = [at for at, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight") != 0]
-        for at in replies:
-            start, stop = self._find_reply(render, text, messages, at)
-            # A template may put more before a reply than it does when it asks for one, such as an empty thought.
-            if (
-                at
-                and at == replies[-1]
-                and text[:start].startswith(asked := render(messages[:at], add_generation_prompt=True))
-            ):
-                start = len(asked) if asked != render(messages[:at]) else start
-            if text.startswith(self._closing, stop):
-                stop += len(self._closing)
-            spans.append((start, stop))
-        return text, spans
-
-    def _find_reply(self, render: Callable[..., str], text: str, messages: list[Message], at: int) -> tuple[int, int]:
-        """Returns where in `text` the reply `messages[at]` is.
-
-        It is what changes when it alone is replaced. That needs no markers in the template, and holds for
-        templates that write earlier turns differently from the last.
-        """
-        replaced = [*messages[:at], {"role": "assistant", "content": _STAND_IN}]
-        later = messages[at + 1 :]
-        try:
-            other = render([*replaced, *later])
-        except InputError:
-            if not (later and later[0]["role"] == "tool" and self._closing):
-                raise
-            # It refuses a result that follows no call. So the call ends where a turn last closes before its result.
-            start = shared_length(text, render([*replaced, *dropwhile(lambda turn: turn["role"] != "user", later)]))
-            result = shared_length(text, render([*messages[: at + 1], {**later[0], "content": _STAND_IN}, *later[1:]]))
-            if (stop := text.rfind(self._closing, start, result)) < 0:
-                raise InputError("The chat template does not close a tool call as it does a reply") from None
-            return start, stop
-        if _STAND_IN not in other:
-            raise InputError("The chat template leaves a reply out")
-        start = shared_length(text, other)
-        return start, len(text) - shared_length(text[start:][::-1], other[start:][::-1])
-
-    def _adapt(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
-        """Returns `messages` and `tools`, with what the template would drop or refuse written into other turns."""
-        ids = [str(call.get("id", "")) for turn in messages for call in turn.get("tool_calls", ())]
-        supports = self._support(tools is not None, min(map(len, ids), default=0))
-        if tools and not supports.tools:
-            offer = f"You can call these tools:\n<tools>\n{_json_lines(tools)}\n</tools>"
-            if messages[0]["role"] == "system":
-                offer = f"{messages[0]['content']}\n\n{offer}"
-                messages = messages[1:]
-            messages = [{"role": "system", "content": offer}, *messages]
-            tools = None
-        fitted: list[Message] = []
-        is_called = False
-        for turn in messages:
-            if "tool_calls" in turn and not (
-                supports.calls and (supports.text_with_calls or not turn["content"].strip())
-            ):
-                calls = [f"<tool_call>\n{_json_lines([call['function']])}\n</tool_call>" for call in turn["tool_calls"]]
-                turn = {key: value for key, value in turn.items() if key != "tool_calls"}
-                turn["content"] = "\n".join(filter(None, [turn["content"], *calls]))
-            is_called = "tool_calls" in turn or (is_called and turn["role"] == "tool")
-            if turn["role"] == "tool" and not (supports.results if is_called else supports.results_without_call):
-                turn = {
-                    "role": "user",
-                    "content": f"<tool_response>\n{turn['content']}\n</tool_response>",
-                    "joins": True,
-                }
-            if turn["role"] == "system" and not supports.system:
-                turn = {"role": "user", "content": turn["content"], "joins": True}
-            if fitted and fitted[-1].get("joins") and turn["role"] == "user":
-                turn = {**turn, "content": f"{fitted.pop()['content']}\n\n{turn['content']}"}
-            fitted.append(turn)
-        return fitted, tools
-
-    @functools.cache  # noqa: B019
-    def _support(self, with_tools: bool, id_length: int) -> _Support:
-        """Finds what the template writes out, by trying it. Some take only calls whose ids have one length."""
-        word = "trial_word"
-        template = chat_template(self._tokenizer, with_tools)
-        schema = {"name": word, "description": "-", "parameters": {"type": "object", "properties": {}}}
-        asks, answers = ({key: "a" * id_length} if id_length else {} for key in ("id", "tool_call_id"))
-        result = {"role": "tool", "content": word, **answers}
-
-        def calling(name: str, content: str = "") -> Message:
-            call = {**asks, "type": "function", "function": {"name": name, "arguments": {}}}
-            return {"role": "assistant", "content": content, "tool_calls": [call]}
-
-        def writes(*messages: Message, tools: Tools = None) -> bool:
-            try:
-                return word in render_chat(self._tokenizer, messages, tools=tools, template=template)
-            except InputError:
-                return False
-
-        return _Support(
-            system=writes({"role": "system", "content": word}, _ASK, _ANSWER),
-            tools=writes(_ASK, _ANSWER, tools=[{"type": "function", "function": schema}]),
-            calls=writes(_ASK, calling(word)),
-            text_with_calls=writes(_ASK, calling("f", word)),
-            results=writes(_ASK, calling("f"), result, _ANSWER),
-            results_without_call=writes(_ASK, _ANSWER, result, _ANSWER),
-        )
-
-    def _mark(self, text: str, spans: list[tuple[int, int]], is_raw: bool) -> Marked:
-        """Tokenises `text`, and marks the tokens in `spans` of its characters, with the token that ends each turn."""
-        encoding = self._backend.encode(text, add_special_tokens=False)
-        ids = encoding.ids
-        starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-        marks = np.zeros(len(ids), np.int64)
-        is_ended = True
-        for start, stop in spans:
-            first = np.searchsorted(stops, start, "right")
-            after = np.searchsorted(starts, stop)
-            # The turn ends with the special token at the reply's end, but for any white space.
-            end = after - 1
-            while end > first and not text[starts[end] : stops[end]].strip():
-                end -= 1
-            if end < first or ids[end] not in self._special:
-                end = after
-                while end < len(ids) and not text[starts[end] : stops[end]].strip():
-                    end += 1
-            is_ended = bool(end < len(ids)) and ids[end] in self._special
-            marks[first : end + 1 if is_ended else after] = 1
-        # A model that has no end of turn to learn would never stop.
-        ending = [] if is_ended or text[spans[-1][1] :].strip() else [self._tokenizer.eos]
-        if ending:
-            marks[after:] = 1
-        # A template writes its own BOS, if the model is to have one.
-        opening = self._start if is_raw and ids[:1] != self._start else []
-        marks = np.concatenate([np.zeros(len(opening), np.int64), marks, np.ones(len(ending), np.int64)])
-        marks[:1] = 0  # Nothing comes before it to predict it from.
-        return Marked(np.array(opening + ids + ending, np.int64), marks)
+        if self.prompt_template:
+            return ""
+        return self._templates["default"].own.text_after(ASK, add_generation_prompt=True).strip()
 
 
-def _template_file(setting: str) -> Path:
-    if not (path := Path(setting).expanduser()).is_file():
+def _is_kept(text: str, trained: str) -> bool:
+    """Returns whether `trained` has `text`, or the two parts of it if it is a thought and an answer."""
+    reply = split_reply({"content": text})
+    return holds(trained, reply.thought) and holds(trained, reply.answer)
+
+
+def _repeats(text: str, own_texts: list[str]) -> bool:
+    return len(own_texts) > 1 and all(part.strip() in text for own in own_texts for part in own.split("\n\n"))
+
+
+def today() -> str:
+    """Returns the date in UTC, so that hosts in different time zones agree on it."""
+    return datetime.datetime.now(datetime.UTC).date().isoformat()
+
+
+def read_template(setting: str) -> str:
+    """Returns the text of the file that `data.chat_template` names."""
+    path = Path(described_copy(setting, "data.chat_template")).expanduser()
+    if not path.is_file():
         raise InputError(f"data.chat_template: {path} does not exist. Give auto, none, or a Jinja file.")
-    return path
+    with open_text(path, "utf-8") as file:
+        return file.read()
 
 
-def _json_lines(values: list[JsonObject]) -> str:
-    return "\n".join(json.dumps(value, ensure_ascii=False) for value in values)
+def with_named_ends(tokenizer: Tokenizer) -> Tokenizer:
+    """Returns `tokenizer` with the `bos_token` and the `eos_token` that a template may write."""
+    settings = dict(tokenizer.conventions.config)
+    for key, index in (("bos_token", tokenizer.bos), ("eos_token", tokenizer.eos)):
+        if not settings.get(key) and (key == "eos_token" or not tokenizer.conventions.published):
+            settings[key] = tokenizer.framing.id_to_token(index)
+    return tokenizer.under(dataclasses.replace(tokenizer.conventions, config=settings))
+
+
+def stopping_at(tokenizer: Tokenizer, settings: JsonObject, example: Marked) -> Tokenizer:
+    """Returns `tokenizer` with the config `settings`, and with the last token that `example` learns as a stop token."""
+    last = int(example.ids[example.marks > 0][-1])
+    generation = dict(tokenizer.conventions.generation)
+    given = generation.get("eos_token_id")
+    # Transformers stops at these alone, even if the tokenizer has another EOS.
+    ends = [] if given is None else np.ravel(given).tolist()
+    if last not in ends:
+        generation["eos_token_id"] = list(dict.fromkeys([*(ends or [tokenizer.eos]), last]))
+    return tokenizer.under(dataclasses.replace(tokenizer.conventions, config=settings, generation=generation))

@@ -1,158 +1,264 @@
-"""Tokenises fine-tuning data for the token cache. Each row becomes one example, or is counted as dropped."""
+"""Tokenises fine-tuning data for the token cache. Each row becomes examples, or is counted as dropped."""
 
 import collections
 import dataclasses
 import functools
 import hashlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from maxtrn.config.schema import DataConfig
+from maxtrn.config.schema import DATA_VERSION, DataConfig
 from maxtrn.data.batching.examples import Example
 from maxtrn.data.cache.entries import cached
-from maxtrn.data.cache.token_file import Footer, TokenFile
+from maxtrn.data.cache.token_file import EXAMPLE_FACTS, Footer, TokenFile, Written, stable_hash
 from maxtrn.data.chat.dialogues import Dialogue, DialogueReader
-from maxtrn.data.chat.replies import Chat, Marked
+from maxtrn.data.chat.marking import Marked
+from maxtrn.data.chat.replies import Chat, Encoded
 from maxtrn.data.chat.turns import BadRow, to_plain
-from maxtrn.data.formats.records import Piece, Row
+from maxtrn.data.formats.records import NOT_LEARNED, Row, row_document
+from maxtrn.data.row_length import too_long
 from maxtrn.data.sources import Source, cache_folder
 from maxtrn.data.streams import Chunk
-from maxtrn.errors import InputError
+from maxtrn.errors import InputError, listing
 from maxtrn.registry import Rows
 from maxtrn.tokenizers.tokenizer import Tokenizer
 
-_EXAMPLES_IN_A_CHUNK = 1024
+EXAMPLES_IN_A_CHUNK = 1024
 # Raise this whenever a row would give other ids or marks, so that the cache's entries are made again.
-_READER_VERSION = 2
+_READER_VERSION = 3
+
+Tally = dict[str, tuple[int, str]]  # For each reason, a count of rows and the line of the first.
 
 
 def cached_dialogues(
-    source: Source, tokenizer: Tokenizer, config: DataConfig, kind: Rows, announcement: str | None
+    source: Source, tokenizer: Tokenizer, config: DataConfig, kind: Rows, text_tokens: int, announcement: str | None
 ) -> TokenFile:
-    """Returns the chats or the pairs of `source`, cut to `data.seq_len`."""
-    chat = Chat(tokenizer, config.chat_template)
+    """Returns the chats or the pairs of `source`, for rows of up to `data.seq_len` tokens.
+
+    An example that does not fit is noted in the footer, and is cut unless `data.overlong` is `drop`. A lone text is
+    instead divided into examples of `text_tokens`.
+    """
+    chat = Chat(tokenizer, config)
     pairs = kind is Rows.PAIRS
-    settings = (tokenizer.fingerprint, chat.identity, pairs, config.seq_len, config.skip_bad_rows)
-    key = ("dialogues", _READER_VERSION, _identify(source, config), *settings)
-    tokenise = functools.partial(_tokenise, source, chat, config, pairs)
+    fitting = (config.seq_len, text_tokens, config.overlong == "drop", config.max_examples, config.skip_bad_rows)
+    reading = (identify_rows(source, config), chat.prompt_template, tokenizer.fingerprint, chat.identity, pairs)
+    tokenise = functools.partial(_tokenise, source, chat, config, pairs, text_tokens)
+    key = ("dialogues", DATA_VERSION, _READER_VERSION, *reading, *fitting)
     return cached(source, key, tokenise, cache_folder(config), announcement)
 
 
-def as_text(source: Source, config: DataConfig, kind: Rows) -> Source:
-    """Returns `source` with each turn as a document, for a BPE to be trained on."""
-
-    def read_documents() -> Iterator[Piece]:
-        reader = DialogueReader(config.fields, kind is Rows.PAIRS, config.prompt_template)
-        for _, dialogue in _dialogues(source, reader, config, Footer()):
-            for turns in (dialogue.prompt, *dialogue.endings):
-                yield from (Piece(turn["content"], dialogue.where) for turn in turns)
-
-    return dataclasses.replace(source, read_documents=read_documents, identify=lambda: _identify(source, config))
-
-
 def describe_reading(files: Sequence[TokenFile], seq_len: int) -> str:
-    """Says how the rows of `files` were read, and what became of those that were not taken whole."""
-    read_as = "; ".join(dict.fromkeys(file.footer.read_as for file in files))
-    truncated = sum(file.footer.truncated for file in files)
-    dropped = _describe_dropped([(file.name, file.footer.dropped) for file in files]) or "0 dropped"
-    return f"{read_as}; {truncated:,} truncated to data.seq_len={seq_len}; {dropped}"
+    """Says how the rows of `files` were read, and what became of whatever was not taken whole."""
+    parts = list(dict.fromkeys(file.footer.read_as for file in files))
+    parts.append(f"{sum(file.footer.truncated for file in files):,} truncated to data.seq_len={seq_len}")
+    parts.append(describe_tally([(file.name, file.footer.dropped) for file in files], "dropped for") or "0 dropped")
+    parts.append(describe_tally([(file.name, file.footer.remarks) for file in files], "with"))
+    if unread := dict.fromkeys(name for file in files for name in file.footer.unread):
+        parts.append(f"not read: {listing(unread, 8)}")
+    return "; ".join(filter(None, parts))
 
 
-def _describe_dropped(by_input: Sequence[tuple[str, Mapping[str, tuple[int, str]]]]) -> str:
+def describe_tally(by_input: Sequence[tuple[str, Mapping[str, tuple[int, str]]]], verb: str) -> str:
     counts: collections.Counter[str] = collections.Counter()
     firsts: dict[str, str] = {}
-    for name, dropped in by_input:
-        for reason, (count, where) in dropped.items():
+    for name, tally in by_input:
+        for reason, (count, line) in tally.items():
             counts[reason] += count
-            firsts.setdefault(reason, f"{name}, {where}" if len(by_input) > 1 else where)
-    return "; ".join(f"{count:,} dropped for {reason} (first at {firsts[reason]})" for reason, count in counts.items())
+            firsts.setdefault(reason, f"{name}, {line}" if len(by_input) > 1 else line)
+    return "; ".join(f"{count:,} {verb} {reason} (first at {firsts[reason]})" for reason, count in counts.items())
 
 
-def _identify(source: Source, config: DataConfig) -> str:
+def identify_rows(source: Source, config: DataConfig) -> str:
     """Returns a digest of the rows, and of the settings that say how to read them."""
-    digest = hashlib.sha256(f"{source.identify() if source.path else ''}{sorted(config.fields.items())}".encode())
+    digest = hashlib.sha256(f"{source.identify() if source.is_stored else ''}{sorted(config.fields.items())}".encode())
     digest.update((config.prompt_template or "").encode(errors="surrogatepass"))
-    if not source.path:
+    if not source.is_stored:
         for row in source.read_rows(None):
             digest.update(ascii((row.names, to_plain(list(row.values)))).encode())
     return digest.hexdigest()
 
 
-def _tokenise(source: Source, chat: Chat, config: DataConfig, pairs: bool, footer: Footer) -> Iterator[Chunk]:
-    reader = DialogueReader(config.fields, pairs, config.prompt_template)
-    documents = []
-    untemplated = 0
-    for row, dialogue in _dialogues(source, reader, config, footer):
+def dialogue_facts(dialogue: Dialogue) -> tuple[int, int]:
+    """Returns a hash of the dialogue's first request, and one of all its turns."""
+    turns = [turn for turns in (dialogue.prompt, *dialogue.endings) for turn in turns]
+    texts = [f"{turn['content']}{turn.get('context', '')}{turn.get('tool_calls', '')}".strip() for turn in turns]
+    requests = (text for text, turn in zip(texts, turns, strict=True) if turn["role"] == "user" and text)
+    whole = "\0".join(texts)
+    prompt = " ".join(next(requests, whole).split())
+    return stable_hash(prompt.encode(errors="surrogatepass")), stable_hash(whole.encode(errors="surrogatepass"))
+
+
+def read_dialogues(
+    source: Source, reader: DialogueReader, config: DataConfig, footer: Footer, takes_ids: bool = False
+) -> Iterator[tuple[Row, Dialogue | None]]:
+    """Yields each row that is a dialogue, and counts the others in `footer`.
+
+    With `takes_ids`, a row that has `input_ids` is yielded too, with None for its dialogue.
+    """
+    for row in source.read_rows((*reader.header, "input_ids") if takes_ids else reader.header):
         try:
-            whole, is_templated = chat.encode(dialogue, config.seq_len)
-        except BadRow as error:
-            if not config.skip_bad_rows:
-                raise
-            _drop(footer, error.kind, row, source)
-            continue
-        sides = _truncate(whole, config.seq_len)
-        is_cut = _count_learned(sides) < _count_learned(whole)
-        if not all(marks.any() for _, marks in sides):
-            has_reply = _count_learned(whole) > 0
-            reason = f"no reply within data.seq_len={config.seq_len}" if has_reply else "no reply to learn"
-            _drop(footer, reason, row, source)
-        elif pairs and np.array_equal(sides[0].ids, sides[1].ids):
-            _drop(footer, "the same text chosen and rejected" + (" as far as it fits" if is_cut else ""), row, source)
-        else:
-            footer.truncated += is_cut
-            footer.templated += is_templated
-            untemplated += not is_templated
-            ids, marks = map(np.concatenate, zip(*sides, strict=True))
-            documents.append(Example(ids, marks, len(sides[0].ids) if pairs else 0).to_document())
-        if len(documents) == _EXAMPLES_IN_A_CHUNK:
-            yield Chunk.from_documents(documents)
-            documents = []
-    if documents:
-        yield Chunk.from_documents(documents)
-    elif footer.dropped and not footer.documents:
-        raise InputError(
-            f"{source.name} has nothing to learn from: {_describe_dropped([(source.name, footer.dropped)])}. "
-            "Correct the rows, or raise data.seq_len."
-        )
-
-    if not footer.templated:
-        footer.read_as = f"{reader.columns} with no template"
-    else:
-        exceptions = f", but {untemplated:,} with none" if untemplated else ""
-        footer.read_as = f"{reader.columns} under {chat.template_name}{exceptions}"
-
-
-def _dialogues(
-    source: Source, reader: DialogueReader, config: DataConfig, footer: Footer
-) -> Iterator[tuple[Row, Dialogue]]:
-    """Yields each row that is a dialogue, and counts the others in `footer`."""
-    for row in source.read_rows(reader.header):
-        try:
-            if not any(str(value).strip() for value in map(to_plain, row.values) if value is not None):
+            if not any(map(_is_filled, row.values)):
                 footer.blank_rows += 1
+            elif takes_ids and "input_ids" in row.names and "input_ids" not in config.ignored:
+                yield row, None
             elif dialogue := reader.read(row):
                 yield row, dialogue
             else:
-                _drop(footer, "a label of false", row, source)
+                count(footer.dropped, "a label of false", line_of(row, source))
         except BadRow as error:
             if not config.skip_bad_rows:
                 raise
-            _drop(footer, error.kind, row, source)
+            count(footer.dropped, error.kind, line_of(row, source))
     reader.check_fields(source.name)
 
 
-def _drop(footer: Footer, reason: str, row: Row, source: Source) -> None:
-    count, first = footer.dropped.get(reason, (0, row.where.removeprefix(source.name).lstrip(", ")))
-    footer.dropped[reason] = (count + 1, first)
+def _is_filled(cell: object) -> bool:
+    if isinstance(cell, list | dict):
+        return True
+    cell = to_plain(cell)
+    return cell is not None and bool(str(cell).strip())
 
 
-def _truncate(sides: list[Marked], room: int) -> list[Marked]:
+def line_of(row: Row, source: Source) -> str:
+    return row.where.removeprefix(source.name).lstrip(", ")
+
+
+def count(tally: Tally, reason: str, line: str) -> None:
+    rows, first = tally.get(reason, (0, line))
+    tally[reason] = (rows + 1, first)
+
+
+def truncate(sides: Sequence[Marked], room: int) -> list[Marked]:
     """Returns the start of each side, in `room` tokens together. The longer side is cut first."""
     shortest = min(len(side.ids) for side in sides)
     length = room if len(sides) == 1 else max(room // 2, room - shortest)
     return [Marked(side.ids[:length], side.marks[:length]) for side in sides]
 
 
-def _count_learned(sides: list[Marked]) -> int:
-    return sum(int(side.marks.sum()) for side in sides)
+def fit(sides: Sequence[Marked], seq_len: int, footer: Footer, line: str) -> np.ndarray | None:
+    """Returns a chat, or the two sides of a pair, as a document of up to `seq_len` tokens.
+
+    Returns None if that leaves nothing to learn, and counts the reason in `footer`.
+    """
+    cut = truncate(sides, seq_len)
+    learned, in_all = (sum(np.count_nonzero(side.marks) for side in group) for group in (cut, sides))
+    is_pair = len(sides) == 2
+    if not all(side.marks.any() for side in cut):
+        count(footer.dropped, f"no reply within data.seq_len={seq_len}" if in_all else "no reply to learn", line)
+        return None
+    if is_pair and np.array_equal(cut[0].ids, cut[1].ids):
+        reason = "the same text chosen and rejected" + (" as far as it fits" if learned < in_all else "")
+        count(footer.dropped, reason, line)
+        return None
+    footer.truncated += bool(learned < in_all)
+    ids, marks = map(np.concatenate, zip(*cut, strict=True))
+    return Example(ids, marks, len(cut[0].ids) if is_pair else 0).to_document()
+
+
+def finish(source: Source, footer: Footer, columns: str, template_name: str, untemplated: int) -> None:
+    """Notes how `source` was read, or refuses it if every row was dropped."""
+    if footer.dropped and not footer.documents:
+        reasons = describe_tally([(source.name, footer.dropped)], "dropped for")
+        raise InputError(
+            f"{source.name} has nothing to learn from: {reasons}. Correct the rows, or raise data.seq_len."
+        )
+    if not footer.templated:
+        footer.read_as = f"{columns} with no template"
+    else:
+        footer.read_as = f"{columns} under {template_name}" + (
+            f", but {untemplated:,} with none" if untemplated else ""
+        )
+
+
+def _tokenise(
+    source: Source, chat: Chat, config: DataConfig, pairs: bool, text_tokens: int, footer: Footer
+) -> Iterator[Written]:
+    reader = DialogueReader(config, pairs, chat.prompt_template)
+    examples = _examples(source, reader, chat, config, pairs, text_tokens, footer)
+    while batch := list(itertools.islice(examples, EXAMPLES_IN_A_CHUNK)):
+        documents, facts = zip(*batch, strict=True)
+        yield Written(Chunk.from_documents(list(documents)), np.array(list(facts), EXAMPLE_FACTS))
+    if config.overlong == "refuse" and footer.overlong[0] and not footer.documents:
+        raise too_long([(source.name, footer)], config.seq_len)
+    finish(source, footer, reader.columns or "input_ids", chat.template_name, footer.rows - footer.templated)
+
+
+def _examples(
+    source: Source,
+    reader: DialogueReader,
+    chat: Chat,
+    config: DataConfig,
+    pairs: bool,
+    text_tokens: int,
+    footer: Footer,
+) -> Iterator[tuple[np.ndarray, tuple[int, int]]]:
+    """Yields each example as a document of the cache, with its facts."""
+    for row, dialogue in read_dialogues(source, reader, config, footer, takes_ids=not pairs):
+        line = line_of(row, source)
+        try:
+            if dialogue is None:
+                encoded, facts = _encode_ids(row, config, footer, line)
+            else:
+                encoded = chat.encode(dialogue)
+                facts = dialogue_facts(dialogue)
+            if pairs and any(len(ending) > 1 for ending in encoded.endings):
+                fault = "the chat template rewrites earlier turns, so a side with several replies cannot be one text"
+                raise BadRow(row.where, "several replies on one side", fault, "Move all but the last into the prompt")
+        except BadRow as error:
+            if not config.skip_bad_rows:
+                raise
+            count(footer.dropped, error.kind, line)
+            continue
+        if not all(encoded.endings):
+            count(footer.dropped, "no reply to learn", line)
+            continue
+
+        examples = [list(sides) for sides in zip(*encoded.endings, strict=True)]
+        if dialogue and dialogue.form == "text":
+            examples = [[part] for part in _divide(examples[0][0], text_tokens)]
+        length = max(sum(len(side.ids) for side in sides) for sides in examples)
+        footer.rows += 1
+        footer.templated += encoded.is_templated
+        footer.extended += encoded.is_extended
+        footer.unread += [name for name in encoded.unread if name not in footer.unread][: 64 - len(footer.unread)]
+        for remark in encoded.remarks:
+            count(footer.remarks, remark, line)
+        if footer.note_length(length, config.seq_len, line) and config.overlong == "drop":
+            count(footer.dropped, f"more than data.seq_len={config.seq_len} tokens", line)
+            examples = []
+        for sides in examples:
+            document = fit(sides, config.seq_len, footer, line)
+            if document is not None:
+                yield document, facts
+        if footer.rows == config.max_examples:
+            return
+
+
+def _encode_ids(row: Row, config: DataConfig, footer: Footer, line: str) -> tuple[Encoded, tuple[int, int]]:
+    """Returns a row that is already tokenised, and its facts. All its ids are learned, unless a mask says otherwise."""
+    cells = {name: to_plain(cell) for name, cell in zip(row.names, row.values, strict=True)}
+    [piece] = row_document(cells, dataclasses.replace(config, text_field="input_ids"), row.where)
+    if isinstance(piece.content, str) or len(piece.content) < 2:
+        raise BadRow(row.where, "an empty field", "'input_ids' has no token to predict")
+    ids = piece.content.astype(np.int64)
+    marks = (ids < NOT_LEARNED).astype(np.int64)
+    marks[0] = 0
+    ids %= NOT_LEARNED
+    if ids.max() > footer.largest_id:
+        footer.largest_id = int(ids.max())
+        footer.largest_id_at = f", {line}"
+    prompt = ids[: marks.argmax()] if marks.argmax() > 1 else ids
+    return Encoded([[Marked(ids, marks)]], False, False, [], []), (
+        stable_hash(prompt.tobytes()),
+        stable_hash(ids.tobytes()),
+    )
+
+
+def _divide(text: Marked, tokens: int) -> Iterator[Marked]:
+    """Yields a long text in parts. Each starts with the last token of the part before, so that all are learned."""
+    for start in range(0, max(1, len(text.ids) - 1), max(1, tokens - 1)):
+        marks = text.marks[start : start + tokens].copy()
+        marks[0] = 0
+        yield Marked(text.ids[start : start + tokens], marks)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,51 +11,91 @@ import numpy as np
 
 from maxtrn.config.schema import DataConfig
 from maxtrn.data.disk import DiskArray, File, SortedArray, damaged
-from maxtrn.data.formats.records import ColumnChoice, Piece, Row, as_row, cell_document, require_column
+from maxtrn.data.formats.records import (
+    Cell,
+    ColumnChoice,
+    Piece,
+    Row,
+    WrittenNumber,
+    as_row,
+    mask_columns,
+    require_column,
+    row_document,
+)
 from maxtrn.data.streams import Chunk, Concatenation, Stream
 from maxtrn.errors import InputError, listing
 from maxtrn.logs import log
 from maxtrn.storage.files import read_optional_json, reading
 
 if TYPE_CHECKING:
-    from pyarrow import Buffer, RecordBatch, Schema
+    from pyarrow import Buffer, DataType, RecordBatch, Schema
 
-BATCH_ROWS = 256  # How many rows are turned into Python values at a time.
-_VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+# How much is turned into Python values at a time.
+BATCH_ROWS = 256
+BATCH_BYTES = 2**21
+VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _MESSAGE_START = b"\xff" * 4
 _END_OF_STREAM = _MESSAGE_START + bytes(4)
 
 
 def read_documents(path: Path, config: DataConfig) -> Iterator[Piece]:
     with _open(path) as (_, schema, batches):
-        column = require_column(schema.names, config.text_field, str(path))
-        yield from batch_documents(_small_batches(batches), column, path)
+        columns = document_columns(schema.names, config, path)
+        yield from batch_documents(_small_batches(batch.select(columns) for batch in batches), config, path)
 
 
 def read_rows(path: Path, config: DataConfig, expected: ColumnChoice) -> Iterator[Row]:
     with _open(path) as (_, _, batches):
-        yield from batch_rows(_small_batches(batches), path)
+        yield from batch_rows(_small_batches(batches), config, path)
 
 
-def batch_documents(batches: Iterable["RecordBatch"], column: str, path: Path) -> Iterator[Piece]:
-    """Yields the document in `column` of each row of the record batches, which come from the file `path`."""
-    values = (value for batch in batches for value in batch[column].to_pylist())
-    for number, value in enumerate(values, 1):
-        yield from cell_document(value, column, f"{path}, row {number}")
+def document_columns(names: list[str], config: DataConfig, path: Path) -> list[str]:
+    """Returns the column that holds the documents, and any that mask their ids."""
+    return [require_column(names, config.text_field, str(path)), *mask_columns(names, config)]
 
 
-def batch_rows(batches: Iterable["RecordBatch"], path: Path) -> Iterator[Row]:
-    """Yields each row of the record batches, which come from the file `path`."""
+def batch_documents(batches: Iterable["RecordBatch"], config: DataConfig, path: Path) -> Iterator[Piece]:
+    """Yields the document in each row of the record batches, which come from the file `path`."""
     records = (record for batch in batches for record in batch.to_pylist())
     for number, record in enumerate(records, 1):
-        yield as_row(record, f"{path}, row {number}")
+        yield from row_document(record, config, f"{path}, row {number}")
+
+
+def batch_rows(batches: Iterable["RecordBatch"], config: DataConfig, path: Path) -> Iterator[Row]:
+    """Yields each row of the record batches, which come from the file `path`."""
+    number = 0
+    for batch in batches:
+        with_json = [field for field in batch.schema if "arrow.json" in str(field.type) and config.version != 1]
+        for record in batch.to_pylist():
+            number += 1
+            where = f"{path}, row {number}"
+            for field in with_json:
+                record[field.name] = _parse_json_parts(record[field.name], field.type, where)
+            yield as_row(record, where)
+
+
+def _parse_json_parts(value: Cell, arrow_type: "DataType", where: str) -> Cell:
+    """Returns `value` with its parts of Arrow's JSON type parsed. `datasets` stores objects whose keys differ so."""
+    if value is None:
+        return None
+    if getattr(arrow_type, "extension_name", None) == "arrow.json":
+        try:
+            return json.loads(value, parse_float=WrittenNumber.parse)
+        except (ValueError, RecursionError):
+            raise InputError(f"{where}: a column of the type JSON holds {value!r:.60}. Correct the row.") from None
+    if isinstance(value, dict):
+        return {field.name: _parse_json_parts(value[field.name], field.type, where) for field in arrow_type}
+    if isinstance(value, list) and hasattr(arrow_type, "value_type"):
+        return [_parse_json_parts(item, arrow_type.value_type, where) for item in value]
+    return value
 
 
 def _small_batches(batches: Iterable["RecordBatch"]) -> Iterator["RecordBatch"]:
     for batch in batches:
         batch.validate(full=True)  # Arrow itself trusts the offsets in a file.
-        for start in range(0, len(batch), BATCH_ROWS):
-            yield batch.slice(start, BATCH_ROWS)
+        rows = max(1, min(BATCH_ROWS, BATCH_BYTES * len(batch) // max(1, batch.nbytes)))
+        for start in range(0, len(batch), rows):
+            yield batch.slice(start, rows)
 
 
 @contextlib.contextmanager
@@ -105,7 +146,7 @@ class _BatchIds:
 
 
 def open_ids(path: Path, config: DataConfig) -> Stream | None:
-    """Returns the column of token ids as a stream. Returns None if the column is text, is compressed or has nulls."""
+    """Returns the column of token ids as a stream. Returns None for text, compression, nulls or masked ids."""
     from pyarrow import types
 
     streams: list[_BatchIds] = []
@@ -122,8 +163,8 @@ def open_ids(path: Path, config: DataConfig) -> Stream | None:
         file = File(path)
         for batch in filter(len, batches):
             batch.validate()
-            if not streams:
-                _warn_of_masks(batch, name, path)
+            if any(_hides_ids(batch, name, mask) for mask in mask_columns(schema.names, config)):
+                return None
             column = batch[name]
             values = column.values
             if not len(values):
@@ -144,14 +185,14 @@ def open_ids(path: Path, config: DataConfig) -> Stream | None:
     return Concatenation(streams)
 
 
-def _warn_of_masks(batch: "RecordBatch", name: str, path: Path) -> None:
-    """Warns if the first rows mark tokens as padding or as not to be learned, because only the ids are read."""
-    first = batch.slice(0, 64)
-    first.validate(full=True)
-    for column, masked in (("attention_mask", 0), ("labels", -100)):
-        rows = first[column].to_pylist() if first.schema.names.count(column) == 1 else []
-        if any(isinstance(row, list) and masked in row for row in rows):
-            log.warning(f"{path} masks some tokens in {column}, which is not read: all of {name} is trained on.")
+def _hides_ids(batch: "RecordBatch", name: str, mask_name: str) -> bool:
+    """Returns whether the column `mask_name` may mark any of the ids in the column `name` as not to be learned."""
+    ids = batch[name]
+    mask = batch[mask_name]
+    if not hasattr(mask, "values") or mask.null_count or mask.values.null_count or len(mask.values) != len(ids.values):
+        return True  # Reading it row by row will tell.
+    unmasked = ids.values.to_numpy(zero_copy_only=False) if mask_name.lower() == "labels" else 1
+    return bool((mask.values.to_numpy(zero_copy_only=False) != unmasked).any())
 
 
 def saved_files(folder: Path, setting: str) -> list[Path]:
@@ -192,7 +233,7 @@ def _listed_names(path: Path, key: str) -> list[str]:
 
 
 def _choose_split(folder: Path, splits: list[str], setting: str) -> str:
-    usual = ("train",) if setting == "data.train" else _VALIDATION_SPLITS
+    usual = ("train",) if setting == "data.train" else VALIDATION_SPLITS
     chosen = next((name for name in usual if name in splits), None)
     # A lone split is what was meant, unless validation would then score the training text.
     if chosen is None and len(splits) == 1 and (setting, splits[0]) != ("data.valid", "train"):

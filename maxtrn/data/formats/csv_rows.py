@@ -16,13 +16,16 @@ from typing import TYPE_CHECKING, NamedTuple, TextIO
 
 from maxtrn.config.schema import DataConfig
 from maxtrn.data.formats.records import (
+    MAX_CELLS,
     MAX_RECORD_CHARS,
     ColumnChoice,
     Piece,
     Row,
-    cell_document,
+    check_no_zeros,
     find_column,
+    mask_columns,
     no_column,
+    row_document,
     too_large,
 )
 from maxtrn.errors import InputError, counted
@@ -37,26 +40,29 @@ Opener = Callable[[], AbstractContextManager[TextIO]]  # The file is read more t
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # For a table of one column, in whose rows commas and semicolons are text.
 _HEADER_WITHIN_LINES = 50
+_LONGEST_HEADER = 2**18
 
 
 def read_documents(path: Path, config: DataConfig) -> Iterator[Piece]:
     open_file = functools.partial(open_text, path, config.encoding)
-    for cell, column, where in parse_column(open_file, str(path), config.text_field):
-        yield from cell_document(cell, column, where)
+    for cells, where in parse_documents(open_file, str(path), config):
+        yield from row_document(cells, config, where)
 
 
 def read_rows(path: Path, config: DataConfig, expected: ColumnChoice) -> Iterator[Row]:
     open_file = functools.partial(open_text, path, config.encoding)
-    if header := _read_header(open_file, str(path), expected):
+    if header := _read_header(open_file, str(path), expected, config):
         yield from _rows(open_file, str(path), header)
 
 
-def parse_column(open_file: Opener, name: str, text_field: str | None) -> Iterator[tuple[str, str, str]]:
-    """Yields for each row its cell of text, the name of that cell's column, and where the row starts."""
-    if header := _read_header(open_file, name, text_field):
-        index = header.cells.index(header.column)
+def parse_documents(open_file: Opener, name: str, config: DataConfig) -> Iterator[tuple[dict[str, str], str]]:
+    """Yields for each row its cell of text and any masks, by their columns' names, and where the row starts."""
+    if header := _read_header(open_file, name, config.text_field, config):
+        indexes = {
+            column: header.cells.index(column) for column in (header.column, *mask_columns(header.cells, config))
+        }
         for row in _rows(open_file, name, header):
-            yield row.values[index], header.column, row.where
+            yield {column: row.values[index] for column, index in indexes.items()}, row.where
 
 
 class _Dialect(NamedTuple):
@@ -80,21 +86,27 @@ class _Header:
     cells: list[str]
     column: str  # The cell that names the column that was looked for.
     dialect: _Dialect
+    version: int | None = None  # `data.version`.
 
     @functools.cached_property
-    def _named_width(self) -> int:
+    def named_width(self) -> int:
         return max(number for number, cell in enumerate(self.cells, 1) if cell.strip())
+
+    @functools.cached_property
+    def plain_names(self) -> list[str]:
+        return [_plain_name(cell) for cell in self.cells]
 
     def fits(self, row: list[str]) -> bool:
         """Returns whether `row` is as wide as the header. Spreadsheets add or drop empty cells at a line's end."""
-        return len(row) >= self._named_width and not "".join(row[len(self.cells) :]).strip()
+        return len(row) >= self.named_width and not "".join(row[len(self.cells) :]).strip()
 
 
-def _read_header(open_file: Opener, name: str, choice: ColumnChoice) -> _Header | None:
+def _read_header(open_file: Opener, name: str, choice: ColumnChoice, config: DataConfig) -> _Header | None:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     with open_file() as file:
         lines = list(itertools.islice(_lines(file, name), _HEADER_WITHIN_LINES))
     header = _find_header(lines, name, choice)
+    header = header and dataclasses.replace(header, version=config.version)
     if header and header.dialect.delimiter == "\t":
         return _choose_quoting(open_file, name, header)
     return header
@@ -157,6 +169,13 @@ def _header_candidates(lines: list[str], name: str, choice: ColumnChoice) -> lis
     for number, line in enumerate(lines, 1):
         if (declared and number == 1) or line.startswith("# "):
             continue
+        if len(line) > _LONGEST_HEADER:  # It is a row, or too wide a header. Splitting it in every way would be slow.
+            if not candidates:
+                raise InputError(
+                    f"{name}, line {number}: a header may have {_LONGEST_HEADER:,} characters and {MAX_CELLS:,} cells. "
+                    "Check that the file is a table, with the names of its columns on top."
+                )
+            break
         splits = sorted((_split(line, delimiter) for delimiter in delimiters), key=lambda split: -len(split[0]))
         # The rows have begun, and in them a cell that says "text" is data.
         if any((len(cells), dialect.delimiter) == header_shape for cells, dialect in splits):
@@ -178,7 +197,11 @@ def _header_candidates(lines: list[str], name: str, choice: ColumnChoice) -> lis
 
 
 def _next_row_fits(header: _Header, lines: list[str]) -> bool:
-    rows = (cells for cells in header.dialect.reader(lines[header.line :]) if "".join(cells).strip())
+    rows = (
+        cells
+        for cells in header.dialect.reader(lines[header.line :])
+        if len(cells) <= MAX_CELLS and "".join(cells).strip()
+    )
     return header.fits(next(rows, header.cells))
 
 
@@ -192,6 +215,7 @@ def _split(line: str, delimiter: str) -> tuple[list[str], _Dialect]:
 
 def _rows(open_file: Opener, name: str, header: _Header) -> Iterator[Row]:
     names = tuple(header.cells)
+    widths = _Widths(header)
     with open_file() as file:
         reader = header.dialect.reader(itertools.islice(_lines(file, name), header.line, None), strict=True)
         while True:
@@ -207,14 +231,70 @@ def _rows(open_file: Opener, name: str, header: _Header) -> Iterator[Row]:
                     f"{where}: a quote in this row is unclosed or misplaced. "
                     "Put quotes around the whole cell, and double those inside it."
                 ) from None
-            if not "".join(cells).strip(" \t\n\x1a"):
-                continue
-            # Joining files repeats the header, with its byte-order mark.
-            if [cells[0].lstrip("\ufeff"), *cells[1:]] == header.cells:
+            if len(cells) > MAX_CELLS:
+                raise InputError(f"{where}: the row is over the limit of {MAX_CELLS:,} cells. Correct or remove it.")
+            text = "".join(cells)
+            if not text.strip(" \t\n\x1a") or _repeats_header(cells, header, where):
                 continue
             if not header.fits(cells):
-                raise InputError(
-                    f"{where}: the row has {counted(len(cells), 'cell')} but the header has {len(header.cells)}. "
-                    f"Correct the row; a cell that holds {header.dialect.delimiter!r} or a line break needs quotes."
-                )
+                raise _misfit(header, len(cells), where)
+            if header.version != 1:
+                check_no_zeros(text, where)
+                widths.check(cells, where)
             yield Row(names, cells, where)
+
+
+def _repeats_header(cells: list[str], header: _Header, where: str) -> bool:
+    """Returns whether a row is the header again, as where two files were joined. One in another order is refused."""
+    if header.version == 1:
+        return [cells[0].lstrip("\ufeff"), *cells[1:]] == header.cells
+    names = header.plain_names
+    if len(cells[0]) > 256 or _plain_name(cells[0]) not in names:  # That rules out nearly every row, quickly.
+        return False
+    found = [_plain_name(cell) for cell in cells]
+    if len(names) == 1:  # Such a row may as well be a text. Only a byte-order mark shows that a file begins there.
+        return cells[0].startswith("\ufeff")
+    if found[: header.named_width] == names[: header.named_width] and not any(found[header.named_width :]):
+        return True
+    if set(found) - {""} == set(names) - {""}:
+        raise InputError(
+            f"{where}: a second header has the columns in another order, as if two tables were joined. "
+            "Save them as separate files."
+        )
+    return False
+
+
+def _plain_name(cell: str) -> str:
+    # After a byte-order mark, the quotes around a cell are not taken for quotes.
+    return re.sub(r"[\s_-]+", "_", cell.strip('\ufeff" \t').casefold())
+
+
+class _Widths:
+    """Finds a delimiter that was not quoted, where empty cells at the ends of lines would hide it."""
+
+    def __init__(self, header: _Header) -> None:
+        self._header = header
+        self._longer: tuple[int, str] | None = None  # The width and the place of the first row wider than the header.
+        self._ends_empty = False  # Whether a row of the header's own width has left its last cell empty.
+
+    def check(self, cells: list[str], where: str) -> None:
+        header = self._header
+        if len(cells) > header.named_width and "".join(cells[header.named_width :]).strip():
+            raise InputError(
+                f"{where}: the row has text under no column's name. Name the column, or if a cell holds "
+                f"{header.dialect.delimiter!r}, put quotes around it."
+            )
+        if len(cells) > len(header.cells):
+            self._longer = self._longer or (len(cells), where)
+        elif not cells[header.named_width - 1]:
+            self._ends_empty = True
+        # If the last column may be empty, a row that is one cell wider looks just like one that has been shifted.
+        if self._longer and self._ends_empty:
+            raise _misfit(header, *self._longer)
+
+
+def _misfit(header: _Header, width: int, where: str) -> InputError:
+    return InputError(
+        f"{where}: the row has {counted(width, 'cell')} but the header has {len(header.cells)}. "
+        f"Correct the row; a cell that holds {header.dialect.delimiter!r} or a line break needs quotes."
+    )

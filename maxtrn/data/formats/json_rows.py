@@ -3,6 +3,7 @@
 `ijson` is not used, because it refuses the `NaN` that Python and pandas write.
 """
 
+import collections
 import json
 import re
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from maxtrn.data.formats.records import (
     ColumnChoice,
     Piece,
     Row,
+    WrittenNumber,
     as_row,
     row_document,
     too_large,
@@ -28,18 +30,32 @@ _READ_CHARS = 2**20
 # What may stand between rows. Joining files leaves byte-order marks there, and DOS tools end a file with ^Z.
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
 _LIST_OF_IDS = re.compile(r"\[\s*-?\d")
-_decode = json.JSONDecoder().raw_decode
+
+
+class _RepeatedKey(Exception):
+    pass
+
+
+def _each_key_once(pairs: list[tuple[str, JsonValue]]) -> JsonValue:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        raise _RepeatedKey(collections.Counter(key for key, _ in pairs).most_common(1)[0][0])
+    return found
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_each_key_once, parse_float=WrittenNumber.parse)
+_VERSION_1_DECODER = json.JSONDecoder()
 
 
 def read_documents(path: Path, config: DataConfig) -> Iterator[Piece]:
     with open_text(path, config.encoding) as file:
-        for row, where in parse_rows(file, str(path)):
-            yield from row_document(row, config.text_field, where)
+        for row, where in parse_rows(file, str(path), config.version):
+            yield from row_document(row, config, where)
 
 
 def read_rows(path: Path, config: DataConfig, expected: ColumnChoice) -> Iterator[Row]:
     with open_text(path, config.encoding) as file:
-        for row, where in parse_rows(file, str(path)):
+        for row, where in parse_rows(file, str(path), config.version):
             yield as_row(row, where)
 
 
@@ -84,7 +100,7 @@ class _Cursor:
                 return self.text[self.index : self.index + 1]
 
 
-def parse_rows(file: TextIO, name: str) -> Iterator[tuple[JsonValue, str]]:
+def parse_rows(file: TextIO, name: str, version: int | None = None) -> Iterator[tuple[JsonValue, str]]:
     """Yields each row of `file`, with the `name` of the file and the line on which the row starts."""
     cursor = _Cursor(file)
     in_array = False
@@ -94,16 +110,21 @@ def parse_rows(file: TextIO, name: str) -> Iterator[tuple[JsonValue, str]]:
             cursor.move_to(cursor.index + 1)
         else:
             where = f"{name}, line {cursor.line}"
-            yield _parse_row(cursor, where), where
+            yield _parse_row(cursor, where, _VERSION_1_DECODER if version == 1 else _DECODER), where
     if in_array:
         raise InputError(f"{name}, line {cursor.line}: the file ends inside its array. It may have been cut short.")
 
 
-def _parse_row(cursor: _Cursor, where: str) -> JsonValue:
+def _parse_row(cursor: _Cursor, where: str, decoder: json.JSONDecoder) -> JsonValue:
     while True:
         try:
-            row, end = _decode(cursor.text, cursor.index)
+            row, end = decoder.raw_decode(cursor.text, cursor.index)
             break
+        except _RepeatedKey as error:
+            key = error.args[0]
+            raise InputError(
+                f"{where}: the row has the key {key!r:.200} twice, and one would be lost. Keep one."
+            ) from None
         except RecursionError:
             raise _too_deep(where) from None
         except json.JSONDecodeError as error:

@@ -3,13 +3,14 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from maxtrn.config.schema import DataConfig
 from maxtrn.data.formats.records import (
     Cell,
     ColumnName,
     Piece,
     Row,
     as_row,
-    cell_document,
+    mask_columns,
     require_column,
     row_document,
 )
@@ -20,18 +21,19 @@ from maxtrn.errors import InputError
 Dataset = Any
 
 
-def read_documents(dataset: Dataset, name: str, text_field: str | None) -> Iterator[Piece]:
+def read_documents(dataset: Dataset, name: str, config: DataConfig) -> Iterator[Piece]:
     """Yields a document for each row. `name` stands for the dataset in messages."""
     names = _column_names(dataset, name)
     if names is None:
         for index, row in enumerate(_values(dataset)):
-            yield from row_document(row, text_field, f"{name}, row {index}")
+            yield from row_document(row, config, f"{name}, row {index}")
         return
-    column = require_column(names, text_field, name)
+    column = require_column(names, config.text_field, name)
     if isinstance(dataset[column], str):
         raise InputError(f"{name} is a single row. Pass a list of rows.")
-    for index, value in enumerate(_values(dataset[column])):
-        yield from cell_document(value, column, f"{name}, row {index}")
+    columns = [column, *mask_columns(names, config)]
+    for index, values in enumerate(zip(*(_values(dataset[one]) for one in columns), strict=False)):
+        yield from row_document(dict(zip(columns, values, strict=True)), config, f"{name}, row {index}")
 
 
 def read_rows(dataset: Dataset, name: str) -> Iterator[Row]:

@@ -8,17 +8,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from maxtrn.config.schema import DataConfig
 from maxtrn.errors import InputError, listing
 
 Cell = Any  # Whatever a user's table holds. Its reader checks the type.
 ColumnName = Any  # A string, except that pandas allows any hashable value.
 ColumnChoice = str | tuple[str, ...] | None  # A column's name, or its usual names, best first. None is the text column.
 
+ANY_COLUMN = "*"  # As a `ColumnChoice`, it takes a table's first line for its header.
+
 MAX_RECORD_CHARS = 2**25
 MAX_NESTING = 64
+MAX_CELLS = 2**14  # In one row, as in Excel.
 # A tokenizer needs a hundred times the memory of its input, so long texts go to it in pieces.
 PIECE_CHARS = 2**16
 _TEXT_COLUMNS = ("text", "input_ids")
+# Beside a column of ids: each marks with a 0 the tokens that are not to be learned, as `labels` does with -100.
+_LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks", "assistant_mask", "action_mask")
+MASK_COLUMNS = ("attention_mask", "labels", *_LOSS_MASKS)
+NOT_LEARNED = 2**31  # Added to the id of a token that is only context.
 # Matches up to the last single space between two letters or digits. No tokenizer merges across such a space.
 _LAST_WORD_END = re.compile(r".*[^\W_](?= [^\W_])", re.DOTALL)
 
@@ -33,11 +41,30 @@ class NoTextColumn(InputError):
     source: str = ""
 
 
+class WrittenNumber(float):
+    """A number in a JSON file, which remembers its `text`: a reply of 0.50 must not be learned as 0.5."""
+
+    text: str
+
+    @classmethod
+    def parse(cls, text: str) -> "WrittenNumber":
+        number = cls(text)
+        number.text = text
+        return number
+
+
+def as_written(value: str | float | None) -> str:
+    """Returns a cell that is text, a number, a truth value or null as JSON spells it, but without quotes."""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    return value.text if isinstance(value, WrittenNumber) else "" if value is None else str(value)
+
+
 class Piece(NamedTuple):
     """A whole document, or a part of a long one.
 
     Attributes:
-        content: Text, or token ids.
+        content: Text, or token ids, of which some may have `NOT_LEARNED` added.
         where: The file and line, for messages.
         last: Whether the document ends with this piece.
     """
@@ -83,6 +110,16 @@ def too_large(where: str) -> InputError:
     )
 
 
+def check_no_zeros(text: str, where: str) -> str:
+    """Returns `text`, or refuses it if it has a run of NULs. Scraped text has a stray one now and then."""
+    if "\0\0\0\0" in text:
+        raise InputError(
+            f"{where} has a run of NUL bytes, as a download or a copy leaves when it is cut short. Copy it again."
+        )
+    return text
+
+
+@functools.lru_cache(maxsize=4096)
 def _normalise(name: ColumnName) -> str:
     # A byte-order mark is left in the name by programs that read a marked file as plain UTF-8 and saved it again.
     return re.sub(r"[\s_-]+", "_", str(name).replace("\ufeff", "").strip().casefold())
@@ -108,6 +145,8 @@ def find_column(
     choose with `setting`.
     """
     names = list(names)
+    if choice == ANY_COLUMN:
+        return next((name for name in names if name), None)
     for candidate in _candidates(choice):
         matches = [name for name in names if name == candidate]
         matches = matches or [name for name in names if _normalise(name) == _normalise(candidate)]
@@ -141,14 +180,52 @@ def require_column(names: Iterable[ColumnName], text_field: str | None, where: s
     return column
 
 
-def row_document(row: Cell, text_field: str | None, where: str) -> Iterator[Piece]:
+def row_document(row: Cell, config: DataConfig, where: str) -> Iterator[Piece]:
     """Returns the pieces of the document in `row`, which is a mapping of columns or else the document itself."""
     if not isinstance(row, Mapping):
         return cell_document(row, None, where)
-    column = text_field or "text"
+    column = config.text_field or "text"
     if column not in row:
-        column = require_column(row, text_field, where)
-    return cell_document(row[column], column, where)
+        column = require_column(row, config.text_field, where)
+    pieces = cell_document(row[column], column, where)
+    if len(row) == 1 or (column == "text" and isinstance(row[column], str)):
+        return pieces
+    masks = {_normalise(name): row[name] for name in mask_columns(row, config)}
+    return (piece._replace(content=_masked(piece.content, masks, where)) for piece in pieces)
+
+
+def mask_columns(names: Iterable[ColumnName], config: DataConfig) -> list[ColumnName]:
+    """Returns those of `names` that say which of a row's token ids are padding, or are not to be learned."""
+    if config.version == 1:
+        return []
+    return [name for name in names if _normalise(name) in MASK_COLUMNS and _normalise(name) not in config.ignored]
+
+
+def _masked(ids: str | np.ndarray, masks: Mapping[str, Cell], where: str) -> str | np.ndarray:
+    """Returns `ids` without their padding, and with `NOT_LEARNED` added where a mask says so. Text has no masks."""
+    if isinstance(ids, str) or not len(ids):
+        return ids
+    is_token = np.ones(len(ids), bool)
+    is_learned = is_token.copy()
+    for name, cell in masks.items():
+        if cell is None or (isinstance(cell, str) and not cell):
+            continue
+        mask = _numbers(cell)
+        fix = f"Correct the row, or set data.fields.ignore={name}."
+        if mask is None or mask.shape != ids.shape:
+            raise InputError(f"{where}: {name} is not a list of one number for each of the {len(ids):,} ids. {fix}")
+        if name == "labels":
+            if ((mask != ids) & (mask != -100)).any():
+                raise InputError(f"{where}: each of the labels must be its own id, unshifted, or -100. {fix}")
+            is_learned &= mask != -100
+        elif ((mask != 0) & (mask != 1)).any():
+            raise InputError(f"{where}: {name} must have only 0 and 1. {fix}")
+        elif name == "attention_mask":
+            is_token = mask != 0
+        else:
+            is_learned &= mask != 0
+    is_learned[is_token.argmax() : is_token.argmax() + 1] = True  # A document's first token is no target anyway.
+    return np.where(is_learned, ids, ids.astype(np.int64) + NOT_LEARNED)[is_token]
 
 
 def cell_document(value: Cell, column: ColumnName, where: str) -> Iterator[Piece]:
@@ -170,13 +247,16 @@ def cell_document(value: Cell, column: ColumnName, where: str) -> Iterator[Piece
         yield Piece(_token_ids(value, where), where)
 
 
-def _token_ids(value: Cell, where: str) -> np.ndarray:
+def _numbers(value: Cell) -> np.ndarray | None:
     try:
         # A CSV cell holds its list as text.
-        items = list(map(int, re.findall(r"[^\s,\[\]]+", value))) if isinstance(value, str) else value
-        ids = np.asarray(items)
+        return np.asarray(list(map(int, re.findall(r"[^\s,\[\]]+", value))) if isinstance(value, str) else value)
     except ValueError:
-        ids = None
+        return None
+
+
+def _token_ids(value: Cell, where: str) -> np.ndarray:
+    ids = _numbers(value)
     if ids is None or ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise InputError(
             f"{where}: expected text or a list of token ids, not {value!r:.60}. "

@@ -13,7 +13,7 @@ from maxtrn.data.formats import arrow, csv_rows, json_rows, megatron, parquet, t
 from maxtrn.data.formats.records import ColumnChoice, Piece, Row
 from maxtrn.data.streams import Stream
 from maxtrn.errors import InputError
-from maxtrn.storage.text_files import COMPRESSED_SUFFIXES, open_bytes
+from maxtrn.storage.text_files import COMPRESSED_SUFFIXES, open_bytes, open_text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +45,9 @@ class Format:
 # The keys are the values of `data.format`.
 FORMATS = {
     "text": Format((".txt", ".text", ".md", ".rst"), text.read_documents),
-    "json": Format((".jsonl", ".json", ".ndjson"), json_rows.read_documents, json_rows.read_rows),
+    "json": Format(
+        (".jsonl", ".json", ".ndjson", ".jsonlines", ".ldjson"), json_rows.read_documents, json_rows.read_rows
+    ),
     "csv": Format((".csv",), csv_rows.read_documents, csv_rows.read_rows),
     "tsv": Format((".tsv", ".tab"), csv_rows.read_documents, csv_rows.read_rows),
     "parquet": Format((".parquet", ".pq"), parquet.read_documents, parquet.read_rows),
@@ -55,6 +57,15 @@ FORMATS = {
     ),
     "tokens": Format((".bin",), open_ids=token_shards.open_ids, recognise=token_shards.has_header),
 }
+
+
+# Source code and markup. A file of these kinds is read as text if it is named, or matched by a glob.
+_OTHER_TEXT = """
+    .adoc .asm .bash .bat .bib .c .cc .cfg .clj .cmake .conf .cpp .cs .css .cu .cuh .cxx .dart .diff .el .erl .ex
+    .f90 .fs .go .h .hpp .hs .htm .html .ini .java .jl .js .jsx .kt .lean .lisp .log .lua .m .markdown .mdx .mjs .ml
+    .nix .org .patch .php .pl .proto .ps1 .py .pyi .pyx .r .rb .rs .s .scala .scm .sh .sql .srt .sv .swift .tex .tf
+    .toml .ts .tsx .v .vhd .vtt .vue .xml .yaml .yml .zig
+""".split()
 
 
 def allowed_formats(config: DataConfig) -> list[Format]:
@@ -81,7 +92,7 @@ def detect_format(path: Path) -> str | None:
 
 
 def format_of(path: Path, config: DataConfig) -> str:
-    """Returns the name of the format to read `path` in: `data.format`, else the one detected, else `text`."""
+    """Returns the name of the format to read `path` in: `data.format`, or else the one that its name gives."""
     if config.format != "auto":
         return config.format
     if name := detect_format(path):
@@ -93,4 +104,11 @@ def format_of(path: Path, config: DataConfig) -> str:
                     f"{path} is not a text file, has no {path.stem}.idx beside it, and has no llm.c header. Copy the "
                     "index there, or set data.format=tokens if the file is bare uint16 ids, as nanoGPT's are."
                 )
+    if config.version != 1 and plain_suffix(path) not in _OTHER_TEXT:
+        with open_text(path, config.encoding):
+            pass  # That refuses a spreadsheet or an archive, with better advice than this.
+        raise InputError(
+            f"The name of {path} does not tell its format. Set data.format to one of {', '.join(FORMATS)}, "
+            "or give the file an ending such as .txt or .jsonl."
+        )
     return "text"

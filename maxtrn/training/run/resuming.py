@@ -17,12 +17,16 @@ from maxtrn.config.checking import bpe_size
 from maxtrn.config.fields import Resume
 from maxtrn.config.presets import Shape, fill_sizes
 from maxtrn.config.schema import FIELDS, Config
+from maxtrn.data import hub_datasets
 from maxtrn.errors import InputError, listing
 from maxtrn.hardware import processes
+from maxtrn.pretrained import starting
 from maxtrn.registry import MODELS, OBJECTIVES, OPTIMIZERS, SCHEDULES, code_digest
+from maxtrn.storage.buckets import described_copy
 from maxtrn.storage.files import JsonObject, make_folder
 from maxtrn.storage.s3 import Place
-from maxtrn.tokenizers.tokenizer import Tokenizer
+from maxtrn.tokenizers.loading import read_tokenizer
+from maxtrn.tokenizers.tokenizer import Conventions, Tokenizer
 from maxtrn.training.run.progress import Progress, length_key
 
 DataIdentity = dict[str, list[JsonObject]]  # From `Corpus.identity()`: the parts of "train" and of "valid".
@@ -73,20 +77,54 @@ def check_resumable(
     return progress, [*changes.values(), *changed_code]
 
 
-def stored_bpe(checkpoints: Place, config: Config) -> Tokenizer | None:
-    """Returns the BPE that the run trained when it began, if it has one. Training it again might give another."""
-    if not bpe_size(config.data.tokenizer):
-        return None
+def as_it_began(checkpoints: Place, config: Config) -> tuple[Config, Tokenizer | None]:
+    """Returns `config` with what the run settled about its data when it began, and the tokenizer to read that with.
+
+    The tokenizer is None if `data.tokenizer` is to give it. A new run's config is returned as it is.
+    """
+    checkpoint = _newest_sound(checkpoints)
+    if checkpoint is None:
+        return config, starting.tokenizer(config)
+    stored = checkpoint.metadata["config"]["data"]
+    data = config.data
+    config = config.replace(
+        "data",
+        version=data.version or stored["version"],
+        template_date=data.template_date or stored["template_date"],
+        train=hub_datasets.pinned(data.train, stored["train"]),
+        valid=hub_datasets.pinned(data.valid, stored["valid"] or ""),
+    )
+    if config.data.version == 1:  # Such a run cut its examples, to a length that its recipe may no longer give.
+        seq_len = stored["seq_len"] if config.awaits_seq_len else data.seq_len
+        config = dataclasses.replace(config.replace("data", overlong="truncate", seq_len=seq_len), awaits_seq_len=False)
+
+    tokenizer = starting.tokenizer(config)
+    if (stored["tokenizer"], stored["tokenizer_pattern"]) != (data.tokenizer, data.tokenizer_pattern):
+        return config, tokenizer
+    own = checkpoint.tokenizer()
+    if bpe_size(data.tokenizer):  # Training it again might give another.
+        # The chat template that the run added is left out, so that it reads its data as it did at first.
+        settings = {key: value for key, value in own.conventions.config.items() if not key.endswith("_template")}
+        return config, own.under(dataclasses.replace(own.conventions, config=settings))
+    if config.data.version == 1 and own.definition and data.tokenizer != "bytes":
+        # The same files may give another tokenizer now, or be refused, as a rank file of an unknown size is.
+        with contextlib.suppress(InputError):
+            tokenizer = tokenizer or read_tokenizer(
+                described_copy(data.tokenizer, "data.tokenizer"), data.tokenizer_pattern
+            )
+        return config, own.under(tokenizer.conventions if tokenizer else Conventions())
+    return config, tokenizer
+
+
+def _newest_sound(checkpoints: Place) -> Checkpoint | None:
+    """Returns the newest checkpoint whose metadata and tokenizer can be read, if a Trainer saved it."""
     for step in reversed(saved_steps(checkpoints)):
         with contextlib.suppress(DamageError):  # It is reported when the state is restored.
             checkpoint = Checkpoint(checkpoints / str(step))
-            metadata = checkpoint.metadata
-            if not is_from_trainer(metadata) or metadata["config"]["data"]["tokenizer"] != config.data.tokenizer:
+            if not is_from_trainer(checkpoint.metadata):
                 return None
-            # The chat template that the run added is left out, so that it reads its data as it did at first.
-            tokenizer = checkpoint.tokenizer()
-            settings = {key: value for key, value in tokenizer.conventions.config.items() if key != "chat_template"}
-            return tokenizer.under(dataclasses.replace(tokenizer.conventions, config=settings))
+            checkpoint.tokenizer_definition()
+            return checkpoint
     return None
 
 

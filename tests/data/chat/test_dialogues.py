@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import maxtrn
 from helpers import cli, refused, sample_path
+from maxtrn.config.schema import DataConfig
 from maxtrn.data.batching.best_fit import best_fit, row_by_row
 from maxtrn.data.chat.replies import Chat
 from maxtrn.data.corpus import prepare
@@ -56,7 +57,7 @@ def show(tmp_path, capsys):
 @pytest.mark.parametrize(
     "row",
     [
-        {"messages": [ASK, REPLY], "prompt": "Only a copy", "id": 3},
+        {"messages": [ASK, REPLY], "prompt": "Hi", "id": 3},
         {"messages": [turn("User", [{"type": "text", "text": "Hi"}]), {**REPLY, "tool_calls": None}]},
         {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}], "tools": "[]"},
         {"messages": json.dumps([ASK, REPLY])},
@@ -66,7 +67,7 @@ def show(tmp_path, capsys):
         {"prompt": [ASK], "completion": [REPLY]},
         {"prompt": repr([ASK]), "completion": json.dumps(REPLY)},
         {"input": "Hi", "output": "Yo"},
-        {"instruction": "Hi", "input": "", "output": "Yo", "text": "Below is an instruction"},
+        {"instruction": "Hi", "input": "", "output": "Yo", "text": "Below is an instruction: Hi. Its response: Yo"},
         {"Instruction": "Hi", "Context": None, "Response": "Yo", "category": "open_qa"},
         {"question": "Hi", "answer": "Yo"},
         {"text": "Hi", "label": "Yo"},
@@ -113,7 +114,7 @@ def test_each_layout_gives_the_same_pair(row, show):
             ["O"],
         ),
         ({"messages": [ASK, {**REPLY, "weight": 0}, ASK, turn("assistant", "A"), ASK]}, [], None, ["A"]),
-        ({"q": "Hi", "a": "Yo", "output": "x"}, ["data.fields.prompt=q", "data.fields.completion=a"], CHAT[7:], ["Yo"]),
+        ({"q": "Hi", "a": "Yo", "id": "x"}, ["data.fields.prompt=q", "data.fields.completion=a"], CHAT[7:], ["Yo"]),
         ({"prompt": "Hi", "completion": " Yo"}, ["data.chat_template=none"], "Hi Yo<|eos|>", [" Yo"]),
         ({"prompt": "Hi", "completion": " Yo"}, ["data.chat_template=auto"], "Hi Yo<|eos|>", [" Yo"]),
         ({"prompt": "<|bos|>u:Hi<|eos|>a:", "completion": "Yo<|eos|>"}, [], CHAT[7:], ["Yo"]),
@@ -136,8 +137,13 @@ def test_one_bos_and_a_supervised_end(row, more, text, supervised, show):
     assert shown["text"].endswith(text or "") and shown["text"].count("<|bos|>") == 1 + (text or "").count("<|bos|>")
 
 
+PLAIN = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}END{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+)
+
+
 def test_a_template_with_no_end_of_turn_gets_one(show, tmp_path):
-    (tmp_path / "chat.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}")
+    (tmp_path / "chat.jinja").write_text(PLAIN.replace("END", "\n"))
     assert show([{"messages": [ASK, REPLY, ASK, REPLY]}])[0]["supervised"] == ["Yo", "Yo\n<|eos|>"]
 
 
@@ -147,17 +153,17 @@ def test_a_template_with_no_end_of_turn_gets_one(show, tmp_path):
 )
 def test_a_turn_that_ends_in_plain_text_learns_that_and_to_stop(closing, supervised, show, tmp_path):
     """Fault 12, as when a base model is given another model's template."""
-    (tmp_path / "chat.jinja").write_text(
-        "{% for m in messages %}{{ m.role }}: {{ m.content }}" + closing + "{% endfor %}"
-    )
+    (tmp_path / "chat.jinja").write_text(PLAIN.replace("END", closing))
     assert show([{"messages": [ASK, REPLY, ASK, REPLY]}])[0]["supervised"] == supervised
-    assert Chat(ByteTokenizer(), f"{tmp_path}/chat.jinja").tokenizer().conventions.generation == {"eos_token_id": [257]}
+    chat = Chat(ByteTokenizer(), DataConfig(chat_template=f"{tmp_path}/chat.jinja"))
+    assert chat.tokenizer(is_extended=False).conventions.generation == {"eos_token_id": [257]}
 
 
 @pytest.mark.parametrize("given", [0, [256]])
 def test_the_end_of_a_turn_joins_a_generation_config_that_lacks_it(given):
     tokenizer = ByteTokenizer().under(Conventions({"chat_template": TEMPLATE}, {"eos_token_id": given}))
-    assert Chat(tokenizer, "auto").tokenizer().conventions.generation == {"eos_token_id": [*np.ravel(given), 257]}
+    tuned = Chat(tokenizer, DataConfig()).tokenizer(is_extended=False)
+    assert tuned.conventions.generation == {"eos_token_id": [*np.ravel(given), 257]}
 
 
 # As strict as Mistral's: ids of nine characters, and turns that alternate but for calls and their results.
@@ -171,16 +177,15 @@ STRICT = """{% set seen = namespace(turns=0) %}{% for m in messages + [] %}
 
 
 @pytest.mark.parametrize(("name", "said"), [("abcdefghi", ""), ("call_1", ""), ("abcdefghi", "Wait")])
-def test_a_strict_template_writes_the_calls_that_it_can(name, said, show, tmp_path):
+def test_a_strict_template_writes_every_call_in_its_own_form(name, said, show, tmp_path):
     (tmp_path / "chat.jinja").write_text(STRICT)
     calling = {**turn("assistant", said), "tool_calls": [{"id": name, "function": CALL}] * 2}
     result = {**turn("tool", "cold"), "tool_call_id": name}
-    (shown,) = show([{"messages": [ASK, calling, result, result, REPLY, ASK, REPLY]}])
-    call = json.dumps(CALL)
-    tagged = "\n".join([said, *[f"<tool_call>\n{call}\n</tool_call>"] * 2]).strip()
-    calls = f"call {call}" * 2 if len(name) == 9 and not said else tagged
-    assert shown["supervised"] == [f"{reply}<|eos|>" for reply in (calls, "Yo", "Yo")]
-    assert shown["text"].count("cold") == 2
+    examples = show([{"messages": [ASK, calling, result, result, REPLY, ASK, REPLY]}])
+    first, *others = (reply for example in examples for reply in example["supervised"])
+    assert first == said + f"call {json.dumps(CALL)}" * 2 + "<|eos|>"
+    assert [reply.strip() for reply in others] == ["assistant:Yo<|eos|>"] * 2  # It has no prompt for a reply.
+    assert examples[-1]["text"].count("cold") == 2
 
 
 def test_a_first_row_that_lacks_a_field_does_not_decide_for_the_rest(show):
@@ -192,7 +197,7 @@ def test_a_first_row_that_lacks_a_field_does_not_decide_for_the_rest(show):
 def test_a_label_of_false_drops_any_kind_of_reply(show):
     rows = [{"messages": [ASK, REPLY], "label": False}, {"Prompt": "Hi", "Completion": "Yo", "Label": " FALSE"}]
     assert len(show([*rows, GOOD])) == 1
-    assert show([{"text": "Hi", "label": False}])[0]["supervised"] == ["False<|eos|>"]
+    assert show([{"text": "Hi", "label": False}])[0]["supervised"] == ["false<|eos|>"]
 
 
 def test_the_summary_counts_rows_that_take_no_template(show):
@@ -287,7 +292,7 @@ def test_a_bad_row_is_named_or_on_request_counted(row, words, show):
     [
         (
             [{"prompt": "x" * 99, "completion": "Yo"}],
-            ["data.seq_len=64"],
+            ["data.seq_len=64", "data.overlong=truncate"],
             "nothing to learn from: 1 dropped for no reply within",
         ),
         ([{"messages": [ASK, {**REPLY, "weight": 0}]}], [], "nothing to learn"),
@@ -314,11 +319,12 @@ def test_data_with_nothing_to_learn_is_refused(rows, more, words, show):
 def test_a_half_cut_reply_stays_supervised_and_cuts_are_counted(show):
     rows = [{"prompt": "Hi", "completion": "x" * 99}, {"prompt": "x" * 99, "completion": "Yo"}, GOOD]
     rows += [{"prompt": "Hi", "completion": "Bad", "label": False}]
-    _, out, err = show(rows, "data.seq_len=20", command=cli)
+    _, out, err = show(rows, "data.seq_len=20", "data.overlong=truncate", command=cli)
     assert [json.loads(line)["supervised"] for line in out.splitlines()] == [["x" * 12], ["Yo<|eos|>"]]
     assert "1 truncated" in err and "1 dropped for no reply within data.seq_len=20 (first at line 2)" in err
     assert "1 dropped for a label of false" in err
-    (pair,) = show([{"prompt": "Hi", "chosen": "x" * 99, "rejected": "No"}], "data.seq_len=30", "train.objective=dpo")
+    cutting = "data.seq_len=30", "data.overlong=truncate", "train.objective=dpo"
+    (pair,) = show([{"prompt": "Hi", "chosen": "x" * 99, "rejected": "No"}], *cutting)
     assert (pair["supervised"], pair["rejected"]["supervised"]) == (["x" * 11], ["No<|eos|>"])
 
 
@@ -385,7 +391,7 @@ def test_real_files_pack_well_and_have_transformers_ids(name):
     path = sample_path(f"finetune/{name}")
     config = resolve(maxtrn.load_config("dpo" if name.startswith("pref") else "sft", [f"data.train={path}"]))
     corpus = prepare(config, tokenizer=starting.tokenizer(config))
-    assert rows_of(corpus.train[0], corpus.tokenizer, config.data).fill >= 0.95
+    assert rows_of(corpus.train[0], corpus.tokenizer, corpus.config).fill >= 0.95
     # The class that follows tokenizer.json. GPT2Tokenizer, which AutoTokenizer picks, drops its splitting of digits.
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained(config.model.init_from)
     rows = [json.loads(line) for line in path.read_text().splitlines()[: 1 if name.startswith("gla") else 14]]
@@ -395,4 +401,4 @@ def test_real_files_pack_well_and_have_transformers_ids(name):
             row.get("response", row.get("chosen")),
         ]
         chat = row.get("messages") or [turn(("user", "assistant")[at % 2], text) for at, text in enumerate(texts)]
-        assert example.sides()[0][0].tolist() == theirs.apply_chat_template(chat)["input_ids"][:1024]
+        assert example.sides()[0][0].tolist() == theirs.apply_chat_template(chat)["input_ids"]

@@ -69,10 +69,9 @@ def test_replies(capsys, tmp_path):
     assert TEXTS[9] in json.loads(out)["supervised"][0]
 
 
-def test_masks_that_are_not_read_are_reported(capsys, tmp_path):
-    folder = save(tmp_path / "data", {"input_ids": EVEN[:9], "attention_mask": [[1, 1, 0]] * 9})
-    status, _, err = cli(capsys, "prepare", "base", f"data.train={folder}")
-    assert (status, "masks some tokens in attention_mask" in err) == (0, True)
+def test_padding_is_left_out(capsys, tmp_path):
+    folder = save(tmp_path / "data", {"input_ids": [[256, 97, 0]] * 9, "attention_mask": [[1, 1, 0]] * 9})
+    assert documents_of(corpus_of(folder).train) == [[256, 97]] * 9
 
 
 def test_bad_folders(capsys, tmp_path):

@@ -183,16 +183,19 @@ def test_prepare_writes_what_it_would_train_on(corpus, capsys, tmp_path, monkeyp
     assert snapshot(tmp_path) == before
 
 
-def test_resume_follows_moved_data_and_refuses_changed_data(config, straight, corpus, capsys, tmp_path):
+def test_resume_follows_moved_data_and_refuses_changed_data(config, corpus, capsys, tmp_path):
+    # Ids that are read in place are held out in another way than text.
+    straight = maxtrn.Trainer(config("data.holdout=0", f"run.dir={tmp_path}/straight"))
+    straight.fit()
     assert cli(capsys, "prepare", "base", f"data.train={corpus}", "--output", tmp_path / "old/a")[0] == 0
     before = snapshot(tmp_path / "old")
-    trainer = maxtrn.Trainer(config(f"data.train={tmp_path}/old/a", "checkpoint.every=5"))
+    trainer = maxtrn.Trainer(config(f"data.train={tmp_path}/old/a", "data.holdout=0", "checkpoint.every=5"))
     for _ in zip(range(6), steps := trainer.steps(), strict=False):
         pass
     steps.close()
     assert snapshot(tmp_path / "old") == before
     (tmp_path / "old").rename(tmp_path / "new")
-    moved = config(f"data.train={tmp_path}/new/a.idx")
+    moved = config(f"data.train={tmp_path}/new/a.idx", "data.holdout=0")
     maxtrn.Trainer(moved).fit()
     assert learning(moved.run.dir) == learning(straight.config.run.dir)
     with open(tmp_path / "new/a.bin", "r+b") as file:

@@ -13,8 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import cli, refused, write_jsonl
+from maxtrn.config.schema import DataConfig
 from maxtrn.data.formats import json_rows, records
-from maxtrn.data.formats.csv_rows import parse_column
+from maxtrn.data.formats.csv_rows import parse_documents
 
 TEXTS = ['He said "oui", twice; then left.', "Zwei\nZeilen – naïve 🙂", "<|eos|> is only text"]  # noqa: RUF001
 ROWS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
@@ -59,6 +60,8 @@ SAVED_AS = {
     "title with commas.csv": "Export: id, text, label\n" + table(CELLS, delimiter=";"),
     "dated.csv": "Exported,2024-03-01\n" + table(CELLS),
     "one column.csv": table([["text"], *([text] for text in TEXTS)], delimiter=";"),
+    "joined.csv": table(CELLS[:2]) + table([["ID", "Text"], CELLS[2]]) + '\ufeff"id","text"\n' + table(CELLS[3:]),
+    "a.jsonlines": JSONL,
     "quoted.tsv": table(CELLS, delimiter="\t").encode("utf-16"),
     "a.parquet": parquet(ROWS),
     "a.parquet.gz": gzip.compress(parquet(ROWS)),
@@ -95,6 +98,36 @@ def test_rows_that_look_like_something_else(capsys, tmp_path):
     assert "2 rows if its quotes enclose cells" in cli(capsys, "prepare", "base", f"data.train={path}")[2]
 
 
+def test_a_lone_column_may_have_a_text_that_equals_its_name(capsys, tmp_path):
+    assert shown(capsys, write(tmp_path, "a.csv", "text\nfirst\ntext\nlast\n")) == ["first", "text", "last"]
+
+
+def test_one_file_in_another_encoding_is_to_be_converted(capsys, tmp_path):
+    write(tmp_path, "a.txt", "café")
+    write(tmp_path, "b.txt", "café".encode("cp1252"))
+    message = refused(capsys, "prepare", "base", f"data.train={tmp_path}")
+    assert "b.txt" in message and "Convert this file" in message and "data.encoding" not in message
+
+
+def test_a_parquet_row_over_the_limit_is_refused_before_it_is_unpacked(capsys, tmp_path):
+    texts = pyarrow.DictionaryArray.from_arrays([0] * 200, ["x" * (records.MAX_RECORD_CHARS + 1)])
+    path = tmp_path / "a.parquet"
+    pyarrow.parquet.write_table(pyarrow.table({"text": texts}), path, compression="zstd", store_schema=False)
+    pool = pyarrow.proxy_memory_pool(usual := pyarrow.default_memory_pool())
+    pyarrow.set_memory_pool(pool)
+    try:
+        assert "over the limit" in refused(capsys, "prepare", "base", f"data.train={path}")
+    finally:
+        pyarrow.set_memory_pool(usual)
+    assert pool.max_memory() < 20 * records.MAX_RECORD_CHARS
+
+
+def test_messages_give_the_real_cause(capsys, tmp_path):
+    path = write(tmp_path, "a.txt", "Some text.")
+    assert "train.objective=lm" in refused(capsys, "prepare", "base", f"data.train={path}", "train.objective=sft")
+    assert "too large" in refused(capsys, "prepare", "base", "data.tokenizer=bpe:10000000")
+
+
 def test_stray_nul_is_text(capsys, tmp_path):
     assert shown(capsys, write(tmp_path, "a.csv", "text,id\nsome text with a\0stray byte,1\n")) == [
         "some text with a\0stray byte"
@@ -107,6 +140,7 @@ def test_unquoted_tabs_named_field_and_encoding(capsys, tmp_path):
 
 
 DEEP = '{"text": "a", "x": ' + "[" * 64 + "]" * 64 + "}"
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 BROKEN = {
     "empty.txt": ("", "is empty"),
     "blank.jsonl": ("\n\n", "is empty"),
@@ -133,6 +167,16 @@ BROKEN = {
     "deeper.jsonl": ('{"x":' * 100_000, "more than 64 levels"),
     "ids.jsonl": ('{"input_ids": [1, 2]}\n{"input_ids": [3, 258]}', "line 2: the token id 258 is beyond"),
     "negative.jsonl": ('{"input_ids": [1, -100]}', "token id -100"),
+    "reordered.csv": ("id,text\n1,good\ntext,id\nbad,2\n", "line 3: a second header"),
+    "shifted.csv": ("id,text,\n1,Slow, dull\n2,fine,\n", "line 2: the row has text under no column"),
+    "commas.csv": ("text,id\n" + "," * 2**20, "16,384 cells"),
+    **{f"pointer.{suffix}": (LFS_POINTER, "Git LFS") for suffix in ("txt", "jsonl", "csv", "parquet", "jsonl.gz")},
+    "zeros.txt": ("A line of text.\n" * 800 + "\0" * 50_000, "NUL"),
+    "zeros.jsonl": (JSONL * 200 + "\0" * 50_000, "line 601"),
+    "train.gz": (gzip.compress(JSONL.encode()), "data.format"),
+    "rows.jsonl.1": (JSONL, "data.format"),
+    "repeated key.jsonl": ('{"text":"first","text":"second"}', "'text'"),
+    "repeated key.json": ('[{"text":"first","text":"second"}]', "'text'"),
     "mixed.jsonl": ('{"input_ids": [1, 2]}\n{"text": "a"}', "line 2: text and token ids are mixed"),
 }
 
@@ -185,4 +229,4 @@ def test_json_rows_do_not_depend_on_where_reads_end(rows, chunk, as_array):
 @given(st.lists(st.text('ab ,;\t"\n#', min_size=1), min_size=1), st.sampled_from(",;\t|"))
 def test_csv_round_trip(texts, delimiter):
     text = table([["id", "text"], *enumerate(texts)], delimiter=delimiter)
-    assert [cell for cell, _, _ in parse_column(lambda: io.StringIO(text), "file", None)] == texts
+    assert [cells["text"] for cells, _ in parse_documents(lambda: io.StringIO(text), "file", DataConfig())] == texts

@@ -240,7 +240,8 @@ def set_checkpoints(job: ForeignJob, start: str | None, *, continues: bool) -> N
             )
     places.set_start(job, start, continues=continues)
 
-    every = job.count(f"{_CHECKPOINTING}.every_n_train_steps", job.settings.get("train.eval_every", 0), least=0)
+    every = job.count(f"{_CHECKPOINTING}.every_n_train_steps", job.settings.get("train.eval_every", 0), least=-1)
+    every = max(0, every)  # HyperPod's recipes write -1 for none.
     top_k = job.get(f"{_CHECKPOINTING}.save_top_k", int, 3)
     job.set(
         "checkpoint",

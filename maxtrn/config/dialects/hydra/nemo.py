@@ -215,7 +215,7 @@ def _set_prompt_template(job: ForeignJob) -> None:
         else:
             jinja += part
     fields = {"prompt": columns[0], "completion": reply_column}
-    job.set("data", prompt_template=jinja, fields=fields, chat_template="none")
+    job.set("data", prompt_template=jinja, fields=fields, chat_template="none", overlong="truncate")
 
 
 def _set_lora(job: ForeignJob) -> None:

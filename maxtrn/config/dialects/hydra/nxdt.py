@@ -27,6 +27,7 @@ _MANUAL = ("master_weights", "xla_use_bf16", "xla_downcast_bf16", "neuron_rt_sto
 RULES = [
     copied("seed", "run.seed"),
     translated("model_source", "model.name"),
+    not_needed("run.* base_results_dir", "only HyperPod's launcher reads it"),
     *lightning.RULES,
     *lightning.parallel_rules("distributed_strategy"),
     copied("distributed_strategy.zero1", "mesh.zero1", True),
@@ -205,7 +206,9 @@ def _set_alignment(job: ForeignJob) -> None:
     seq_len = job.count("data.seq_length", job.get("model.encoder_seq_length", int))
     job.skip("model.encoder_seq_length", "data.seq_length gives the length of these rows")
     job.set("train", objective=objective)
-    job.set("data", chat_template="none", max_examples=job.get("data.dev_choose_samples", int) or None)
+    job.set(
+        "data", chat_template="none", overlong="truncate", max_examples=job.get("data.dev_choose_samples", int) or None
+    )
     if objective == "sft":
         _set_sft(job, seq_len)
     else:
