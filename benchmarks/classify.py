@@ -30,6 +30,7 @@ def with_maxtrn(start: Path, train: Rows, test: Rows, options: argparse.Namespac
     """Its accuracy; each step's batch, rate and loss; and its optimizer's settings."""
     settings = {
         **{"model.init_from": start, "run.dir": start.with_name("run"), "train.precision": "fp32"},
+        "data.overlong": "truncate",  # As the peer does.
         **{"data.seq_len": options.seq_len, "data.batch_size": options.batch_size, "train.steps": options.steps},
         **{"optimizer.lr": options.lr, "optimizer.warmup_steps": options.steps // 10},
         **{"train.eval_every": 0, "checkpoint.every": 0, "mesh.cpu_devices": 1},

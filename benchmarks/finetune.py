@@ -46,6 +46,7 @@ def ours(objective: str, folder: Path, work: Path, steps: int) -> dict[str, Any]
         "train.precision=fp32",
     ]
     settings += [f"data.seq_len={LENGTH}", f"data.batch_size={ROWS}", "data.holdout_max_tokens=8192"]
+    settings.append("data.overlong=truncate")  # As the peer does.
     trainer = maxtrn.Trainer(
         maxtrn.load_config(objective, [*settings, "train.log_every=1000", "train.tensorboard=false"])
     )

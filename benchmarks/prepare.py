@@ -3,9 +3,12 @@
     python benchmarks/prepare.py FOLDER_OF_JSONL_FILES
 
 The larger corpus is tried as ten times the files, and as one file. Each copy differs, so that the cache
-cannot pass over it.
+cannot pass over it. A single file is taken for dialogues, and is repeated to 5,000 and to 50,000 of them:
+
+    python benchmarks/prepare.py DIALOGUES.jsonl
 """
 
+import itertools
 import json
 import os
 import subprocess
@@ -27,10 +30,10 @@ def write_copies(files: list[Path], folder: Path, copies: int, *, joined: bool) 
     return folder
 
 
-def measure(folder: Path, tokenizer: str) -> tuple[float, float]:
+def measure(folder: Path, tokenizer: str, *more: str) -> tuple[float, float]:
     """Seconds and peak MiB, from an empty cache."""
     with tempfile.TemporaryDirectory() as cache:
-        overrides = [f"data.train={folder}", f"data.tokenizer={tokenizer}", f"data.cache_dir={cache}"]
+        overrides = [f"data.train={folder}", f"data.tokenizer={tokenizer}", f"data.cache_dir={cache}", *more]
         started = time.perf_counter()
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         process = subprocess.Popen([sys.executable, "-m", "maxtrn", "prepare", "base", *overrides], **quiet)
@@ -40,7 +43,20 @@ def measure(folder: Path, tokenizer: str) -> tuple[float, float]:
         return time.perf_counter() - started, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
+def dialogues(path: Path) -> None:
+    rows = path.read_text().splitlines(keepends=True)
+    for count in (5_000, 50_000):
+        with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
+            file.writelines(itertools.islice(itertools.cycle(rows), count))
+            file.flush()
+            settings = "train.objective=sft", "data.seq_len=8192"
+            seconds, mib = measure(Path(file.name), "HuggingFaceTB/SmolLM2-135M-Instruct", *settings)
+        print(f"{count:>7,} dialogues{seconds:7.1f} s{mib:7.0f} MiB")
+
+
 def main() -> None:
+    if len(sys.argv) == 2 and Path(sys.argv[1]).is_file():
+        return dialogues(Path(sys.argv[1]))
     files = sorted(Path(sys.argv[1]).glob("*.jsonl")) if len(sys.argv) == 2 else []
     if not files:
         sys.exit(__doc__)

@@ -106,7 +106,7 @@ def spread(values: list[float]) -> str:
 
 def shakespeare(folder: Path, arguments: argparse.Namespace) -> None:
     file = folder / "tinyshakespeare.txt"
-    data = f"data.train={file}", "data.holdout=0.1", "data.tokenizer=bytes", f"data.seq_len={CONTEXT}"
+    data = f"data.train={file}", "data.split=9,1,0", "data.tokenizer=bytes", f"data.seq_len={CONTEXT}"
     found: dict[str, list[tuple[float, float]]] = {}
     for seed in range(arguments.seeds):
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

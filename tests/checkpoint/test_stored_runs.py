@@ -43,11 +43,13 @@ def test_stored_run_and_cache_open_and_go_on(name, tmp_path, monkeypatch, capsys
 
 def test_stored_sweep_opens_and_runs_only_what_is_new(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(STORED / "1", tmp_path / "copy"))
-    monkeypatch.setattr(runs, "train", lambda *_: ("done", None, {"val_bpb": 8.0}))
+    started = []
+    monkeypatch.setattr(runs, "train", lambda given, *_: started.append(given) or ("done", None, {"val_bpb": 8.0}))
     status, out, err = cli(capsys, "sweep", "sweep_recipe.py", "optimizer.lr=0.1,1e30,0.2", "--seeds", 2, "--json")
     assert status == 0, err
     rows = json.loads(out)["trials"]
     found = [(row["trial"], row["overrides"]["optimizer.lr"], row["status"]) for row in rows]
     assert found == [(1, 0.1, "done"), (3, 0.2, "done"), (2, 1e30, "diverged")]
     assert [run["score"] for run in rows[0]["runs"]] == pytest.approx([7.516694, 7.571688])
+    assert len(started) == 2 and all("data.version=1" in arguments for arguments in started)
     assert rows[0]["commit"].startswith("be28cf5") and "not finite" in rows[2]["runs"][0]["cause"]

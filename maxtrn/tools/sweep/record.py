@@ -11,6 +11,7 @@ from pathlib import Path
 
 import filelock
 
+from maxtrn.config.schema import DATA_VERSION
 from maxtrn.errors import InputError, listing
 from maxtrn.redaction import redact, redact_settings
 from maxtrn.storage.files import FileError, JsonObject, make_folder, read_json, replacing, to_json
@@ -91,12 +92,14 @@ class Record:
         data: A digest of the files of each value of `data.train` and `data.valid`, under "KEY=VALUE".
         trials: The trials.
         numbered: The highest number that a trial has been given.
+        data_version: The `data.version` of the sweep's first runs. A record without it is from when there was only 1.
     """
 
     varied: list[str] = dataclasses.field(default_factory=list)
     data: dict[str, str] = dataclasses.field(default_factory=dict)
     trials: list[Trial] = dataclasses.field(default_factory=list)
     numbered: int = 0
+    data_version: int = DATA_VERSION
 
     @classmethod
     def read(cls, folder: Place) -> "Record":
@@ -107,7 +110,8 @@ class Record:
             if fields["version"] > FORMAT_VERSION:
                 raise InputError(f"A later release of maxtrn wrote {path}. Upgrade, or set another run.dir.")
             trials = [_read_trial(trial) for trial in fields["trials"]]
-            return cls(list(fields["varied"]), _redact_keys(fields["data"]), trials, int(fields["numbered"]))
+            data = _redact_keys(fields["data"])
+            return cls(list(fields["varied"]), data, trials, int(fields["numbered"]), fields.get("data_version", 1))
         except (FileError, ValueError, TypeError, KeyError) as error:
             raise InputError(
                 f"{path} is damaged, or not a sweep's ({type(error).__name__}: {error}). "
@@ -161,6 +165,7 @@ class Record:
             self.trials = []
             self.varied = varied
             self.data = data
+            self.data_version = DATA_VERSION
 
 
 @contextlib.contextmanager

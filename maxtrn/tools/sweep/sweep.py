@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from maxtrn.config.loading import find_recipe
+from maxtrn.config.schema import DATA_VERSION
 from maxtrn.errors import InputError
 from maxtrn.logs import log
 from maxtrn.redaction import redact
@@ -224,7 +225,9 @@ class Sweep:
             run.commits.append(commit)
         self._save()
 
-        arguments = [self._request.config, *self._overrides(point), f"run.seed={run.seed}"]
+        # Trials can only be ranked on the same held-out text.
+        rules = [f"data.version={self._record.data_version}"] if self._record.data_version != DATA_VERSION else []
+        arguments = [self._request.config, *rules, *self._overrides(point), f"run.seed={run.seed}"]
         run_dir = self._folder / trial.run_name(run.seed)
         started_at = time.monotonic()
         status, cause, summary = runs.train(arguments, run_dir, self._request.timeout)
