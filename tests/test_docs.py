@@ -43,7 +43,8 @@ def test_the_readme_lists_every_page():
 def test_every_key_that_is_named_exists(page):
     config = maxtrn.default_config()
     named = re.findall(rf"[` ']({'|'.join(config)})\.([a-z_0-9]+)[`=]", page.read_text())
-    others = {"train.log", "model.logits", "model.reference", "model.abstract"}  # A file, and members of a model.
+    # Files, and members of a model.
+    others = {"train.log", "train.jsonl", "model.logits", "model.reference", "model.abstract"}
     assert {f"{section}.{key}" for section, key in named if key not in config[section]} <= others
 
 

@@ -28,11 +28,10 @@ from maxtrn.registry import Rows
 from maxtrn.storage.buckets import described_copy
 from maxtrn.storage.files import JsonObject
 from maxtrn.storage.s3.mirror import naming_urls
-from maxtrn.tokenizers.chat_templates import chat_template
 from maxtrn.tokenizers.loading import read_tokenizer
 from maxtrn.tokenizers.tokenizer import ByteTokenizer, Tokenizer
 
-_JOINED = "{{ prompt }}{% if context %}\n\n{{ context }}{% endif %}"  # The prompt template of `chat_template=none`.
+_JOINED = "{{ prompt }}{% if context %}\n\n{{ context }}{% endif %}"  # What is done with no template.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -175,8 +174,7 @@ def _with_template(tokenizer: Tokenizer, config: DataConfig, files: Sequence[Tok
         return Version1Chat(tokenizer, config).tokenizer() if is_templated else tokenizer
     if is_templated:
         return Chat(tokenizer, config).tokenizer(is_extended=any(file.footer.extended for file in files))
-    if config.chat_template == "none" and chat_template(tokenizer):
-        # Prompts and replies were joined as they are, which the model's own template would not do.
+    if any(file.footer.joined for file in files):
         return Chat(tokenizer, dataclasses.replace(config, prompt_template=_JOINED)).tokenizer(is_extended=False)
     return tokenizer
 

@@ -126,10 +126,11 @@ def with_defaults(template: str, options: Mapping[str, JsonValue]) -> str:
     return "".join(lines) + template
 
 
-def from_prompt_template(prompt_template: str, writes_bos: bool) -> str:
+def from_prompt_template(prompt_template: str, writes_bos: bool, prompt_column: str) -> str:
     """Returns a chat template that writes each of the user's turns by `prompt_template`, and ends a reply with EOS.
 
-    The turn's content is the variable `prompt`, and its keys `context` and `row` are the variables of those names.
+    The turn's content is the variable `prompt`, and its keys `context` and `row` are the variables of those names. For
+    a turn with no `row`, as a chat client sends it, `row` has the content under `prompt_column`.
     """
     body = []
     try:
@@ -141,11 +142,13 @@ def from_prompt_template(prompt_template: str, writes_bos: bool) -> str:
                 body.append(text.strip() if kind.endswith(("_begin", "_end")) else text)
     except jinja2.TemplateError as error:
         raise InputError(f"data.prompt_template failed: {error}") from None
+    plain_row = f"{{{_literal(prompt_column)}: prompt}}"
     return (
         ("{{ bos_token }}" if writes_bos else "")
         + "{% set system = messages[0].content if messages[0].role == 'system' else '' %}"
         + "{% for turn in messages %}{% if turn.role == 'user' %}"
-        + "{% set prompt = turn.content %}{% set context = turn.context or '' %}{% set row = turn.row or {} %}"
+        + "{% set prompt = turn.content %}{% set context = turn.context or '' %}"
+        + f"{{% set row = turn.row or {plain_row} %}}"
         + "".join(body)
         + "{% elif turn.role == 'assistant' %}{{ turn.content }}{{ eos_token }}{% endif %}{% endfor %}"
     )

@@ -75,9 +75,9 @@ def test_a_classifier_learns_and_transformers_gives_its_scores(family, config, t
 
 def test_a_head_is_kept_for_the_same_classes_and_else_made_anew(config, tmp_path, capsys):
     theirs = oracle("bert classifier", tmp_path / "start", num_hidden_layers=1)
-    start = f"model.init_from={add_tokenizer(tmp_path / 'start')}", "train.objective=classify"
+    start = f"model.init_from={add_tokenizer(tmp_path / 'start')}", "train.objective=classify", "data.seq_len=32"
     by_number = [{"text": "a", "label": 2}, {"text": "b", "label": "low"}] * 4
-    kept = maxtrn.Trainer(config(*start), data=by_number)
+    kept = maxtrn.Trainer(config(*start, "data.holdout=0"), data=by_number)
     assert_same(kept.parameters()["classifier.table"], theirs.classifier.weight.detach().numpy())
     assert {
         (int(ids[0]), int(label)) for ids, label in zip(*map(kept.next_batch().get, ("tokens", "labels")), strict=True)
@@ -109,19 +109,25 @@ def test_tables_as_people_save_them_give_the_same_examples(tmp_path):
 
 def test_a_long_pair_loses_the_end_of_its_longer_text(capsys):
     rows = [{"premise": "abcdefgh", "hypothesis": "xy", "label": True}, {"premise": "a", "label": "FALSE"}]
-    pair, single = examples("data.seq_len=8", rows=rows)
+    with pytest.raises(maxtrn.InputError, match="1 of the 2 examples do not fit"):
+        examples("data.seq_len=8", rows=rows)
+    pair, single = examples("data.seq_len=8", "data.overlong=truncate", rows=rows)
     assert (pair, single) == (([256, *b"abcd", 257, *b"xy"], [0] * 6 + [1] * 2, "true"), ([256, 97], [0, 0], "false"))
     assert "Cut 1 example short" in capsys.readouterr().err
 
 
 def test_columns_that_are_not_read_are_named(capsys):
-    examples(rows=[{"question": "Why?", "sentence": "So.", "label": label} for label in "ab"])
-    assert "'sentence', 'label' were read, and not 'question'" in capsys.readouterr().err
+    rows = [{"question": "Why?", "sentence": "So.", "label": label, "idx": 1} for label in "ab"]
+    with pytest.raises(maxtrn.InputError, match=r"data\.pair_field=question"):
+        examples(rows=rows)
+    examples("data.fields.ignore=question", rows=rows)
+    assert "not read: 'question', 'idx'" in capsys.readouterr().err
 
 
 def test_the_held_out_examples_are_of_every_class_and_not_trained_on():
     table = sample_path("finetune/banking77.csv")
-    corpus = prepare(resolve(maxtrn.load_config("base", [*CLASSIFY, f"data.train={table}", "data.holdout=0.2"])))
+    overrides = [*CLASSIFY, f"data.train={table}", "data.holdout=0.2", "data.overlong=truncate"]
+    corpus = prepare(resolve(maxtrn.load_config("base", overrides)))
     train, valid = corpus.train[0].content, corpus.valid[0].content
     assert (len(train), len(valid), len(corpus.labels)) == (8003, 2000, 77)
     assert not set(train.chosen) & set(valid.chosen) and len({valid[index].label for index in range(2000)}) == 77
@@ -143,7 +149,7 @@ def test_the_held_out_examples_are_of_every_class_and_not_trained_on():
         ("t.csv", "text,label\na,1\nb,0.5\n", "labels such as 0.5"),
         ("t.jsonl", '{"text": "a", "label": [1, 2]}', "line 1: the label [1, 2] is not one class"),
         ("t.jsonl", '"a"', "line 1: expected a row with named fields"),
-        ("t.txt", "a", "has no columns"),
+        ("t.txt", "a", "is plain text"),
     ],
 )
 def test_a_bad_table_is_refused(name, content, words, tmp_path, capsys):

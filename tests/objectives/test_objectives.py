@@ -140,7 +140,7 @@ def test_a_tuned_model_stops_and_keeps_the_template_that_it_was_given(config, tm
     more = "train.objective=sft", "train.epochs=60", "data.batch_size=1", "data.seq_len=40", "data.holdout=0"
     run = maxtrn.Trainer(config(f"data.train={rows}", *more, "train.scan_layers=true", "optimizer.lr=0.02"))
     assert run.fit().steps == 60
-    assert "instruction, output under the default template; 0 truncated" in (tmp_path / "run/train.log").read_text()
+    assert "instruction, output with no template; 0 truncated" in (tmp_path / "run/train.log").read_text()
     assert cli(capsys, "generate", tmp_path / "run", "--chat", "--prompt", "Hi", "--temperature", 0)[1] == "Yo!\n"
 
 
@@ -154,10 +154,11 @@ def test_a_tuned_model_stops_and_keeps_the_template_that_it_was_given(config, tm
 )
 def test_the_reference_never_moves(more, start, tmp_path, capsys):
     """Fault 14."""
-    rows = write_rows(tmp_path / "rows.jsonl", PAIRS)
+    train = write_rows(tmp_path / "train.jsonl", PAIRS)
+    rows = write_rows(tmp_path / "rows.jsonl", PAIRS[1:])
     more = (
         more,
-        f"train.objective=dpo mesh.cpu_devices=2 data.batch_size=4 train.steps=7 data.train={rows} data.valid={rows}",
+        f"train.objective=dpo mesh.cpu_devices=2 data.batch_size=4 train.steps=7 data.train={train} data.valid={rows}",
     )
     whole, first = (trainer(start, tmp_path / name, *more, data=None) for name in ("whole", "parts"))
     whole.fit()

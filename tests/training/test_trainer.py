@@ -48,8 +48,8 @@ def test_eval_agrees_with_the_logits_and_with_training(straight, config, capsys,
     assert (status, json.loads(out)) == (0, pytest.approx({**expected, "tokens": len(nats)}, 1e-5))
 
 
-def test_evaluate_can_stop_after_some_batches(config, corpus):
-    trainer = maxtrn.Trainer(config(f"data.valid={corpus}"))
+def test_evaluate_can_stop_after_some_batches(config):
+    trainer = maxtrn.Trainer(config(), valid=[text.upper() for text in TEXTS])
     data = trainer.config.data
     batches = validation_batches(trainer.corpus.valid, trainer.tokenizer, data, data.batch_size)
     first, second, *_ = (np.count_nonzero(batch["weights"]) for batch in batches)

@@ -55,8 +55,9 @@ def test_tools_that_the_models_template_lacks_are_served_as_they_were_trained(st
     assert "Adds" in first_text(run) and '{"a": 1}' in first_text(run)
 
 
-def test_a_prompt_template_is_exported_and_handed_to_the_next_stage(start, tmp_path):
-    first = trainer(start, tmp_path / "sft", "data.prompt_template=Q:{{prompt}};A:", data=ROWS)
+@pytest.mark.parametrize("name", ["prompt", pytest.param("row.prompt", marks=pytest.mark.slow)])
+def test_a_prompt_template_is_exported_and_handed_to_the_next_stage(name, start, tmp_path):
+    first = trainer(start, tmp_path / "sft", "data.prompt_template=Q:{{" + name + "}};A:", data=ROWS)
     theirs = exported_tokenizer(first, tmp_path / "export")
     prompt = theirs.apply_chat_template([turn("user", "1+2?")], add_generation_prompt=True, tokenize=False)
     assert prompt.endswith("Q:1+2?;A:") and first_text(first) == prompt + "It is 3<|eos|>"

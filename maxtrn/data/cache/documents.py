@@ -7,7 +7,7 @@ import numpy as np
 from maxtrn.config.schema import DATA_VERSION, DataConfig
 from maxtrn.data.cache.entries import cached
 from maxtrn.data.cache.token_file import PIECE_FACTS, Footer, TokenFile, Written, stable_hash
-from maxtrn.data.formats.records import NOT_LEARNED, Piece
+from maxtrn.data.formats.records import NOT_LEARNED, Piece, find_column, mask_columns
 from maxtrn.data.sources import Source, cache_folder
 from maxtrn.data.streams import Chunk
 from maxtrn.errors import InputError
@@ -25,9 +25,21 @@ def cached_documents(source: Source, tokenizer: Tokenizer, config: DataConfig, a
         key += [DATA_VERSION, bool(config.special_tokens)]
 
     def tokenise(footer: Footer) -> Iterator[Written]:
-        return _tokenise(source, tokenizer.reading_special_tokens() if config.special_tokens else tokenizer, footer)
+        encoder = tokenizer.reading_special_tokens() if config.special_tokens else tokenizer
+        yield from _tokenise(source, encoder, footer)
+        footer.unread = _other_columns(source, config, footer.holds_ids) if source.is_stored else []
 
     return cached(source, key, tokenise, cache_folder(config), announcement)
+
+
+def _other_columns(source: Source, config: DataConfig, holds_ids: bool) -> list[str]:
+    """Returns the columns of a table's first row that are not read."""
+    try:
+        names = next(source.read_rows(config.text_field)).names
+    except (InputError, StopIteration):  # Its documents are texts or lists of ids, with no columns.
+        return []
+    read = [find_column(names, config.text_field, source.name), *(mask_columns(names, config) if holds_ids else ())]
+    return [str(name) for name in names if name not in read and str(name).strip()][:64]
 
 
 def piece_facts(piece: Piece) -> tuple[int, int]:

@@ -61,6 +61,7 @@ class Footer:
         read_as: Of dialogues, the columns and the template that were used, in words.
         templated: The count of dialogues that went through a chat template.
         extended: The count of those that need the template with its gaps filled.
+        joined: The count of plain prompts that were joined to their replies with no template.
         dropped: For each reason that dialogues were left out, their count and the line of the first.
         remarks: The same for each thing that was done to a part of a dialogue, or each label such as N/A.
         unread: The columns and keys that were left unread, as metadata or because `data.fields` says so.
@@ -86,6 +87,7 @@ class Footer:
     longest: int = 0
     overlong: tuple[int, str] = (0, "")
     extended: int = 0
+    joined: int = 0
     remarks: dict[str, tuple[int, str]] = dataclasses.field(default_factory=dict)
     unread: list[str] = dataclasses.field(default_factory=list)
 

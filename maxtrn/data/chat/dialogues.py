@@ -45,6 +45,7 @@ _FALLBACK: list[Schema] = [
     {"prompt": ("text",), "completion": ("label", "category", "intent", "sentiment")},
     {"prompt": ("text",)},
 ]
+PROMPT_COLUMNS = (*_PROMPT["prompt"], "input", "text")
 _FIX = "Correct the row, name its fields as in data.fields.completion=COLUMN"
 
 

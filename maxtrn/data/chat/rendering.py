@@ -21,6 +21,7 @@ ASK = {"role": "user", "content": "?"}
 ANSWER = {"role": "assistant", "content": "!"}
 # The variables by which templates turn thinking on.
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
+_CONTEXT_FIX = "Put {{ context }} in data.prompt_template, name its column in data.fields.ignore"
 _EMPTY_THOUGHT = re.compile(r"^<think>\s*</think>\s*")
 
 Render = Callable[..., str]  # A `Renderer` with one dialogue's tools and options.
@@ -227,7 +228,7 @@ def _check_context(messages: list[Message], tools: list[JsonObject] | None, prom
         pieces = [piece for turn in context for piece in turn_pieces(turn, with_thought=False)]
         # A short text may also occur earlier by chance, so only what is new is searched, where that can be told.
         if missing := first_missing(offered, prompt) or first_missing(pieces, prompt.removeprefix(earlier_prompt)):
-            raise LostPiece(missing)
+            raise LostPiece(missing, _CONTEXT_FIX if missing.name == "the context" else "")
         if any(not holds(prompt, split_reply(turn).thought) for turn in context if turn["role"] == "assistant"):
             remarks = ["thoughts in replies that are only context, which the template leaves out as a server would"]
         first = at + 1

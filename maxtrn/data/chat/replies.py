@@ -3,13 +3,14 @@
 import dataclasses
 import datetime
 import functools
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from maxtrn.config.schema import DataConfig
-from maxtrn.data.chat.dialogues import Dialogue
+from maxtrn.data.chat.dialogues import PROMPT_COLUMNS, Dialogue
 from maxtrn.data.chat.gaps import call_forms, falls_into, find_gaps
 from maxtrn.data.chat.marking import Marked, Marker
 from maxtrn.data.chat.pieces import holds, split_reply, turn_pieces
@@ -36,13 +37,15 @@ class Encoded(NamedTuple):
     Attributes:
         endings: For each of its endings, the examples that it has become.
         is_templated: Whether the template was used.
-        is_extended: Whether that was the template with its gaps filled.
+        is_joined: Whether a plain prompt and its reply were joined with none.
+        is_extended: Whether the template was used with its gaps filled.
         remarks: What became of the pieces that are neither learned nor context.
         unread: The names of the columns and keys that were left unread.
     """
 
     endings: list[list[Marked]]
     is_templated: bool
+    is_joined: bool
     is_extended: bool
     remarks: list[str]
     unread: list[str]
@@ -117,7 +120,10 @@ class Chat:
                 raise InputError(
                     "data.chat_template and data.prompt_template are both set, and a run has one. Unset one."
                 )
-            text = template_edits.from_prompt_template(config.prompt_template, bool(self._marker.opening))
+            in_row = re.findall(r"""\brow(?:\.|\[["'])(\w+)""", config.prompt_template)
+            usual = (name for column in PROMPT_COLUMNS for name in in_row if name.lower() == column)
+            column = config.columns.get("prompt") or next(usual, "prompt")
+            text = template_edits.from_prompt_template(config.prompt_template, bool(self._marker.opening), column)
             return {"default": text}, "data.prompt_template", config.prompt_template
         if is_file:
             return {"default": read_template(config.chat_template)}, config.chat_template, None
@@ -173,7 +179,8 @@ class Chat:
             for ending in endings
         ]
         remarks = list(dict.fromkeys(remark for ending in endings for remark in ending.remarks))
-        return Encoded(marked, not is_raw, is_extended, remarks, unread)
+        is_joined = is_raw and dialogue.form == "strings" and not self._is_templated(dialogue.prompt[0])
+        return Encoded(marked, not is_raw, is_joined, is_extended, remarks, unread)
 
     def _render(self, renderer: DialogueRenderer, messages: list[Message], dialogue: Dialogue) -> Rendered:
         failures: list[LostPiece | TemplateFailure] = []

@@ -221,6 +221,7 @@ def _examples(
         length = max(sum(len(side.ids) for side in sides) for sides in examples)
         footer.rows += 1
         footer.templated += encoded.is_templated
+        footer.joined += encoded.is_joined
         footer.extended += encoded.is_extended
         footer.unread += [name for name in encoded.unread if name not in footer.unread][: 64 - len(footer.unread)]
         for remark in encoded.remarks:
@@ -250,10 +251,8 @@ def _encode_ids(row: Row, config: DataConfig, footer: Footer, line: str) -> tupl
         footer.largest_id = int(ids.max())
         footer.largest_id_at = f", {line}"
     prompt = ids[: marks.argmax()] if marks.argmax() > 1 else ids
-    return Encoded([[Marked(ids, marks)]], False, False, [], []), (
-        stable_hash(prompt.tobytes()),
-        stable_hash(ids.tobytes()),
-    )
+    facts = stable_hash(prompt.tobytes()), stable_hash(ids.tobytes())
+    return Encoded([[Marked(ids, marks)]], False, False, False, [], []), facts
 
 
 def _divide(text: Marked, tokens: int) -> Iterator[Marked]:

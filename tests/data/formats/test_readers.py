@@ -128,6 +128,12 @@ def test_messages_give_the_real_cause(capsys, tmp_path):
     assert "too large" in refused(capsys, "prepare", "base", "data.tokenizer=bpe:10000000")
 
 
+@pytest.mark.parametrize("name", ["clean.jsonl", "excel.csv", "a.parquet"])
+def test_other_columns_are_listed(name, capsys, tmp_path):
+    arguments = f"data.train={write(tmp_path, name, SAVED_AS[name])}", "data.holdout=0"
+    assert "Columns that are not read: 'id'\n" in cli(capsys, "prepare", "base", *arguments)[2]
+
+
 def test_stray_nul_is_text(capsys, tmp_path):
     assert shown(capsys, write(tmp_path, "a.csv", "text,id\nsome text with a\0stray byte,1\n")) == [
         "some text with a\0stray byte"

@@ -214,7 +214,9 @@ def _set_prompt_template(job: ForeignJob) -> None:
             jinja += "{{ " + repr(part) + " }}"
         else:
             jinja += part
-    fields = {"prompt": columns[0], "completion": reply_column}
+    fields: dict[str, object] = {"prompt": columns[0], "completion": reply_column}
+    # maxtrn would read these beside the prompt, and NeMo reads only what the template names.
+    fields["ignore"] = [name for name in ("context", "input", "system") if name not in (*columns, reply_column)]
     job.set("data", prompt_template=jinja, fields=fields, chat_template="none", overlong="truncate")
 
 
