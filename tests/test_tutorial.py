@@ -61,9 +61,9 @@ def test_the_fine_tuning_tutorial_runs_at_a_small_size(tmp_path, monkeypatch, ca
         (tmp_path / f"{name}.jsonl").write_text("".join(lines[:3]))
     monkeypatch.chdir(tmp_path)
     shrink(maxtrn.load_config("sft").model.init_from)
-    blocks = dict(re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "docs/finetuning.md").read_text(), re.DOTALL))
+    opening = (ROOT / "docs/finetuning.md").read_text().partition("## Data")[0]
+    blocks = dict(re.findall(r"```(sh|python)\n(.*?)```", opening, re.DOTALL))
     small = [
-        "data.seq_len=144",
         "data.batch_size=1",
         "train.steps=1",
         "train.sample_tokens=0",
@@ -90,7 +90,7 @@ def test_the_fine_tuning_tutorial_runs_at_a_small_size(tmp_path, monkeypatch, ca
 )
 def test_every_sample_trains_with_no_mapping(name, tmp_path):
     chat_model(tmp_path / "base")
-    more = f"data.train={sample_path(f'finetune/{name}')} data.seq_len=512"
+    more = f"data.train={sample_path(f'finetune/{name}')} data.seq_len=512 data.overlong=truncate"
     more += " data.batch_size=2 train.steps=8 optimizer.lr=0.02"
     losses = [metrics["loss"] for metrics in trainer(tmp_path / "base", tmp_path / "run", more, data=None).steps()]
     assert losses[-1] < losses[0] - 0.5

@@ -62,7 +62,11 @@ def cached_examples(source: Source, tokenizer: Tokenizer, config: DataConfig, an
             digest.update(ascii((row.names, list(row.values))).encode())
     reading = (config.text_field, config.pair_field, config.label_field, sorted(config.ignored), config.special_tokens)
     fitting = (config.seq_len, config.overlong == "drop", config.max_examples)
+    key: tuple[object, ...]
     key = ("labelled", config.version, digest.hexdigest(), fingerprint(tokenizer.framing.to_str()), *reading, *fitting)
+    if config.version == 1 and source.path:  # A stored run finds the entry that it made.
+        framing = fingerprint(tokenizer.framing.to_str())
+        key = ("labelled", digest.hexdigest(), config.pair_field, config.label_field, config.seq_len, framing)
     tokenise = functools.partial(_tokenise, source, tokenizer, config)
     return cached(source, key, tokenise, cache_folder(config), announcement)
 

@@ -212,7 +212,10 @@ def test_dropout_is_for_training_only_and_reaches_a_pipeline(tmp_path):
     their_adapter(tmp_path)
     plain, dropping = (
         trainer(
-            tmp_path / "adapter", tmp_path / "run", f"mesh.stage=2 mesh.cpu_devices=2 lora.dropout={rate}", valid=PAIRS
+            tmp_path / "adapter",
+            tmp_path / "run",
+            f"mesh.stage=2 mesh.cpu_devices=2 lora.dropout={rate}",
+            valid=PAIRS[1:],
         )
         for rate in (0, 0.5)
     )

@@ -200,7 +200,7 @@ def test_an_encoder_pretrains_resumes_and_fills_a_mask_in_transformers(config, t
         "model.kv_heads=4",
         "model.layers=1",
     )
-    data = {"data": ["abcdefghijklmn"] * 80}
+    data = {"data": ["abcdefghijklmn"] * 76, "valid": ["abcdefghijklmn"] * 4}
     whole = maxtrn.Trainer(config(*settings, f"run.dir={tmp_path}/whole"), **data).fit()
     broken = maxtrn.Trainer(config(*settings), **data)
     next(step for step in broken.steps() if step["step"] == 70)

@@ -76,7 +76,7 @@ def their_answer(start, moved, objective, tmp_path, **options):
 def test_loss_and_gradients_equal_trls(objective, ours, theirs, start, tmp_path):
     """Ours is packed, spread over two replicas and accumulated. A step first parts it from its reference."""
     more = f"train.objective={objective} {ours} train.steps=1 data.micro_batch_size=2 mesh.cpu_devices=2"
-    run = trainer(start, tmp_path / "run", more, "data.seq_len=96 model.max_positions=64", valid=PAIRS)
+    run = trainer(start, tmp_path / "run", more, "data.seq_len=96 model.max_positions=64", valid=PAIRS * 2)
     run.fit()
     moved = maxtrn.convert(tmp_path / "run", tmp_path / "moved")
     loss, expected, logged = their_answer(start, moved, objective, tmp_path, **theirs)

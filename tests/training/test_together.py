@@ -40,7 +40,7 @@ def test_lora_with_a_pipeline(tmp_path):
     chat_model(tmp_path / "base", num_hidden_layers=3)
 
     def start(folder, mesh):
-        return trainer(tmp_path / "base", folder, "lora.rank=2", SGD, mesh, valid=PAIRS)
+        return trainer(tmp_path / "base", folder, "lora.rank=2", SGD, mesh, valid=PAIRS[1:])
 
     run = assert_learns_as_one_device(start, tmp_path, "mesh.cpu_devices=4 mesh.stage=2 mesh.fsdp=2")
     assert all(".lora_" in name for name in run.state.params)

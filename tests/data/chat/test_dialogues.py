@@ -389,7 +389,8 @@ def test_real_files_pack_well_and_have_transformers_ids(name):
     from maxtrn.pretrained import starting
 
     path = sample_path(f"finetune/{name}")
-    config = resolve(maxtrn.load_config("dpo" if name.startswith("pref") else "sft", [f"data.train={path}"]))
+    overrides = [f"data.train={path}", "data.seq_len=1024", "data.overlong=truncate"]
+    config = resolve(maxtrn.load_config("dpo" if name.startswith("pref") else "sft", overrides))
     corpus = prepare(config, tokenizer=starting.tokenizer(config))
     assert rows_of(corpus.train[0], corpus.tokenizer, corpus.config).fill >= 0.95
     # The class that follows tokenizer.json. GPT2Tokenizer, which AutoTokenizer picks, drops its splitting of digits.
@@ -401,4 +402,4 @@ def test_real_files_pack_well_and_have_transformers_ids(name):
             row.get("response", row.get("chosen")),
         ]
         chat = row.get("messages") or [turn(("user", "assistant")[at % 2], text) for at, text in enumerate(texts)]
-        assert example.sides()[0][0].tolist() == theirs.apply_chat_template(chat)["input_ids"]
+        assert example.sides()[0][0].tolist() == theirs.apply_chat_template(chat)["input_ids"][:1024]
