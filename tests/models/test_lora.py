@@ -210,13 +210,9 @@ def test_any_mesh_gives_one_devices_gradients(mesh):
 @slow
 def test_dropout_is_for_training_only_and_reaches_a_pipeline(tmp_path):
     their_adapter(tmp_path)
+    mesh = "mesh.stage=2 mesh.cpu_devices=2"
     plain, dropping = (
-        trainer(
-            tmp_path / "adapter",
-            tmp_path / "run",
-            f"mesh.stage=2 mesh.cpu_devices=2 lora.dropout={rate}",
-            valid=PAIRS[1:],
-        )
+        trainer(tmp_path / "adapter", tmp_path / "run", mesh, f"lora.dropout={rate}", valid=PAIRS[1:])
         for rate in (0, 0.5)
     )
     assert_close(plain.evaluate()["val_loss"], dropping.evaluate()["val_loss"])

@@ -247,7 +247,7 @@ def test_each_trainium_recipe_routes_and_passes_on_each_machine_that_it_names():
 def test_our_own_features_route_on_a_torus():
     shape = "model.layers=1 model.width=64 model.heads=16 model.kv_heads=4 data.seq_len=64 data.batch_size=64"
     cases = [
-        "base mesh.tensor=16 mesh.fsdp=4 model.name=qwen3 model.kv_heads=2 optimizer.name=muon",
+        "base mesh.tensor=16 mesh.fsdp=4 model.name=qwen3 model.kv_heads=2 model.head_dim=8 optimizer.name=muon",
         "base mesh.tensor=4 mesh.fsdp=16 lora.rank=16 lora.dropout=0.1 mesh.sequence_parallel=true",
         "base mesh.context=4 mesh.expert=4 model.experts=4 model.capacity_factor=1.25 model.ngrams=2 mesh.zero1=true",
         "base mesh.tensor=4 mesh.fsdp=4 mesh.stage=4 model.layers=4 model.dropout=0.1",
