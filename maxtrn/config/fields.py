@@ -129,7 +129,7 @@ def _convert(kind: SettingType, value: Any) -> Any:
         return path
     if kind == Names:
         items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_convert(PathName, item) for item in items)
+        return tuple(str(item) if type(item) is int else _convert(PathName, item) for item in items)  # As in labels.
     if kind == Options:
         # The round trip gives the values that config.json will hold, so a resumed run sees no false change.
         return json.loads(json.dumps({**value}, allow_nan=False, default=os.fspath))

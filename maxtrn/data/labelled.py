@@ -32,6 +32,7 @@ _USUAL_COLUMNS = {
     "label_field": ("label", "labels", "category", "class", "intent", "sentiment", "target"),
 }
 _MISSING = ("n/a", "#n/a", "na", "#na", "<na>", "null", "nan", "-nan", "#value!", "#ref!", "#div/0!", "#name?", "\\n")
+_NO_CLASS = "-1"  # In SNLI and GLUE, among classes that count from 0. Sentiment may have -1, 0 and 1.
 _WHOLE_NUMBER = re.compile(r"([-+]?\d{1,18})(\.0*)?", re.ASCII)
 _FRACTION = re.compile(r"[-+]?\d*\.\d*[1-9]\d*", re.ASCII)
 
@@ -86,7 +87,7 @@ def _tokenise(source: Source, tokenizer: Tokenizer, config: DataConfig, footer: 
             raise InputError(f"data.seq_len={config.seq_len} leaves no room beside the special tokens. Raise it.")
         for row in batch:  # The classes are those of the whole file, even under `data.max_examples`.
             numbers.setdefault(row.label, len(numbers))
-            if row.label.lower() in _MISSING:
+            if row.label.lower() in (*_MISSING, _NO_CLASS):
                 count(footer.remarks, row.label, row.line)
         if len(numbers) > MAX_CLASSES:
             raise InputError(f"{source.name} has over {MAX_CLASSES:,} classes. Set data.label_field to another column.")
@@ -100,7 +101,7 @@ def _tokenise(source: Source, tokenizer: Tokenizer, config: DataConfig, footer: 
         for encoding, text, row in zip(whole.encode_batch(texts), texts, batch, strict=True):
             if footer.note_length(len(encoding), config.seq_len, row.line):
                 if config.overlong == "drop":
-                    count(footer.dropped, f"more than data.seq_len={config.seq_len} tokens", row.line)
+                    count(footer.dropped, f"more than {config.seq_len:,} tokens", row.line)
                     continue
                 [encoding] = cutting.encode_batch([text])
                 footer.truncated += 1
@@ -187,6 +188,8 @@ def classes_in(files: Sequence[TokenFile], version: int | None) -> tuple[str, ..
     names = listing((file.name for file in files), 3)
     for file in files if version != 1 else ():
         for label, (_, line) in file.footer.remarks.items():
+            if label == _NO_CLASS and ("-2" in found or not {"0", "1", "2"} <= found):
+                continue
             raise InputError(
                 f"{file.name}, {line}: the label {label!r} stands for a missing value. Label or remove such rows, "
                 "or if it is a class, list all the classes in model.labels."

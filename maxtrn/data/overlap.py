@@ -17,17 +17,17 @@ def check_overlap(train: Sequence[TokenFile], valid: Sequence[TokenFile], kind: 
     Published splits often share a few rows. Those are left as they are, so that scores stay comparable.
     """
 
-    def hashes(file: TokenFile) -> Iterator[np.ndarray]:
+    def hashes(file: TokenFile, of: str = "prompt") -> Iterator[np.ndarray]:
         if not file.footer.fact_bytes:
             return
         if kind.is_running_text:
             yield from piece_hashes(file)
         else:
-            yield file.facts(EXAMPLE_FACTS).read(0, file.footer.documents)["hash"]
+            yield file.facts(EXAMPLE_FACTS).read(0, file.footer.documents)[of]
 
     def summary(file: TokenFile) -> tuple[int, int, str]:
         """Returns what files with the same content share. A sum of hashes does not depend on their order."""
-        total = sum(int(some.sum()) for some in hashes(file)) % 2**64
+        total = sum(int(some.sum()) for some in hashes(file, "hash")) % 2**64
         return file.footer.fact_bytes, total, "" if file.footer.fact_bytes else file.footer.digest
 
     valid = [file for file in valid if len(file)]
@@ -45,4 +45,5 @@ def check_overlap(train: Sequence[TokenFile], valid: Sequence[TokenFile], kind: 
         for some in hashes(file):
             is_shared |= np.isin(own, some)
     if is_shared.any():
-        log.warning(f"{is_shared.sum():,} of the {len(own):,} texts in data.valid are also in data.train.")
+        what = "prompts" if kind.has_replies else "texts"
+        log.warning(f"{is_shared.sum():,} of the {len(own):,} {what} in data.valid are also in data.train.")

@@ -12,7 +12,7 @@ from maxtrn.data.cache.token_file import TokenFile
 from maxtrn.data.chat.tuning import cached_dialogues, describe_tally
 from maxtrn.data.labelled import cached_examples, class_numbers, classes_in
 from maxtrn.data.parts import Input, Part, files_of
-from maxtrn.data.row_length import TEXT_TOKENS, row_length, too_long
+from maxtrn.data.row_length import TEXT_TOKENS, at_the_limit, row_length, too_long
 from maxtrn.data.sources import Source
 from maxtrn.data.streams import Concatenation, Stream, SyntheticStream
 from maxtrn.data.version1 import dialogues as old_dialogues
@@ -64,7 +64,8 @@ def read_parts(inputs: Sequence[Input], reading: Reading, labels: Sequence[str] 
     if kind is Rows.LABELLED and inputs and not labels:
         labels = classes_in(all_files, config.version)
     if config.overlong == "refuse" and config.version != 1 and any(file.footer.overlong[0] for file in all_files):
-        raise too_long([(file.name, file.footer) for file in all_files], reading.longest_row)
+        advice = at_the_limit(all_files, reading.limit) if reading.limit else ""
+        raise too_long([(file.name, file.footer) for file in all_files], reading.longest_row, advice)
     if kind is Rows.MASKED and (masked := [file.name for file in all_files if file.footer.has_context]):
         raise InputError(f"{masked[0]} masks some of its ids, and mlm makes its own masks. Set data.fields.ignore.")
     _report(all_files, reading)

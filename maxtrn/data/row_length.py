@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from maxtrn.config.schema import ModelConfig
 from maxtrn.data.cache.token_file import Footer, TokenFile
 from maxtrn.errors import InputError
@@ -35,13 +37,24 @@ def _longest_kept(file: TokenFile, limit: int) -> int:
     return int(file.lengths().max()) - 1  # A document starts with its example's label.
 
 
-def too_long(footers: Sequence[tuple[str, Footer]], seq_len: int) -> InputError:
+def too_long(footers: Sequence[tuple[str, Footer]], seq_len: int, advice: str = "") -> InputError:
     """Returns the error for the examples that do not fit in `seq_len` tokens. `footers` are by their inputs' names."""
     count = sum(footer.overlong[0] for _, footer in footers)
     name, line = next((name, footer.overlong[1]) for name, footer in footers if footer.overlong[0])
     longest = max(footer.longest for _, footer in footers)
+    advice = advice or f"If the model can take them whole, set data.seq_len={longest}."
     return InputError(
         f"{count:,} of the {sum(footer.rows for _, footer in footers):,} examples do not fit in a row of {seq_len:,} "
-        f"tokens (first at {name}, {line}), and the longest has {longest:,}. Set data.seq_len={longest} if the model "
-        "can take that many, data.overlong=drop to leave them out, or data.overlong=truncate to keep their starts."
+        f"tokens (first at {name}, {line}), and the longest has {longest:,}. Set data.overlong=drop to leave them out, "
+        f"or data.overlong=truncate to keep their starts. {advice}"
     )
+
+
+def at_the_limit(files: Sequence[TokenFile], limit: int) -> str:
+    """Returns advice for rows that were sized from `files`, and would have to be longer than the model's `limit`."""
+    lengths = np.concatenate([file.lengths() for file in files]) - 1
+    usual = max(128, 2 ** math.ceil(math.log2(np.quantile(lengths, 0.95))))
+    advice = "The model's positions allow no longer row."
+    if usual < limit:
+        advice += f" With data.seq_len={usual} too, steps are quicker, and {(lengths > usual).sum():,} do not fit."
+    return advice

@@ -1,6 +1,7 @@
 """Writes a model as a folder that Transformers, PEFT or Megatron-LM loads."""
 
 import contextlib
+import json
 import os
 import shutil
 import uuid
@@ -157,6 +158,9 @@ def _generation_config(tokenizer: Tokenizer, shape: Shape) -> JsonObject:
 
 def _tokenizer_config(tokenizer: Tokenizer, shape: Shape, generation: JsonObject) -> JsonObject:
     settings = {key: value for key, value in tokenizer.conventions.config.items() if not key.endswith("_file")}
+    if "added_tokens_decoder" in settings:  # Transformers then takes no other added token from tokenizer.json.
+        added = json.loads(tokenizer.framing.to_str())["added_tokens"]
+        settings["added_tokens_decoder"] = {str(token.pop("id")): token for token in added}
     ids = {"pad_token": generation.get("pad_token_id") if shape.labels else None}
     if not tokenizer.conventions.published:
         # This class takes tokenizer.json as it is. The others make theirs anew, and may leave out BOS.

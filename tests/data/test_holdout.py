@@ -118,6 +118,8 @@ def test_running_text_may_spell_special_tokens_on_request(tmp_path):
     ("table", "outcome"),
     [
         ("text,label\ngood,007\nbad,7\nmeh,07\n", ("007", "07", "7")),
+        ("text,label\na,-1\nb,0\nc,1\n", ("-1", "0", "1")),
+        ("text,label\na,0\nb,1\nc,2\nd,-1\n", "line 5: the label '-1' stands for a missing value"),
         ("text,label,note\nGreat,pos,\nSlow, dull,neg,\nAwful,neg,\n", "line 3: the row has 4 cells"),
         *((f"text,label\na,pos\nb,neg\nc,{blank}\n", "line 4: .*model.labels") for blank in MISSING),
     ],
@@ -130,5 +132,6 @@ def test_classes_are_as_written(table, outcome, tmp_path):
     with pytest.raises(maxtrn.InputError, match=outcome):
         corpus_of(path, "train.objective=classify")
     if "model.labels" in outcome:
-        labels = ["pos", "neg", table.split(",")[-1].strip()]
-        assert corpus_of(path, "train.objective=classify", f"model.labels={json.dumps(labels)}").labels == tuple(labels)
+        labels = [line.split(",")[1] for line in table.splitlines()[1:]]
+        given = json.dumps(labels if "pos" in labels else list(map(int, labels)))
+        assert corpus_of(path, "train.objective=classify", f"model.labels={given}").labels == tuple(labels)

@@ -87,6 +87,9 @@ def test_new_tokens_start_near_the_mean_are_trained_and_export(rank, is_tied, tm
     import transformers
 
     base = chat_model(start := tmp_path / "start", tie_word_embeddings=is_tied, vocab_size=258)
+    listed = {str(256 + at): {"content": text, "special": True} for at, text in enumerate(("<|bos|>", "<|eos|>"))}
+    like_smollm2 = {"added_tokens_decoder": listed, "tokenizer_class": "GPT2Tokenizer", "unk_token": "<|eos|>"}
+    add_tokenizer(start, chat_template=TEMPLATE, **like_smollm2)
     old_rows = base.get_input_embeddings().weight.detach().numpy()
     more = NEW_TOKENS, f"lora.rank={rank}"
     run = trainer(start, tmp_path / "run", *more, data=TAGGED)

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from maxtrn.config.schema import DataConfig
 from maxtrn.data.chat.turns import (
+    THOUGHT_KEYS,
     BadRow,
     Message,
     TurnReader,
@@ -18,7 +19,7 @@ from maxtrn.data.formats.records import ColumnName, Row
 from maxtrn.errors import InputError, listing
 from maxtrn.registry import Rows
 from maxtrn.storage.files import JsonObject, JsonValue
-from maxtrn.tokenizers.chat_templates import render_prompt
+from maxtrn.tokenizers.chat_templates import render_prompt, with_thought_keys
 
 Schema = dict[str, tuple[str, ...]]  # For some of `ROW_FIELDS`, their usual names in order of preference.
 Columns = dict[str, ColumnName]  # For some of `ROW_FIELDS`, the column that holds it in a row.
@@ -46,7 +47,6 @@ _FALLBACK: list[Schema] = [
     {"prompt": ("text",)},
 ]
 PROMPT_COLUMNS = (*_PROMPT["prompt"], "input", "text")
-_FIX = "Correct the row, name its fields as in data.fields.completion=COLUMN"
 
 
 def kind_of_dialogue(row: Row) -> Rows | None:
@@ -182,8 +182,19 @@ class DialogueReader:
             raise BadRow(
                 row.where, "a field of another form", f"'chat_template_kwargs' is not an object: {options!r:.60}"
             )
+        if "completion" in columns and self._add_thought(endings[0], unread, row.where):
+            form = "chat"
         unread |= {str(name): None for name in ignored}
         return Dialogue(prompt, endings, "chat" if tools else form, tools, row.where, options, unread)
+
+    def _add_thought(self, reply: list[Message], unread: JsonObject, where: str) -> bool:
+        """Moves a thought that has a column of its own into `reply`, and returns whether there was one."""
+        names = [name for name in unread if name.strip().lower() in THOUGHT_KEYS]
+        if len(names) != 1 or len(reply) != 1 or len(reply[0]) > 2 or "</think>" in reply[0]["content"]:
+            return False
+        thought = self.turns.text(unread.pop(names[0]), repr(names[0]), where)
+        reply[0] = with_thought_keys({**reply[0], THOUGHT_KEYS[0]: thought})
+        return True
 
     def _is_wanted(self, label: JsonValue, where: str) -> bool:
         """Returns whether a row's `label`, as data for KTO has one, says that its reply is one to give."""
@@ -231,7 +242,8 @@ class DialogueReader:
         if empty := _find_columns(nearest, row.names, row.where).get(key):
             raise BadRow(row.where, "an empty field", f"{empty!r} is empty")
         fault = f"there is no {nearest[key][0]!r} field. Found: {listing(row.names) or 'none'}"
-        raise BadRow(row.where, "a missing field", fault, "Correct or remove the row" if begins else _FIX)
+        fix = "Correct or remove the row" if begins else f"Name its column, as in data.fields.{key}=COLUMN"
+        raise BadRow(row.where, "a missing field", fault, fix)
 
     def _prompt(self, row: Row, cells: JsonObject, columns: Columns) -> tuple[list[Message], Form]:
         """Returns the turns that the row's `messages` or `prompt` hold, given its `cells` by field."""

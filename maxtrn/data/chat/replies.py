@@ -17,7 +17,7 @@ from maxtrn.data.chat.pieces import holds, split_reply, turn_pieces
 from maxtrn.data.chat.rendering import ANSWER, ASK, DialogueRenderer, LostPiece, Rendered, Text
 from maxtrn.data.chat.turns import THOUGHT_KEYS, BadRow, Message
 from maxtrn.data.unread import may_be_mask, texts_to_learn
-from maxtrn.errors import InputError
+from maxtrn.errors import InputError, listing
 from maxtrn.storage.buckets import described_copy
 from maxtrn.storage.files import JsonObject, JsonValue
 from maxtrn.storage.text_files import open_text
@@ -28,6 +28,7 @@ from maxtrn.tokenizers.tokenizer import Tokenizer, check_text
 
 # Our own key of tokenizer_config.json. It tells the next stage that the template takes a prompt and its context apart.
 _PROMPT_TEMPLATE = "maxtrn_prompt_template"
+_SHORT_TEXT = 8
 _KNOWN_KEYS = frozenset(("role", "content", "tool_calls", "weight", "tool_call_id", "name"))
 
 
@@ -98,6 +99,7 @@ class Chat:
         self._marker = Marker(tokenizer, escapes=config.special_tokens is False)
         self._tokenizer = with_named_ends(tokenizer)
         texts, self.template_name, self.prompt_template = self._choose_templates()
+        self._in_prompt_template = _columns_in(self.prompt_template or "")
         self._templates_strings = bool(self.prompt_template or (config.chat_template != "none" and texts))
         texts = texts or {"default": template_edits.DEFAULT_TEMPLATE}
         self.is_dated = any(map(template_edits.is_dated, texts.values()))
@@ -120,7 +122,7 @@ class Chat:
                 raise InputError(
                     "data.chat_template and data.prompt_template are both set, and a run has one. Unset one."
                 )
-            in_row = re.findall(r"""\brow(?:\.|\[["'])(\w+)""", config.prompt_template)
+            in_row = _columns_in(config.prompt_template)
             usual = (name for column in PROMPT_COLUMNS for name in in_row if name.lower() == column)
             column = config.columns.get("prompt") or next(usual, "prompt")
             text = template_edits.from_prompt_template(config.prompt_template, bool(self._marker.opening), column)
@@ -192,6 +194,8 @@ class Chat:
         # A form that the template takes, and from which it loses a piece, says more than one that it refuses.
         lost = next((failure for failure in failures if isinstance(failure, LostPiece)), None)
         fix = "Correct the row, set data.chat_template"
+        if self.prompt_template:
+            fix = "Check that data.prompt_template has {{ prompt }}, in double braces"
         if lost:
             raise BadRow(
                 dialogue.where, "a piece that the template loses", f"the chat template {lost}", lost.fix or fix
@@ -213,22 +217,32 @@ class Chat:
         own_texts = [piece.text for turn in turns[-2:] for piece in turn_pieces(turn)]
         has_no_prompt = dialogue.form == "raw" and not any(turn["content"].strip() for turn in dialogue.prompt)
         unread = []
+        faults: dict[str, str] = {}
         for kind, name, value in others:
-            texts = [] if name.lower() in self._ignored else texts_to_learn(name, value, any_word=has_no_prompt)
+            is_ignored = name.lower() in self._ignored
+            texts = [] if is_ignored else texts_to_learn(name, value, any_word=has_no_prompt)
             # A column that holds the same prompt and reply in another layout, as Alpaca's `text` does, adds nothing.
             lost = [text for text in texts if not _is_kept(text, trained) and not _repeats(text, own_texts)]
-            is_mask = name.lower() not in self._ignored and may_be_mask(name, value)
-            if lost or is_mask:
-                what = "may say what is not to be learned" if is_mask else f"has text, {lost[0].strip()!r:.40}"
-                field = "prompt" if has_no_prompt else "system" if dialogue.form == "chat" else "context"
-                fix = f"Say what it is, as in data.fields.{field}={name}, leave it out with data.fields.ignore={name}"
-                fix = fix if kind == "column" and not is_mask else f"Remove it, set data.fields.ignore={name}"
-                raise BadRow(
-                    dialogue.where, f"the unread {kind} {name!r}", f"the {kind} {name!r} is not read, and {what}", fix
-                )
-            if not texts:
+            if not is_ignored and may_be_mask(name, value):
+                faults[name] = f"the {kind} {name!r} is not read, and may say what is not to be learned"
+            elif lost:
+                faults[name] = f"the {kind} {name!r} is not read, and has text, {lost[0].strip()!r:.40}"
+            elif not texts and name not in self._in_prompt_template:
                 unread.append(name)
+        if faults:
+            raise self._unread_error(dialogue, faults, has_no_prompt)
         return unread
+
+    def _unread_error(self, dialogue: Dialogue, faults: dict[str, str], has_no_prompt: bool) -> BadRow:
+        """Returns the error for a row whose columns or keys, by name, have these `faults`."""
+        first, *more = faults
+        fault = faults[first] + (f". Nor is {listing(more, 8)}" if more else "")
+        fix = f"Set data.fields.ignore={','.join([*sorted(self._ignored), *faults])} to train without"
+        if has_no_prompt:
+            fix = f"If it is the prompt, set data.fields.prompt={first}. {fix}"
+        elif dialogue.form == "strings":
+            fix = f"If the prompt needs it, write {{{{ row.{first} }}}} in data.prompt_template. {fix}"
+        return BadRow(dialogue.where, f"the unread {first!r}", fault, f"{fix} {'them' if more else 'it'}")
 
     def _is_templated(self, turn: Message) -> bool:
         """Returns whether a prompt has been through a template already. One that only mentions `</s>` has not."""
@@ -244,8 +258,14 @@ class Chat:
         return self._templates["default"].own.text_after(ASK, add_generation_prompt=True).strip()
 
 
+def _columns_in(prompt_template: str) -> list[str]:
+    return re.findall(r"""\brow(?:\.|\[["'])(\w+)""", prompt_template)
+
+
 def _is_kept(text: str, trained: str) -> bool:
     """Returns whether `trained` has `text`, or the two parts of it if it is a thought and an answer."""
+    if len(text) < _SHORT_TEXT:  # It may be there by chance, inside another word.
+        return re.search(rf"(?<!\w){re.escape(text.strip())}(?!\w)", trained) is not None
     reply = split_reply({"content": text})
     return holds(trained, reply.thought) and holds(trained, reply.answer)
 

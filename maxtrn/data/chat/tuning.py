@@ -161,9 +161,8 @@ def finish(source: Source, footer: Footer, columns: str, template_name: str, unt
     """Notes how `source` was read, or refuses it if every row was dropped."""
     if footer.dropped and not footer.documents:
         reasons = describe_tally([(source.name, footer.dropped)], "dropped for")
-        raise InputError(
-            f"{source.name} has nothing to learn from: {reasons}. Correct the rows, or raise data.seq_len."
-        )
+        fix = "Correct the rows, or raise data.seq_len" if footer.overlong[0] else "Correct the rows"
+        raise InputError(f"{source.name} has nothing to learn from: {reasons}. {fix}.")
     if not footer.templated:
         footer.read_as = f"{columns} with no template"
     else:
@@ -227,7 +226,7 @@ def _examples(
         for remark in encoded.remarks:
             count(footer.remarks, remark, line)
         if footer.note_length(length, config.seq_len, line) and config.overlong == "drop":
-            count(footer.dropped, f"more than data.seq_len={config.seq_len} tokens", line)
+            count(footer.dropped, f"more than {config.seq_len:,} tokens", line)
             examples = []
         for sides in examples:
             document = fit(sides, config.seq_len, footer, line)

@@ -43,6 +43,9 @@ class _TurnReader(TurnReader):
 class _DialogueReader(DialogueReader):
     turns = _TurnReader()
 
+    def _add_thought(self, reply: list[Message], unread: JsonObject, where: str) -> bool:
+        return False
+
     def _is_wanted(self, label: JsonValue, where: str) -> bool:
         return str(label).strip().lower() != "false"
 

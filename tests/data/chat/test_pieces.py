@@ -178,6 +178,9 @@ def test_text_that_spells_a_special_token_stays_text_on_request(run):
         ({"messages": [ASK, {**REPLY, "critique": "It is too short."}]}, "critique"),
         ({"messages": [ASK, {**REPLY, "masked": True}]}, "masked"),
         ({"messages": [ASK, REPLY], "turns_to_train": [0, 1]}, "turns_to_train"),
+        ({"question": "Italy?", "choices": ["Oslo", "Rome"], "answer": 1}, "choices"),
+        ({"question": "A pet?", "A": "cat", "answer": "A"}, "A"),
+        ({"question": "Gives?", "snippet": "print(1)", "answer": 1}, "snippet"),
         ({"promt": "Italy?", "chosen": "Rome", "rejected": "Paris"}, "promt"),
         ({"task": "Italy?", "chosen": "Rome", "rejected": "Paris"}, "task"),
     ],
@@ -188,9 +191,25 @@ def test_text_or_a_mask_that_is_not_read_is_refused_or_on_request_ignored(row, n
     assert len(run.examples([row], f"data.fields.ignore={name}")) == 1
 
 
+def test_one_error_names_all_that_must_be_ignored(run):
+    row = {"messages": [ASK, REPLY], "solution": "It is odd.", "hint": "Try three.", "notes": "From a book."}
+    assert "data.fields.ignore=hint,solution,notes " in run.refusal([row], "data.fields.ignore=hint")
+
+
+def test_a_column_of_thoughts_is_learned(run):
+    rows = [{"question": "Is 51 prime?", "reasoning": "3 times 17.", "answer": "No."}]
+    assert run.learned(rows) == ["<think>\n3 times 17.\n</think>\n\nNo."]
+
+
 def test_metadata_is_only_listed(run):
-    row = {"id": "a b", "source": "The web", "score": 3, "messages": [ASK, {**REPLY, "time": "12:00 pm"}]}
-    assert "not read: 'id', 'source', 'score', 'time'" in run.summary([row])
+    row = {
+        "id": "a b",
+        "source": "The web",
+        "score": 3,
+        "skip_formatting": False,
+        "messages": [ASK, {**REPLY, "time": "12:00 pm"}],
+    }
+    assert "not read: 'id', 'source', 'score', 'skip_formatting', 'time'" in run.summary([row])
 
 
 def test_a_label_of_zero_drops_its_row(run):
