@@ -49,7 +49,7 @@ def dialogues(path: Path) -> None:
         with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
             file.writelines(itertools.islice(itertools.cycle(rows), count))
             file.flush()
-            settings = "train.objective=sft", "data.seq_len=8192"
+            settings = "train.objective=sft", "data.seq_len=16384"
             seconds, mib = measure(Path(file.name), "HuggingFaceTB/SmolLM2-135M-Instruct", *settings)
         print(f"{count:>7,} dialogues{seconds:7.1f} s{mib:7.0f} MiB")
 

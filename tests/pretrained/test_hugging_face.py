@@ -445,3 +445,10 @@ def test_real_weights_give_transformers_logits_and_tokens(name, record_property)
             new = theirs.generate(torch.tensor([ids]), max_new_tokens=16, do_sample=False)[0, len(ids) :].tolist()
             assert got == [token for token in new if token != tokenizer.eos_token_id]
         assert ours.generate([prompt for prompt, _ in prompts.values()], 16, 0)[-1] == tokenizer.decode(got)
+
+
+def test_yarns_attn_factor_is_passed_over_as_in_transformers(tmp_path):
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
+    theirs = oracle("llama2", tmp_path, rope_parameters={**scaling, "attn_factor": 0.8})
+    assert "attn_factor" in (tmp_path / "config.json").read_text()
+    assert_same_logits(maxtrn.load(tmp_path), theirs)

@@ -51,6 +51,8 @@ def test_rank_file_gives_tiktokens_ids(pattern, tmp_path):
     ours = read_tokenizer(str(path), pattern)
     assert [ids.tolist() for ids in ours.encode([AWKWARD, *TEXTS])] == oracle.encode_ordinary_batch([AWKWARD, *TEXTS])
     assert ours.token_bytes.tolist() == [*map(len, ranks), 0, 0]
+    with pytest.raises(maxtrn.InputError, match=r"Set data\.tokenizer_pattern"):  # No known file has this size.
+        read_tokenizer(str(path))
 
 
 def sentencepiece_like(folder):

@@ -459,3 +459,15 @@ def test_a_shrunk_sample_trains(tmp_path, name, objective, axes):
     # Where a model starts: indifferent between a pair's texts, or among all its tokens.
     start = math.log(2 if objective == "dpo" else trainer.config.model.vocab_size)
     assert len(losses) == 3 and losses == pytest.approx([start] * 3, rel=0.12)
+
+
+def test_a_hyperpod_recipe_gives_the_settings_of_its_plain_job(tmp_path):
+    job = yaml.safe_load(sample(LLAMA).read_text())
+    saving = job["exp_manager"]["checkpoint_callback_params"]
+    saving["every_n_train_steps"] = 0
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
+    expected = maxtrn.load_config(tmp_path / "job.yaml")
+    saving["every_n_train_steps"] = -1
+    job["run"] = {"name": "job", "results_dir": "${base_results_dir}/${.name}", "time_limit": "0-02:00:00"}
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
+    assert maxtrn.load_config(tmp_path / "job.yaml").to_dict() == expected.to_dict()
