@@ -13,13 +13,13 @@ from maxtrn.data.cache.token_file import TokenFile
 from maxtrn.data.chat.replies import Chat, today
 from maxtrn.data.discovery import parse_blend
 from maxtrn.data.formats.memory import Dataset
-from maxtrn.data.holdout import hold_out
-from maxtrn.data.overlap import check_overlap
 from maxtrn.data.parts import Input, Part, files_of
 from maxtrn.data.reading import Reading, read_parts, tokenise
 from maxtrn.data.row_length import longest_row
 from maxtrn.data.sources import find_sources, memory_source
-from maxtrn.data.splitting import SplitEnds, draw_by_prompt, split_ends, split_part
+from maxtrn.data.splits.holdout import hold_out
+from maxtrn.data.splits.overlap import check_overlap
+from maxtrn.data.splits.shares import SplitEnds, draw_by_prompt, split_ends, split_part
 from maxtrn.data.version1 import holdout as old_holdout
 from maxtrn.data.version1.replies import Version1Chat
 from maxtrn.errors import InputError, listing

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from maxtrn.config.fields import DataSpec
 from maxtrn.config.schema import SYNTHETIC, DataConfig
 from maxtrn.data.formats.table import FORMATS, Format, allowed_formats, detect_format, plain_suffix
-from maxtrn.data.split_names import files_by_split
+from maxtrn.data.splits.file_names import files_by_split
 from maxtrn.errors import InputError, listing, nearest
 from maxtrn.logs import log
 from maxtrn.registry import SOURCES

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from maxtrn.config.fields import DataSpec
 from maxtrn.config.schema import DataConfig
-from maxtrn.data.formats.arrow import VALIDATION_SPLITS
+from maxtrn.data.formats.arrow import default_split
 from maxtrn.data.formats.table import allowed_formats, plain_suffix
-from maxtrn.data.split_names import files_by_split
+from maxtrn.data.splits.file_names import files_by_split
 from maxtrn.errors import InputError, listing
 from maxtrn.storage import hub
 from maxtrn.storage.files import JsonValue
@@ -123,16 +123,13 @@ def _parse(name: str) -> _Address:
 
 
 def _usual_split(address: _Address, splits: list[str], setting: str) -> str:
-    usual = ("train",) if setting == "data.train" else VALIDATION_SPLITS
-    chosen = next((name for name in usual if name in splits), None)
-    # A lone split is what was meant, unless validation would then score the training text.
-    if chosen is None and len(splits) == 1 and (setting, splits[0], address.config) != ("data.valid", "train", None):
-        chosen = splits[0]
+    if address.config and len(splits) == 1:  # A config or a path that has one split names it well enough.
+        return splits[0]
+    chosen = default_split(splits, setting)
     if chosen is None:
+        wanted = "train" if setting == "data.train" else "validation"
         example = address._replace(revision=None, split=splits[0])
-        raise InputError(
-            f"{setting} finds no split named {usual[0]}, only {listing(splits)}. Name one, as in {example}."
-        )
+        raise InputError(f"{setting} finds no split named {wanted}, only {listing(splits)}. Name one, as in {example}.")
     return chosen
 
 

@@ -15,7 +15,7 @@ from maxtrn.config.schema import DataConfig
 from maxtrn.data.batching.examples import Example
 from maxtrn.data.cache.entries import cached
 from maxtrn.data.cache.token_file import EXAMPLE_FACTS, Footer, TokenFile, Written, stable_hash
-from maxtrn.data.chat.tuning import count, line_of
+from maxtrn.data.chat.tuning import count, identify_rows, line_of
 from maxtrn.data.chat.turns import to_plain
 from maxtrn.data.formats.records import Cell, Row, as_written, no_column
 from maxtrn.data.sources import Source, cache_folder
@@ -55,19 +55,15 @@ def cached_examples(source: Source, tokenizer: Tokenizer, config: DataConfig, an
 
     One of more than `data.seq_len` tokens is noted in the footer, and is cut unless `data.overlong` is `drop`.
     """
-    digest = hashlib.sha256()
-    if source.is_stored:
-        digest.update(source.identify().encode())
-    else:  # Rows in memory are identified by their text alone, and here the other columns count too.
-        for row in source.read_rows(None):
-            digest.update(ascii((row.names, list(row.values))).encode())
-    reading = (config.text_field, config.pair_field, config.label_field, sorted(config.ignored), config.special_tokens)
-    fitting = (config.seq_len, config.overlong == "drop", config.max_examples)
+    framing = fingerprint(tokenizer.framing.to_str())
     key: tuple[object, ...]
-    key = ("labelled", config.version, digest.hexdigest(), fingerprint(tokenizer.framing.to_str()), *reading, *fitting)
     if config.version == 1 and source.path:  # A stored run finds the entry that it made.
-        framing = fingerprint(tokenizer.framing.to_str())
-        key = ("labelled", digest.hexdigest(), config.pair_field, config.label_field, config.seq_len, framing)
+        digest = hashlib.sha256(source.identify().encode()).hexdigest()
+        key = ("labelled", digest, config.pair_field, config.label_field, config.seq_len, framing)
+    else:
+        reading = (config.text_field, config.pair_field, config.label_field, config.special_tokens, framing)
+        fitting = (config.seq_len, config.overlong == "drop", config.max_examples)
+        key = ("labelled", config.version, identify_rows(source, config), *reading, *fitting)
     tokenise = functools.partial(_tokenise, source, tokenizer, config)
     return cached(source, key, tokenise, cache_folder(config), announcement)
 

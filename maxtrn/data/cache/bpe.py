@@ -16,11 +16,11 @@ from maxtrn.data.cache.token_file import EXAMPLE_FACTS, PIECE_FACTS, Footer
 from maxtrn.data.chat.dialogues import Dialogue, DialogueReader
 from maxtrn.data.chat.pieces import turn_pieces
 from maxtrn.data.chat.tuning import dialogue_facts, identify_rows, read_dialogues
-from maxtrn.data.holdout import Tails, draw_pieces, tail_of
 from maxtrn.data.labelled import labelled_rows
 from maxtrn.data.parts import Input
 from maxtrn.data.sources import Source, cache_folder
-from maxtrn.data.splitting import split_ends
+from maxtrn.data.splits.holdout import Tails, draw_pieces, tail_of
+from maxtrn.data.splits.shares import split_ends
 from maxtrn.logs import log
 from maxtrn.registry import Rows
 from maxtrn.storage.files import fingerprint
@@ -122,8 +122,7 @@ def _example_readers(inputs: Sequence[Input], config: DataConfig, kind: Rows, ho
 
 
 def _texts(dialogue: Dialogue) -> list[str]:
-    turns = (turn for turns in (dialogue.prompt, *dialogue.endings) for turn in turns)
-    return [piece.text for turn in turns for piece in turn_pieces(turn)]
+    return [piece.text for turn in dialogue.turns for piece in turn_pieces(turn)]
 
 
 def _sample(readers: Sequence[_Reader]) -> Iterator[str]:

@@ -75,6 +75,11 @@ class Dialogue(NamedTuple):
     options: Mapping[str, JsonValue] = {}
     unread: Mapping[str, JsonValue] = {}
 
+    @property
+    def turns(self) -> list[Message]:
+        """The turns of the prompt, and then those of each ending."""
+        return [turn for turns in (self.prompt, *self.endings) for turn in turns]
+
 
 class DialogueReader:
     """Reads the rows of one input.

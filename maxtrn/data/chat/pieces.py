@@ -12,7 +12,7 @@ _INLINE_THOUGHT = re.compile(r"\s*(?:<think>)?(.*?)</think>(.*)", re.DOTALL)
 _SWITCHES = re.compile(r"/(no_)?think\b")  # Some templates obey these in a turn, and then remove them.
 
 
-class Piece(NamedTuple):
+class DialoguePiece(NamedTuple):
     name: str  # As in "the system turn", for messages.
     text: str
 
@@ -33,27 +33,27 @@ def split_reply(message: Message) -> Reply:
     return Reply(thought.strip(), content.strip(), is_inline=False)
 
 
-def turn_pieces(message: Message, with_thought: bool = True) -> list[Piece]:
+def turn_pieces(message: Message, with_thought: bool = True) -> list[DialoguePiece]:
     """Returns the texts of a turn, in the order in which templates write them."""
     role = message["role"]
     if role == "tool":
-        return [Piece("a tool's result", text) for text in _leaves(message["content"])]
+        return [DialoguePiece("a tool's result", text) for text in _leaves(message["content"])]
     if role != "assistant":
-        pieces = [Piece(f"a turn of the role {role}", message["content"])]
-        return [*pieces, Piece("the context", message["context"])] if "row" in message else pieces
+        pieces = [DialoguePiece(f"a turn of the role {role}", message["content"])]
+        return [*pieces, DialoguePiece("the context", message["context"])] if "row" in message else pieces
     reply = split_reply(message)
-    pieces = [Piece("a thought", reply.thought)] if reply.thought and with_thought else []
+    pieces = [DialoguePiece("a thought", reply.thought)] if reply.thought and with_thought else []
     if reply.answer:
-        pieces.append(Piece("the text of a reply", reply.answer))
+        pieces.append(DialoguePiece("the text of a reply", reply.answer))
     for call in message.get("tool_calls", ()):
         function = call["function"]
         arguments = function["arguments"]
         arguments = json.loads(arguments) if isinstance(arguments, str) and arguments[:1] == "{" else arguments
-        pieces += [Piece("a tool call", text) for text in (function["name"], *_leaves(arguments))]
+        pieces += [DialoguePiece("a tool call", text) for text in (function["name"], *_leaves(arguments))]
     return pieces
 
 
-def tool_pieces(tools: Sequence[JsonObject] | None) -> list[Piece]:
+def tool_pieces(tools: Sequence[JsonObject] | None) -> list[DialoguePiece]:
     """Returns each tool's name and description, and the names of its parameters."""
     texts = []
     for tool in tools or ():
@@ -65,10 +65,10 @@ def tool_pieces(tools: Sequence[JsonObject] | None) -> list[Piece]:
             function.get("description"),
             *(properties if isinstance(properties, dict) else ()),
         ]
-    return [Piece("a tool's schema", text) for text in texts if isinstance(text, str)]
+    return [DialoguePiece("a tool's schema", text) for text in texts if isinstance(text, str)]
 
 
-def first_missing(pieces: Sequence[Piece], text: str) -> Piece | None:
+def first_missing(pieces: Sequence[DialoguePiece], text: str) -> DialoguePiece | None:
     """Returns the first of `pieces` that `text` does not hold."""
     for piece in pieces:
         if not holds(text, piece.text):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from maxtrn.data.chat.dialogues import shared_length
-from maxtrn.data.chat.pieces import Piece, Reply, first_missing, holds, split_reply, tool_pieces, turn_pieces
+from maxtrn.data.chat.pieces import DialoguePiece, Reply, first_missing, holds, split_reply, tool_pieces, turn_pieces
 from maxtrn.data.chat.turns import THOUGHT_KEYS, Message
 from maxtrn.storage.files import JsonObject
 from maxtrn.tokenizers.chat_templates import Renderer, TemplateFailure
@@ -43,7 +43,7 @@ class Rendered(NamedTuple):
 class LostPiece(Exception):
     """The template leaves a piece of the dialogue out. `fix` is a setting that would keep it, if there is one."""
 
-    def __init__(self, piece: Piece, fix: str = "") -> None:
+    def __init__(self, piece: DialoguePiece, fix: str = "") -> None:
         super().__init__(f"leaves out {piece.name}, {piece.text.strip()!r:.40}")
         self.fix = fix
 
@@ -149,7 +149,7 @@ class DialogueRenderer:
         return text, len(text.removesuffix(self._trailer) if text.endswith(self._trailer) else text.rstrip())
 
     def _in_own_form(
-        self, render: Render, history: list[Message], message: Message, prompt: str, pieces: list[Piece]
+        self, render: Render, history: list[Message], message: Message, prompt: str, pieces: list[DialoguePiece]
     ) -> str | None:
         """Returns the template's own text for the reply, if that follows `prompt` and loses nothing."""
         forms = [message]
@@ -168,7 +168,7 @@ class DialogueRenderer:
         return None
 
     def _refuse_if_thinking_is_off(
-        self, render: Render, history: list[Message], message: Message, pieces: list[Piece]
+        self, render: Render, history: list[Message], message: Message, pieces: list[DialoguePiece]
     ) -> None:
         """Refuses a thought that the template would write, but for a prompt that tells the model not to think."""
         for switch in _THINKING_SWITCHES:
@@ -189,7 +189,7 @@ class DialogueRenderer:
         with_stand_in = render([*history, {**ANSWER, "content": STAND_IN}])
         before, found, after = with_stand_in.partition(STAND_IN)
         if not found:
-            raise LostPiece(Piece("the text of a reply", reply.answer))
+            raise LostPiece(DialoguePiece("the text of a reply", reply.answer))
         if "tool_calls" not in message:
             has_header = before.startswith(prompt) and "think>" not in before[len(prompt) :]
             return (before[len(prompt) :] if has_header else "") + text + after

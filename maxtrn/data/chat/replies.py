@@ -160,13 +160,12 @@ class Chat:
         if self._config.special_tokens is False:
             prompt, endings, tools = self._marker.escape([dialogue.prompt, dialogue.endings, dialogue.tools])
             dialogue = dialogue._replace(prompt=prompt, endings=endings, tools=tools)
-        is_raw = dialogue.form in ("raw", "text") or (
-            dialogue.form == "strings" and (not self._templates_strings or self._is_templated(dialogue.prompt[0]))
-        )
+        is_pretemplated = dialogue.form == "strings" and self._is_templated(dialogue.prompt[0])
+        is_joined = dialogue.form == "strings" and not is_pretemplated and not self._templates_strings
+        is_raw = dialogue.form in ("raw", "text") or is_pretemplated or is_joined
         template = self._templates.get("tool_use" if dialogue.tools else "default", self._templates["default"])
         prompt = [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in dialogue.prompt]
-        all_turns = [turn for turns in (prompt, *dialogue.endings) for turn in turns]
-        is_extended = not is_raw and falls_into(template.gaps, all_turns, dialogue.tools)
+        is_extended = not is_raw and falls_into(template.gaps, dialogue.turns, dialogue.tools)
         if is_raw:
             start = "".join(turn["content"] for turn in prompt)
             texts = [start + ending[0]["content"] for ending in dialogue.endings]
@@ -175,13 +174,12 @@ class Chat:
             renderer = template.extended if is_extended else template.own
             endings = [self._render(renderer, [*prompt, *ending], dialogue) for ending in dialogue.endings]
 
-        unread = self._check_unread(dialogue, all_turns, endings)
+        unread = self._check_unread(dialogue, endings)
         marked = [
             [self._marker(check_text(text, dialogue.where), spans, is_raw) for text, spans in ending.texts]
             for ending in endings
         ]
         remarks = list(dict.fromkeys(remark for ending in endings for remark in ending.remarks))
-        is_joined = is_raw and dialogue.form == "strings" and not self._is_templated(dialogue.prompt[0])
         return Encoded(marked, not is_raw, is_joined, is_extended, remarks, unread)
 
     def _render(self, renderer: DialogueRenderer, messages: list[Message], dialogue: Dialogue) -> Rendered:
@@ -203,8 +201,9 @@ class Chat:
         fault = str(failures[0]).rstrip(".").replace("The", "the", 1)
         raise BadRow(dialogue.where, "turns that the template refuses", fault, fix)
 
-    def _check_unread(self, dialogue: Dialogue, turns: list[Message], endings: list[Rendered]) -> list[str]:
+    def _check_unread(self, dialogue: Dialogue, endings: list[Rendered]) -> list[str]:
         """Returns the names of the row's other columns and keys, and refuses one whose text or mask is being lost."""
+        turns = dialogue.turns
         others = [("column", name, value) for name, value in dialogue.unread.items()]
         for turn in turns:
             if len(turn) > 2:

@@ -82,7 +82,7 @@ def identify_rows(source: Source, config: DataConfig) -> str:
 
 def dialogue_facts(dialogue: Dialogue) -> tuple[int, int]:
     """Returns a hash of the dialogue's first request, and one of all its turns."""
-    turns = [turn for turns in (dialogue.prompt, *dialogue.endings) for turn in turns]
+    turns = dialogue.turns
     texts = [f"{turn['content']}{turn.get('context', '')}{turn.get('tool_calls', '')}".strip() for turn in turns]
     requests = (text for text, turn in zip(texts, turns, strict=True) if turn["role"] == "user" and text)
     whole = "\0".join(texts)

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 # How much is turned into Python values at a time.
 BATCH_ROWS = 256
 BATCH_BYTES = 2**21
-VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+_VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _MESSAGE_START = b"\xff" * 4
 _END_OF_STREAM = _MESSAGE_START + bytes(4)
 
@@ -232,15 +232,22 @@ def _listed_names(path: Path, key: str) -> list[str]:
     return names
 
 
-def _choose_split(folder: Path, splits: list[str], setting: str) -> str:
-    usual = ("train",) if setting == "data.train" else VALIDATION_SPLITS
+def default_split(splits: list[str], setting: str) -> str | None:
+    """Returns the one of a dataset's `splits` that `setting` takes when none is named, or None if none suits it."""
+    usual = ("train",) if setting == "data.train" else _VALIDATION_SPLITS
     chosen = next((name for name in usual if name in splits), None)
     # A lone split is what was meant, unless validation would then score the training text.
     if chosen is None and len(splits) == 1 and (setting, splits[0]) != ("data.valid", "train"):
-        chosen = splits[0]
+        return splits[0]
+    return chosen
+
+
+def _choose_split(folder: Path, splits: list[str], setting: str) -> str:
+    chosen = default_split(splits, setting)
     if chosen is None:
+        wanted = "train" if setting == "data.train" else "validation"
         raise InputError(
-            f"{folder} has no split named {usual[0]}, only {listing(splits)}. "
+            f"{folder} has no split named {wanted}, only {listing(splits)}. "
             f"Set {setting} to the folder of one, as in {folder / splits[0]}."
         )
     if len(splits) > 1:

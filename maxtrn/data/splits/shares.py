@@ -10,8 +10,8 @@ from maxtrn.config.schema import DataConfig
 from maxtrn.data.batching.examples import Examples
 from maxtrn.data.cache.in_place import InPlaceFile
 from maxtrn.data.formats.megatron import IndexedTokens
-from maxtrn.data.holdout import draw_examples, take_examples
 from maxtrn.data.parts import Part
+from maxtrn.data.splits.holdout import draw_examples, take_examples
 from maxtrn.data.streams import Concatenation, Slice, Stream, next_document_start
 from maxtrn.errors import InputError
 from maxtrn.logs import log

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from maxtrn.data.cache.token_file import EXAMPLE_FACTS, TokenFile
-from maxtrn.data.holdout import piece_hashes
+from maxtrn.data.splits.holdout import piece_hashes
 from maxtrn.errors import InputError
 from maxtrn.logs import log
 from maxtrn.registry import Rows
