@@ -9,6 +9,7 @@ _DATA_KEYS = (
     *("text_field", "pair_field", "label_field", "format", "encoding"),
     *("cache_dir", "micro_batch_size", "attend_across_documents", "mask_rate"),
     *("fields", "chat_template", "prompt_template", "skip_bad_rows"),
+    *("overlong", "special_tokens", "template_options", "template_date"),
 )
 
 

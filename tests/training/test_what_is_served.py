@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import maxtrn
-from helpers import learning
+from helpers import cli, learning, refused
 from maxtrn.data.chat import replies
 from oracles import TOKENS, add_tokenizer, oracle, reopened, their_logits
-from tuning import PAIRS, TEMPLATE, chat_model, trainer, turn
+from tuning import PAIRS, TEMPLATE, chat_model, trainer, turn, write_rows
 
 ROWS = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in PAIRS]
 TAGGED = [{"prompt": row["prompt"], "completion": f"<sum>{row['chosen']}</sum>"} for row in PAIRS]
@@ -64,6 +64,15 @@ def test_a_prompt_template_is_exported_and_handed_to_the_next_stage(name, start,
     for model in ("sft", "export"):
         second = trainer(tmp_path / model, tmp_path / f"dpo_{model}", "train.objective=dpo")
         assert first_text(second) == first_text(first)
+
+
+def test_eval_takes_the_setting_that_its_refusal_advises(start, tmp_path, capsys):
+    rows = write_rows(tmp_path / "rows.jsonl", [ROWS[0], {"prompt": "?", "completion": "x" * 99}])
+    command = "eval", start, "--data", rows, "--objective", "sft", "--seq-len", 32
+    assert "data.overlong=drop" in refused(capsys, *command)
+    status, out, err = cli(capsys, *command, "data.overlong=drop")
+    assert status == 0, err
+    assert f"tokens: {len(ROWS[0]['completion']) + 1}\n" in out
 
 
 def test_a_templates_date_is_that_of_the_runs_first_day(tmp_path, monkeypatch):
