@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from maxtrn.config.loading import default_config
+from maxtrn.config.editable import default_config
 from maxtrn.config.overrides import apply_overrides
 from maxtrn.config.schema import Config
 from maxtrn.hardware import host

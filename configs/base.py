@@ -3,7 +3,7 @@
     python -m maxtrn.train configs/base.py
 
 Takes about a minute on two cores. For your own text, add data.train=FILE_OR_FOLDER, and train.sample_prompt=TEXT to
-start the closing sample with something other than Python.
+start the closing sample with something other than Python. The learning rate is left to suit the job: 6e-3 from scratch.
 """
 
 from ml_collections import ConfigDict
@@ -24,7 +24,6 @@ def get_config() -> ConfigDict:
     config.train.steps = 300
     config.train.sample_prompt = "def "
     config.optimizer.name = "muon"
-    config.optimizer.lr = 6e-3
     config.optimizer.schedule = "wsd"
     config.optimizer.decay_fraction = 0.5
     return config

@@ -3,7 +3,7 @@
     maxtrn plan configs/bert_base.py --hardware trn1.32xlarge --nodes 1
     maxtrn train configs/bert_base.py data.train=YOUR_DATA
 
-It has been planned for that many devices, but never run on them. With no `data.train` it trains on random ids.
+It has been planned for that many devices, but never run on them. `data.train=synthetic` times it on random ids.
 """
 
 from ml_collections import ConfigDict
@@ -17,7 +17,7 @@ def get_config() -> ConfigDict:
     config.model.name = "bert_base"
     config.model.attention_dropout = 0.0  # So that attention can have a kernel.
 
-    config.data.train = "synthetic"
+    config.data.train = None
     config.data.tokenizer = "google-bert/bert-base-uncased"
     config.data.seq_len = 512
     config.data.batch_size = 2048

@@ -24,12 +24,9 @@ def get_config() -> ConfigDict:
 
     config.train.objective = "classify"
     config.train.steps = 1000
-    config.train.eval_every = 250
     config.checkpoint.every = 250
-    config.optimizer.lr = 5e-5
     config.optimizer.beta2 = 0.999
     config.optimizer.weight_decay = 0.01
     config.optimizer.schedule = "linear"
-    config.optimizer.warmup_steps = 50
     config.optimizer.min_lr_ratio = 0.0
     return config

@@ -3,7 +3,7 @@
     maxtrn train configs/dpo.py data.train=YOUR_PAIRS
     maxtrn train configs/dpo.py data.train=YOUR_PAIRS model.init_from=runs/sft
 
-`train.objective=orpo` needs no reference model. With adapters, use an `optimizer.lr` of about 1e-4.
+`train.objective=orpo` needs no reference model.
 """
 
 from ml_collections import ConfigDict
@@ -15,5 +15,4 @@ def get_config() -> ConfigDict:
     config = sft.get_config()
     config.run.dir = "runs/dpo"
     config.train.objective = "dpo"
-    config.optimizer.lr = 1e-5
     return config

@@ -4,7 +4,7 @@
     maxtrn train configs/frontier.py data.train=SHARDS data.valid=VALID_SHARD data.tokenizer=TOKENIZER_FOLDER
 
 The shape and the batch are the first phase's winner's, and the rest follows nanochat. It has never run on the chip, and
-is not tuned. With no `data.train` it trains on random ids.
+is not tuned. `data.train=synthetic` times it on random ids.
 """
 
 from ml_collections import ConfigDict
@@ -30,7 +30,7 @@ def get_config() -> ConfigDict:
     config.model.sliding_window, config.model.window_pattern = 512, "SSSL"
     config.model.logit_cap = 15.0
 
-    config.data.train = "synthetic"
+    config.data.train = None
     config.data.tokenizer = "bpe:8192"
     config.data.seq_len = 1024
     config.data.batch_size = 256

@@ -3,8 +3,8 @@
     maxtrn plan configs/gpt2_zero1.py --hardware trn1.32xlarge --nodes 1
     maxtrn train configs/gpt2_zero1.py data.train=YOUR_DATA
 
-It has been planned and compiled for that many virtual devices, but never run on them. With no `data.train`
-it trains on random ids.
+It has been planned and compiled for that many virtual devices, but never run on them.
+`data.train=synthetic` times it on random ids.
 """
 
 from ml_collections import ConfigDict
@@ -19,7 +19,7 @@ def get_config() -> ConfigDict:
     # It sees each text about once, so dropout would only slow it.
     config.model.dropout = config.model.attention_dropout = 0.0
 
-    config.data.train = "synthetic"
+    config.data.train = None
     config.data.tokenizer = "gpt2"
     config.data.seq_len = 1024
     config.data.batch_size = 512

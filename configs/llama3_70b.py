@@ -18,5 +18,4 @@ def get_config() -> ConfigDict:
     config.model.name = "llama3_70b"
     config.data.batch_size = 1024
     config.train.remat = "full"
-    config.optimizer.lr = 1.5e-4
     return config

@@ -2,9 +2,9 @@
 
     maxtrn plan configs/llama3_8b_dpo.py --hardware trn1.32xlarge --nodes 1
     maxtrn plan configs/llama3_8b_dpo.py --hardware trn2.48xlarge --nodes 1
-    maxtrn train configs/llama3_8b_dpo.py model.init_from=meta-llama/Meta-Llama-3-8B-Instruct data.train=YOUR_DATA
+    maxtrn train configs/llama3_8b_dpo.py data.train=YOUR_DATA
 
-It has never run on either. The model is gated, so it is left out of the recipe, which can then be planned without it.
+It has never run on either. The model is gated, so training needs HF_TOKEN. `plan` and `check` do without.
 """
 
 from ml_collections import ConfigDict
@@ -17,6 +17,4 @@ def get_config() -> ConfigDict:
     config.run.dir = "runs/llama3_8b_dpo"
     config.train.objective = "dpo"
     config.train.reference = "precomputed"
-    config.data.batch_size = 32
-    config.optimizer.lr = 5e-7
     return config

@@ -2,9 +2,9 @@
 
     maxtrn plan configs/llama3_8b_lora.py --hardware trn1.32xlarge --nodes 1
     maxtrn plan configs/llama3_8b_lora.py --hardware trn2.48xlarge --nodes 1
-    maxtrn train configs/llama3_8b_lora.py model.init_from=meta-llama/Meta-Llama-3-8B-Instruct data.train=YOUR_DATA
+    maxtrn train configs/llama3_8b_lora.py data.train=YOUR_DATA
 
-It has never run on either. The model is gated, so it is left out of the recipe, which can then be planned without it.
+It has never run on either. The model is gated, so training needs HF_TOKEN. `plan` and `check` do without.
 """
 
 from ml_collections import ConfigDict
@@ -17,5 +17,4 @@ def get_config() -> ConfigDict:
     config.run.dir = "runs/llama3_8b_lora"
     config.lora.rank = 16
     config.lora.dropout = 0.05
-    config.optimizer.lr = 2e-4
     return config

@@ -2,9 +2,9 @@
 
     maxtrn plan configs/llama3_8b_orpo.py --hardware trn1.32xlarge --nodes 1
     maxtrn plan configs/llama3_8b_orpo.py --hardware trn2.48xlarge --nodes 1
-    maxtrn train configs/llama3_8b_orpo.py model.init_from=meta-llama/Meta-Llama-3-8B-Instruct data.train=YOUR_DATA
+    maxtrn train configs/llama3_8b_orpo.py data.train=YOUR_DATA
 
-It has never run on either. The model is gated, so it is left out of the recipe, which can then be planned without it.
+It has never run on either. The model is gated, so training needs HF_TOKEN. `plan` and `check` do without.
 """
 
 from ml_collections import ConfigDict
@@ -16,6 +16,4 @@ def get_config() -> ConfigDict:
     config = llama3_8b_sft.get_config()
     config.run.dir = "runs/llama3_8b_orpo"
     config.train.objective = "orpo"
-    config.data.batch_size = 32
-    config.optimizer.lr = 5e-6
     return config

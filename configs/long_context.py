@@ -20,4 +20,5 @@ def get_config() -> ConfigDict:
     config.data.micro_batch_size = 1
     config.train.steps = 10_000
     config.mesh.context = 16
+    config.mesh.on_gpus = {"tensor": 1, "context": 4}
     return config

@@ -1,9 +1,10 @@
 """Fine-tune SmolLM2-135M-Instruct on your own prompts and replies, on a laptop.
 
     maxtrn train configs/sft.py data.train=YOUR_DATA
-    maxtrn train configs/sft.py data.train=YOUR_DATA lora.rank=16 optimizer.lr=5e-4
+    maxtrn train configs/sft.py data.train=YOUR_DATA lora.rank=16
 
-It takes one epoch, unless `train.epochs` or `train.steps` is set. `model.init_from` picks another model.
+It takes one epoch, unless `train.epochs` or `train.steps` is set. `model.init_from` picks another model. The learning
+rate, the warm-up and the validations are left to suit the model, the adapters and the data.
 """
 
 from ml_collections import ConfigDict
@@ -16,6 +17,7 @@ def get_config() -> ConfigDict:
     config.run.dir = "runs/sft"
     config.model.init_from = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+    config.data.train = None
     config.data.seq_len = None  # Enough for the longest example.
     config.data.batch_size = 4
     config.data.micro_batch_size = 1
@@ -28,7 +30,5 @@ def get_config() -> ConfigDict:
     config.train.log_every = 1
     config.train.sample_prompt = "What can you do?"
     config.train.sample_tokens = 60
-    config.optimizer.lr = 5e-5
     config.optimizer.weight_decay = 0.0
-    config.optimizer.warmup_steps = 5
     return config

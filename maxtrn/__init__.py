@@ -10,7 +10,7 @@ from maxtrn.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from maxtrn.checkpoint.store import CheckpointStore as CheckpointStore
-    from maxtrn.config.loading import default_config as default_config
+    from maxtrn.config.editable import default_config as default_config
     from maxtrn.config.loading import load_config as load_config
     from maxtrn.errors import InputError as InputError
     from maxtrn.errors import TrainingError as TrainingError
@@ -54,7 +54,7 @@ _HOMES = {
     "TrainingError": "errors",
     "WandB": "training.callbacks.trackers",
     "convert": "pretrained.export",
-    "default_config": "config.loading",
+    "default_config": "config.editable",
     "init_state": "training.state",
     "load": "inference.model",
     "load_config": "config.loading",

@@ -37,7 +37,13 @@ class StoredProgress(TypedDict):
     steady_tokens: int
     validation: JsonObject
     best_val_loss: float | None
+    best_score: float | None
+    best_step: int | None
+    first_validation: JsonObject
+    rewarm_after: int
+    rewarm_steps: int
     stopped: bool
+    stopped_early: bool
     changes: list[str]
 
 
@@ -65,6 +71,7 @@ class Metadata(TypedDict):
     arrays: dict[str, str]  # Each array's type and shape by its dotted name, as in "float32[2, 4]".
     id: str | None  # Random, and shared by copies of the checkpoint. Format 1 has none.
     val_loss: float | None
+    score: float | None  # The best checkpoint has the lowest. It is `val_loss`, unless the run watches another metric.
     tokenizer: NotRequired[StoredTokenizer]
     # A Trainer's checkpoint has all of the rest. One saved through `CheckpointStore` alone has none.
     config: NotRequired[StoredConfig]
@@ -86,14 +93,14 @@ def upgrade(stored: Mapping[str, Any], name: str) -> Metadata:
     Raises:
         InputError: If the model has a setting that this release does not know, and so would compute something else.
     """
-    metadata = {"id": None, "val_loss": None, **stored}
+    metadata = {"id": None, "val_loss": None, "score": stored.get("val_loss"), **stored}
     if "tokenizer" in stored:
         conventions = {"config": {}, "generation": {}, "published": False, **stored["tokenizer"].get("conventions", {})}
         metadata["tokenizer"] = {**stored["tokenizer"], "conventions": conventions}
     if is_from_trainer(stored):
         metadata = {"code": {}, "batches": {}, "origins": {}, **metadata}
         metadata["config"] = _upgrade_config(stored["config"], name)
-        metadata["progress"] = _upgrade_progress(stored["progress"])
+        metadata["progress"] = _upgrade_progress(stored["progress"], stored["callbacks"])
     return cast(Metadata, metadata)
 
 
@@ -140,13 +147,19 @@ def _upgrade_config(stored: StoredConfig, name: str) -> StoredConfig:
     return config
 
 
-def _upgrade_progress(stored: JsonObject) -> JsonObject:
+def _upgrade_progress(stored: JsonObject, callbacks: JsonObject) -> JsonObject:
     added_since_format_1: JsonObject = {
         "rows_before": 0,
         "free_seconds": 0.0,
         "seconds_a_row": 0.0,
         "spent_budget": 0.0,
+        "best_score": stored["best_val_loss"],
+        "best_step": None,
+        "first_validation": {},
+        "rewarm_after": 0,
+        "rewarm_steps": 0,
         "stopped": False,
+        "stopped_early": stored.get("stopped", False) and "EarlyStopping.0" in callbacks,
     }
     return added_since_format_1 | stored
 

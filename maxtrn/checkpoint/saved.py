@@ -19,8 +19,8 @@ import numpy as np
 
 from maxtrn.checkpoint import chunks
 from maxtrn.checkpoint.arrays import ArrayLike, by_item, describe, is_random_key, item_of, named_arrays
-from maxtrn.checkpoint.metadata import FORMAT_VERSION, digest_of, upgrade
-from maxtrn.checkpoint.steps import METADATA, TOKENIZER, saved_steps
+from maxtrn.checkpoint.metadata import FORMAT_VERSION, digest_of, is_from_trainer, upgrade
+from maxtrn.checkpoint.steps import BEST, METADATA, TOKENIZER, saved_steps
 from maxtrn.errors import InputError
 from maxtrn.logs import warn_once
 from maxtrn.storage import s3
@@ -98,10 +98,34 @@ class Checkpoint:
 
     @classmethod
     def at(cls, path: Place) -> "Checkpoint | None":
-        """Returns the checkpoint `path`, or the newest one if `path` is a run directory or a folder of checkpoints."""
+        """Returns the checkpoint `path`, or the newest one if `path` is a run directory or a folder of checkpoints.
+
+        `checkpoints/best` means the best one, and so does the directory of a run that was stopped early.
+        """
+        if path.name == BEST and saved_steps(path.parent):
+            if best := cls.best(path.parent):
+                return best
+            raise InputError(f"No checkpoint in {path.parent} has been validated, so none is the best. Name a step.")
         if (path / METADATA).parent.is_dir() and (path / "model").is_dir():
             return cls(path)
-        return cls.newest(path / "checkpoints", warn=True) or cls.newest(path, warn=True)
+        newest = cls.newest(path / "checkpoints", warn=True)
+        if newest and is_from_trainer(newest.metadata) and newest.metadata["progress"]["stopped_early"]:
+            return cls.best(path / "checkpoints") or newest
+        return newest or cls.newest(path, warn=True)
+
+    @classmethod
+    def best(cls, folder: Place) -> "Checkpoint | None":
+        """Returns the checkpoint in `folder` with the best score, if any has one. A tie goes to the first."""
+        scored = []
+        for step in saved_steps(folder):
+            try:
+                found = cls(folder / str(step))
+            except DamageError as damage:
+                warn_once(f"{damage.path} is damaged or half copied ({damage.reason}), so it cannot be the best.")
+                continue
+            if found.metadata["score"] is not None:
+                scored.append((found.metadata["score"], step, found))
+        return min(scored)[-1] if scored else None
 
     @classmethod
     def find(cls, model: str | os.PathLike[str]) -> "Checkpoint":

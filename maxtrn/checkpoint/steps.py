@@ -18,6 +18,7 @@ from maxtrn.storage.s3.urls import for_each
 
 METADATA = "metadata/metadata.json"
 TOKENIZER = "tokenizer/tokenizer.json"
+BEST = "best"  # Beside the steps, it names the checkpoint with the best validation score.
 COMMITTED = "commit_success.txt"
 _SEEN_SECONDS = 60  # For this long, NFS may deny that another host's new folder exists.
 
@@ -49,6 +50,16 @@ def remove(path: Place) -> None:
         path.unlink()
     else:
         shutil.rmtree(path.rename(path.with_suffix(".deleting")))
+
+
+def link_best(folder: Place, step: int | None) -> None:
+    """Links `best` to `step` for other programs, where the storage has links. maxtrn goes by the scores instead."""
+    if isinstance(folder, Url):
+        return
+    with contextlib.suppress(OSError):
+        (folder / BEST).unlink(missing_ok=True)
+        if step is not None:
+            (folder / BEST).symlink_to(str(step))
 
 
 def remove_unfinished(folder: Place) -> None:

@@ -75,7 +75,7 @@ class CheckpointStore:
         self._before_commit = before_commit
         self._saving: tuple[CheckpointWriter, Future[None]] | None = None
         self._newest_step: int | None = None  # Remembered from the first save on, so later ones need no listing.
-        self._val_losses: dict[int, float | None] = {}
+        self._scores: dict[int, float | None] = {}
 
     def steps(self) -> list[int]:
         """Returns the steps that are completely saved, in rising order."""
@@ -86,6 +86,7 @@ class CheckpointStore:
         state: HasStep,
         *,
         val_loss: float | None = None,
+        score: float | None = None,
         tokenizer: Tokenizer | None = None,
         metadata: Mapping[str, object] | None = None,
     ) -> None:
@@ -95,7 +96,8 @@ class CheckpointStore:
 
         Args:
             state: A `TrainState`.
-            val_loss: The score by which `keep_best` chooses.
+            val_loss: The validation loss, by which `keep_best` chooses.
+            score: Takes the place of `val_loss` in that choice. Lower is better.
             tokenizer: A tokenizer to store with the weights.
             metadata: JSON values to add to `metadata.json`.
 
@@ -118,7 +120,7 @@ class CheckpointStore:
             "maxtrn": __version__,
             "step": step,
             "id": uuid.uuid4().hex,
-            "val_loss": finite(val_loss),
+            **_describe_scores(val_loss, score),
             "arrays": {name: describe(array) for name, array in arrays.items()},
         }
         files = {}
@@ -132,21 +134,23 @@ class CheckpointStore:
         writer = CheckpointWriter(self.directory / str(step), files, self._check, self._before_commit)
         with self._reporting_failure():
             writer.start(by_item(arrays))
-        self._val_losses[step] = finite(val_loss)
+        self._scores[step] = _describe_scores(val_loss, score)["score"]
         self._newest_step = step
         background = ThreadPoolExecutor(1)
         self._saving = (writer, background.submit(self._finish, writer))
         background.shutdown(wait=False)
 
-    def amend(self, step: int, *, val_loss: float | None, metadata: Mapping[str, object]) -> None:
+    def amend(
+        self, step: int, *, val_loss: float | None, metadata: Mapping[str, object], score: float | None = None
+    ) -> None:
         """Adds to a checkpoint's metadata what became known after it was saved, such as its validation loss."""
         self.wait()
-        self._val_losses[step] = finite(val_loss)
+        self._scores[step] = _describe_scores(val_loss, score)["score"]
         if not processes.is_first():
             return
         with self._reporting_failure():
             found = Checkpoint(self.directory / str(step))
-        text = _metadata_text({**found.raw_metadata, **metadata, "val_loss": finite(val_loss)})
+        text = _metadata_text({**found.raw_metadata, **metadata, **_describe_scores(val_loss, score)})
         path = found.path / steps.METADATA
         with self._reporting_failure():
             self._before_commit()
@@ -155,6 +159,7 @@ class CheckpointStore:
                 write_text(path, text)
             else:
                 path.write_bytes(text.encode())
+            steps.link_best(self.directory, self._best_of(self.steps()))
 
     def restore(self, like: Tree, step: int | None = None) -> Tree:
         """Returns a saved state.
@@ -188,7 +193,7 @@ class CheckpointStore:
             self.wait()
         finally:
             self._newest_step = None
-            self._val_losses = {}
+            self._scores = {}
 
     def __enter__(self) -> Self:
         return self
@@ -218,17 +223,19 @@ class CheckpointStore:
 
     def _remove_old(self) -> None:
         saved = self.steps()
-        for step in set(saved) - self._val_losses.keys():
-            with contextlib.suppress(DamageError):
-                self._val_losses[step] = Checkpoint(self.directory / str(step)).metadata["val_loss"]
         kept = saved[-self._keep :]
-        scored = [(loss, step) for step, loss in self._val_losses.items() if step in saved and loss is not None]
-        if scored and self._keep_best:
-            _, best_step = min(scored)
-            kept.append(best_step)
+        best_step = self._best_of(saved if self._keep_best else kept)
+        steps.link_best(self.directory, best_step)
         for step in saved:
-            if step not in kept:
+            if step not in (*kept, best_step):
                 steps.remove(self.directory / str(step))
+
+    def _best_of(self, saved: list[int]) -> int | None:
+        for step in set(saved) - self._scores.keys():
+            with contextlib.suppress(DamageError):
+                self._scores[step] = Checkpoint(self.directory / str(step)).metadata["score"]
+        scored = [(score, step) for step, score in self._scores.items() if step in saved and score is not None]
+        return min(scored)[1] if scored else None
 
     @contextlib.contextmanager
     def _reporting_failure(self) -> Iterator[None]:
@@ -243,6 +250,10 @@ class CheckpointStore:
                 message += " Make room or restore access, and run the command again."
             error_class = PeerError if isinstance(error, PeerError) else TrainingError
             raise error_class(message) from error
+
+
+def _describe_scores(val_loss: float | None, score: float | None) -> dict[str, float | None]:
+    return {"val_loss": finite(val_loss), "score": finite(val_loss if score is None else score)}
 
 
 def _describe_tokenizer(tokenizer: Tokenizer, definition: Mapping[str, object] | None) -> StoredTokenizer:

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from maxtrn.cli.arguments import add_overrides, read_config, write_new
+from maxtrn.config.job_defaults import awaiting_data
 from maxtrn.config.loading import packaged_recipes, recipe_summary
 from maxtrn.errors import InputError, suggest
 from maxtrn.storage.files import to_json
@@ -38,6 +39,8 @@ def run(arguments: argparse.Namespace) -> None:
         settings = config.to_dict()
         if config.awaits_seq_len:
             settings["data"]["seq_len"] = None
+        for section, name in (key.split(".") for key in awaiting_data(config)):
+            settings[section][name] = None
         lines = (
             f"{section}.{name} = {json.dumps(value)}"
             for section in settings

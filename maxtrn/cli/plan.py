@@ -5,6 +5,7 @@ import os
 
 from maxtrn.cli.arguments import add_config, at_least, read_config, read_nodes
 from maxtrn.config.layouts import check_layout
+from maxtrn.config.vendors import for_vendor
 from maxtrn.errors import InputError
 from maxtrn.hardware.chips import MACHINES, find_machine
 from maxtrn.hardware.environment import as_configured
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config = read_config(arguments)
     machine = as_configured(find_machine(arguments.hardware), os.environ, config.mesh.neuron_cores)
+    config = for_vendor(config, machine.chip.vendor)
     arguments.nodes = read_nodes(arguments)
     devices = machine.devices * arguments.nodes
     most = _MOST_COMPILED if arguments.compile else _MOST_DEVICES

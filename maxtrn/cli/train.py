@@ -28,7 +28,8 @@ def run(arguments: argparse.Namespace) -> int:
     with watchdog.watching():
         config = read_config(arguments)
         # What can be refused without the device count is refused before JAX loads.
-        check_layout(config, config.mesh.cpu_devices and config.mesh.cpu_devices * process_count())
+        if not config.mesh.on_gpus:
+            check_layout(config, config.mesh.cpu_devices and config.mesh.cpu_devices * process_count())
         if arguments.compile_only:
             return _compile_only(config)
         from maxtrn.training.trainer import Trainer
@@ -72,12 +73,16 @@ def _sample(trainer: "Trainer") -> str | None:
 
 
 def _report(trainer: "Trainer", result: "Result", sample: str | None) -> None:
+    from maxtrn.training.run.summaries import before_and_after
+
     train = trainer.config.train
     figures = {"Training loss": result.loss, "Validation loss": result.val_loss, "Bits per byte": result.val_bpb}
     figures |= {name: trainer.progress.validation.get(f"val_{name.lower()}") for name in ("Accuracy", "F1", "Margin")}
     for name, value in figures.items():
         if value is not None:
             print(f"{name}: {value:.4f}")
+    for line in before_and_after(trainer.progress):
+        print(line)
     if train.budget_seconds:
         charged = result.train_seconds
         free = trainer.progress.free_seconds

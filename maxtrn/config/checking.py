@@ -1,5 +1,6 @@
 """Turns editable settings into a checked `Config`: first each key by itself, then the keys against each other."""
 
+import dataclasses
 import datetime
 import difflib
 import re
@@ -8,11 +9,14 @@ from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
+from maxtrn.config.editable import from_scratch_keys, given_keys
 from maxtrn.config.fields import SettingValues, check_value, rules_of
+from maxtrn.config.idle_keys import refuse_idle_keys
 from maxtrn.config.imports import import_parts
+from maxtrn.config.job_defaults import with_job_defaults
 from maxtrn.config.picking import check_budget, keys_to_pick, with_placeholders
 from maxtrn.config.presets import check_length, fill_sizes
-from maxtrn.config.schema import FIELDS, ROW_FIELDS, SECTIONS, Config, DataConfig
+from maxtrn.config.schema import FIELDS, JOB_KEYS, ROW_FIELDS, SECTIONS, Config, DataConfig
 from maxtrn.errors import InputError, suggest
 from maxtrn.registry import KERNELS, Rows
 
@@ -61,26 +65,34 @@ def flatten(settings: ConfigDict | Mapping[str, Any]) -> SettingValues:
 
 def check_settings(settings: Settings) -> Config:
     """Import `run.imports`, check each key by itself, and fill in the defaults. `complete` does the rest."""
-    if isinstance(settings, Config):
-        settings = _as_editable(settings)
-    if not isinstance(settings, ConfigDict | Mapping):
+    if not isinstance(settings, Config | ConfigDict | Mapping):
         raise InputError(f"Expected a config, not {settings!r:.80}. Make one with maxtrn.load_config(PATH).")
-    flat = flatten(settings)
+    if isinstance(settings, Config):
+        flat = flatten(_as_editable(settings))
+        given = settings.given
+    else:
+        flat = flatten(settings)
+        given = given_keys(settings)
+        if flat.get("model.init_from") and not flat.get("train.continue_job"):
+            flat |= dict.fromkeys(from_scratch_keys(settings))
     import_parts(check_value("run.imports", FIELDS["run.imports"], flat.get("run.imports", ())))
     to_pick = keys_to_pick(flat)
     awaits_seq_len = flat.get("data.seq_len", 0) is None
-    unset = (*to_pick, "data.seq_len") if awaits_seq_len else to_pick
-    sections = {}
-    for section in SECTIONS:
-        given = {name: value for name, value in settings.get(section, {}).items() if f"{section}.{name}" not in unset}
-        sections[section] = check_section(section, given)
-    return with_placeholders(Config(**sections, awaits_seq_len=awaits_seq_len), to_pick)
+    unset = frozenset(key for key in JOB_KEYS if flat.get(key) is None and key not in to_pick)
+    left_out = {*to_pick, *unset, *["data.seq_len"] * awaits_seq_len}
+    values: dict[str, SettingValues] = {section: {} for section in SECTIONS}
+    for key in (key for key in flat if key not in left_out):
+        section, name = key.split(".")
+        values[section][name] = flat[key]
+    sections = {section: check_section(section, values[section]) for section in SECTIONS}
+    config = with_placeholders(Config(**sections, awaits_seq_len=awaits_seq_len, unset=unset), to_pick)
+    return dataclasses.replace(config, given=given)
 
 
 def _as_editable(config: Config) -> SettingValues:
-    """Return `config` as nested dictionaries, with the keys of `train.pick` unset so that they are picked again."""
+    """Return `config` as nested dictionaries, with None for the keys that maxtrn chooses, so that it does so again."""
     settings = config.to_dict(with_keys=True)
-    for key in config.train.pick:
+    for key in (*config.train.pick, *config.unset):
         section, name = key.split(".")
         settings[section][name] = None
     if config.awaits_seq_len:
@@ -101,7 +113,8 @@ def check_section(name: str, values: ConfigDict | Mapping[str, Any]) -> Any:
 
 
 def complete(config: Config) -> Config:
-    """Fill in the model's sizes that follow from its preset, and check the keys against each other."""
+    """Fill in the model's sizes and the defaults that suit the job, and check the keys against each other."""
+    given = config.given
     config = config.replace("model", **vars(fill_sizes(config.model)))
     if config.awaits_seq_len:
         config = config.replace("data", seq_len=min(_STAND_IN_SEQ_LEN, config.model.max_positions or _STAND_IN_SEQ_LEN))
@@ -119,7 +132,10 @@ def complete(config: Config) -> Config:
         backend = getattr(config.kernels, operation)
         if backend != "auto" and backend not in backends:
             raise InputError(f"kernels.{operation} cannot be {backend!r}. {suggest(backend, ['auto', *backends])}")
-    return config
+    check_section("mesh", {**config.mesh.on_gpus, "on_gpus": {}})
+    config = dataclasses.replace(config, given=given)
+    refuse_idle_keys(config)
+    return with_job_defaults(config)
 
 
 def bpe_size(tokenizer: str) -> int | None:
@@ -180,8 +196,7 @@ def _check_batches(config: Config) -> None:
         )
     if data.sampling != "fixed" and not train.needs.rows.is_running_text:
         raise InputError(f"data.sampling={data.sampling} is for running text, not examples. Set it to fixed.")
-    runs_by_epochs = (train.epochs or not train.steps) and not train.budget_seconds
-    if data.ramp_stages > 1 and runs_by_epochs:
+    if data.ramp_stages > 1 and train.counts_epochs:
         raise InputError("With data.ramp_stages a step has no one size. Give train.steps in place of train.epochs.")
 
 
@@ -190,7 +205,7 @@ def _check_final_mix(data: DataConfig) -> None:
         raise InputError("data.final_mix and data.mix_rows go together. Set both, or neither.")
     if not data.final_mix:
         return
-    weights = dict(part for part in data.train if isinstance(part, tuple))
+    weights = dict(part for part in data.train or () if isinstance(part, tuple))
     if len(weights) < 2:
         raise InputError("data.final_mix needs data.train to be a {path: weight} mix of two parts or more.")
     for name, weight in data.final_mix.items():

@@ -57,6 +57,7 @@ class Rules:
     above: float | None = None  # An exclusive lower bound.
     below: float | None = None  # An exclusive upper bound.
     awaits_pick: bool = False  # The value may be None until `train.pick` has filled it in.
+    suits_job: bool = False  # The user's default is None, and `job_defaults.py` chooses the value.
 
 
 def setting(default: object, doc: str, resume: Resume = Resume.FREE, **limits: Any) -> Any:
@@ -80,11 +81,18 @@ def kind_of(field: dataclasses.Field) -> tuple[SettingType, bool]:
     return field.type, False
 
 
+def default_of(field: dataclasses.Field) -> Any:
+    """Return the value that a setting has until a recipe or the user sets it."""
+    if rules_of(field).suits_job:
+        return None
+    return {} if field.default is dataclasses.MISSING else field.default
+
+
 def check_value(key: str, field: dataclasses.Field, value: object) -> Any:
     """Return `value` converted to the field's type, or raise an `InputError` that calls the setting `key`."""
     kind, is_optional = kind_of(field)
     rules = rules_of(field)
-    if value is None and (is_optional or rules.awaits_pick):
+    if value is None and (is_optional or rules.awaits_pick or rules.suits_job):
         return None
     try:
         checked = _convert(kind, value)

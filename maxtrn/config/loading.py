@@ -1,7 +1,6 @@
 """Finds a recipe, runs it, and returns its settings as a locked `ConfigDict`."""
 
 import ast
-import dataclasses
 import functools
 import os
 import re
@@ -10,42 +9,19 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ml_collections import ConfigDict, FieldReference
+from ml_collections import ConfigDict
 
 from maxtrn.config.checking import check_settings, complete, flatten, unknown_key
-from maxtrn.config.fields import Options, kind_of
+from maxtrn.config.editable import default_config, given_keys, mark_as_recipe
+from maxtrn.config.fields import kind_of
 from maxtrn.config.imports import error_in_file, run_file
 from maxtrn.config.overrides import apply_overrides, assign
-from maxtrn.config.schema import FIELDS, SECTIONS
+from maxtrn.config.schema import FIELDS
 from maxtrn.errors import InputError, suggest
 from maxtrn.logs import log
 
 if TYPE_CHECKING:
     from maxtrn.config.dialects.translation import Translation
-
-
-def default_config() -> ConfigDict:
-    """Return every setting at its default, for a recipe to edit.
-
-    The result is locked, so assigning to a misspelt key or giving a value of the wrong type is an error.
-
-    Example:
-        def get_config():
-            config = maxtrn.default_config()
-            config.train.steps = 200
-            return config
-    """
-    config = ConfigDict()
-    for name, section in SECTIONS.items():
-        config[name] = ConfigDict()
-        for field in dataclasses.fields(section):
-            kind, _ = kind_of(field)
-            default = {} if kind == Options else field.default
-            # A typed reference keeps its type while the value is None. Paths, mixes and options have several forms
-            # each, so `check_settings` checks those.
-            field_type = kind if kind in (bool, int, float, str) else object
-            config[name][field.name] = FieldReference(default, field_type=field_type)
-    return config.lock()
 
 
 def load_config(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> ConfigDict:
@@ -97,6 +73,7 @@ def load_foreign(path: str | os.PathLike[str], overrides: Iterable[str]) -> tupl
         except InputError as error:
             origins = [fate.key for fate in translation.entries if key in fate.settings]
             raise InputError(f"{path}: {error} It comes from {' and '.join(origins) or 'the file'}.") from None
+    mark_as_recipe(config, but=getattr(translation, "overridden", ()))
     apply_overrides(config, translation.our_overrides)
     return translation, config
 
@@ -153,6 +130,14 @@ def _run_recipe(path: Path) -> ConfigDict:
             assign(config, key, value)
     except Exception as error:
         raise error_in_file(error, path, _explain_assignment(error, path)) from error
+    # A recipe that names both a model and a tokenizer's files means those files. Any other tokenizer is a stand-in.
+    means_tokenizer = config.model.init_from and os.path.exists(os.path.expanduser(config.data.tokenizer))
+    is_packaged = path.resolve() in (recipe.resolve() for recipe in packaged_recipes().values())
+    mark_as_recipe(
+        config,
+        but=given_keys(settings) & {"data.tokenizer"} if means_tokenizer else (),
+        from_scratch=("optimizer.lr", "optimizer.warmup_steps") if is_packaged and not config.model.init_from else (),
+    )
     return config
 
 

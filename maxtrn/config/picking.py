@@ -18,6 +18,8 @@ def keys_to_pick(settings: SettingValues) -> Names:
     given = {key for key, value in settings.items() if value is not None}
     if "model.dropout" in given:
         given.add("model.embedding_dropout")  # It follows model.dropout.
+    if settings.get("model.init_from"):  # It brings its own shape, and a picked rate would undo its training.
+        keys = tuple(key for key in keys if not key.startswith("model.") and key != "optimizer.lr")
     return tuple(key for key in keys if key not in given)
 
 
@@ -34,8 +36,6 @@ def with_placeholders(config: Config, to_pick: Names) -> Config:
     model = config.model
     data = config.data
     mesh = config.mesh
-    if model.init_from:  # That model brings its own shape.
-        to_pick = tuple(key for key in to_pick if not key.startswith("model."))
     sizes = given_sizes(mesh)
     fewest_heads = 1 if model.width else 4
     heads = model.heads or math.lcm(fewest_heads, model.kv_heads or 1, sizes["tensor"])

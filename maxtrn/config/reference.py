@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from maxtrn.config.fields import DataSpec, Names, Options, PathName, kind_of, rules_of
+from maxtrn.config.fields import DataSpec, Names, Options, PathName, default_of, kind_of, rules_of
 from maxtrn.config.presets import PRESETS, fill_sizes, lookup
 from maxtrn.config.schema import SECTIONS, ModelConfig
 from maxtrn.registry import Registry
@@ -31,6 +31,10 @@ An override changes one key from the command line. `--config.optimizer.lr=3e-4` 
 override, and `None` unsets a key. Write lists and mappings as JSON or as Python literals, or set one entry of a
 mapping, as in `model.options.depth=2`.
 
+A key that you set with an override, or in Python, either takes effect or is refused with the reason: `data.mask_rate`
+under any objective but `mlm`, say, or a `model.layers` that `model.init_from` contradicts. A recipe may hold keys that
+the job has no use for, so that one recipe can serve several jobs.
+
 In the tables, the last column says what happens when you change the key and
 [run the command again](training.md#rerunning-a-command).
 """
@@ -45,7 +49,7 @@ def _markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str
 def _setting_row(section: str, field: dataclasses.Field) -> list[str]:
     rules = rules_of(field)
     kind, _ = kind_of(field)
-    default = {} if kind == Options else field.default
+    default = default_of(field)
     meaning = rules.doc
     choices = rules.choices.built_in if isinstance(rules.choices, Registry) else rules.choices
     if choices:

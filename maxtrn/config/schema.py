@@ -6,11 +6,12 @@ The rest of maxtrn sees settings only as these frozen dataclasses. The locked `C
 
 import dataclasses
 import json
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from maxtrn.config.fields import DataSpec, Names, Options, PathName, Resume, SettingValues, setting
+from maxtrn.config.fields import DataSpec, Names, Options, PathName, Resume, SettingValues, rules_of, setting
 from maxtrn.redaction import redact_settings
 from maxtrn.registry import KERNELS, OBJECTIVES, OPTIMIZERS, SCHEDULES, Needs
 
@@ -37,6 +38,7 @@ PICKABLE = (
 # The names that `data.fields` may map to columns.
 ROW_FIELDS = ("messages", "system", "prompt", "context", "completion", "chosen", "rejected", "tools")
 DATA_VERSION = 2  # The newest `data.version`.
+_SUITS_JOB = "Unset: it [suits the job](training.md#defaults-that-suit-the-job)."
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class ModelConfig:
     init_from: PathName | None = setting(
         None,
         "A run, checkpoint, Hugging Face folder or hub name to [start from](models.md#starting-from-a-model). "
-        "Its shape and tokenizer replace the recipe's.",
+        "Its shape and tokenizer replace the recipe's. An override that contradicts it is refused.",
         FIXED,
     )
     layers: int | None = setting(None, "The number of transformer blocks.", FIXED, least=1)
@@ -205,10 +207,10 @@ class ModelConfig:
 class DataConfig:
     """The data to read, and how it becomes batches. A row is one sequence of a batch."""
 
-    train: DataSpec = setting(
+    train: DataSpec | None = setting(
         "stdlib",
         "The training data: a file, folder, glob, `hf://datasets/NAME`, registered source or `synthetic`; a list of "
-        "those; a `{path: weight}` mix; or a Megatron blend.",
+        "those; a `{path: weight}` mix; or a Megatron blend. None: training is refused until it is given.",
         BY_CONTENT,
     )
     valid: DataSpec | None = setting(None, "The validation data, in the same forms. Unset: see `holdout`.", BY_CONTENT)
@@ -285,6 +287,22 @@ class DataConfig:
     )
     pack: bool = setting(
         True, "Pack several dialogues or pairs into each row. If false, each gets a row of its own.", FIXED
+    )
+    step_examples: int = setting(
+        0,
+        "The most dialogues or pairs in a step. Rows are packed no fuller, but hold one at least. 0: no limit. "
+        f"{_SUITS_JOB}",
+        FIXED,
+        least=0,
+        suits_job=True,
+    )
+    epoch_multiple: int = setting(
+        1,
+        "Each epoch is filled out with empty rows to a multiple of this many. Unset: `batch_size` in a run that counts "
+        "epochs, so that no step takes rows of two, and otherwise 1.",
+        FIXED,
+        least=1,
+        suits_job=True,
     )
     mask_rate: float = setting(0.15, "For `mlm`: the fraction of the tokens to predict.", LEARNING, above=0, below=1)
     tokenizer: PathName = setting(
@@ -401,7 +419,12 @@ class TrainConfig:
         "keeps it.",
     )
     continue_job: bool = setting(
-        False, "Take over the step and the count of samples of `model.init_from`, as well as its weights.", FIXED
+        False,
+        "[Take over](checkpoints.md#continuing-a-job) the step and the optimizer's state of `model.init_from` too.",
+        FIXED,
+    )
+    freeze: Names = setting(
+        (), "Patterns for the parameters that are [not trained](training.md#freezing), such as `embedding`.", FIXED
     )
     reference: str = setting(
         "live",
@@ -436,7 +459,17 @@ class TrainConfig:
         "Print each logged step as [another tool](migrating.md#logs) does, so that its log parsers work.",
         choices=("maxtrn", "megatron", "torchtitan", "maxtext"),
     )
-    eval_every: int = setting(0, "The number of steps between validations. 0: validate at the end only.", least=0)
+    eval_every: int = setting(
+        0,
+        f"The number of steps between validations. 0: only at the end, and at the start from a model. {_SUITS_JOB}",
+        least=0,
+        suits_job=True,
+    )
+    early_stopping: int = setting(
+        0,
+        "[Stop](training.md#stopping-early) after this many validations in a row with no lower loss. 0: never.",
+        least=0,
+    )
     max_nonfinite_steps: int = setting(
         5, "A step whose loss or gradients are not finite is skipped. This many in a row stop the run.", least=1
     )
@@ -455,13 +488,18 @@ class TrainConfig:
         """What the objective needs: its kind of rows, and whether it has a reference model."""
         return OBJECTIVES.needs(self.objective)
 
+    @property
+    def counts_epochs(self) -> bool:
+        """Whether the run's length is a number of passes over the data, and not of steps or seconds."""
+        return bool(self.epochs or not self.steps) and not self.budget_seconds
+
 
 @dataclass(frozen=True)
 class OptimizerConfig:
     """The update rule and its learning rate."""
 
     name: str = setting("adamw", "The update rule.", FIXED, choices=OPTIMIZERS)
-    lr: float = setting(3e-3, "The peak learning rate.", LEARNING, least=0, awaits_pick=True)
+    lr: float = setting(3e-3, f"The peak learning rate. {_SUITS_JOB}", LEARNING, least=0, suits_job=True)
     embedding_lr_scale: float = setting(
         1.0, "A factor on the learning rate of the embedding tables.", LEARNING, least=0
     )
@@ -496,7 +534,11 @@ class OptimizerConfig:
         choices=SCHEDULES,
     )
     warmup_steps: int = setting(
-        20, "The number of steps over which the learning rate climbs to `lr`.", LEARNING, least=0
+        20,
+        f"The number of steps over which the learning rate climbs to `lr`. {_SUITS_JOB}",
+        LEARNING,
+        least=0,
+        suits_job=True,
     )
     decay_steps: int | None = setting(
         None,
@@ -562,6 +604,9 @@ class MeshConfig:
         " or else the chip's default.",
         least=1,
         below=3,
+    )
+    on_gpus: Options = setting(
+        {}, "Other values of this section's keys, for GPUs. A key that is set after this one holds on every machine."
     )
 
 
@@ -659,6 +704,10 @@ class Config:
     lora: LoraConfig = LoraConfig()
     # Whether `data.seq_len` was None. Until the data has been read, it then holds a stand-in.
     awaits_seq_len: bool = False
+    # The dotted keys that were left to suit the job. Until the data has been read, some hold stand-ins.
+    unset: frozenset[str] = frozenset()
+    # The dotted keys that the user has set, as opposed to a recipe. See `editable.py`.
+    given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
 
     def to_dict(self, *, with_keys: bool = False) -> SettingValues:
         """Return the nested form that `config.json` holds. Secrets in `data.options` are hidden, unless `with_keys`."""
@@ -674,7 +723,13 @@ class Config:
 
     def replace(self, section: str, **values: object) -> "Config":
         """Return a copy in which some keys of `section` have new values. The values are not checked."""
-        return dataclasses.replace(self, **{section: dataclasses.replace(getattr(self, section), **values)})
+        keys = {f"{section}.{name}" for name in values}
+        changed: dict[str, Any] = {section: dataclasses.replace(getattr(self, section), **values)}
+        return dataclasses.replace(self, **changed, unset=self.unset - keys, given=self.given | keys)
+
+    def value(self, key: str) -> Any:
+        """Return the setting with this dotted key."""
+        return operator.attrgetter(key)(self)
 
 
 # The dataclass of each section by name, and the field of each setting by its dotted key.
@@ -684,3 +739,4 @@ SECTIONS: Mapping[str, Any] = {
 FIELDS: Mapping[str, dataclasses.Field] = {
     f"{name}.{field.name}": field for name, section in SECTIONS.items() for field in dataclasses.fields(section)
 }
+JOB_KEYS = tuple(key for key, field in FIELDS.items() if rules_of(field).suits_job)

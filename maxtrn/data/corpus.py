@@ -1,6 +1,7 @@
 """Turns a config into a `Corpus`: it finds the inputs, chooses the tokenizer, tokenises, and holds out validation."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 from maxtrn.config.checking import bpe_size
@@ -16,7 +17,7 @@ from maxtrn.data.formats.memory import Dataset
 from maxtrn.data.parts import Input, Part, files_of
 from maxtrn.data.reading import Reading, read_parts, tokenise
 from maxtrn.data.row_length import longest_row
-from maxtrn.data.sources import find_sources, memory_source
+from maxtrn.data.sources import Source, find_sources, memory_source
 from maxtrn.data.splits.holdout import hold_out
 from maxtrn.data.splits.overlap import check_overlap
 from maxtrn.data.splits.shares import SplitEnds, draw_by_prompt, split_ends, split_part
@@ -31,6 +32,7 @@ from maxtrn.storage.s3.mirror import naming_urls
 from maxtrn.tokenizers.loading import read_tokenizer
 from maxtrn.tokenizers.tokenizer import ByteTokenizer, Tokenizer
 
+_PADDING_ROWS = 1024  # Trainers pad a vocabulary by up to this many rows, or a few per cent of a large one.
 _JOINED = "{{ prompt }}{% if context %}\n\n{{ context }}{% endif %}"  # What is done with no template.
 
 
@@ -84,7 +86,7 @@ def prepare(
     """Returns the corpus of `config`. The other arguments replace `data.train`, `data.valid` and `data.tokenizer`."""
     data = _pinned(config.data)
     kind = config.train.needs.rows
-    if kind.has_replies and data.train == "stdlib" and train_rows is None:
+    if kind.has_replies and data.train in ("stdlib", None) and train_rows is None:
         raise InputError(
             f"train.objective={config.train.objective} needs your own prompts and replies. Set data.train=FILE."
         )
@@ -136,9 +138,15 @@ def find_inputs(spec: DataSpec, setting: str, config: DataConfig) -> list[Input]
     return inputs
 
 
+def no_data() -> InputError:
+    """Returns the error for a recipe that names no data, when the user has named none either."""
+    return InputError(
+        f"The recipe names no data. Set data.train=FILE_OR_FOLDER, or data.train={SYNTHETIC} to time it on random ids."
+    )
+
+
 def _pinned(config: DataConfig) -> DataConfig:
     train = hub_datasets.pinned(config.train)
-    assert train is not None
     valid = hub_datasets.pinned(config.valid)
     return dataclasses.replace(config, train=train, valid=valid, version=config.version or DATA_VERSION)
 
@@ -187,6 +195,8 @@ def _find_splits(config: DataConfig, train_rows: Dataset, valid_rows: Dataset) -
             return [Input(argument, 1.0, [memory_source(rows, argument, config)])]
         return find_inputs(spec, setting, config) if spec else []
 
+    if config.train is None and train_rows is None:
+        raise no_data()
     train = find(config.train, "data.train", train_rows, "Trainer(data=)")
     valid = find(config.valid, "data.valid", valid_rows, "Trainer(valid=)")
     # A folder often holds its own validation file, and a score on trained text would mislead.
@@ -205,8 +215,36 @@ def _find_splits(config: DataConfig, train_rows: Dataset, valid_rows: Dataset) -
 def _choose_tokenizer(
     config: Config, train: Sequence[Input], valid: Sequence[Input], given: Tokenizer | None
 ) -> Tokenizer:
-    tokenizer = (given or _named_tokenizer(config, train, valid)).with_tokens(config.model.add_tokens)
+    tokenizer = given or _named_tokenizer(config, train, valid)
+    if config.model.init_from and not given:
+        _check_fits_model(config, tokenizer, [source for part in (*train, *valid) for source in part.sources])
+    tokenizer = tokenizer.with_tokens(config.model.add_tokens)
     return tokenizer.with_mask() if config.train.needs.rows is Rows.MASKED else tokenizer
+
+
+def _check_fits_model(config: Config, tokenizer: Tokenizer, sources: Sequence[Source]) -> None:
+    """Refuses to give text to a model that came with no tokenizer, unless `tokenizer` may well be its own."""
+    name = config.data.tokenizer
+    rows = config.model.vocab_size or tokenizer.size
+    spare_rows = rows - tokenizer.size
+    fits = 0 <= spare_rows < max(_PADDING_ROWS, rows // 16) and not bpe_size(name)
+    if name == "bytes" and "data.tokenizer" not in config.given:  # It is only the default.
+        fits = spare_rows == 0
+    if fits or all(_holds_ids(source, config) for source in sources):
+        return
+    problem = "would be trained anew" if bpe_size(name) else f"has {tokenizer.size:,}"
+    raise InputError(
+        f"{config.model.init_from} has no tokenizer. Its vocabulary has {rows:,} tokens, and data.tokenizer={name} "
+        f"{problem}. Set data.tokenizer to the one that the model was trained with, or give data of token ids."
+    )
+
+
+def _holds_ids(source: Source, config: Config) -> bool:
+    if not config.train.needs.rows.is_running_text:
+        return any("input_ids" in row.names for row in itertools.islice(source.read_rows(None), 1))
+    if source.open_ids() is not None:
+        return True
+    return not any(isinstance(piece.content, str) for piece in itertools.islice(source.read_documents(), 1))
 
 
 def _named_tokenizer(config: Config, train: Sequence[Input], valid: Sequence[Input]) -> Tokenizer:

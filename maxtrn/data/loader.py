@@ -1,6 +1,7 @@
 """Puts a corpus's rows in order, and builds batches of them. The order depends on the seed alone."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import sys
@@ -49,7 +50,7 @@ def rows_of(part: Part, tokenizer: Tokenizer, config: DataConfig, weight: float 
             weight=weight,
         )
     if part.has_replies:
-        return ReplyRows(content, tokenizer, config.seq_len, config.pack, weight)
+        return ReplyRows(content, tokenizer, config.seq_len, config.seq_len if config.pack else 1, weight)
     return LabelledRows(content, config.seq_len, weight)
 
 
@@ -65,7 +66,8 @@ class TrainingData:
         own_rows: The indexes, within each batch, of the rows that this process reads. The default is all.
 
     Attributes:
-        rows_per_epoch: The number of rows in one pass over every part.
+        real_rows: The number of rows in one pass over every part.
+        rows_per_epoch: The same, with the empty rows that `data.epoch_multiple` adds after them.
         fill: Of dialogues, the share of the rows' tokens that are not padding.
     """
 
@@ -73,15 +75,17 @@ class TrainingData:
         self._config = config
         self._seed = seed
         self._own_rows = own_rows or range(config.batch_size)
-        parts = [rows_of(part, corpus.tokenizer, config) for part in corpus.train]
+        parts = [_thinned(rows_of(part, corpus.tokenizer, config), config) for part in corpus.train]
         self._readers = _interleave(parts, corpus, config, seed)
         self._make_batch: Callable[[list[_ReadRow]], Batch] = parts[0].batch
         self._masker = Masker(corpus.tokenizer, config.mask_rate) if corpus.train[0].masked else None
-        self.rows_per_epoch = sum(map(len, parts))
-        self.fill = sum(rows.fill * len(rows) for rows in parts if isinstance(rows, ReplyRows)) / self.rows_per_epoch
+        self._empty_row = functools.partial(parts[0].__getitem__, len(parts[0]) + 1)
+        self.real_rows = sum(map(len, parts))
+        self.rows_per_epoch = math.ceil(self.real_rows / config.epoch_multiple) * config.epoch_multiple
+        self.fill = sum(rows.fill * len(rows) for rows in parts if isinstance(rows, ReplyRows)) / self.real_rows
 
     def steps_for(self, epochs: float) -> int:
-        """Returns the number of steps that `epochs` take. The last step is filled out with rows of the next epoch."""
+        """Returns the number of steps that `epochs` take, rounded up."""
         steps = math.ceil(round(epochs * self.rows_per_epoch / self._config.batch_size, 9))
         if steps >= 2**31:
             raise InputError(f"train.epochs={epochs:g} is {steps:,} steps, and the limit is 2 ** 31. Lower it.")
@@ -90,9 +94,13 @@ class TrainingData:
     def batch(self, first_row: int, own_rows: Sequence[int] | None = None) -> Batch:
         """Returns the rows `own_rows` of the batch that starts at `first_row`. `batch_shapes` lists its arrays."""
         indexes = [first_row + row for row in own_rows or self._own_rows]
-        readers = [self._readers[index] for index in indexes]  # Two tight loops are quicker than one that does both.
+        readers = [self._reader(index) for index in indexes]  # Two tight loops are quicker than one that does both.
         batch = self._make_batch([read() for read in readers])
         return self._masker(batch, [(self._seed, 1, index) for index in indexes]) if self._masker else batch
+
+    def _reader(self, index: int) -> Callable[[], _ReadRow]:
+        epoch, position = divmod(index, self.rows_per_epoch)
+        return self._readers[epoch * self.real_rows + position] if position < self.real_rows else self._empty_row
 
     def batches(
         self, first_row: int, size: int | None = None, own_rows: Sequence[int] | None = None
@@ -112,6 +120,14 @@ class TrainingData:
             for group in built:
                 for start in range(0, len(rows), len(own_rows)):
                     yield {name: array[start : start + len(own_rows)] for name, array in group.items()}
+
+
+def _thinned(rows: PartRows, config: DataConfig) -> PartRows:
+    """Returns `rows` packed no fuller than `data.step_examples` allows. Validation's rows are always filled."""
+    if not (config.step_examples and isinstance(rows, ReplyRows)):
+        return rows
+    most = max(1, config.step_examples // config.batch_size)
+    return dataclasses.replace(rows, most_in_a_row=min(most, rows.most_in_a_row))
 
 
 def _interleave(parts: Sequence[PartRows], corpus: Corpus, config: DataConfig, seed: int) -> grain.MapDataset:

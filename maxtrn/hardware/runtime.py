@@ -79,13 +79,18 @@ def _user_cpu_devices() -> int:
 _USER_CPU_DEVICES = _user_cpu_devices()
 
 
+def accelerator_in_use() -> host.Accelerator | None:
+    """Return the kind of accelerator that this host has, unless JAX has been told to use the CPU."""
+    return None if _asked_for_cpu() else host.installed_accelerator()
+
+
 def start(cpu_devices: int = 1, options: RuntimeOptions | None = None) -> list[Device]:
     """Set the accelerator's default variables, start JAX, and return all of the job's devices.
 
     On a CPU, a single process gets one virtual device for each core, and at least `cpu_devices`. JAX fixes that number
     when it first runs, so later calls return the same devices.
     """
-    accelerator = None if _asked_for_cpu() else host.installed_accelerator()
+    accelerator = accelerator_in_use()
     if accelerator:
         options = options or RuntimeOptions()
         machine = environment.local_machine(os.environ, options.neuron_cores)

@@ -14,6 +14,13 @@ from maxtrn.models.layer_configs import default_layer_configs
 from maxtrn.models.mapping import Architecture
 
 Cache = Any  # What a model keeps between decoding steps: any tree of arrays.
+# Each method, and those that a base class may have written so as not to call it. They are replaced together.
+_SHORTCUTS = (
+    ("__call__", ("losses",)),
+    ("__call__", ("extend", "new_cache")),
+    ("hidden_states", ("extend", "new_cache")),
+    ("losses", ("summed_loss",)),
+)
 
 
 class LanguageModel(nnx.Module):
@@ -42,6 +49,20 @@ class LanguageModel(nnx.Module):
     defaults: ClassVar[Mapping[str, object]] = {}
     hugging_face: ClassVar[Architecture | None] = None
     heads: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Drops the inherited shortcuts that would take training or sampling past a subclass's own forward pass."""
+        super().__init_subclass__(**options)
+
+        def depth(name: str) -> int:
+            """Returns how far up the subclass's bases the method `name` is defined."""
+            return next((index for index, base in enumerate(cls.__mro__) if name in vars(base)), len(cls.__mro__))
+
+        for changed, shortcuts in _SHORTCUTS:
+            if depth(changed) < min(map(depth, shortcuts)):
+                for name in shortcuts:
+                    if getattr(cls, name) is not getattr(LanguageModel, name):
+                        setattr(cls, name, getattr(LanguageModel, name))
 
     def __call__(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array) -> jax.Array:
         """Returns the logits `[batch, length, vocabulary]` for the token after each of `tokens`.

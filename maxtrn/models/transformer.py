@@ -51,7 +51,8 @@ class Transformer(LanguageModel):
     """A model in three parts: `embed`, `blocks` and `apply_head`. Training, scoring and sampling all go through them.
 
     A family is a subclass. It may set the attributes below, override `layer_configs` to choose each layer's mixer and
-    MLP, and override any of the three parts. With `model.labels`, a classifier replaces the head that predicts tokens.
+    MLP, and override any of the three parts. If it overrides `__call__`, training and sampling go through that, and so
+    hold all the logits and keep no cache. With `model.labels`, a classifier replaces the head that predicts tokens.
 
     Attributes:
         block: The family's own block, if it has one. It is built and called as `Block` is.
@@ -138,8 +139,6 @@ class Transformer(LanguageModel):
     def summed_loss(
         self, tokens: jax.Array, positions: jax.Array, segments: jax.Array, targets: jax.Array, weights: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        if type(self).losses is not Transformer.losses:  # A subclass's own losses are the ones to learn from.
-            return super().summed_loss(tokens, positions, segments, targets, weights)
         head = self.apply_head(self.hidden_states(Tokens(tokens, positions, segments)))
         total, losses = head.table.summed_loss(head.inputs, to_zigzag(targets), to_zigzag(weights), head.bias)
         return total, from_zigzag(losses)

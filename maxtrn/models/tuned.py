@@ -1,4 +1,4 @@
-"""The model that a run trains: a registered model, with any adapters, and with any reference model beside it."""
+"""The model that a run trains: a registered model, with any adapters, frozen parts or reference model."""
 
 import jax
 import jax.numpy as jnp
@@ -7,8 +7,8 @@ from jax.typing import DTypeLike
 from maxtrn.config.presets import Shape
 from maxtrn.config.schema import Config
 from maxtrn.layers.auxiliary import Statistics
-from maxtrn.logs import log
 from maxtrn.models.definition import AbstractArrays, Arrays, ModelDef, Module
+from maxtrn.models.freezing import PartlyFrozen
 from maxtrn.models.lora import LoraDef
 from maxtrn.parallel.layout import Layout
 
@@ -56,7 +56,7 @@ class WithReference(ModelDef):
         shared = {name: frozen[name] for name in self.policy.frozen}
         module = self.policy.bind(params, shared, key)
         if self._is_base:
-            assert isinstance(self.policy, LoraDef), "Only a model with adapters has a base."
+            assert isinstance(self.policy, LoraDef | PartlyFrozen), "Only a model with adapters has a base."
             module.reference = self.policy.bind_base(params, shared)
         else:
             module.reference = self.policy.bind({name: frozen[REFERENCE + name] for name in self._copied}, shared)
@@ -96,10 +96,8 @@ def model_to_train(config: Config, precision: str) -> ModelDef:
         base_precision = precision if lora.base_precision == "auto" else lora.base_precision
         base_dtype = jnp.float32 if base_precision == "fp32" else jnp.bfloat16
         model = LoraDef(model, Shape(**vars(config.model)), lora, base_dtype)
-    else:
-        ignored = ", ".join(f"lora.{key}" for key in ("alpha", "targets", "dropout", "rslora") if getattr(lora, key))
-        if ignored:
-            log.warning(f"lora.rank is 0, so all the weights are trained, whatever {ignored}. Set it for adapters.")
+    if config.train.freeze:
+        model = PartlyFrozen(model, Shape(**vars(config.model)), config.train.freeze)
     if config.train.needs.reference and config.train.reference != "precomputed":
         model = WithReference(model, is_base=config.train.reference == "base")
     return model

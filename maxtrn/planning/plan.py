@@ -16,6 +16,7 @@ from maxtrn.config.layouts import (
     working_layouts,
 )
 from maxtrn.config.schema import Config
+from maxtrn.config.vendors import for_vendor
 from maxtrn.errors import InputError
 from maxtrn.hardware.chips import Machine
 from maxtrn.hardware.wiring import Wiring
@@ -77,7 +78,7 @@ class Plan:
 
     @classmethod
     def of(cls, config: Config, machine: Machine, nodes: int = 1) -> "Plan":
-        config = with_vocabulary(config)
+        config = with_vocabulary(for_vendor(config, machine.chip.vendor))
         sizes = check_layout(config, machine.devices * nodes, Wiring.of(machine).routes)
         return cls(config, Subject(config), sizes, machine, nodes)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from maxtrn.checkpoint.saved import Checkpoint
+from maxtrn.checkpoint.steps import BEST, saved_steps
 from maxtrn.errors import InputError
 from maxtrn.pretrained import peft
 from maxtrn.pretrained.adapted import AdaptedModel
@@ -155,6 +156,8 @@ def _locate(model: Name) -> "Checkpoint | _Folder | ForeignCheckpoint":
     """Finds out what kind of model `model` names."""
     name = os.fspath(model)
     path = s3.place(name, "MODEL")
+    if path.name == BEST and saved_steps(path.parent):
+        return Checkpoint.find(name)
     if isinstance(path, Url):
         return _locate_in_bucket(path)
     if isinstance(model, str) and hub.is_name(name):

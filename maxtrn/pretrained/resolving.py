@@ -5,7 +5,6 @@ import re
 
 from maxtrn.config.checking import Settings, check_settings, complete
 from maxtrn.config.schema import Config
-from maxtrn.errors import InputError
 from maxtrn.logs import warn_once
 
 _MAY_BE_REMOTE = re.compile(r"\w[\w.-]*/[\w.-]+|s3://.*")  # A name on the Hugging Face Hub, or a bucket.
@@ -31,11 +30,12 @@ def _with_starting_shape(config: Config) -> Config:
     name = str(config.model.init_from)
     may_wait = config.run.defer_init and not os.path.exists(os.path.expanduser(name))
     if not may_wait or _MAY_BE_REMOTE.fullmatch(name):
-        from maxtrn.pretrained.starting import with_shape  # It loads JAX, which a config without a model does not need.
+        # It loads JAX, which a config without a model does not need.
+        from maxtrn.pretrained.starting import AbsentModel, with_shape
 
         try:
             return with_shape(config)
-        except InputError:
+        except AbsentModel:
             if not may_wait:
                 raise
     warn_once(f"model.init_from={name} is not on this machine. Training will need it; the shape is the config's.")

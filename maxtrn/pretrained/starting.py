@@ -5,7 +5,8 @@ import dataclasses
 from jax.typing import DTypeLike
 
 from maxtrn.checkpoint.saved import Checkpoint
-from maxtrn.config.schema import Config, LoraConfig, ModelConfig
+from maxtrn.config.checking import bpe_size
+from maxtrn.config.schema import Config
 from maxtrn.errors import InputError, listing
 from maxtrn.logs import log, warn_once
 from maxtrn.models.definition import Arrays, ModelDef
@@ -16,42 +17,78 @@ from maxtrn.pretrained.adapted import AdaptedModel, Unmerged
 from maxtrn.pretrained.description import describe_recipe
 from maxtrn.pretrained.opening import open_checkpoint, open_model, reopen
 from maxtrn.pretrained.resized import Resized
+from maxtrn.pretrained.shaping import with_shape_of
 from maxtrn.pretrained.source import ModelSource, Pin
-from maxtrn.registry import Rows
 from maxtrn.storage import s3
-from maxtrn.tokenizers.tokenizer import Tokenizer
-
-# No weight's shape depends on these, so a recipe that sets one has its way.
-_ADJUSTABLE = (
-    *("dropout", "attention_dropout", "mlp_dropout", "embedding_dropout", "classifier_dropout"),
-    *("rope_theta", "rope_scaling", "sliding_window", "labels"),
-)
-_THE_RUNS_OWN = ("init_from", "add_tokens", "capacity_factor", "balance_weight", "router_z_weight")
+from maxtrn.storage.buckets import described_copy
+from maxtrn.tokenizers.loading import read_tokenizer
+from maxtrn.tokenizers.tokenizer import SubwordTokenizer, Tokenizer
 
 
-def _source(config: Config) -> ModelSource:
-    """Opens `model.init_from`, with rows for `model.add_tokens`."""
+class AbsentModel(InputError):
+    """`model.init_from` cannot be opened on this machine."""
+
+
+def open_start(config: Config) -> ModelSource:
+    """Opens `model.init_from`, with rows for the tokens that the run adds to it."""
     source = _stored_source(config)
-    rows = _new_token_rows(config, source)
+    return _with_rows(source, _new_token_rows(config, source))
+
+
+def _with_rows(source: ModelSource, rows: range) -> ModelSource:
     if not rows:
         return source
     if isinstance(source, AdaptedModel):
         raise InputError(
-            f"model.add_tokens cannot extend the adapter {source.name}. Use `convert --merge` on it first."
+            f"Neither model.add_tokens nor data.tokenizer can add tokens to the adapter {source.name}. "
+            "Use `convert --merge` on it first."
         )
     return Resized(source, max(source.shape.vocab_size, rows.stop), rows.start, len(rows))
 
 
 def _new_token_rows(config: Config, source: ModelSource) -> range:
-    """Returns the ids that `model.add_tokens` adds to the tokenizer of `source`. A text that is a token needs none."""
-    if not config.model.add_tokens:
+    """Returns the ids that `model.add_tokens` and `data.tokenizer` add to the tokenizer of `source`."""
+    if not (config.model.add_tokens or _has_other_tokenizer(config, source)):
         return range(0)
     own = source.tokenizer()
     if own is None:
         raise InputError(f"model.add_tokens needs a tokenizer to add to, and {source.name} has none. Copy one there.")
-    if own.size > source.shape.vocab_size:
+    size = _extended(config, source, own).with_tokens(config.model.add_tokens).size
+    if size > own.size > source.shape.vocab_size:
         raise InputError(f"The tokenizer of {source.name} has more tokens than its model, so none can be added.")
-    return range(own.size, own.with_tokens(config.model.add_tokens).size)
+    return range(own.size, size) if size > own.size else range(0)
+
+
+def _has_other_tokenizer(config: Config, source: ModelSource) -> bool:
+    """Returns whether the user has named a tokenizer, for a model that has its own."""
+    name = config.data.tokenizer
+    trained_with = source.run["data"]["tokenizer"] if source.run else None
+    # A file of the name that a run was trained with may have changed since, and these two have none.
+    is_own = name == config.model.init_from or (name == trained_with and (name == "bytes" or bpe_size(name)))
+    return source.has_tokenizer and "data.tokenizer" in config.given and not is_own
+
+
+def _extended(config: Config, source: ModelSource, own: Tokenizer) -> Tokenizer:
+    """Returns `own`, the model's tokenizer, or else the user's if that gives each of its tokens the same id."""
+    if not _has_other_tokenizer(config, source):
+        return own
+    name = config.data.tokenizer
+    if name == "bytes" and own.definition is None:
+        return own
+    problem = "it is another kind of tokenizer"
+    if name != "bytes" and not bpe_size(name):
+        named = read_tokenizer(described_copy(name, "data.tokenizer"), config.data.tokenizer_pattern)
+        ids = named.library().get_vocab()
+        moved = [token for token, index in own.library().get_vocab().items() if ids.get(token) != index]
+        if not moved:
+            conventions = dataclasses.replace(own.conventions, config=own.conventions.config | named.conventions.config)
+            ends = named if "eos_token" in named.conventions.config else own
+            return SubwordTokenizer(named.library(), ends.bos, ends.eos, conventions)
+        problem = f"{len(moved):,} of the model's {own.size:,} tokens are missing from it, or have other ids"
+    raise InputError(
+        f"data.tokenizer={name} does not extend the tokenizer of {source.name}: {problem}. "
+        "Leave data.tokenizer out, and name any new tokens in model.add_tokens."
+    )
 
 
 def _stored_source(config: Config) -> ModelSource:
@@ -61,7 +98,7 @@ def _stored_source(config: Config) -> ModelSource:
     except InputError as error:
         own = Checkpoint.newest(s3.place(config.run.dir, "run.dir") / "checkpoints")
         if not own or own.metadata.get("config", {}).get("model", {}).get("init_from") != config.model.init_from:
-            raise InputError(f"model.init_from: {error}") from None
+            raise AbsentModel(f"model.init_from: {error}") from None
         warn_once(f"{config.model.init_from} cannot be read, so its shape and tokenizer are the checkpoint's.")
         source = open_checkpoint(own, config.lora.base)
         source.settings = own.metadata["config"]["model"]
@@ -69,43 +106,23 @@ def _stored_source(config: Config) -> ModelSource:
 
 
 def with_shape(config: Config) -> Config:
-    """Returns `config` with the shape and the tokenizer of `model.init_from` in place of its own."""
-    source = _source(config)
-    recipe = vars(config.model)
-    unset = vars(ModelConfig())
-    theirs = {**unset, **source.settings}
-    if config.train.needs.rows is not Rows.LABELLED:
-        theirs["labels"] = ()
-    if recipe["dropout"] is not None:
-        theirs["embedding_dropout"] = None  # It then follows `dropout`.
-    given = {key: value for key, value in recipe.items() if value != unset[key]}
-    kept = {key: recipe[key] for key in (*_THE_RUNS_OWN, *(key for key in _ADJUSTABLE if key in given))}
-    differing = [key for key in given if given[key] != getattr(source.shape, key)]
-    if replaced := [f"model.{key}" for key in differing if key not in (*kept, "name")]:
-        warn_once(f"The shape of {config.model.init_from} replaces {', '.join(replaced)}.")
-    if moved := [f"model.{key}" for key in differing if key in ("rope_theta", "rope_scaling", "sliding_window")]:
-        warn_once(f"The recipe changes {', '.join(moved)} from what {config.model.init_from} was trained with.")
-    if isinstance(source, AdaptedModel):
-        own = vars(source.settled(config.lora))
-        unset_lora = vars(LoraConfig())
-        if any(value not in (unset_lora[key], own[key]) for key, value in vars(config.lora).items()):
-            warn_once(
-                f"The adapter of {config.model.init_from} is trained further, so its lora.* replace the recipe's."
-            )
-        config = dataclasses.replace(config, lora=source.settled(config.lora))
-    elif isinstance(source, Resized) and config.lora.rank:
-        rows = _new_token_rows(config, source)
-        config = config.replace("lora", new_rows=len(rows), first_new_row=rows.start)
-    if source.has_tokenizer:
-        config = config.replace("data", tokenizer=config.model.init_from, tokenizer_pattern=None)
-    else:
-        warn_once(f"{config.model.init_from} has no tokenizer, so data.tokenizer={config.data.tokenizer} is used.")
-    return config.replace("model", **{**theirs, **kept})
+    """Returns `config` with the shape and the tokenizer of `model.init_from` in place of its recipe's."""
+    stored = _stored_source(config)
+    rows = _new_token_rows(config, stored)
+    shaped = with_shape_of(_with_rows(stored, rows), config, rows)
+    if stored.has_tokenizer and not _has_other_tokenizer(config, stored):
+        pattern = config.data.tokenizer_pattern if "data.tokenizer_pattern" in config.given else None
+        shaped = shaped.replace("data", tokenizer=config.model.init_from, tokenizer_pattern=pattern)
+    return dataclasses.replace(shaped, given=config.given)
 
 
 def tokenizer(config: Config) -> Tokenizer | None:
-    """Returns the tokenizer of `model.init_from`, if there is one."""
-    return _source(config).tokenizer() if config.model.init_from else None
+    """Returns the tokenizer of `model.init_from`, or the user's extension of it. It is None if the model has none."""
+    if not config.model.init_from:
+        return None
+    source = _stored_source(config)
+    own = source.tokenizer()
+    return own and _extended(config, source, own)
 
 
 def weights(
@@ -120,7 +137,7 @@ def weights(
         if config.lora.rank or config.train.needs.rows.has_replies:
             log.warning("model.init_from is not set, so this tunes a model of random weights.")
         return {}, {}
-    start = _source(config)
+    start = open_start(config)
     source = Unmerged(start) if isinstance(start, AdaptedModel) else start
     params, frozen = model.abstract(layout, dtype)
     like = params | frozen
@@ -133,11 +150,16 @@ def weights(
     new = {name for name in like.keys() - found.keys() if not name.startswith(REFERENCE) and not is_factor(name)}
     unused = source.arrays.keys() - found.keys()
     if odd := sorted(name for name in new | unused if not model.is_head(name)):
-        raise source.mismatch(odd)
+        if config.model.name == start.shape.name:
+            raise source.mismatch(odd)
+        raise InputError(
+            f"The weights of {source.name} do not fit model.name={config.model.name}: {listing(odd, 8)} differ. "
+            "Start from a model with the same parameters, or leave model.name out."
+        )
     if not config.model.labels and (stuck := sorted(new & model.frozen.keys())):
         raise InputError(
-            f"{source.name} lacks {listing(stuck)}, which adapters would leave random. "
-            "Start from a model with an output head, or set lora.rank=0."
+            f"{source.name} lacks {listing(stuck)}, which adapters or train.freeze would leave random. "
+            "Start from a model with an output head, or train all the weights."
         )
     log.info(f"Reading the weights of {source.name}")
     if unused:
@@ -161,34 +183,6 @@ def _origins(config: Config, start: ModelSource, frozen: list[str]) -> dict[str,
     if config.train.needs.reference and reference:
         origins["reference"] = reference.pin()
     return origins
-
-
-def position(config: Config) -> tuple[int, int, list[str]]:
-    """Returns the step and the count of rows that a new run starts from, and any line to say what it takes over."""
-    if not config.train.continue_job:
-        return 0, 0, []
-    if config.train.budget_seconds:
-        raise InputError("train.continue_job needs a schedule by steps. Set train.steps, and no train.budget_seconds.")
-    if not config.model.init_from:
-        raise InputError("train.continue_job needs the job's checkpoint. Set model.init_from, or leave it out.")
-    source = _source(config)
-    batch = config.data.batch_size
-    if source.job is None:
-        raise InputError(f"{source.name} holds weights, and no job's step. Set train.continue_job=false.")
-    step, samples = source.job
-    if step >= config.steps:
-        raise InputError(
-            f"{source.name} is at step {step:,}, so train.steps={config.steps} leaves it none. "
-            "Set train.steps to the whole job's length, or train.continue_job=false."
-        )
-    counted = f" (it holds no count, so {batch:,} a step)" if samples is None else ""
-    samples = step * batch if samples is None else samples
-    order = "" if source.run else "; the order of the samples, so some come again and some later"
-    line = (
-        f"train.continue_job: {source.name} gives the weights, step {step:,} of the schedule and {samples:,} samples"
-        f"{counted}. Not carried over: the optimizer's moments, which start from zero; the random state{order}."
-    )
-    return step, samples, [line] if step else []
 
 
 def borrowed(checkpoint: Checkpoint, config: Config, like: Arrays) -> tuple[Arrays, dict[str, Pin]]:

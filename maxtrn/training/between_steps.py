@@ -45,7 +45,8 @@ class BetweenSteps:
             self.save()  # A budget cannot be spent twice, so the weights must survive whatever the validation does.
 
         is_validation_step = progress.step and train.eval_every and progress.step % train.eval_every == 0
-        validates = (is_validation_step or run.is_finished) and run.lacks_validation
+        is_start_of_tuning = run.config.model.init_from and not progress.has_trained
+        validates = (is_validation_step or is_start_of_tuning or run.is_finished) and run.lacks_validation
         is_best = self._validate() if validates else False
         self._save_if_due(is_best)
         if validates:
@@ -86,7 +87,7 @@ class BetweenSteps:
 
     @watchdog.phase("validation")
     def _validate(self) -> bool:
-        """Validates, and returns whether the loss is the best so far. A signal or the end of a budget abandons it."""
+        """Validates, and returns whether this step is the best so far. A signal or a budget's end abandons it."""
         run = self._run
         progress = run.progress
         if self._stop.exchange() or not self._pace.has_time("validation"):
@@ -98,15 +99,23 @@ class BetweenSteps:
             return False
 
         progress.validation = dict(row)
-        best = math.inf if progress.best_val_loss is None else progress.best_val_loss
-        is_best = row["val_loss"] is not None and row["val_loss"] < best
-        if is_best:
+        if not progress.has_trained:  # These weights are the starting model's, and so cannot be this run's best.
+            progress.first_validation = dict(row)
+        elif _is_lower(row["val_loss"], progress.best_val_loss):
             progress.best_val_loss = row["val_loss"]
         try:
             self._callbacks.call("on_eval_end", row)
         finally:
             self._log(row)
-        return is_best
+
+        if row.get(run.ranking.metric) is not None:  # A callback may have added it.
+            progress.validation[run.ranking.metric] = float(row[run.ranking.metric])
+        score = run.ranking.score(progress.validation)
+        if not (progress.has_trained and _is_lower(score, progress.best_score)):
+            return False
+        progress.best_score = score
+        progress.best_step = progress.step
+        return True
 
     def _may_go_on(self) -> bool:
         return not self._stop.exchange() and self._pace.has_time()
@@ -116,3 +125,7 @@ class BetweenSteps:
             self._callbacks.call("on_log", row)
         finally:
             self._run.directory.append_metrics(row)
+
+
+def _is_lower(value: float | None, best: float | None) -> bool:
+    return value is not None and value < (math.inf if best is None else best)

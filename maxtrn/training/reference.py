@@ -7,7 +7,7 @@ import numpy as np
 
 from maxtrn.data.batching.example_rows import ReplyRows
 from maxtrn.data.batching.examples import Examples
-from maxtrn.data.loader import validation_batches
+from maxtrn.data.loader import rows_of, validation_batches
 from maxtrn.data.parts import Part
 from maxtrn.kernels.compute import running
 from maxtrn.logs import log
@@ -33,7 +33,8 @@ def precompute_scores(setup: Setup, state: TrainState, parts: Sequence[Part], to
     log.info(f"Scoring {sum(len(part.content) for part in parts):,} pairs with the reference model")
     for part in parts:
         examples, all_scores = _pairs(part)
-        packed = ReplyRows(examples, tokenizer, data.seq_len, data.pack)
+        packed = rows_of(part, tokenizer, data)
+        assert isinstance(packed, ReplyRows)
         for number, batch in enumerate(validation_batches([part], tokenizer, data, rows, layout.own_rows(rows))):
             scores = np.asarray(score_batch((state.params, state.frozen), layout.shard_batch(batch, rows)))
             for row, row_scores in enumerate(scores, start=number * rows):

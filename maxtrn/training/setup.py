@@ -12,6 +12,7 @@ from maxtrn.config.fields import Resume
 from maxtrn.config.layouts import Sizes, check_layout, split_batch
 from maxtrn.config.presets import Shape
 from maxtrn.config.schema import FIELDS, Config
+from maxtrn.config.vendors import for_vendor
 from maxtrn.data.batching.batch import batch_shapes
 from maxtrn.errors import InputError
 from maxtrn.hardware import processes, runtime
@@ -46,6 +47,12 @@ def runtime_options(config: Config) -> RuntimeOptions:
     return RuntimeOptions(
         config.train.precision, run.seed, run.compile_cache, config.mesh.stage, config.mesh.neuron_cores, folder
     )
+
+
+def for_this_machine(config: Config) -> Config:
+    """Returns `config` with `mesh.on_gpus` applied, if this machine will train on GPUs. JAX is not started."""
+    accelerator = runtime.accelerator_in_use()
+    return for_vendor(config, accelerator.vendor) if accelerator else config
 
 
 def make_layout(config: Config) -> Layout:

@@ -73,6 +73,7 @@ class Stepper:
         batch = callbacks.on_step_start(batches.take(progress.rows, rows))
         # A smaller batch of a ramp is noisier, by the square root of its size.
         learning_rate = run.setup.schedule(progress.step + 1, budget_used) * math.sqrt(rows / data.batch_size)
+        learning_rate *= progress.rewarming
         placed = run.setup.layout.shard_batch(batch, rows)
 
         run.must_reload = True  # If anything raises now, the arrays and the counts may disagree.

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from maxtrn.checkpoint.store import CheckpointStore
+from maxtrn.config.job_defaults import with_batches_for, with_length_known
 from maxtrn.config.schema import Config
 from maxtrn.data.batching.batch import Batch
 from maxtrn.data.corpus import prepare
@@ -34,7 +35,7 @@ from maxtrn.training import inspection
 from maxtrn.training.batches import BatchSource, DatasetBatches
 from maxtrn.training.budget import sizing
 from maxtrn.training.budget.clock import ClockPace
-from maxtrn.training.callbacks.base import Callback, check_callback
+from maxtrn.training.callbacks.base import Callback, EarlyStopping, check_callback
 from maxtrn.training.callbacks.dispatch import Callbacks, built_in_callbacks, by_saved_name
 from maxtrn.training.callbacks.trackers import make_trackers
 from maxtrn.training.loop import Loop
@@ -42,10 +43,10 @@ from maxtrn.training.out_of_memory import check_host_memory, explaining_memory
 from maxtrn.training.pace import Pace, StepPace
 from maxtrn.training.run import summaries
 from maxtrn.training.run.directory import RunDirectory
-from maxtrn.training.run.progress import Progress, Result
+from maxtrn.training.run.progress import Progress, Ranking, Result
 from maxtrn.training.run.resuming import as_it_began, check_shared_disk
 from maxtrn.training.run.run import Run
-from maxtrn.training.setup import Setup, make_layout
+from maxtrn.training.setup import Setup, for_this_machine, make_layout
 from maxtrn.training.state import TrainState
 from maxtrn.training.step import TrainStep
 from maxtrn.training.stepper import Stepper
@@ -86,9 +87,12 @@ class Trainer:
         valid: Iterable[object] | None = None,
     ) -> None:
         started = time.perf_counter()
-        self.config = resolve(config)
+        self.config = for_this_machine(resolve(config))
+        set_by_user = self.config.given
         given = callbacks if isinstance(callbacks, Iterable) else [callbacks]
         self.callbacks = [check_callback(callback) for callback in given] + make_trackers(self.config.train.trackers)
+        if self.config.train.early_stopping:
+            self.callbacks.append(EarlyStopping(self.config.train.early_stopping))
         self.layout = make_layout(sizing.for_any_mesh(self.config))
         job_id = processes.gather(secrets.randbits(31), secrets.randbits(31))[0].tobytes().hex()
         with contextlib.ExitStack() as lock:
@@ -100,12 +104,14 @@ class Trainer:
             self.tokenizer = self.corpus.tokenizer
             self._complete_config()
             in_python = {key: _IN_PYTHON for key, rows in (("train", data), ("valid", valid)) if rows is not None}
-            self.config = self.config.replace("data", **in_python)
+            self.config = dataclasses.replace(self.config.replace("data", **in_python), given=set_by_user)
             self.setup = Setup(self.config, self.layout)
             check_host_memory(self.setup)
             self._batches: BatchSource = DatasetBatches(self.data, self.layout)
+            saved = by_saved_name(self.callbacks)
+            ranking = Ranking(stopper.monitor, stopper.mode == "max") if (stopper := self._stopper) else Ranking()
             with watchdog.phase("restore"), explaining_memory(self.setup):
-                self._run = Run(self.setup, self.corpus, self.directory, self._batches, by_saved_name(self.callbacks))
+                self._run = Run(self.setup, self.corpus, self.directory, self._batches, saved, ranking)
 
         self._stop = StopRequest(self._run, DeferredSignals(save=self.close))
         self._stepper = Stepper(self._run, [callback.on_gradients for callback in self.callbacks])
@@ -130,11 +136,17 @@ class Trainer:
                 config, self.picks = sizing.pick(config, self.corpus, self.layout, self.directory.checkpoints)
             self.layout = make_layout(config)
         own_rows = self.layout.own_rows(config.data.batch_size)
+        config = with_batches_for(config, examples=sum(len(part.content) for part in self.corpus.train))
         with watchdog.phase("data"):
             self.data = TrainingData(self.corpus, config.data, config.run.seed, own_rows)
-        if (config.train.epochs or not config.train.steps) and not config.train.budget_seconds:
+            self._validation_rows = sum(len(rows_of(part, self.tokenizer, config.data)) for part in self.corpus.valid)
+        if config.train.counts_epochs:
             config = config.replace("train", steps=self.data.steps_for(config.train.epochs or 1))
-        self.config = config
+        self.config = with_length_known(config, self._validation_rows, stops_early=bool(self._stopper))
+
+    @property
+    def _stopper(self) -> EarlyStopping | None:
+        return next((callback for callback in self.callbacks if isinstance(callback, EarlyStopping)), None)
 
     @property
     def step(self) -> int:
@@ -251,8 +263,7 @@ class Trainer:
         started = time.perf_counter()
         self.evaluate(max_batches=1)
         seconds = time.perf_counter() - started
-        rows = sum(len(rows_of(part, self.tokenizer, self.config.data)) for part in self.corpus.valid)
-        return seconds * math.ceil(rows / self.setup.rows_per_pass)
+        return seconds * math.ceil(self._validation_rows / self.setup.rows_per_pass)
 
     def generate(self, *arguments: Any, **options: Any) -> Continuations:
         """Continues a prompt with the present weights. It takes the arguments of a loaded model's `generate`."""
@@ -320,6 +331,7 @@ class Trainer:
                 yield from self._loop.steps()
             if run.is_finished and not run.lacks_validation:
                 self.directory.finish(summaries.summary(run, self.startup_seconds))
+                summaries.warn_of_harm(run)
             elif self.step:
                 log.info(f"Stopped and saved at step {self.step:,}. Start again to go on.")
         if signal.SIGTERM in (self._stop.signal, self._stop.signals.received):

@@ -57,11 +57,11 @@ class _Packing(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16)
-def _pack(examples: Examples, seq_len: int, shares_rows: bool) -> _Packing:
+def _pack(examples: Examples, seq_len: int, most: int) -> _Packing:
     # The last token of each text is only a target, and takes no room.
     lengths = examples.lengths() - (2 if examples.paired else 1)
-    max_examples = pairs_in_a_row(seq_len) if examples.paired else seq_len
-    rows = pack_rows(lengths, seq_len, max_examples) if shares_rows else np.arange(len(lengths))
+    max_examples = min(most, pairs_in_a_row(seq_len)) if examples.paired else most
+    rows = pack_rows(lengths, seq_len, max_examples) if max_examples > 1 else np.arange(len(lengths))
     counts = np.bincount(rows)
     starts = np.concatenate([[0], counts.cumsum()])
     return _Packing(np.argsort(rows, kind="stable"), starts, lengths.sum() / len(counts) / seq_len)
@@ -88,7 +88,7 @@ class ReplyRows:
     examples: Examples
     tokenizer: Tokenizer
     seq_len: int
-    pack: bool = True
+    most_in_a_row: int  # Of examples.
     weight: float = 1.0
 
     def __len__(self) -> int:
@@ -138,4 +138,4 @@ class ReplyRows:
 
     @functools.cached_property
     def _packing(self) -> _Packing:
-        return _pack(self.examples, self.seq_len, self.pack)
+        return _pack(self.examples, self.seq_len, self.most_in_a_row)

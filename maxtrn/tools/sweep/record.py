@@ -31,6 +31,8 @@ REFUSED = "refused"
 TIMED_OUT = "timed out"
 
 _MAX_RECORD_BYTES = 2**30  # The largest sweep has 100,000 runs, each with a summary.
+# A trial's settings leave out defaults. These were the defaults of the releases whose `data_version` is 1.
+_FIRST_DEFAULTS = {"optimizer.lr": 3e-3, "optimizer.warmup_steps": 20, "train.eval_every": 0}
 _MAX_CAUSE_CHARACTERS = 1000
 
 
@@ -111,6 +113,9 @@ class Record:
                 raise InputError(f"A later release of maxtrn wrote {path}. Upgrade, or set another run.dir.")
             trials = [_read_trial(trial) for trial in fields["trials"]]
             data = _redact_keys(fields["data"])
+            if fields.get("data_version", 1) == 1:
+                for trial in trials:
+                    trial.settings = _FIRST_DEFAULTS | trial.settings
             return cls(list(fields["varied"]), data, trials, int(fields["numbered"]), fields.get("data_version", 1))
         except (FileError, ValueError, TypeError, KeyError) as error:
             raise InputError(
@@ -123,6 +128,12 @@ class Record:
         text = to_json({"version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=2)
         with replacing(folder / RECORD_FILE, locked=True) as file:
             file.write(text.encode() + b"\n")
+
+    def first_defaults(self, base: Settings) -> Point:
+        """Returns the values that the recorded trials had by default, for keys that `base` leaves to suit the job."""
+        if self.data_version != 1 or not any(run.status == DONE for trial in self.trials for run in trial.runs):
+            return {}
+        return {key: self.trials[0].settings[key] for key in _FIRST_DEFAULTS if key not in (*base, *self.varied)}
 
     def point(self, trial: Trial) -> Point:
         return {key: value_in(trial.settings, key) for key in self.varied}

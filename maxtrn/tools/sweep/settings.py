@@ -9,7 +9,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from maxtrn.config.checking import flatten
-from maxtrn.config.loading import default_config
+from maxtrn.config.editable import default_config
 from maxtrn.redaction import redact_log, redact_settings
 
 # The JSON value of each key that differs from its default, as in {"optimizer.lr": 0.1, "train.options": {"beta": 1}}.

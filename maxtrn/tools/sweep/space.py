@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from maxtrn.config.editable import default_config
 from maxtrn.config.fields import kind_of
-from maxtrn.config.loading import default_config
 from maxtrn.config.overrides import apply_overrides, shorten
 from maxtrn.config.schema import FIELDS
 from maxtrn.errors import InputError

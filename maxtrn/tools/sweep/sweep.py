@@ -94,6 +94,8 @@ class Sweep:
         """Trains every run that has not ended yet, one at a time, and returns the ledger."""
         with locked_record(self._folder) as record:
             self._record = record
+            self._first_defaults = record.first_defaults(self._base_settings)
+            self._base_settings = with_point(self._base_settings, self._first_defaults)
             digests = {name: digest for check in self._checks for name, digest in check.data.items()}
             record.extend(self._folder, self._base_settings, list(self._space.axes), digests)
             self._score()  # This refuses a name that the recorded runs do not have.
@@ -227,6 +229,7 @@ class Sweep:
 
         # Trials can only be ranked on the same held-out text.
         rules = [f"data.version={self._record.data_version}"] if self._record.data_version != DATA_VERSION else []
+        rules += overrides_of(self._first_defaults)
         arguments = [self._request.config, *rules, *self._overrides(point), f"run.seed={run.seed}"]
         run_dir = self._folder / trial.run_name(run.seed)
         started_at = time.monotonic()
@@ -245,7 +248,7 @@ class Sweep:
         source = self._recipe.read_bytes() if self._recipe.is_file() else b""
         if source == self._recipe_source:
             return
-        [check] = vet(self._request.config, [self._overrides(point)])
+        [check] = vet(self._request.config, [[*overrides_of(self._first_defaults), *self._overrides(point)]])
         if check.refusal or check.settings != with_point(self._base_settings, point):
             raise InputError(f"{self._recipe} changed during the sweep. Undo that, and run the command again.")
         self._recipe_source = source

@@ -62,12 +62,14 @@ def vet(recipe: str, trials: Sequence[Sequence[str]], *, until_accepted: bool = 
 def _check_data(config: Config) -> Digests:
     """Checks that the data files and the tokenizer can be read, and returns the files' digests."""
     # Imported here, because the sweep's own process imports this module too, and has no use for them.
-    from maxtrn.data.corpus import find_inputs
+    from maxtrn.data.corpus import find_inputs, no_data
     from maxtrn.data.sources import cache_folder, file_digest
     from maxtrn.storage.buckets import described_copy
     from maxtrn.tokenizers.loading import read_tokenizer
 
     data = config.data
+    if data.train is None:
+        raise no_data()
     digests = {}
     has_text = False
     for key, spec in (("data.train", data.train), ("data.valid", data.valid)):

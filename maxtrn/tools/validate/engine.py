@@ -10,9 +10,9 @@ from ml_collections import ConfigDict
 
 from maxtrn.config.checking import flatten, unknown_key
 from maxtrn.config.dialects.yaml_files import Tree
+from maxtrn.config.editable import default_config, mark_as_recipe
 from maxtrn.config.fields import kind_of
 from maxtrn.config.layouts import check_layout
-from maxtrn.config.loading import default_config
 from maxtrn.config.overrides import apply_overrides, assign, is_setting
 from maxtrn.config.presets import lookup
 from maxtrn.config.schema import FIELDS, SYNTHETIC, Config
@@ -86,6 +86,7 @@ class Workload:
             mesh_size = math.prod(max(1, config.mesh[axis]) for axis in (*_MODEL_AXES, "fsdp"))
             mesh_size *= config.mesh.data or 1
             config.data.batch_size = mesh_size * (config.data.micro_batch_size or 1) * (config.mesh.microbatches or 1)
+        mark_as_recipe(config)  # The settings were checked as the user gave them, when the suite was read.
         return resolve(config)
 
 
@@ -169,7 +170,7 @@ def _settings_for_hosts(config: ConfigDict) -> Tree:
     for key, value in flatten(config).items():
         if value != defaults[key]:
             settings[key] = value.to_dict() if isinstance(value, ConfigDict) else value
-    if settings.get("data.train", SYNTHETIC) == SYNTHETIC:
+    if settings.get("data.train") in (None, SYNTHETIC):
         # Random token ids cannot be learned. The worker's generated text can, and as bytes it needs no download.
         settings.pop("data.train", None)
         settings.pop("data.tokenizer", None)

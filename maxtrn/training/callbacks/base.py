@@ -87,19 +87,35 @@ def check_callback(callback: object) -> Callback:
     return callback
 
 
+def _direction(metric: str) -> str:
+    """Returns "min" or "max" for a metric whose name tells which is better."""
+    words = set(metric.lower().split("_"))
+    if words & {"loss", "bpb", "perplexity", "nll", "error"}:
+        return "min"
+    if words & {"accuracy", "f1", "margin", "reward", "precision", "recall"} and "rejected" not in words:
+        return "max"
+    raise InputError(f"EarlyStopping cannot tell whether a lower {metric!r} is better. Give it mode='min' or 'max'.")
+
+
 class EarlyStopping(Callback):
-    """Ends the run when validation has stopped improving. It needs `train.eval_every` and validation data.
+    """Ends the run when validation has stopped improving. The run then stands for its best checkpoint.
 
     Args:
         patience: How many validations in a row may fail to improve.
-        min_delta: By how much the metric must fall below its best value to count as an improvement.
-        monitor: The validation metric to watch. Lower is better.
+        min_delta: By how much the metric must beat its best value to count as an improvement.
+        monitor: The validation metric to watch. It also decides which checkpoint is the run's best.
+        mode: `min` if lower is better, or `max`. The default goes by the name, as of a loss or an accuracy.
 
     Example:
         >>> maxtrn.Trainer(config, callbacks=[maxtrn.EarlyStopping(patience=2)]).fit()
     """
 
-    def __init__(self, patience: int = 3, min_delta: float = 0.0, monitor: str = "val_loss") -> None:
+    def __init__(
+        self, patience: int = 3, min_delta: float = 0.0, monitor: str = "val_loss", mode: str | None = None
+    ) -> None:
+        if mode not in (None, "min", "max"):
+            raise InputError(f"EarlyStopping's mode is 'min' or 'max', not {mode!r}.")
+        self.mode = mode or _direction(monitor)
         self.patience = patience
         self.min_delta = min_delta
         self.monitor = monitor
@@ -109,7 +125,7 @@ class EarlyStopping(Callback):
     def on_fit_start(self, trainer: TrainerView) -> None:
         if not (trainer.config.train.eval_every and trainer.corpus.valid):
             raise InputError(
-                "EarlyStopping needs validations to watch. Set train.eval_every, and give validation data."
+                "Early stopping needs validations to watch. Set train.eval_every, and give validation data."
             )
 
     def on_eval_end(self, trainer: TrainerView, metrics: Row) -> None:
@@ -117,14 +133,15 @@ class EarlyStopping(Callback):
         if score is None:
             known = [name for name, value in metrics.items() if value is not None]
             raise InputError(f"EarlyStopping cannot watch {self.monitor!r}. {suggest(self.monitor, known)}")
-        best = math.inf if self.best is None else self.best
-        if score < best - self.min_delta:
+        sign = -1 if self.mode == "max" else 1
+        if sign * score < (math.inf if self.best is None else sign * self.best - self.min_delta):
             self.best = score
             self.waited = 0
             return
         self.waited += 1
         if self.waited >= self.patience:
             log.info(f"Stopping early: {self.monitor} has not improved in {self.waited} validations.")
+            trainer.progress.stopped_early = True
             trainer.stop()
 
     def state_dict(self) -> JsonObject:

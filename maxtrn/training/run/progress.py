@@ -2,13 +2,27 @@
 
 import copy
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from maxtrn.checkpoint.metadata import StoredProgress
 from maxtrn.config.schema import Config
 from maxtrn.storage.files import finite
 from maxtrn.storage.metrics import Row
 from maxtrn.storage.s3 import Place
+
+_STORED_AS = {"inherited_rows": "rows_before", "seconds_per_row": "seconds_a_row"}
+
+
+class Ranking(NamedTuple):
+    """The validation metric by which a run's best step is chosen."""
+
+    metric: str = "val_loss"
+    is_higher_better: bool = False
+
+    def score(self, row: Row) -> float | None:
+        """Returns the metric in a validation's `row`, with its sign turned so that lower is better."""
+        value = row.get(self.metric)
+        return None if value is None else -value if self.is_higher_better else value
 
 
 def length_key(config: Config) -> str:
@@ -31,6 +45,8 @@ class Result:
         tokens_per_second: The mean speed, without the first step of each start.
         train_seconds: What a time budget has been charged, or else the sum of the steps' times.
         interrupted: Whether Ctrl-C stopped the run before its end.
+        start_val_loss: The validation loss of `model.init_from`, before the first step.
+        best_step: The step with the best validation, which `checkpoints/best` holds.
     """
 
     run_dir: Place
@@ -41,6 +57,8 @@ class Result:
     tokens_per_second: float | None
     train_seconds: float
     interrupted: bool
+    start_val_loss: float | None
+    best_step: int | None
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]
@@ -65,51 +83,34 @@ class Progress:
     steady_tokens: int = 0
     validation: Row = dataclasses.field(default_factory=dict)  # The last validation's row of metrics.
     best_val_loss: float | None = None
+    best_score: float | None = None  # The lowest `Ranking.score` of the trained steps.
+    best_step: int | None = None  # The step that had it.
+    first_validation: Row = dataclasses.field(default_factory=dict)  # That of `model.init_from`, before any step.
+    # A job that was taken over without its optimizer's state warms up again after this step, over so many.
+    rewarm_after: int = 0
+    rewarm_steps: int = 0
     stopped: bool = False  # By `Trainer.stop()`, which holds until the run's length changes.
+    stopped_early: bool = False  # By `EarlyStopping`. The run then stands for its best checkpoint.
     changes: list[str] = dataclasses.field(default_factory=list)  # What has changed on resuming, a line each.
 
     @classmethod
     def from_stored(cls, stored: StoredProgress) -> "Progress":
-        return cls(
-            step=stored["step"],
-            rows=stored["rows"],
-            inherited_rows=stored["rows_before"],
-            loss=stored["loss"],
-            skipped_steps=stored["skipped_steps"],
-            skipped_in_a_row=stored["skipped_in_a_row"],
-            train_seconds=stored["train_seconds"],
-            free_seconds=stored["free_seconds"],
-            seconds_per_row=stored["seconds_a_row"],
-            spent_budget=stored["spent_budget"],
-            steady_seconds=stored["steady_seconds"],
-            steady_tokens=stored["steady_tokens"],
-            validation=copy.deepcopy(stored["validation"]),
-            best_val_loss=stored["best_val_loss"],
-            stopped=stored["stopped"],
-            changes=list(stored["changes"]),
-        )
+        values: dict[str, Any] = copy.deepcopy({**stored})
+        return cls(**{field.name: values[_STORED_AS.get(field.name, field.name)] for field in dataclasses.fields(cls)})
 
     def to_stored(self) -> StoredProgress:
         """Returns a copy as JSON values, under the names that checkpoints use."""
-        stored = StoredProgress(
-            step=self.step,
-            rows=self.rows,
-            rows_before=self.inherited_rows,
-            loss=self.loss,
-            skipped_steps=self.skipped_steps,
-            skipped_in_a_row=self.skipped_in_a_row,
-            train_seconds=self.train_seconds,
-            free_seconds=self.free_seconds,
-            seconds_a_row=self.seconds_per_row,
-            spent_budget=self.spent_budget,
-            steady_seconds=self.steady_seconds,
-            steady_tokens=self.steady_tokens,
-            validation=self.validation,
-            best_val_loss=self.best_val_loss,
-            stopped=self.stopped,
-            changes=self.changes,
-        )
-        return finite(stored)
+        return cast(StoredProgress, finite({_STORED_AS.get(name, name): value for name, value in vars(self).items()}))
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether this run has taken a step of its own."""
+        return self.rows > self.inherited_rows
+
+    @property
+    def rewarming(self) -> float:
+        """The share of the schedule's rate that the next step takes."""
+        return min(1.0, (self.step + 1 - self.rewarm_after) / self.rewarm_steps) if self.rewarm_steps else 1.0
 
     @property
     def val_loss(self) -> float | None:
@@ -161,4 +162,6 @@ class Progress:
             tokens_per_second=tokens / seconds if seconds else None,
             train_seconds=self.train_seconds,
             interrupted=interrupted,
+            start_val_loss=self.first_validation.get("val_loss"),
+            best_step=self.best_step,
         )

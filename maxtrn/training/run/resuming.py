@@ -15,6 +15,8 @@ from maxtrn.checkpoint.saved import Checkpoint, DamageError
 from maxtrn.checkpoint.steps import saved_steps, wait_until_visible
 from maxtrn.config.checking import bpe_size
 from maxtrn.config.fields import Resume
+from maxtrn.config.idle_keys import idle_keys
+from maxtrn.config.job_defaults import as_stored
 from maxtrn.config.presets import Shape, fill_sizes
 from maxtrn.config.schema import FIELDS, Config
 from maxtrn.data import hub_datasets
@@ -26,7 +28,8 @@ from maxtrn.storage.buckets import described_copy
 from maxtrn.storage.files import JsonObject, make_folder
 from maxtrn.storage.s3 import Place
 from maxtrn.tokenizers.loading import read_tokenizer
-from maxtrn.tokenizers.tokenizer import Conventions, Tokenizer
+from maxtrn.tokenizers.tokenizer import ByteTokenizer, Conventions, Tokenizer
+from maxtrn.training.run.continuing import own_checkpoint
 from maxtrn.training.run.progress import Progress, length_key
 
 DataIdentity = dict[str, list[JsonObject]]  # From `Corpus.identity()`: the parts of "train" and of "valid".
@@ -65,7 +68,7 @@ def check_resumable(
 
     progress = Progress.from_stored(metadata["progress"])
     if any(key in changes for key in _LENGTH_KEYS):
-        progress.stopped = False
+        progress.stopped = progress.stopped_early = False
     changed_code = list(_changed_code(metadata["code"], code))
     affecting_learning = changes_that_are(Resume.LEARNING) + changed_code
     if affecting_learning and (progress.stopped or progress.is_at_end(config)):
@@ -78,13 +81,14 @@ def check_resumable(
 
 
 def as_it_began(checkpoints: Place, config: Config) -> tuple[Config, Tokenizer | None]:
-    """Returns `config` with what the run settled about its data when it began, and the tokenizer to read that with.
+    """Returns `config` with what the run settled when it began, and the tokenizer to read its data with.
 
     The tokenizer is None if `data.tokenizer` is to give it. A new run's config is returned as it is.
     """
-    checkpoint = _newest_sound(checkpoints)
+    checkpoint = _newest_sound(checkpoints) or _job_on_same_data(config)
     if checkpoint is None:
         return config, starting.tokenizer(config)
+    config = as_stored(config, checkpoint.metadata["config"])
     stored = checkpoint.metadata["config"]["data"]
     data = config.data
     config = config.replace(
@@ -113,7 +117,20 @@ def as_it_began(checkpoints: Place, config: Config) -> tuple[Config, Tokenizer |
                 described_copy(data.tokenizer, "data.tokenizer"), data.tokenizer_pattern
             )
         return config, own.under(tokenizer.conventions if tokenizer else Conventions())
+    if config.model.init_from and not tokenizer:  # The run has begun, so it is too late to ask whether this one fits.
+        if own.definition is None:
+            return config, ByteTokenizer()
+        return config, read_tokenizer(described_copy(data.tokenizer, "data.tokenizer"), data.tokenizer_pattern)
     return config, tokenizer
+
+
+def _job_on_same_data(config: Config) -> Checkpoint | None:
+    """Returns the checkpoint of the run that `train.continue_job` takes over, if that read the same `data.train`."""
+    if not (config.train.continue_job and config.model.init_from):
+        return None
+    checkpoint = own_checkpoint(starting.open_start(config))
+    is_same = checkpoint and checkpoint.metadata["config"]["data"]["train"] == config.to_dict()["data"]["train"]
+    return checkpoint if is_same else None
 
 
 def _newest_sound(checkpoints: Place) -> Checkpoint | None:
@@ -193,12 +210,14 @@ def _changed_settings(metadata: Metadata, config: Config) -> dict[str, str]:
     stored = metadata["config"] | {"model": filled_as_json | stored_values}
 
     present = config.to_dict()
+    # A run may have begun with a key that has no effect, and is refused now.
+    idle = [key for key in idle_keys(config) if FIELDS[key].metadata["rules"].resume is not Resume.FREE]
     lines = {}
     for key in FIELDS:
         section, name = key.split(".")
         before = stored[section][name]
         now = present[section][name]
-        if before != now and key != "run.dir":
+        if before != now and key not in ("run.dir", *idle):
             lines[key] = f"{key}: {before!r} -> {now!r}"
     return lines
 

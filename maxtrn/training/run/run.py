@@ -26,8 +26,9 @@ from maxtrn.storage.files import JsonObject
 from maxtrn.storage.metrics import Row
 from maxtrn.storage.s3 import Place
 from maxtrn.training.reference import gather_scores, precompute_scores, restore_scores
+from maxtrn.training.run.continuing import Job
 from maxtrn.training.run.directory import RunDirectory
-from maxtrn.training.run.progress import Progress
+from maxtrn.training.run.progress import Progress, Ranking
 from maxtrn.training.run.resuming import check_resumable, check_same_checkpoints, code_digests, data_contents
 from maxtrn.training.setup import Setup
 from maxtrn.training.state import TrainState, init_state
@@ -61,6 +62,7 @@ class Run:
         directory: The run's folder.
         batches: The source of batches, whose state is saved too.
         callbacks: The callbacks, by the names that their states are saved under.
+        ranking: Decides which checkpoint is the best.
 
     Attributes:
         state: The arrays on the devices.
@@ -87,11 +89,13 @@ class Run:
         directory: RunDirectory,
         batches: Stateful,
         callbacks: Mapping[str, Stateful],
+        ranking: Ranking,
     ) -> None:
         self.config = config = setup.config
         self.setup = setup
         self.corpus = corpus
         self.directory = directory
+        self.ranking = ranking
         self.store = CheckpointStore(
             directory.checkpoints,
             keep=config.checkpoint.keep,
@@ -132,7 +136,9 @@ class Run:
         """Records the changed settings, and prepares the folder's files for training to go on from this step."""
         self._record_changes(self.changes)
         self.changes = []
-        self.directory.begin(self.config.to_dict(), self.progress.step)
+        # A start that died before its first checkpoint may have logged the first validation, which is still to come.
+        is_logged = self.progress.has_trained or self.progress.validation
+        self.directory.begin(self.config.to_dict(), self.progress.step if is_logged else -1)
 
     def validation_batches(self) -> Iterator[Batch]:
         rows = self.setup.rows_per_pass
@@ -148,10 +154,10 @@ class Run:
     def save(self) -> bool:
         """Starts a checkpoint of this step, and returns whether it did.
 
-        It does not at step 0 or after a skipped step. If the step has a checkpoint, only its metadata is updated.
+        It does not before its first step, or after a skipped one. A step that has a checkpoint gets new metadata.
         """
         progress = self.progress
-        if not progress.step or progress.skipped_in_a_row:
+        if not progress.has_trained or progress.skipped_in_a_row:
             return False
         stored_progress = progress.to_stored()
         host_state = {
@@ -159,6 +165,7 @@ class Run:
             "callbacks": {name: callback.state_dict() for name, callback in self._callbacks.items()},
             "batches": self._batches.state_dict(),
         }
+        score = None if progress.val_loss is None else self.ranking.score(progress.validation)
         is_new = self.saved_step != progress.step
         if is_new:
             if not all_finite(self.state.params):
@@ -167,12 +174,13 @@ class Run:
             self.store.save(
                 self._as_saved(self.state),
                 val_loss=progress.val_loss,
+                score=score,
                 tokenizer=self.corpus.tokenizer,
                 metadata={**about, **host_state},
             )
             self.notices = []
         elif stored_progress != self._saved_progress:
-            self.store.amend(progress.step, val_loss=progress.val_loss, metadata=host_state)
+            self.store.amend(progress.step, val_loss=progress.val_loss, score=score, metadata=host_state)
         self._saved_progress = stored_progress
         return is_new
 
@@ -219,21 +227,39 @@ class Run:
 
     def _start_afresh(self) -> None:
         setup = self.setup
-        dtype = setup.compute.state_dtype
-        with processes.together():
-            # These are 0 unless `train.continue_job` takes over another job's position.
-            step, rows, self.notices = starting.position(self.config)
-            given, self._origins = starting.weights(self.config, setup.model, setup.layout, dtype)
-        self.progress = Progress(step=step, rows=rows, inherited_rows=rows)
         self.changes = []
         self._saved_progress = None
+        with processes.together():
+            job = Job(self.config) if self.config.train.continue_job else None
+        if job and job.checkpoint and self._scored_parts and not self._has_same_data(job.checkpoint):
+            job.obstacle = job.obstacle or "its reference's scores are of other data"
+        if job and job.checkpoint and not job.obstacle:
+            with processes.together():
+                self._restore_arrays(job.checkpoint)
+        else:
+            self._initialise()
+            if job:
+                with processes.together():
+                    self.state = job.with_moments(self.state, setup)
+        if job:
+            self.state = job.positioned(self.state, setup)
+        self.progress = job.progress if job else Progress()
+        self.notices = job.notices() if job else []
+
+    def _initialise(self) -> None:
+        """Makes the state from the weights of `model.init_from`, or else from random ones."""
+        setup = self.setup
+        dtype = setup.compute.state_dtype
+        with processes.together():
+            given, self._origins = starting.weights(self.config, setup.model, setup.layout, dtype)
         self.state = init_state(setup.model, setup.optimizer, setup.layout, self.config.run.seed, dtype, given)
-        if step:
-            first = jax.make_array_from_callback((), setup.layout.replicated, lambda _: np.array(step, np.int32))
-            self.state = dataclasses.replace(self.state, step=first)
         jax.block_until_ready(self.state)  # A lack of memory should show here, and not in the first step.
         if self._scored_parts:
             precompute_scores(setup, self.state, self._scored_parts, self.corpus.tokenizer)
+
+    def _has_same_data(self, checkpoint: Checkpoint) -> bool:
+        stored = checkpoint.metadata["data"]
+        return all(data_contents(stored[split]) == data_contents(parts) for split, parts in self._data.items())
 
     def _resume(self, steps: Sequence[int]) -> None:
         """Restores the newest sound checkpoint of `steps`. Damaged ones are moved only once that has worked."""
@@ -282,14 +308,17 @@ class Run:
     def _restore(self, checkpoint: Checkpoint) -> Metadata:
         self.progress, self.changes = check_resumable(checkpoint, self.config, self._data, self._code)
         checkpoint.tokenizer_definition()  # Training does not need it, but whoever opens the run needs it undamaged.
+        self._restore_arrays(checkpoint)
+        self._saved_progress = checkpoint.metadata["progress"]
+        return checkpoint.metadata
+
+    def _restore_arrays(self, checkpoint: Checkpoint) -> None:
         like = self.setup.abstract_state()
         borrowed, self._origins = starting.borrowed(checkpoint, self.config, like.frozen)
         saved = checkpoint.restore(self._as_saved(like))
         if self._scored_parts:
             restore_scores(self._scored_parts, np.asarray(saved.frozen.pop(_SCORES)))
         self.state = dataclasses.replace(saved, frozen=saved.frozen | borrowed).averaged()
-        self._saved_progress = checkpoint.metadata["progress"]
-        return checkpoint.metadata
 
     def _as_saved(self, state: TrainState) -> TrainState:
         """Returns `state` as a checkpoint holds it.

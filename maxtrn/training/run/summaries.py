@@ -14,11 +14,14 @@ from maxtrn.data.loader import TrainingData
 from maxtrn.data.parts import Part
 from maxtrn.errors import counted
 from maxtrn.hardware import host, runtime
+from maxtrn.logs import log
 from maxtrn.models.definition import count
+from maxtrn.models.freezing import PartlyFrozen
+from maxtrn.models.tuned import WithReference
 from maxtrn.parallel.layout import Layout
 from maxtrn.registry import OBJECTIVES, Rows
 from maxtrn.storage.files import JsonObject
-from maxtrn.training.run.progress import length_key
+from maxtrn.training.run.progress import Progress, length_key
 from maxtrn.training.run.run import Run
 from maxtrn.training.setup import Setup
 from maxtrn.version import __version__
@@ -48,13 +51,15 @@ def introduction(run: Run, data: TrainingData, kernels: str, picks: str) -> str:
         "model": _describe_model(setup),
         "flops": f"{setup.flops_per_token:,.0f} a token",
         "lora": _describe_adapters(setup),
+        "frozen": _describe_frozen(setup),
         "precision": setup.compute.precision,
         "kernels": kernels or "none dispatched",
         "train": f"{_describe_parts(run.corpus.train)}, tokenizer {config.data.tokenizer}",
-        "valid": _describe_validation(run.corpus),
+        "valid": _describe_validation(run.corpus) + _describe_interval(run),
         **_describe_dialogues(run, data),
         **_describe_length(run, data, picks),
-        "optimizer": f"{optimizer.name}, peak rate {optimizer.lr:g}, {optimizer.schedule} schedule",
+        "optimizer": f"{optimizer.name}, peak rate {optimizer.lr:g}, {optimizer.schedule} schedule, "
+        f"{counted(optimizer.warmup_steps, 'step')} of warm-up",
     }
     lines = [f"maxtrn {__version__}"]
     lines += [f"  {name:<10} {value}" for name, value in facts.items() if value]
@@ -71,6 +76,34 @@ def already_finished(run: Run) -> str:
         f"{run.directory.path} {how} {counted(run.progress.step, 'step')}, so nothing was trained now. "
         f"Raise {length_key(run.config)} to extend it, or set another run.dir.{_describe_changes(run.changes)}"
     )
+
+
+def before_and_after(progress: Progress) -> list[str]:
+    """Returns the closing lines that compare the run's validations with each other, and with its starting model's."""
+    first = progress.first_validation
+    last = progress.validation
+    lines = []
+    for name, metric in {"validation loss": "val_loss", "accuracy": "val_accuracy"}.items():
+        if first.get(metric) is not None and last.get(metric) is not None:
+            before, after = (f"{row[metric]:.4f} at step {row['step']:,}" for row in (first, last))
+            lines.append(f"Before and after, {name}: {before}, {after}")
+    if progress.best_step and progress.best_step != progress.step:
+        meaning = "The run directory stands for it" if progress.stopped_early else "checkpoints/best names it"
+        lines.append(
+            f"Best step: {progress.best_step:,} (lowest validation loss {progress.best_val_loss:.4f}). {meaning}."
+        )
+    return lines
+
+
+def warn_of_harm(run: Run) -> None:
+    """Warns if no step of a finished run validated better than the model that it started from."""
+    before = run.progress.first_validation.get("val_loss")
+    best = run.progress.best_val_loss
+    if before is not None and best is not None and best > before:
+        log.warning(
+            f"Training did not help: the validation loss was {before:.4f} at the start, and {best:.4f} at best "
+            f"afterwards. Try an optimizer.lr below {run.config.optimizer.lr:g}, or more data."
+        )
 
 
 def summary(run: Run, startup_seconds: float) -> JsonObject:
@@ -90,7 +123,10 @@ def summary(run: Run, startup_seconds: float) -> JsonObject:
         "startup_seconds": progress.free_seconds if run.config.train.budget_seconds else startup_seconds,
         "tokens": progress.rows * run.config.data.seq_len,
         "parameters": run.setup.model.parameter_count,
+        "start_val_loss": result.start_val_loss,
         "best_val_loss": progress.best_val_loss,
+        "best_step": result.best_step,
+        "stopped_early": progress.stopped_early,
         "skipped_steps": progress.skipped_steps,
         "changes": progress.changes,
         "versions": {
@@ -149,6 +185,18 @@ def _describe_adapters(setup: Setup) -> str:
     return f"rank {lora.rank}, scale {lora.scale:g}, on {', '.join(layers)}: {count(params):,} trained parameters"
 
 
+def _describe_frozen(setup: Setup) -> str:
+    model = setup.model.policy if isinstance(setup.model, WithReference) else setup.model
+    if not isinstance(model, PartlyFrozen):
+        return ""
+    return f"{count(model.held):,} parameters: {', '.join(model.held)}"
+
+
+def _describe_interval(run: Run) -> str:
+    every = run.config.train.eval_every
+    return f", every {counted(every, 'step')}" if every and run.corpus.valid else ""
+
+
 def _describe_parts(parts: Sequence[Part]) -> str:
     total_weight = sum(part.weight for part in parts)
     texts = []
@@ -170,7 +218,7 @@ def _describe_dialogues(run: Run, data: TrainingData) -> dict[str, str]:
     train = run.config.train
     if not corpus.train[0].has_replies:
         return {}
-    examples_per_row = sum(len(part.content) for part in corpus.train) / data.rows_per_epoch
+    examples_per_row = sum(len(part.content) for part in corpus.train) / data.real_rows
     objective = train.objective
     if train.needs.reference:
         objective += f", reference {train.reference}"

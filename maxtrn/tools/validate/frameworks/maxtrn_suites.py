@@ -4,7 +4,8 @@ from pathlib import Path
 
 from maxtrn.config.checking import flatten
 from maxtrn.config.dialects.yaml_files import Tree, leaves
-from maxtrn.config.loading import default_config, load_config
+from maxtrn.config.editable import default_config
+from maxtrn.config.loading import load_config
 from maxtrn.errors import InputError
 from maxtrn.tools.validate.config_section import ConfigSection
 from maxtrn.tools.validate.frameworks.base import (

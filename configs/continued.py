@@ -1,0 +1,31 @@
+"""Go on pretraining SmolLM2-135M on your own text, on a laptop.
+
+    maxtrn train configs/continued.py data.train=FILE_OR_FOLDER
+
+It takes one epoch, unless `train.epochs` or `train.steps` is set. `model.init_from` picks another model. The learning
+rate, the warm-up and the validations are left to suit the model and the data.
+"""
+
+from ml_collections import ConfigDict
+
+import maxtrn
+
+
+def get_config() -> ConfigDict:
+    config = maxtrn.default_config()
+    config.run.dir = "runs/continued"
+    config.model.init_from = "HuggingFaceTB/SmolLM2-135M"
+
+    config.data.train = None
+    config.data.seq_len = 512
+    config.data.batch_size = 4
+    config.data.micro_batch_size = 1
+    config.data.holdout_max_tokens = 2**16
+
+    config.train.steps = None
+    config.train.remat = "light"
+    config.train.scan_layers = True  # It compiles in a quarter of the time.
+    config.train.log_every = 1
+    config.train.sample_tokens = 60
+    config.optimizer.weight_decay = 0.0
+    return config
