@@ -17,7 +17,7 @@ def get_config() -> ConfigDict:
     config.run.dir = "runs/classify"
     config.model.init_from = "google-bert/bert-base-uncased"
 
-    config.data.train = "train.csv"
+    config.data.train = None
     config.data.holdout = 0.1
     config.data.seq_len = None  # Enough for the longest example.
     config.data.batch_size = 32

@@ -20,7 +20,7 @@ def get_config() -> ConfigDict:
     config.model.dropout = config.model.attention_dropout = 0.0
 
     config.data.train = None
-    config.data.tokenizer = "gpt2"
+    config.data.tokenizer = "openai-community/gpt2"
     config.data.seq_len = 1024
     config.data.batch_size = 512
     config.data.micro_batch_size = 4

@@ -60,6 +60,8 @@ def flatten(settings: ConfigDict | Mapping[str, Any]) -> SettingValues:
             if key not in FIELDS:
                 raise unknown_key(key)
             flat[key] = value
+    if "mesh.on_gpus" in flat:  # It must be assigned last, since a key that is set after it overrules it.
+        flat["mesh.on_gpus"] = flat.pop("mesh.on_gpus")
     return flat
 
 
@@ -76,7 +78,7 @@ def check_settings(settings: Settings) -> Config:
         if flat.get("model.init_from") and not flat.get("train.continue_job"):
             flat |= dict.fromkeys(from_scratch_keys(settings))
     import_parts(check_value("run.imports", FIELDS["run.imports"], flat.get("run.imports", ())))
-    to_pick = keys_to_pick(flat)
+    to_pick = keys_to_pick(flat, is_users_list="train.pick" in given)
     awaits_seq_len = flat.get("data.seq_len", 0) is None
     unset = frozenset(key for key in JOB_KEYS if flat.get(key) is None and key not in to_pick)
     left_out = {*to_pick, *unset, *["data.seq_len"] * awaits_seq_len}

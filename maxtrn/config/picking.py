@@ -9,17 +9,19 @@ from maxtrn.config.schema import FIELDS, PICKABLE, Config
 from maxtrn.errors import InputError, suggest
 
 
-def keys_to_pick(settings: SettingValues) -> Names:
+def keys_to_pick(settings: SettingValues, is_users_list: bool) -> Names:
     """Return the keys of `train.pick` that have no value in `settings`, which are by dotted key."""
     keys = check_value("train.pick", FIELDS["train.pick"], settings.get("train.pick", ()))
     for key in keys:
         if key not in PICKABLE:
             raise InputError(f"train.pick cannot have {key!r}. {suggest(key, PICKABLE)}")
+        if is_users_list and settings.get("model.init_from") and key.startswith(("model.", "optimizer.lr")):
+            raise InputError(f"train.pick chooses {key} for training from scratch, not for model.init_from. Remove it.")
     given = {key for key, value in settings.items() if value is not None}
     if "model.dropout" in given:
         given.add("model.embedding_dropout")  # It follows model.dropout.
-    if settings.get("model.init_from"):  # It brings its own shape, and a picked rate would undo its training.
-        keys = tuple(key for key in keys if not key.startswith("model.") and key != "optimizer.lr")
+    if settings.get("model.init_from"):
+        given.add("optimizer.lr")  # A rate that is picked for random weights would undo that model's training.
     return tuple(key for key in keys if key not in given)
 
 
@@ -36,6 +38,8 @@ def with_placeholders(config: Config, to_pick: Names) -> Config:
     model = config.model
     data = config.data
     mesh = config.mesh
+    if model.init_from:  # That model brings its own shape.
+        to_pick = tuple(key for key in to_pick if not key.startswith("model."))
     sizes = given_sizes(mesh)
     fewest_heads = 1 if model.width else 4
     heads = model.heads or math.lcm(fewest_heads, model.kv_heads or 1, sizes["tensor"])
@@ -54,7 +58,9 @@ def check_budget(config: Config) -> None:
     optimizer = config.optimizer
     if not config.train.budget_seconds:
         if config.train.pick:
-            raise InputError(f"Set train.budget_seconds, or else give values to {', '.join(config.train.pick)}.")
+            raise InputError(
+                f"train.pick needs train.budget_seconds. Set that, or give values to {', '.join(config.train.pick)}."
+            )
         return
     by_steps = {
         "optimizer.decay_steps": optimizer.decay_steps is not None,

@@ -609,6 +609,10 @@ class MeshConfig:
         {}, "Other values of this section's keys, for GPUs. A key that is set after this one holds on every machine."
     )
 
+    def __hash__(self) -> int:
+        """Compiled programs are cached by their mesh, and a mapping has no hash."""
+        return hash(tuple(value for name, value in vars(self).items() if name != "on_gpus"))
+
 
 @dataclass(frozen=True)
 class LoraConfig:

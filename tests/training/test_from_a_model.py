@@ -50,7 +50,7 @@ def test_the_users_own_forward_pass_is_trained_validated_scored_and_sampled(star
     logits = run.setup.model.bind(run.state.params, run.state.frozen)(
         batch["tokens"], batch["positions"], batch["segments"]
     )
-    losses = -np.take_along_axis(jax.nn.log_softmax(logits), batch["targets"][..., None], -1)[..., 0]
+    losses = -np.take_along_axis(np.asarray(jax.nn.log_softmax(logits)), batch["targets"][..., None], -1)[..., 0]
     result = run.fit()
     assert result.loss == pytest.approx((losses * batch["weights"]).sum() / batch["weights"].sum(), rel=1e-5)
 
