@@ -5,13 +5,14 @@ import math
 import os
 from pathlib import Path
 
-from maxtrn.cli.arguments import add_overrides, at_least, printable, read_config, read_nodes
+from maxtrn.cli.arguments import add_overrides, at_least, printable, read_nodes
 from maxtrn.config.layouts import check_layout
 from maxtrn.config.schema import Config
 from maxtrn.errors import InputError
 from maxtrn.hardware.chips import MACHINES, Machine, find_machine
 from maxtrn.hardware.environment import as_configured
 from maxtrn.storage.files import to_json
+from maxtrn.tools.check.inputs import read_to_check
 
 _MAX_DEVICES = 4096
 
@@ -43,9 +44,10 @@ def run(arguments: argparse.Namespace) -> int:
     # The default model is to check the devices, so its batch is made to suit any number of them.
     has_batch = bool(arguments.config) or any(text.startswith("data.batch_size=") for text in arguments.overrides)
     arguments.config = arguments.config or "configs/base.py"
-    config = read_config(arguments)
+    named = find_machine(arguments.hardware) if arguments.hardware else None
+    config, unchecked = read_to_check(arguments.config, arguments.overrides, named)
     nodes = read_nodes(arguments)
-    machine = _read_machine(arguments.hardware, nodes, config) if arguments.hardware else None
+    machine = _configure_machine(named, nodes, config) if named else None
     if has_batch:
         check_layout(config)
 
@@ -62,17 +64,18 @@ def run(arguments: argparse.Namespace) -> int:
     if not has_batch:
         count = machine.devices * nodes if machine else len(find_devices(config.mesh, options=runtime_options(config)))
         arguments.overrides = [*arguments.overrides, f"data.batch_size={math.lcm(config.data.batch_size, count)}"]
-        config = read_config(arguments)
+        config, unchecked = read_to_check(arguments.config, arguments.overrides, named)
     report = check_for(config, machine, nodes, will_compile=arguments.compile) if machine else check_here(config)
     if machine and arguments.compile and report.has_train_step:
         request = check_compile.Request(arguments.config, arguments.overrides, machine.name, nodes)
         check_compile.add_to_report(request, report)
+    report.add_lines("Unchecked", *unchecked)
     print(to_json(report.to_dict(), indent=2) if arguments.json else printable(str(report)))
     return 1 if report.findings else 0
 
 
-def _read_machine(name: str, nodes: int, config: Config) -> Machine:
-    machine = as_configured(find_machine(name), os.environ, config.mesh.neuron_cores)
+def _configure_machine(named: Machine, nodes: int, config: Config) -> Machine:
+    machine = as_configured(named, os.environ, config.mesh.neuron_cores)
     devices = machine.devices * nodes
     if devices > _MAX_DEVICES:
         raise InputError(f"That is {devices:,} devices, and the limit is {_MAX_DEVICES:,}. Lower --nodes.")

@@ -8,15 +8,14 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from maxtrn.config.loading import load_config
 from maxtrn.errors import InputError
 from maxtrn.hardware import absent_gpus
 from maxtrn.hardware.chips import MACHINES
 from maxtrn.logs import log
 from maxtrn.planning.plan import with_vocabulary
-from maxtrn.pretrained.resolving import resolve
 from maxtrn.tools.check import compiling
 from maxtrn.tools.check.elsewhere import sizes_to_check
+from maxtrn.tools.check.inputs import read_to_check
 from maxtrn.tools.check.report import CheckReport, Finding
 
 _REMEDY = "Try kernels.attention=xla, then a smaller mesh, to see which is to blame."
@@ -65,8 +64,8 @@ def _compile(request: Request) -> dict[str, object]:
     compiling.start_compiler(machine)
     try:
         absent_gpus.check_toolchain(machine)
-        config = with_vocabulary(resolve(load_config(request.recipe, request.overrides)))
-        config = config.replace("kernels", interpret=False)
+        config, _ = read_to_check(request.recipe, request.overrides, machine)
+        config = with_vocabulary(config).replace("kernels", interpret=False)
         sizes, _ = sizes_to_check(config, machine, request.nodes)
         setup, compiled = compiling.compile_step(config, sizes, machine)
         return {"figures": compiling.read_figures(setup, compiled, machine)}

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from maxtrn.cli.launch_flags import add_launchers
-from maxtrn.cli.launch_spec import spec_for_hosts, spec_for_pods
+from maxtrn.cli.launch_spec import check_job, spec_for_hosts, spec_for_pods
 from maxtrn.errors import EXIT_STOPPED, InputError, MaxtrnError, listing
 from maxtrn.hardware import deadlines, ranks
 from maxtrn.logs import log
@@ -100,6 +100,7 @@ def _why_unusable(reasons: dict[Host, str]) -> str:
 
 def _launch_local(flags: Namespace) -> int:
     spec = spec_for_hosts(flags)
+    check_job(flags, spec, 1)
     if flags.dry_run:
         _print_commands(spec.commands([LOCAL]))
         return 0
@@ -145,6 +146,7 @@ def _launch_ssh(flags: Namespace) -> int:
     cluster = _read_cluster(flags)
     coordinator_address = parse_host(flags.coordinator).name if flags.coordinator else None
     spec = _defer_to_cluster_file(flags, spec_for_hosts(flags, cluster.container), cluster)
+    check_job(flags, spec, len(cluster.hosts[: flags.nodes]), host_env=cluster.hosts[0].env)
 
     def list_hosts() -> list[Host]:
         hosts = list(_read_cluster(flags).hosts)
@@ -177,6 +179,7 @@ def _launch_slurm(flags: Namespace) -> int:
     if not slurm.job_id():
         _submit_batch_job(flags, spec)
         return 0
+    check_job(flags, spec, len(slurm.allocated_hosts()[: flags.nodes]) or 1)
     if flags.dry_run:
         _print_commands(spec.commands(slurm.allocated_hosts()[: flags.nodes]))
         return 0
@@ -197,6 +200,7 @@ def _launch_slurm(flags: Namespace) -> int:
 
 def _submit_batch_job(flags: Namespace, spec: LaunchSpec) -> None:
     nodes = flags.nodes or flags.min_nodes or 1
+    check_job(flags, spec, nodes)
     options = {
         "job-name": flags.name,
         "nodes": f"{flags.min_nodes}-{nodes}" if flags.min_nodes else nodes,
@@ -209,7 +213,8 @@ def _submit_batch_job(flags: Namespace, spec: LaunchSpec) -> None:
     if not (flags.cpus or flags.mem or any(flag.startswith("--mem") for flag in flags.sbatch)):
         options["mem"] = "0"  # This asks for all the memory. --exclusive alone gives only the site's default.
 
-    own_argv = [flag for flag in flags.own_argv if flag != "--dry-run"]
+    own_argv = [flag for flag in flags.own_argv if flag not in ("--dry-run", "--no-check")]
+    own_argv.append("--no-check")  # The job has been accepted, and is not judged again when its turn comes.
     if not flags.log_dir:
         own_argv.append(f"--log_dir={spec.logs}")
     argv = [sys.executable, "-m", "maxtrn", "launch", *own_argv, "--", *spec.arguments]
@@ -248,7 +253,10 @@ def _launch_kubernetes(flags: Namespace) -> int:
         service_account=flags.service_account,
         secret=flags.secret_name,
     )
-    spec = spec_for_pods(flags, pods.mounts)
+    spec = spec_for_pods(flags)
+    if not flags.dry_run:
+        kubernetes.check_installed()
+    check_job(flags, spec, pods.count, pods=pods)
     inherited = variables.passed_on(os.environ)
     withheld = ", ".join(name for name, value in inherited.items() if is_secret(name, value) and name not in spec.env)
     if withheld:

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser
 
 from maxtrn.cli.arguments import at_least
+from maxtrn.hardware.chips import MACHINES
 from maxtrn.hardware.deadlines import DEFAULTS
 from maxtrn.tools.launch.containers import RUNTIMES
 
@@ -48,7 +49,12 @@ def _add_common(parser: ArgumentParser) -> None:
     add("--python", metavar="PATH", help="the ranks' Python; default: this one, or python3 in an image")
     add("--workdir", metavar="DIR", help="the ranks' working directory; default: this one, or on k8s the image's")
     _add_count(parser, "--port", help="the coordinator's port, and for Neuron the next; default: one of 20000 to 29999")
-    add("--no-check", action="store_true", help="do not read the config here first, as when only the ranks can")
+    add(
+        "--hardware",
+        metavar="NAME",
+        help=f"the nodes' kind, to check the job for; default: one that other flags name. cpu, {', '.join(MACHINES)}",
+    )
+    add("--no-check", action="store_true", help="do not check the config, its files, its mesh or its memory first")
 
 
 def _add_supervised(parser: ArgumentParser) -> None:

@@ -5,25 +5,27 @@ import os
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from maxtrn.cli.arguments import read_config
 from maxtrn.cli.verbs import read_verb
-from maxtrn.config.layouts import check_layout
-from maxtrn.config.schema import Config
 from maxtrn.errors import InputError
 from maxtrn.hardware import deadlines
 from maxtrn.logs import log
 from maxtrn.redaction import SHORTEST_KEY, Secret, has_secret_in_url, is_secret, redact
+from maxtrn.storage.s3.restarts import is_restart
 from maxtrn.storage.s3.urls import is_url
-from maxtrn.tools.launch import variables
+from maxtrn.tools.check.disks import Disks
+from maxtrn.tools.check.launching import Launch, check_launch
+from maxtrn.tools.launch import devices, slurm, variables
 from maxtrn.tools.launch.containers import Container, Mount
+from maxtrn.tools.launch.devices import CPU, Devices
+from maxtrn.tools.launch.kubernetes import Pods
 from maxtrn.tools.launch.spec import LaunchSpec
 
 
 def spec_for_hosts(flags: Namespace, cluster_container: Container | None = None) -> LaunchSpec:
-    """Returns the checked spec of a local, SSH or Slurm launch. `cluster_container` is a cluster file's."""
+    """Returns the spec of a local, SSH or Slurm launch. `cluster_container` is a cluster file's."""
     env = _rank_variables(flags)
     container = _container(flags, cluster_container)
     cwd = os.path.abspath(flags.workdir or ".")
@@ -45,14 +47,12 @@ def spec_for_hosts(flags: Namespace, cluster_container: Container | None = None)
         port=flags.port,
         grace=flags.grace,
     )
-    # The mounts of a container that someone else has started are not known.
-    mounts = container.parsed_mounts if container and container.lifetime != "no_launch" else None
-    _check(flags, spec, mounts)
+    _check_command(flags, spec)
     return spec
 
 
-def spec_for_pods(flags: Namespace, mounts: Sequence[Mount]) -> LaunchSpec:
-    """Returns the checked spec of a Kubernetes launch, whose pods have `mounts`."""
+def spec_for_pods(flags: Namespace) -> LaunchSpec:
+    """Returns the spec of a Kubernetes launch."""
     spec = LaunchSpec(
         python=flags.python or "python3",
         arguments=flags.command,
@@ -62,7 +62,7 @@ def spec_for_pods(flags: Namespace, mounts: Sequence[Mount]) -> LaunchSpec:
         port=flags.port,
         grace=flags.grace,
     )
-    _check(flags, spec, mounts)
+    _check_command(flags, spec)
     return spec
 
 
@@ -114,24 +114,14 @@ def _container(flags: Namespace, cluster_container: Container | None) -> Contain
     )
 
 
-def _check(flags: Namespace, spec: LaunchSpec, mounts: Sequence[Mount] | None) -> None:
-    """Checks the ranks' command. `mounts` are those of their container, if they have one and its mounts are known."""
+def _check_command(flags: Namespace, spec: LaunchSpec) -> None:
     _check_no_secret_in_arguments(flags, spec)
     verb = spec.arguments[0]
     if verb == "launch":
         raise InputError("A launch cannot start another. Put the verb itself after the --.")
-    _, arguments = read_verb(list(spec.arguments))
-    if verb != "train" or flags.no_check or not _can_read_config_here(flags, spec, arguments.config):
-        return
-
-    config = _read_config(flags, spec, arguments)
-    if flags.launcher == "k8s" and os.path.isfile(arguments.config) and not os.path.isabs(arguments.config):
-        log.warning(
-            f"{arguments.config} is not copied to the pods. They read the one in their image, or else a packaged "
-            "recipe of that name. To use this one, put it on a --volume."
-        )
-    if mounts is not None and not is_url(config.run.dir) and not arguments.compile_only:
-        _check_run_dir_is_mounted(flags, spec, config.run.dir, mounts)
+    read_verb(list(spec.arguments))
+    if flags.hardware and verb != "train":
+        raise InputError(f"--hardware before the -- is for the checks of `train`, and `{verb}` has none. Leave it out.")
 
 
 def _check_no_secret_in_arguments(flags: Namespace, spec: LaunchSpec) -> None:
@@ -144,26 +134,88 @@ def _check_no_secret_in_arguments(flags: Namespace, spec: LaunchSpec) -> None:
             raise InputError(f"{redact(argument)} has a key in its URL, for anyone to see. Give it in a variable.")
 
 
-def _has_image(flags: Namespace, spec: LaunchSpec) -> bool:
-    return spec.container is not None or flags.launcher == "k8s"
-
-
-def _can_read_config_here(flags: Namespace, spec: LaunchSpec, recipe: str) -> bool:
-    """False if the ranks may well see files that this process does not."""
-    has_other_folder = flags.workdir and flags.launcher != "k8s" and spec.cwd != os.getcwd()
-    is_only_in_image = _has_image(flags, spec) and os.path.isabs(recipe) and not os.path.exists(recipe)
-    return not (has_other_folder or is_only_in_image)
-
-
-def _read_config(flags: Namespace, spec: LaunchSpec, arguments: Namespace) -> Config:
+def check_job(
+    flags: Namespace,
+    spec: LaunchSpec,
+    nodes: int,
+    *,
+    pods: Pods | None = None,
+    host_env: Mapping[str, str] | None = None,
+) -> None:
+    """Refuses a training job that is doomed on `nodes`. `host_env` has the variables that a cluster file sets."""
+    if spec.arguments[0] != "train" or flags.no_check or is_restart():
+        return
+    _, arguments = read_verb(list(spec.arguments))
+    container = spec.container
+    inherited = os.environ if flags.launcher == "local" and not container else {}
+    env = {**inherited, **(host_env or {}), **(container.env if container else {}), **spec.env}
+    disks = _disks(flags, spec, pods, env)
+    if not (disks.is_remote or disks.in_image or disks.local_cwd):
+        raise InputError(f"There is no folder {spec.cwd}. Check --workdir.")
+    launch = Launch(
+        launcher=flags.launcher,
+        recipe=arguments.config,
+        overrides=arguments.overrides,
+        disks=disks,
+        devices=_devices(flags, nodes, pods, env),
+        env=env,
+        nodes=nodes,
+        processes=spec.processes,
+        min_nodes=getattr(flags, "min_nodes", None),
+        restart_processes=getattr(flags, "restart_processes", None),
+        shares_nodes=flags.launcher == "slurm" and bool(flags.cpus) and "--exclusive" not in flags.sbatch,
+    )
     try:
-        config = read_config(arguments)
-        check_layout(config)
+        config = check_launch(launch)
     except InputError as error:
-        if flags.launcher == "local" and not _has_image(flags, spec):
-            raise
-        raise InputError(f"{error} If only this machine finds that so, add --no-check.") from None
-    return config
+        if flags.launcher == "slurm" and slurm.job_id() and not flags.dry_run:
+            # The nodes have been waited for, so the ranks may as well be the judges.
+            log.warning(f"The job may fail: {error}")
+            return
+        is_certain = launch.devices.vendor == CPU and not (disks.is_remote or disks.has_other_python)
+        advice = "" if is_certain else "\nIf the ranks will find otherwise, add --no-check."
+        raise InputError(f"{error}{advice}") from None
+
+    # The mounts of a container that someone else has started are not known.
+    has_known_mounts = pods or (container and container.lifetime != "no_launch")
+    if config and has_known_mounts and not is_url(config.run.dir) and not arguments.compile_only:
+        _check_run_dir_is_mounted(flags, spec, config.run.dir, disks.mounts)
+
+
+def _disks(flags: Namespace, spec: LaunchSpec, pods: Pods | None, env: Mapping[str, str]) -> Disks:
+    in_image = bool(pods or spec.container)
+    is_remote = flags.launcher != "local"
+    has_our_s3_keys = not pods and "AWS_ACCESS_KEY_ID" in spec.env
+    return Disks(
+        cwd=spec.cwd,
+        is_remote=is_remote,
+        in_image=in_image,
+        in_pods=bool(pods),
+        mounts=pods.mounts if pods else spec.container.parsed_mounts if spec.container else (),
+        has_other_home=in_image or flags.launcher == "ssh",
+        has_other_python=in_image or bool(flags.python) or env.get("PYTHONPATH") not in (None, os.getenv("PYTHONPATH")),
+        has_other_s3_keys=is_remote and not has_our_s3_keys,
+        has_other_hub_token="HF_TOKEN" in env and (bool(pods) or env["HF_TOKEN"] != os.getenv("HF_TOKEN")),
+    )
+
+
+def _devices(flags: Namespace, nodes: int, pods: Pods | None, env: Mapping[str, str]) -> Devices:
+    """Returns what each node will give the job. `--hardware` outranks a machine that other flags name."""
+    asked = Devices()
+    named = None
+    if pods:
+        asked, named = devices.of_pods(pods.resources, pods.node_selector)
+    elif flags.launcher == "slurm":
+        options = {"constraint": flags.constraint, "gres": flags.gres, "gpus-per-node": flags.gpus_per_node}
+        for flag in flags.sbatch:
+            name, _, value = flag.removeprefix("--").partition("=")
+            options[name] = value
+        asked, named = devices.of_slurm(options, nodes)
+    elif flags.launcher == "local":
+        asked, named = devices.of_this_host(env)
+    if flags.hardware:
+        return asked.on(flags.hardware, "--hardware")
+    return asked.on(named, "--node-selector" if pods else "--constraint")
 
 
 def _check_run_dir_is_mounted(flags: Namespace, spec: LaunchSpec, run_dir: str, mounts: Sequence[Mount]) -> None:

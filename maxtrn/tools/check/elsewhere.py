@@ -7,9 +7,10 @@ from maxtrn.config.layouts import Sizes, check_layout
 from maxtrn.config.schema import Config
 from maxtrn.errors import InputError, counted
 from maxtrn.hardware import environment, runtime
-from maxtrn.hardware.chips import GIB, Machine
+from maxtrn.hardware.chips import Machine
 from maxtrn.hardware.wiring import Wiring
-from maxtrn.planning.plan import Plan, routing_advice, with_vocabulary
+from maxtrn.planning.plan import Plan, with_vocabulary
+from maxtrn.tools.check.estimates import memory_finding, memory_needed, routing_finding
 from maxtrn.tools.check.program import check_program
 from maxtrn.tools.check.report import CheckReport, Finding
 from maxtrn.training.setup import Setup, layout_on, runtime_options
@@ -54,19 +55,14 @@ def check_for(config: Config, machine: Machine, nodes: int, *, will_compile: boo
 
 
 def _check_plan(plan: Plan, report: CheckReport, checks_memory: bool) -> None:
-    wiring = Wiring.of(plan.machine)
-    sizes = plan.work.sizes
-    if problem := wiring.layout_problem(sizes):
-        report.add_findings(Finding(problem, routing_advice(plan.config, wiring, math.prod(sizes.values()))))
+    if unroutable := routing_finding(plan.config, Wiring.of(plan.machine), plan.work.sizes):
+        report.add_findings(unroutable)
     cautions = [(warning, "`maxtrn plan --search` finds faster layouts.") for warning in plan.warnings()]
     cautions += filter(None, [plan.size_caution()])
     report.add_findings(*(Finding(what, remedy, is_caution=True) for what, remedy in cautions))
     if plan.instructions:
         report.add_lines("Machine", f"instructions, by estimate: at least {plan.instructions:,} a core in one pass")
     if checks_memory:
-        need = f"{sum(plan.memory.values()) / GIB:,.1f} GiB of a device's {plan.usable_bytes / GIB:.1f}"
-        report.add_lines("Machine", f"memory, by estimate: {need}")
-        if not plan.fits:
-            report.add_findings(
-                Finding(f"The step would need {need}.", "`maxtrn plan --search` finds a layout that fits.")
-            )
+        report.add_lines("Machine", f"memory, by estimate: {memory_needed(plan)}")
+        if too_large := memory_finding(plan):
+            report.add_findings(too_large)

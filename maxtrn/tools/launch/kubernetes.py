@@ -179,6 +179,10 @@ def to_yaml(*documents: Manifest) -> str:
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=2**20)
 
 
+def check_installed() -> None:
+    scheduler_commands.find("kubectl", _IF_MISSING)
+
+
 def submit(name: str, job: Manifest, service: Manifest, context: str | None) -> None:
     """Creates the Job, which is called `name`, and its Service. `context` is one of kubectl's."""
     kubectl = ["kubectl", f"--context={context}"] if context else ["kubectl"]

@@ -201,12 +201,11 @@ def test_what_cannot_be_started_here_is_rendered(capsys):
     assert subprocess.run(["bash", "-n"], input=script.encode()).returncode == 0
     limits = {"90": 5400, "1:30": 90, "1:02:03": 3723, "2-1": 176400, "1-0:30": 88200, "0": float("inf")}
     assert {text: slurm.parse_time_limit(text) for text in limits} == limits
-    status, text, _ = cli(capsys, "launch", "k8s", "--image=x", "--secret=HF_TOKEN", "--dry-run", "--", "train", "base")
+    pods = "launch", "k8s", "--image=x", "--gpus=1", "--dry-run"
+    status, text, _ = cli(capsys, *pods, "--secret=HF_TOKEN", "--", "train", "base")
     assert [one["kind"] for one in yaml.safe_load_all(text)] == ["Job", "Service"] and TOKEN not in text
     Path("mine.py").write_text(SHOWING)
-    assert (
-        "mine.py is not copied" in cli(capsys, "launch", "k8s", "--image=x", "--dry-run", "--", "train", "mine.py")[2]
-    )
+    assert "mine.py is not copied" in cli(capsys, *pods, "--", "train", "mine.py")[2]
 
 
 def test_tasks_of_srun_share_out_their_node(monkeypatch, tmp_path):
