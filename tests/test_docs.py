@@ -1,6 +1,7 @@
 """The manual's links, and the config keys that it names."""
 
 import re
+import shlex
 
 import pytest
 
@@ -58,3 +59,21 @@ def test_every_public_class_function_and_method_has_a_docstring():
         methods = {f"{name}.{key}": getattr(value, key, None) for key in members if not key.startswith("_")}
         bare += [key for key, one in {name: value, **methods}.items() if callable(one) and not reference.docstring(one)]
     assert bare == []
+
+
+def test_no_example_trains_in_the_folder_of_another():
+    """So the manual's commands run in any order, and after `make train`. Only a longer run may share a folder."""
+    first_commands = {"runs/base": ["configs/base.py"]}
+    clashes = []
+    for page in PAGES:
+        blocks = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)).replace("\\\n", " ")
+        for line in re.findall(r"(?:maxtrn|--) train (configs/.*)", blocks):
+            recipe, *overrides = (word for word in shlex.split(line, comments=True) if not word.startswith("--"))
+            named = [word.removeprefix("run.dir=") for word in overrides if word.startswith("run.dir=")]
+            folder = named[0] if named else maxtrn.load_config(recipe).run.dir
+            command = [recipe, *(word for word in overrides if not word.startswith("train.steps="))]
+            if first_commands.setdefault(folder, command) != command or (
+                folder == "runs/base" and page.stem != "tutorial"
+            ):
+                clashes.append(f"{page.name}, in {folder}: {line}")
+    assert not clashes, "\n".join(clashes)

@@ -16,13 +16,14 @@ from maxtrn.config.checking import bpe_size, check_settings, complete
 from maxtrn.config.fields import DataSpec
 from maxtrn.config.loading import find_recipe, is_foreign, load_config
 from maxtrn.config.schema import SYNTHETIC, Config, DataConfig
+from maxtrn.config.vendors import for_vendor
 from maxtrn.errors import InputError
 from maxtrn.hardware.chips import Machine
 from maxtrn.pretrained.resolving import resolve
 from maxtrn.registry import SOURCES
 from maxtrn.storage import buckets, hub, s3
 from maxtrn.tools.check.disks import Disks, Location
-from maxtrn.tools.launch.devices import CPU, of_this_host
+from maxtrn.tools.launch.devices import of_this_host
 
 _STAND_IN_VOCABULARY = 32_768
 _FOREIGN_SUFFIXES = (".pt", ".ckpt", ".distcp")  # Such a checkpoint in a bucket is downloaded whole to be opened.
@@ -64,8 +65,8 @@ def read_job(recipe: str, overrides: Sequence[str], disks: Disks, vendor: str | 
     elif names_data or not config.model.vocab_size:
         config = reader.check_tokenizer(config)
     reader.check_chat_template(config)
-    if vendor and vendor != CPU:
-        config = _for_vendor(config, vendor)
+    if vendor:
+        config = for_vendor(config, vendor)
     # `run.defer_init` says that the recipe's own shape is the model's.
     return Job(config, reader.unchecked, has_shape=is_open or config.run.defer_init)
 
@@ -82,11 +83,6 @@ def read_to_check(recipe: str, overrides: Sequence[str], machine: Machine | None
     assert job.config is not None
     stand_in = [] if job.has_shape else ["the model's shape. The recipe's own stands in for it."]
     return job.config, [*job.unchecked, *stand_in]
-
-
-def _for_vendor(config: Config, vendor: str) -> Config:
-    """Returns the config that runs on a vendor's accelerators. Every layout that is checked has been through here."""
-    return config
 
 
 @dataclasses.dataclass
