@@ -148,24 +148,23 @@ def add_model(parser: argparse.ArgumentParser, name: str = "MODEL", more: tuple[
     )
 
 
-def read_model(arguments: argparse.Namespace, data_keys: tuple[str, ...] = ()) -> tuple["Model", dict[str, Any]]:
+def read_model(arguments: argparse.Namespace, keys: tuple[str, ...] = ()) -> tuple["Model", dict[str, dict[str, Any]]]:
     """Loads the model, with the mesh and the kernels that the overrides give.
 
     Args:
         arguments: Those of `add_model` and `add_overrides`.
-        data_keys: The keys of the `data` section that the overrides may also set.
+        keys: The other keys that the overrides may set, such as `data.format`.
 
     Returns:
-        The model, and the values of those of `data_keys` that were set.
+        The model, and the values that were set, by section. A section with none is empty.
     """
     config = default_config()
     apply_overrides(config, arguments.overrides)
-    given: dict[str, dict[str, Any]] = {"mesh": {}, "kernels": {}, "data": {}}
+    given: dict[str, dict[str, Any]] = {section: {} for section in config}
     for override in arguments.overrides:
         section, name = override.partition("=")[0].split(".")[:2]
-        is_allowed = section in ("mesh", "kernels") or (section == "data" and name in data_keys)
-        if not is_allowed:
-            allowed = ", ".join(["mesh.*", "kernels.*", *(f"data.{key}" for key in data_keys)])
+        if section not in ("mesh", "kernels") and f"{section}.{name}" not in keys:
+            allowed = ", ".join(["mesh.*", "kernels.*", *keys])
             raise InputError(f"{section}.{name} cannot be set here. This command takes: {allowed}.")
         given[section][name] = config[section][name]
     import_parts(arguments.imports)
@@ -179,7 +178,7 @@ def read_model(arguments: argparse.Namespace, data_keys: tuple[str, ...] = ()) -
         kernels=given["kernels"],
         **given["mesh"],
     )
-    return model, given["data"]
+    return model, given
 
 
 def write_new(output: Path, content: bytes) -> None:

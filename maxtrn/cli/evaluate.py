@@ -1,13 +1,16 @@
 """`maxtrn eval`: scores a model on a file."""
 
 import argparse
+import json
 
-from maxtrn.cli.arguments import add_model, add_overrides, at_least, read_model
+from maxtrn.cli.arguments import add_model, add_overrides, at_least, printable, read_model
+from maxtrn.errors import InputError
 from maxtrn.storage.files import to_json
 
 _DATA_KEYS = (
     *("text_field", "pair_field", "label_field", "format", "encoding"),
-    *("cache_dir", "micro_batch_size", "attend_across_documents", "mask_rate"),
+    *("cache_dir", "micro_batch_size", "seq_len"),
+    *("attend_across_documents", "learn_document_starts", "mask_rate"),
     *("fields", "chat_template", "prompt_template", "skip_bad_rows"),
     *("overlong", "special_tokens", "template_options", "template_date"),
 )
@@ -15,26 +18,43 @@ _DATA_KEYS = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    add_overrides(parser, f"mesh.*, kernels.*, or data. with one of: {', '.join(_DATA_KEYS)}")
+    add_overrides(parser, f"mesh.*, kernels.*, train.options.*, or data. with one of: {', '.join(_DATA_KEYS)}")
     parser.add_argument("--data", metavar="FILE", required=True, help="a file, folder or glob, here or on S3")
-    parser.add_argument("--objective", metavar="NAME", help="default: the run's, or the one that suits the model")
+    parser.add_argument("--objective", metavar="NAME", help="default: the one it was trained with; lm for plain text")
     parser.add_argument(
         "--seq-len",
         metavar="N",
         type=at_least(1),
-        help="tokens in a row; default: the run's, or up to 2048; for examples, enough for the longest",
+        help="tokens in a row; default: the model's, which runs from it keep; for examples, the longest",
     )
-    parser.add_argument("--reference", metavar="MODEL", help="for dpo; default: the run's own, or an adapter's base")
+    parser.add_argument("--reference", metavar="MODEL", help="for dpo; default: the one it was trained against")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    model, settings = read_model(arguments, _DATA_KEYS)
+    if arguments.seq_len and any(override.startswith("data.seq_len=") for override in arguments.overrides):
+        raise InputError("--seq-len and data.seq_len are the same setting. Give only one.")
+    model, given = read_model(arguments, ("train.options", *(f"data.{key}" for key in _DATA_KEYS)))
+    settings = given["data"]
     if arguments.seq_len:
         settings["seq_len"] = arguments.seq_len
-    scores = model.evaluate(arguments.data, objective=arguments.objective, reference=arguments.reference, **settings)
+    evaluation = model.evaluate(
+        arguments.data,
+        objective=arguments.objective,
+        reference=arguments.reference,
+        objective_options=given["train"].get("options"),
+        **settings,
+    )
     if arguments.json:
-        print(to_json(scores))
+        print(to_json(evaluation))
         return
-    for name, value in scores.items():
-        print(f"{name}: {'n/a' if value is None else round(value, 4)}")
+    for name, value in evaluation.items():
+        print(printable(f"{name}: {_shown(name, value)}"))
+
+
+def _shown(name: str, value: object) -> str:
+    if name.startswith(("data.", "train.")):  # A setting is shown exactly, and on one line.
+        return json.dumps(value)
+    if value is None:
+        return "n/a"
+    return str(round(value, 4) if isinstance(value, float) else value)

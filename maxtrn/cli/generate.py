@@ -24,6 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="draw from the K likeliest tokens; default: the model's, else all",
     )
     add("--top-p", metavar="P", type=at_least(0, float), help="then from the fewest whose probabilities sum to P")
+    add("--min-p", metavar="P", type=at_least(0, float), help="then from those at least P times as likely as the best")
+    add(
+        "--repetition-penalty",
+        metavar="R",
+        type=at_least(0, float),
+        help="above 1, tokens that have occurred are less likely; default: the model's, else 1",
+    )
+    add("--ignore", metavar="KEY", action="append", default=[], help="a key of the generation config not to follow")
     add("--stop", metavar="TEXT", action="append", default=[], help="a text or special token to stop at; repeatable")
     add("--seed", metavar="N", type=at_least(0), default=0, help="default: 0")
     add("--batch-size", metavar="N", type=at_least(1), default=16, help="prompts to run at once; default: 16")
@@ -33,23 +41,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.top_p is not None and not 0 < arguments.top_p <= 1:
         raise InputError(f"--top-p must be above 0 and at most 1, not {arguments.top_p}.")
+    if arguments.min_p is not None and arguments.min_p > 1:
+        raise InputError(f"--min-p must be at most 1, not {arguments.min_p}.")
+    if arguments.repetition_penalty == 0:
+        raise InputError("--repetition-penalty must be above 0. For no penalty, give 1.")
     prompts = arguments.prompt
     if arguments.chat or arguments.system is not None:
         system_turn = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
         prompts = [[*system_turn, {"role": "user", "content": prompt}] for prompt in prompts]
     model, _ = read_model(arguments)
-    texts = model.generate(
+    continuations = model.generate(
         prompts,
         max_tokens=arguments.max_tokens,
         temperature=arguments.temperature,
         seed=arguments.seed,
         top_k=arguments.top_k,
         top_p=arguments.top_p,
+        min_p=arguments.min_p,
+        repetition_penalty=arguments.repetition_penalty,
         stop=arguments.stop,
+        ignore=arguments.ignore,
         batch_size=arguments.batch_size,
+        details=True,
     )
-    for prompt, text in zip(arguments.prompt, texts, strict=True):
-        if arguments.json or len(texts) > 1:
-            print(json.dumps({"prompt": prompt, "text": text}))
+    for prompt, one in zip(arguments.prompt, continuations, strict=True):
+        if arguments.json or len(continuations) > 1:
+            print(json.dumps({"prompt": prompt, "text": one.text, "finish_reason": one.finish_reason}))
         else:
-            print(printable(text, keep_controls=not sys.stdout.isatty()))
+            print(printable(one.text, keep_controls=not sys.stdout.isatty()))

@@ -1,34 +1,41 @@
 """Turns prompts into their continuations: it encodes them, samples them in batches, and finds where each stops."""
 
-import itertools
+import functools
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import UnionType
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from maxtrn.errors import InputError, listing
-from maxtrn.inference.sampler import Sampler, power_of_two
+from maxtrn.errors import InputError
+from maxtrn.inference import generation_config
+from maxtrn.inference.sampler import power_of_two
 from maxtrn.logs import log
 from maxtrn.tokenizers.chat_templates import chat_ids
 from maxtrn.tokenizers.tokenizer import Tokenizer
 
 # A text, a list of chat messages or a list of token ids, or else a list of those. It is checked when it is encoded.
 Prompts = Any
-# A text, or a list of token ids for a prompt of ids. A list of prompts gives a list of those.
+# A text, or a list of token ids for a prompt of ids. Or else a `Continuation`. A list of prompts gives a list.
 Continuations = Any
 
 _MIN_CACHE_TOKENS = 128
 _LIST_TYPES = (list, tuple, np.ndarray)
-# What a generation config may ask for that is not done here, each with the value that asks for nothing.
-_NOT_APPLIED = {
-    **dict.fromkeys(("repetition_penalty", "typical_p", "num_beams"), 1),
-    **dict.fromkeys(("no_repeat_ngram_size", "min_p", "min_length", "min_new_tokens", "penalty_alpha"), 0),
-    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id"), None),
-    **dict.fromkeys(("forced_eos_token_id", "sequence_bias", "exponential_decay_length_penalty"), None),
-    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), 0),
-}
+
+
+class Continuation(NamedTuple):
+    """What a model wrote after one prompt.
+
+    Attributes:
+        text: The text, with any special tokens but the one that stopped it. It ends before a stop text.
+        token_ids: The ids that were drawn, without the stop token.
+        finish_reason: "stop" for a stop token or a stop text, and "length" if `max_tokens` or the context ran out.
+    """
+
+    text: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length"]
 
 
 class Generator:
@@ -40,6 +47,7 @@ class Generator:
         vocab_size: The size of the model's vocabulary, which may be padded beyond the tokenizer's.
         context: The most tokens that the model sees.
         stop: Texts, or special tokens, that end a continuation.
+        ignore: Keys of the generation config that are not to be followed.
     """
 
     def __init__(
@@ -49,72 +57,66 @@ class Generator:
         vocab_size: int,
         context: int,
         stop: str | Sequence[str] = (),
+        ignore: str | Sequence[str] = (),
     ) -> None:
         self._sample = sample
         self._tokenizer = tokenizer
         self._context = context
         self._vocab_size = min(tokenizer.size, vocab_size)
-        self._defaults = tokenizer.conventions.generation
+        self._logit_count = vocab_size
+        self._defaults = generation_config.without(tokenizer.conventions.generation, _as_list(ignore))
         self._stop_texts = _as_list(stop) + _as_list(self._defaults.get("stop_strings") or ())
         if not all(isinstance(text, str) and text for text in self._stop_texts):
             raise InputError("Each stop must be a text of one character or more.")
 
-        self._stop_ids = {tokenizer.eos}
-        if self._defaults.get("eos_token_id") is not None:
-            self._stop_ids.update(np.ravel(self._defaults["eos_token_id"]).tolist())
-        # A special token is left out of the decoded text, so it is recognised by its id.
-        special = {token.content: index for index, token in tokenizer.framing.get_added_tokens_decoder().items()}
-        self._stop_ids.update(special[text] for text in self._stop_texts if text in special)
+        ends = {tokenizer.eos, *np.ravel(self._defaults.get("eos_token_id", [])).tolist()}
+        self._end_ids = [index for index in ends if index in range(vocab_size)]
+        added = tokenizer.framing.get_added_tokens_decoder()
+        self._stop_ids = ends | {index for index, token in added.items() if token.content in self._stop_texts}
+        self._special_ids = {tokenizer.bos, tokenizer.eos} | {index for index, token in added.items() if token.special}
 
         self._allowed_ids = np.arange(self._vocab_size)
         if not tokenizer.conventions.published and tokenizer.bos not in self._stop_ids:
             # Documents that maxtrn packs never have BOS as a target, so its logit means nothing.
             self._allowed_ids = np.setdiff1d(self._allowed_ids, [tokenizer.bos])
 
-    def sampler(self, temperature: float | None, top_k: int | None, top_p: float | None) -> Sampler:
-        """Returns a sampler with these settings, and with the generation config's for those that are None."""
-        defaults = self._defaults
-        ignored = [key for key, neutral in _NOT_APPLIED.items() if defaults.get(key) not in (None, neutral)]
-        if ignored:
-            log.warning(f"The model's generation config has {listing(ignored)}, which maxtrn does not apply.")
-        asked = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-        if defaults.get("do_sample") is False and all(value is None for value in asked.values()):
-            return Sampler(temperature=0)
+    def generate(
+        self,
+        given: Prompts,
+        max_tokens: int,
+        asked: Mapping[str, float | None],
+        seed: int,
+        batch_size: int,
+        details: bool,
+    ) -> Continuations:
+        """Does the work of `Model.generate`. No prompt's result depends on those that share its batch.
 
-        settings: dict[str, Any] = {}
-        for key, given in asked.items():
-            value = defaults.get(key) if given is None else given
-            if value is None:
-                continue
-            if not isinstance(value, numbers.Integral if key == "top_k" else numbers.Real):
-                raise InputError(f"{key} cannot be {value!r:.40}. Give a number.")
-            settings[key] = value
-        return Sampler(**settings)
-
-    def generate(self, given: Prompts, max_tokens: int, sampler: Sampler, seed: int, batch_size: int) -> Continuations:
-        """Does the work of `Model.generate`. No prompt's result depends on those that share its batch."""
+        `asked` has settings such as `temperature`, which replace the generation config's unless they are None.
+        """
         if max_tokens < 0 or seed < 0 or batch_size < 1:
             raise InputError(
                 f"max_tokens and seed must be 0 or more, and batch_size 1 or more, not {max_tokens}, {seed} and "
                 f"{batch_size}."
             )
+        sampler, rules = generation_config.choose(self._defaults, asked, self._end_ids, max_tokens, self._logit_count)
         is_one_prompt = not isinstance(given, _LIST_TYPES) or _is_list_of(Mapping | numbers.Integral, given)
         prompts = [given] if is_one_prompt else list(given)
         encoded = [self._encode(prompt) for prompt in prompts]
-        sampled = []
+        limits = [self._limit(prompt, ids, max_tokens) for prompt, ids in zip(prompts, encoded, strict=True)]
+        found = []
         for first in range(0, len(prompts), batch_size):
-            batch = encoded[first : first + batch_size]
-            seeds = [(seed, first + row) for row in range(len(batch))]
-            sampled += self._continue(batch, max_tokens, sampler, seeds)
+            batch = slice(first, first + batch_size)
+            seeds = [(seed, row) for row in range(len(prompts))[batch]]
+            sample = functools.partial(self._sample, sampler=sampler, rules=rules, seeds=seeds)
+            found += self._continue(sample, encoded[batch], limits[batch])
+        if any(one.finish_reason == "length" and len(one.token_ids) < max_tokens for one in found):
+            log.warning(f"A reply was cut short, as its chat filled the model's context of {self._context:,} tokens.")
 
-        continuations: list[str | list[int]] = []
-        for prompt, prompt_ids, new_ids in zip(prompts, encoded, sampled, strict=True):
-            if _is_list_of(numbers.Integral, prompt):
-                continuations.append(new_ids)
-            else:
-                text = self._decode(prompt_ids, new_ids)
-                continuations.append(text[: self._find_stop(text)])
-        return continuations[0] if is_one_prompt else continuations
+        results: Sequence[object] = found
+        if not details:
+            pairs = zip(prompts, found, strict=True)
+            results = [one.token_ids if _is_list_of(numbers.Integral, prompt) else one.text for prompt, one in pairs]
+        return results[0] if is_one_prompt else results
 
     def _encode(self, prompt: Prompts) -> list[int]:
         tokenizer = self._tokenizer
@@ -137,33 +139,53 @@ class Generator:
                 f"The prompt has ids beyond this model's vocabulary of {self._vocab_size}. Check its tokenizer."
             )
         if len(ids) > self._context:
-            log.warning(f"The prompt has {len(ids):,} tokens, and the model sees the last {self._context:,}.")
+            raise InputError(
+                f"The prompt has {len(ids):,} tokens, and the model's context has room for {self._context:,}. "
+                "Shorten the prompt."
+            )
         return ids
 
+    def _limit(self, prompt: Prompts, ids: list[int], max_tokens: int) -> int:
+        """Returns the most tokens that may follow `prompt`, whose ids are `ids`.
+
+        Free text may outgrow the context, and then loses its start. A chat would lose its system turn, so it may not.
+        Special tokens after the first are the sign of a chat that the caller has put through its template.
+        """
+        is_chat = _is_list_of(Mapping, prompt) or not self._special_ids.isdisjoint(ids[1:])
+        return min(max_tokens, self._context - len(ids)) if is_chat else max_tokens
+
     def _continue(
-        self, prompts: list[list[int]], max_tokens: int, sampler: Sampler, seeds: Sequence[tuple[int, int]]
-    ) -> list[list[int]]:
-        """Returns the new token ids for one batch of prompts, without any stop token."""
-        longest = max(map(len, prompts)) + max_tokens
+        self, sample: Callable[..., Iterator[list[int]]], prompts: list[list[int]], limits: list[int]
+    ) -> list[Continuation]:
+        """Returns the continuations of one batch of prompts. Each has at most its count of tokens in `limits`."""
+        longest = max(len(ids) + limit for ids, limit in zip(prompts, limits, strict=True))
         capacity = min(self._context, max(_MIN_CACHE_TOKENS, power_of_two(longest)))
-        steps = self._sample(prompts, capacity=capacity, allowed=self._allowed_ids, sampler=sampler, seeds=seeds)
+        steps = sample(prompts, capacity=capacity, allowed=self._allowed_ids)
         new_ids: list[list[int]] = [[] for _ in prompts]
-        unfinished = set(range(len(prompts)))
-        for tokens in itertools.islice(steps, max_tokens):
-            for row in list(unfinished):
+        stopped: set[int] = set()
+        while unfinished := [
+            row for row, limit in enumerate(limits) if row not in stopped and len(new_ids[row]) < limit
+        ]:
+            tokens = next(steps)
+            for row in unfinished:
                 if tokens[row] in self._stop_ids:
-                    unfinished.remove(row)
+                    stopped.add(row)
                     continue
                 new_ids[row].append(tokens[row])
                 if self._stop_texts and self._find_stop(self._decode(prompts[row], new_ids[row])) is not None:
-                    unfinished.remove(row)
-            if not unfinished:
-                break
-        return new_ids
+                    stopped.add(row)
+
+        found = []
+        for row, ids in enumerate(new_ids):
+            text = self._decode(prompts[row], ids)
+            found.append(Continuation(text[: self._find_stop(text)], ids, "stop" if row in stopped else "length"))
+        return found
 
     def _decode(self, prompt_ids: list[int], new_ids: list[int]) -> str:
-        """Decodes `new_ids` after the prompt, since some tokenizers drop the space before a first word."""
-        return self._tokenizer.decode(prompt_ids + new_ids)[len(self._tokenizer.decode(prompt_ids)) :]
+        """Decodes `new_ids` after the prompt's text, since some tokenizers drop the space before a first word."""
+        decode = functools.partial(self._tokenizer.framing.decode, skip_special_tokens=False)
+        before = [token for token in prompt_ids if token not in self._special_ids]
+        return decode(before + new_ids)[len(decode(before)) :]
 
     def _find_stop(self, text: str) -> int | None:
         """Returns where the first stop text begins, if there is one."""

@@ -1,11 +1,8 @@
 """`maxtrn.load`, and the model that it returns: its logits, its samples and its score on a file."""
 
-import contextlib
 import dataclasses
 import functools
-import operator
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,43 +12,26 @@ from numpy.typing import ArrayLike
 from maxtrn.checkpoint.metadata import StoredConfig
 from maxtrn.config.checking import check_section
 from maxtrn.config.presets import Shape, check_length
-from maxtrn.config.schema import SECTIONS, Config, DataConfig
-from maxtrn.data.chat.dialogues import kind_of_dialogue
-from maxtrn.data.corpus import find_inputs
-from maxtrn.data.formats.records import NoTextColumn
-from maxtrn.data.parts import Input, Part
-from maxtrn.data.reading import Reading, read_parts
-from maxtrn.data.row_length import longest_row
-from maxtrn.data.sources import memory_source
+from maxtrn.config.schema import SECTIONS, Config
 from maxtrn.errors import InputError
 from maxtrn.hardware import runtime
+from maxtrn.inference.evaluation import Data, Evaluation, evaluate
 from maxtrn.inference.generation import Continuations, Generator, Prompts
+from maxtrn.inference.placed import PlacedModel, place
 from maxtrn.inference.sampler import sample
-from maxtrn.inference.scoring import Scores, make_evaluator
 from maxtrn.kernels.compute import Compute, running
-from maxtrn.logs import log
 from maxtrn.models.base import whole_rows
 from maxtrn.models.definition import Arrays, ModelDef
-from maxtrn.models.random_weights import initial_weights
-from maxtrn.models.tuned import REFERENCE, BesideReference
-from maxtrn.objectives.lm import from_logits_alone
-from maxtrn.objectives.loss import Objective
-from maxtrn.objectives.matching import check_objective, rows_for
+from maxtrn.objectives.matching import rows_for
 from maxtrn.parallel.layout import Layout
-from maxtrn.pretrained.opening import Name, open_model, reopen
-from maxtrn.pretrained.source import ModelSource
+from maxtrn.pretrained.opening import Name, open_model
+from maxtrn.pretrained.records import default_seq_len
+from maxtrn.pretrained.saved_run import log_step
 from maxtrn.registry import OBJECTIVES, Rows
-from maxtrn.tokenizers.tokenizer import ByteTokenizer, Tokenizer
-
-# How much one replica scores at once, unless a single row has more.
-_TOKENS_AT_ONCE = 4096
-_LOGITS_AT_ONCE = 2**26
-_MAX_LOGITS_IN_A_ROW = 2**29
-_DEFAULT_SEQ_LEN = 2048  # For a model that maxtrn did not train, if it can take as many.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Model:
+class Model(PlacedModel):
     """A model's weights on the devices, with all that is needed to use them. `maxtrn.load` makes one.
 
     Attributes:
@@ -66,22 +46,8 @@ class Model:
         >>> model.evaluate("held_out.txt")["bpb"]
     """
 
-    config: StoredConfig
-    tokenizer: Tokenizer | None
-    definition: ModelDef
-    params: Arrays
-    frozen: Arrays
-    layout: Layout
-    compute: Compute
-    source: ModelSource | None = None
-
     def __repr__(self) -> str:
         return f"<maxtrn model {self.config['model']['name']}, {self.definition.parameter_count:,} parameters>"
-
-    @functools.cached_property
-    def shape(self) -> Shape:
-        """The model's sizes, such as `vocab_size` and `width`."""
-        return Shape.of(self.config["model"])
 
     def logits(self, token_ids: ArrayLike, token_types: ArrayLike | None = None) -> jax.Array:
         """Returns the logits `[batch, length, vocabulary]`, or a classifier's `[batch, labels]`.
@@ -115,21 +81,30 @@ class Model:
         *,
         top_k: int | None = None,
         top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
         stop: str | Sequence[str] = (),
+        ignore: str | Sequence[str] = (),
         batch_size: int = 16,
+        details: bool = False,
     ) -> Continuations:
         """Returns the text that follows `prompt`. A setting that is None comes from the model's generation config.
 
         Args:
             prompt: A text, a list of chat messages, or a list of token ids, for which it returns ids. A list of
-                prompts gives a list.
-            max_tokens: The most tokens to add.
+                prompts gives a list. One that is longer than the model's context is refused.
+            max_tokens: The most tokens to add. A chat also ends when it has filled the context.
             temperature: Divides the logits. With 0, the likeliest token is always taken.
             seed: Decides the random draws.
             top_k: Draw only from so many of the likeliest tokens.
             top_p: Then draw only from the fewest tokens whose probabilities sum to this.
+            min_p: Then draw only from those whose probability is at least this share of the greatest.
+            repetition_penalty: Above 1, makes the tokens of the prompt and of the text so far less likely.
             stop: Texts or special tokens before which a continuation ends, as it does before the model's own EOS.
+            ignore: Keys of the generation config that are not to be followed, such as `num_beams`.
             batch_size: How many prompts to run at once. It does not change the results.
+            details: Return, for each prompt, an object with `text`, `token_ids` and `finish_reason`, which is "stop"
+                or "length".
         """
         rows = rows_for(self.definition, self.shape.labels)
         if rows is not Rows.TEXT:
@@ -138,138 +113,39 @@ class Model:
         weights = (self.params, self.frozen)
         sample_tokens = functools.partial(sample, self.definition, weights, self.compute, layout=self.layout)
         context = max(self.shape.max_positions, self.config["data"]["seq_len"])
-        generator = Generator(sample_tokens, self._text_tokenizer(), self.shape.vocab_size, context, stop)
-        return generator.generate(prompt, max_tokens, generator.sampler(temperature, top_k, top_p), seed, batch_size)
+        generator = Generator(sample_tokens, self.text_tokenizer(), self.shape.vocab_size, context, stop, ignore)
+        asked = {
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "min_p": min_p,
+            "repetition_penalty": repetition_penalty,
+        }
+        return generator.generate(prompt, max_tokens, asked, seed, batch_size, details)
 
     def evaluate(
         self,
-        data: str | os.PathLike[str] | Iterable[object],
+        data: Data,
         *,
         objective: str | None = None,
         reference: Name | None = None,
+        objective_options: Mapping[str, object] | None = None,
         **settings: object,
-    ) -> Scores:
+    ) -> Evaluation:
         """Returns `loss`, `bpb`, `perplexity`, `tokens` and the objective's own metrics, over all of `data`.
+
+        After them comes what they depend on, such as `seq_len`, `objective` and `reference`. By default a model, the
+        runs from it and their exports are all scored in the same way, and every example is scored whole or refused.
 
         Args:
             data: A file, folder or glob, or rows as a `Trainer` takes them.
-            objective: The default is the one that the model was trained with.
-            reference: The model that an objective such as `dpo` compares with. The default is the run's own.
-            **settings: `data.*` keys, such as `seq_len` or `text_field`. The others are as in training.
+            objective: The default is the one that the model was trained with, or `lm` for a tuned model on plain text.
+            reference: The model that an objective such as `dpo` compares with. The default is the one that it was
+                compared with in training.
+            objective_options: Replace those of `train.options`, such as `beta`.
+            **settings: `data.*` keys, such as `seq_len` or `text_field`.
         """
-        from maxtrn.data.loader import validation_batches  # Grain is slow to import, and only scoring needs it.
-
-        trained = self.config["train"]
-        name = objective or trained["objective"]
-        options = trained["options"] if name == trained["objective"] else {}
-        function: Objective = OBJECTIVES.bind(name, options, "train.options")
-        needs = OBJECTIVES.needs(name)
-        check_objective(name, self.definition, self.shape.labels)
-        parts, tokenizer, config = self._read(data, self._data_config(settings), needs.rows, settings)
-
-        tokens_at_once = _TOKENS_AT_ONCE
-        if needs.rows is Rows.TEXT and OBJECTIVES.is_built_in(name):
-            if config.seq_len * self.shape.vocab_size <= _MAX_LOGITS_IN_A_ROW:
-                function = from_logits_alone
-                tokens_at_once = min(tokens_at_once, _LOGITS_AT_ONCE // self.shape.vocab_size)
-            else:
-                log.info("One row's logits would take over 2 GiB, so the score comes from the model's chunked loss.")
-        rows = self.layout.shards("batch") * (config.micro_batch_size or max(1, tokens_at_once // config.seq_len))
-
-        definition = self.definition
-        frozen = self.frozen
-        if needs.reference:
-            reference_model, reference_arrays = self._reference(reference)
-            definition = BesideReference(definition, reference_model)
-            frozen = frozen | {REFERENCE + key: array for key, array in reference_arrays.items()}
-        elif reference:
-            raise InputError(f"The objective {name} has no reference. Leave it out, or use the objective dpo.")
-        evaluate = make_evaluator(definition, function, self.layout, self.compute)
-        batches = validation_batches(parts, tokenizer, config, rows, self.layout.own_rows(rows))
-        return evaluate(self.params, frozen, batches, rows)
-
-    def _text_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise InputError(
-                "The model's folder has no tokenizer, so it cannot take text. Copy a tokenizer.json there."
-            )
-        return self.tokenizer
-
-    def _data_config(self, settings: Mapping[str, object]) -> DataConfig:
-        """Returns the run's `data.*` settings that still apply to other data, with `settings` over them."""
-        trained = self.config["data"]
-        # These described the training files and their machine, or are part of the tokenizer's template by now.
-        dropped = ["format", "encoding", "cache_dir", "max_examples", "version", "template_options", "template_date"]
-        if trained["chat_template"] != "none":
-            dropped.append("chat_template")
-        if trained["version"] == 1:
-            dropped.append("overlong")  # Such a run cut examples unasked.
-        return check_section("data", {**{key: trained[key] for key in trained if key not in dropped}, **settings})
-
-    def _read(
-        self,
-        data: str | os.PathLike[str] | Iterable[object],
-        config: DataConfig,
-        rows: Rows,
-        given: Mapping[str, object],
-    ) -> tuple[Sequence[Part], Tokenizer, DataConfig]:
-        """Returns `data` tokenised for rows of the kind `rows`, the tokenizer, and `config` with the rows' length.
-
-        Unless the settings `given` have `seq_len`, rows of examples are sized from `data`.
-        """
-        if isinstance(data, str | os.PathLike):
-            inputs = find_inputs(os.fspath(data), "--data", config)
-        else:
-            inputs = [Input("data", 1.0, [memory_source(data, "data", config)])]
-        check_length(self.shape, config.seq_len, "The length of a row")
-        # Token files need no tokenizer, and a checkpoint from Megatron has none.
-        sources = [source for part in inputs for source in part.sources]
-        is_token_files = rows is Rows.TEXT and all(source.open_ids() is not None for source in sources)
-        tokenizer = ByteTokenizer() if self.tokenizer is None and is_token_files else self._text_tokenizer()
-        if rows is Rows.MASKED:
-            tokenizer = tokenizer.with_mask()
-        # A run that was told to cut or drop examples is scored in the same way.
-        is_sized = "seq_len" not in given and config.overlong == "refuse"
-        limit = max(config.seq_len, longest_row(self.shape, tokenizer, is_from_run=True)) if is_sized else None
-        reading = Reading(config, tokenizer, self.shape.vocab_size, rows, limit)
-        try:
-            parts = read_parts(inputs, reading, self.shape.labels)
-        except NoTextColumn as error:
-            if rows is Rows.TEXT and not given.get("text_field"):
-                _refuse_dialogues(inputs, error.source)
-            raise
-        return parts, tokenizer, dataclasses.replace(config, seq_len=reading.row_length(parts))
-
-    def _reference(self, name: Name | None) -> tuple[ModelDef, Arrays]:
-        """Returns the model `name` and its arrays. The default is the run's own reference, or else its base."""
-        source = self._open_reference(name) if name else self._stored_reference()
-        if source:
-            return _place(source, self.layout)
-        trained = self.config["train"]["objective"]
-        if trained in OBJECTIVES and OBJECTIVES.needs(trained).reference:  # The run started from random weights.
-            return self.definition, initial_weights(self.definition, self.layout, self.config["run"]["seed"])
-        log.warning("The model is its own reference, so every reward is 0. Give --reference MODEL for another.")
-        return self.definition, self.params | self.frozen
-
-    def _open_reference(self, name: Name) -> ModelSource:
-        source = open_model(name)
-        tokenizer = source.tokenizer()
-        if tokenizer and tokenizer.framing.get_vocab() != self._text_tokenizer().framing.get_vocab():
-            raise InputError(f"The reference {name} has another tokenizer. Use a model that shares this one's.")
-        return source
-
-    def _stored_reference(self) -> ModelSource | None:
-        base = getattr(self.source, "base", None)  # Only an adapter has one.
-        origins = self.source.origins if self.source else {}
-        pin = origins.get("reference")
-        if not pin or (base and pin["digest"] == origins["base"]["digest"]):
-            return base
-        try:
-            return reopen(pin, None, "the run")
-        except InputError:
-            raise InputError(
-                f"The run's reference, {pin['name']}, is gone or has changed. Give --reference MODEL."
-            ) from None
+        return evaluate(self, data, objective, reference, objective_options or {}, settings)
 
 
 def load(
@@ -284,10 +160,12 @@ def load(
     """Opens a model, and puts its weights on the devices.
 
     Opening a model never runs its code, so the file that registers a model of your own must have been imported.
+    The step of a checkpoint is logged. Weights that are not finite raise a `TrainingError`.
 
     Args:
-        model: A run directory, which means its newest checkpoint; one checkpoint; a Hugging Face or PEFT folder; a hub
-            name; or a checkpoint of NxD, NNM or Megatron-LM. An adapter is added to its base.
+        model: A run directory, which means its newest checkpoint, or its best if it stopped early; one checkpoint, such
+            as `RUN/checkpoints/best`; a Hugging Face or PEFT folder; a hub name; or a checkpoint of NxD, NNM or
+            Megatron-LM. An adapter is added to its base.
         precision: What to compute in, as for `train.precision`.
         base: Where an adapter's base is, if not where the adapter says.
         model_config: A file that gives the shape, for a checkpoint that holds none.
@@ -299,9 +177,10 @@ def load(
         >>> model.logits([[256, 72, 105]]).shape  # [batch, length, vocabulary]
     """
     source = open_model(model, base, model_config)
+    log_step(source)
     tokenizer = source.tokenizer()
     layout = dataclasses.replace(Layout.create(batch_size=1, **mesh), tied_table=source.shape.tie_embeddings)
-    definition, arrays = _place(source, layout)
+    definition, arrays = place(source, layout)
     params = {name: arrays[name] for name in definition.params}
     frozen = {name: arrays[name] for name in definition.frozen}
     config = source.run or _default_config(source.shape, definition)
@@ -318,28 +197,8 @@ def _default_config(shape: Shape, definition: ModelDef) -> StoredConfig:
     config = Config(**{name: section() for name, section in SECTIONS.items()})
     config = config.replace("model", **vars(shape))
     config = config.replace("train", objective=OBJECTIVES.usual(rows_for(definition, shape.labels)))
-    config = config.replace("data", seq_len=min(shape.max_positions or _DEFAULT_SEQ_LEN, _DEFAULT_SEQ_LEN))
+    config = config.replace("data", seq_len=default_seq_len(shape.max_positions))
     return config.to_dict()
-
-
-def _place(source: ModelSource, layout: Layout) -> tuple[ModelDef, Arrays]:
-    """Returns the model of `source`, and its parameters and frozen variables on the devices."""
-    definition = source.whole()
-    return definition, source.place(operator.or_(*definition.abstract(layout)))
-
-
-def _refuse_dialogues(inputs: Sequence[Input], name: str) -> None:
-    """Raises an error that names the right objective, if the source `name` holds chats or pairs."""
-    source = next(source for part in inputs for source in part.sources if source.name == name)
-    rows = None
-    with contextlib.suppress(InputError, StopIteration):
-        rows = kind_of_dialogue(next(source.read_rows(None)))
-    if rows:
-        kind = "preference pairs" if rows is Rows.PAIRS else "prompts and replies"
-        raise InputError(
-            f"{name} holds {kind}, not running text. Add --objective {OBJECTIVES.usual(rows)} to score the replies, "
-            "or set data.text_field to score one column as text."
-        ) from None
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

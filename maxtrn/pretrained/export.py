@@ -8,6 +8,8 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
+
 from maxtrn.config.presets import Shape
 from maxtrn.errors import InputError, TrainingError, listing
 from maxtrn.logs import log
@@ -15,7 +17,10 @@ from maxtrn.models.definition import ModelDef
 from maxtrn.models.mapping import Architecture
 from maxtrn.pretrained import configs, peft
 from maxtrn.pretrained.adapted import AdaptedModel
+from maxtrn.pretrained.finite import CheckedSource
 from maxtrn.pretrained.opening import open_model
+from maxtrn.pretrained.records import RUN_FILE, exported_record
+from maxtrn.pretrained.saved_run import log_step
 from maxtrn.pretrained.shards import DTYPES, write_shards
 from maxtrn.pretrained.source import MEGATRON_TRACKER, ModelSource
 from maxtrn.pretrained.tensors import their_tensors
@@ -44,6 +49,8 @@ def convert(
 ) -> Place:
     """Writes a model as a Hugging Face folder, and returns that folder. Only one tensor is held at a time.
 
+    Weights that are not finite raise a `TrainingError`, and nothing is written.
+
     Args:
         source: Anything that `maxtrn.load` opens.
         destination: A folder or an S3 prefix that is empty or does not exist. It is written whole or not at all.
@@ -71,10 +78,11 @@ def convert(
     if folder.exists() and (not folder.is_dir() or any(_SCRATCH not in path.name for path in folder.iterdir())):
         raise InputError(f"{folder} exists, and is not an empty folder. Choose another, or delete it.")
     model = open_model(source, base, model_config)
+    log_step(model)
     shape = model.shape
     definition = model.whole()
     if format == "megatron":
-        return _to_megatron(model, folder, precision, tensor, stage, transformer_impl)
+        return _to_megatron(model, definition, folder, precision, tensor, stage, transformer_impl)
     if (form := vars(definition.module_type.exported_as(shape)).get("hugging_face")) is None:
         raise InputError(f"The model {shape.name!r} has no Hugging Face form. Give its class a `hugging_face`.")
     tokenizer = model.tokenizer()
@@ -84,11 +92,14 @@ def convert(
         config, write = peft.adapter_writer(model, precision)
         files = {peft.CONFIG: config}
         kind = "a PEFT adapter"
+        _advise_on_stop_tokens(model, generation, folder)
     else:
         config, write = _model_writer(model, definition, form, precision, shard_gb)
         config |= {key: generation.get(key) for key in configs.TOKEN_KEYS}
         files = {"config.json": config}
         kind = config["architectures"][0]
+    if record := exported_record(model, folder, as_adapter=peft.CONFIG in files):
+        files[RUN_FILE] = record
     log.info(f"Writing {model.name} as {kind}, in {precision}")
     with _whole_or_absent(folder) as scratch:
         write(scratch)
@@ -101,10 +112,24 @@ def convert(
     return folder
 
 
-def _to_megatron(model: ModelSource, folder: Place, precision: str, tensor: int, stage: int, layers: str) -> Place:
+def _advise_on_stop_tokens(model: AdaptedModel, generation: JsonObject, folder: Place) -> None:
+    """Says how to load an adapter that stops at other tokens than its base. PEFT reads the base's generation config."""
+    tokenizer = model.base.tokenizer() if model.base else None
+    of_base = _generation_config(tokenizer, model.shape) if tokenizer else model.generation()
+    if not np.isin(generation.get("eos_token_id", []), of_base.get("eos_token_id", [])).all():
+        log.info(
+            "This adapter ends its turn with a token at which its base does not stop. In PEFT, load it with "
+            f'generation_config=GenerationConfig.from_pretrained("{folder}").'
+        )
+
+
+def _to_megatron(
+    model: ModelSource, definition: ModelDef, folder: Place, precision: str, tensor: int, stage: int, layers: str
+) -> Place:
     from maxtrn.pretrained.foreign.megatron_export import megatron_writer
 
-    write = megatron_writer(model, precision, tensor, stage, layers)
+    checked = CheckedSource(model, definition, DTYPES[precision][1])
+    write = megatron_writer(checked, precision, tensor, stage, layers)
     log.info(
         f"Writing {model.name} for Megatron-LM, in {precision}. Load it with --ckpt-format torch --no-load-optim "
         f"--no-load-rng --transformer-impl {layers} --tensor-model-parallel-size {tensor} "
@@ -112,6 +137,7 @@ def _to_megatron(model: ModelSource, folder: Place, precision: str, tensor: int,
     )
     with _whole_or_absent(folder) as scratch:
         write(scratch)
+        checked.verify()
         if tokenizer := model.tokenizer():
             write_tokenizer(scratch, tokenizer, model.shape, _generation_config(tokenizer, model.shape))
     return folder
@@ -138,9 +164,13 @@ def _model_writer(
         raise InputError(f"Transformers' {form.stem} has no place for {listing(sorted(unmapped))}.")
     # Layer by layer, as other programs read them.
     tensors = sorted(their_tensors(weights, shapes), key=lambda tensor: tensor.at)
-    return config, lambda folder: write_shards(
-        folder, tensors, lambda tensor: tensor.gather(model.read), precision, shard_gb * 1e9
-    )
+    checked = CheckedSource(model, definition, DTYPES[precision][1])
+
+    def write(folder: Path) -> None:
+        write_shards(folder, tensors, lambda tensor: tensor.gather(checked.read), precision, shard_gb * 1e9)
+        checked.verify()
+
+    return config, write
 
 
 def _generation_config(tokenizer: Tokenizer, shape: Shape) -> JsonObject:

@@ -11,8 +11,9 @@ from maxtrn.errors import InputError, listing
 from maxtrn.logs import log, warn_once
 from maxtrn.models.definition import ModelDef
 from maxtrn.pretrained import configs
+from maxtrn.pretrained.records import ModelFolder, scoring_settings, with_scoring
 from maxtrn.pretrained.shards import SINGLE, Shards, listed_tensors
-from maxtrn.pretrained.source import Index, ModelSource
+from maxtrn.pretrained.source import Index
 from maxtrn.pretrained.tensors import read_part, their_tensors
 from maxtrn.storage import buckets
 from maxtrn.storage.files import JsonObject, read_optional_json
@@ -22,19 +23,16 @@ from maxtrn.tokenizers.tokenizer import Tokenizer
 _OLDER_TOKENIZERS = ("tokenizer.model", "vocab.txt", "merges.txt")
 
 
-class HuggingFaceModel(ModelSource):
+class HuggingFaceModel(ModelFolder):
     """The model in `folder`.
 
     With `hub_name`, the folder is a copy from the Hub or a bucket, and the weights are fetched when first needed.
     """
 
     def __init__(self, folder: Path, hub_name: str | None = None) -> None:
-        self._folder = folder
-        self._hub_name = hub_name
-        self.name = hub_name or str(folder)
+        super().__init__(folder, hub_name)
         if not (folder / "config.json").exists():
             raise InputError(f"{self.name} has no config.json. Give a whole model, or a PEFT adapter with no {SINGLE}.")
-        self.location = hub_name or str(folder.absolute())
         config = read_optional_json(folder / "config.json")
         self._config = config
         try:
@@ -57,7 +55,7 @@ class HuggingFaceModel(ModelSource):
             )
         tokenizer = read_tokenizer(str(self._folder.absolute()))
         tokenizer.conventions = dataclasses.replace(tokenizer.conventions, generation=self.generation(), published=True)
-        return tokenizer
+        return with_scoring(tokenizer, scoring_settings(tokenizer, self.shape.max_positions))
 
     def generation(self) -> JsonObject:
         ids = {key: self._config[key] for key in configs.TOKEN_KEYS if self._config.get(key) is not None}

@@ -19,6 +19,8 @@ from maxtrn.models import lora
 from maxtrn.models.definition import ModelDef
 from maxtrn.models.mapping import Weight
 from maxtrn.pretrained.adapted import AdaptedModel
+from maxtrn.pretrained.finite import CheckedSource
+from maxtrn.pretrained.records import ModelFolder, scoring_settings, with_scoring
 from maxtrn.pretrained.resized import Resized
 from maxtrn.pretrained.shards import DTYPES, Shards
 from maxtrn.pretrained.source import Index, ModelSource
@@ -82,16 +84,14 @@ def _with_fused(theirs: Mapping[str, Weight], stems: set[str]) -> tuple[str, ...
     return tuple(lora.stem(name) for name, weight in theirs.items() if _stem(weight) in stems)
 
 
-class _Files(ModelSource):
+class _Files(ModelFolder):
     """What the adapter's own folder holds."""
 
     def __init__(
         self, folder: Path, hub_name: str | None, base: ModelSource, task: str | None, new_tokens: range
     ) -> None:
-        self._folder = folder
+        super().__init__(folder, hub_name)
         self._base = base
-        self.name = hub_name or str(folder)
-        self.location = hub_name or str(folder.absolute())
         self.files = [folder / WEIGHTS]
         if hub_name:
             buckets.add_files(hub_name, [WEIGHTS])
@@ -178,7 +178,8 @@ class _Files(ModelSource):
         own = read_tokenizer(str(self._folder.absolute()))
         generation = read_optional_json(self._folder / "generation_config.json")
         generation = generation or (tokenizer.conventions.generation if tokenizer else {})
-        return own.under(dataclasses.replace(own.conventions, generation=generation, published=True))
+        conventions = dataclasses.replace(own.conventions, generation=generation, published=True)
+        return with_scoring(own.under(conventions), scoring_settings(tokenizer or own, self.shape.max_positions))
 
     @property
     def arrays(self) -> dict[str, tuple[int, ...]]:
@@ -262,18 +263,20 @@ def adapter_writer(model: AdaptedModel, precision: str) -> tuple[JsonObject, Cal
     new_ids = list(range(config.first_new_row, config.first_new_row + config.new_rows))
     infos = lora.factors(definition, targets, config.rank) | definition.params | rows
     shapes = {name: info.shape for name, info in infos.items()}
+    checked = CheckedSource(model.own, definition, DTYPES[precision][1])
 
     @functools.cache
     def array(name: str) -> np.ndarray:
         own = firsts.get(name, name)
         index = tuple(slice(0, size) for size in shapes[name])
-        return model.own.read(own, index) if own in model.own.arrays else np.zeros(shapes[name], np.float32)
+        return checked.read(own, index) if own in model.own.arrays else np.zeros(shapes[name], np.float32)
 
     def write(folder: Path) -> None:
         tensors = {
             tensor.name: np.ascontiguousarray(tensor.gather(lambda name, at: array(name)[at]), DTYPES[precision][1])
             for tensor in their_tensors(weights, shapes)
         }
+        checked.verify()
         notes = {"format": "pt", **({"labels": json.dumps(shape.labels)} if shape.labels else {})}
         (folder / WEIGHTS).write_bytes(safetensors.numpy.save(tensors, notes))
 

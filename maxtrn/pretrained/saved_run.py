@@ -9,8 +9,11 @@ import numpy as np
 
 from maxtrn.checkpoint.saved import Checkpoint
 from maxtrn.config.schema import LoraConfig
+from maxtrn.data.row_length import longest_row
 from maxtrn.errors import InputError
+from maxtrn.logs import log
 from maxtrn.models.tuned import REFERENCE
+from maxtrn.pretrained.records import LONGEST_EXAMPLE, SCORING_KEYS, scoring_settings, with_scoring
 from maxtrn.pretrained.source import Index, JobPosition, ModelSource
 from maxtrn.storage.s3 import mirror
 from maxtrn.tokenizers.tokenizer import Tokenizer
@@ -51,7 +54,13 @@ class SavedRun(ModelSource):
         return super().digests()
 
     def tokenizer(self) -> Tokenizer:
-        return self._checkpoint.tokenizer()
+        """Returns the run's tokenizer, with the scoring settings of the model that it began with, or else its own."""
+        tokenizer = self._checkpoint.tokenizer()
+        config = self._checkpoint.metadata["config"]
+        if config["model"]["init_from"]:
+            return with_scoring(tokenizer, scoring_settings(tokenizer, config["model"]["max_positions"]))
+        own = {key: config["data"][key] for key in SCORING_KEYS}
+        return with_scoring(tokenizer, own | {LONGEST_EXAMPLE: longest_row(self.shape, tokenizer, is_from_run=True)})
 
     @functools.cached_property
     def arrays(self) -> dict[str, tuple[int, ...]]:
@@ -60,3 +69,9 @@ class SavedRun(ModelSource):
 
     def read(self, name: str, index: Index) -> np.ndarray:
         return self._checkpoint.read(self._keys[name], index)
+
+
+def log_step(source: ModelSource) -> None:
+    """Logs the step at which `source` was saved, if it is a checkpoint. A run directory holds several."""
+    if source.job:
+        log.info(f"Opened step {source.job.step}: {source.name}")

@@ -107,7 +107,8 @@ def test_the_command_sends_a_chat_through_the_template(folder, model, capsys):
     arguments = "--system", CHAT[0]["content"], "--prompt", CHAT[1]["content"], "--prompt", "x", "--top-k", 1
     rows = [json.loads(line) for line in cli(capsys, "generate", folder, *arguments, "--max-tokens", 5)[1].splitlines()]
     rendered = render_chat(model.tokenizer, CHAT, add_generation_prompt=True)
-    assert rows[0] == {"prompt": " naïve? ", "text": model.generate(rendered, 5, 0)} and len(rows) == 2
+    assert rows[0] == {"prompt": " naïve? ", "text": model.generate(rendered, 5, 0), "finish_reason": "length"}
+    assert len(rows) == 2
 
 
 @pytest.mark.parametrize(

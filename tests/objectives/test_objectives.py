@@ -173,8 +173,9 @@ def test_the_reference_never_moves(more, start, tmp_path, capsys):
     saved = json.loads((tmp_path / "parts/checkpoints/7/metadata/metadata.json").read_text())["arrays"]
     assert [name for name in saved if name.startswith("frozen.")] in ([], ["frozen.reference.scores"])
     scores = json.loads(cli(capsys, "eval", tmp_path / "parts", "--data", rows, "--json")[1])
-    assert scores.pop("bpb") is None
-    assert {key: history[-1][f"val_{key}"] for key in scores} == pytest.approx(scores, 1e-3)
+    assert scores["bpb"] is None
+    names = "loss", "perplexity", "tokens", "nll", "reward_chosen", "reward_rejected", "margin", "accuracy"
+    assert [history[-1][f"val_{name}"] for name in names] == pytest.approx([scores[name] for name in names], 1e-3)
 
 
 @pytest.mark.parametrize(

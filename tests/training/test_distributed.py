@@ -105,9 +105,8 @@ def test_two_processes_match_one_and_stop_together(corpus, straight, tmp_path):
     for got, expected in zip(learning(run), learning(straight.directory.path), strict=True):
         assert got == pytest.approx(expected, 1e-4)
     assert (run / "train.log").read_text().count("step 12/12") == 1 and len(os.listdir(run / "tensorboard")) == 2
-    assert maxtrn.load(run).evaluate(corpus) == pytest.approx(
-        maxtrn.load(straight.directory.path).evaluate(corpus), 1e-4
-    )
+    ours, expected = (maxtrn.load(path).evaluate(corpus) for path in (run, straight.directory.path))
+    assert ours == {key: pytest.approx(x, 1e-4) if isinstance(x, float) else x for key, x in expected.items()}
 
 
 @pytest.mark.slow

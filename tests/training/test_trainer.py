@@ -45,7 +45,10 @@ def test_eval_agrees_with_the_logits_and_with_training(straight, config, capsys,
     nats = np.array(optax.softmax_cross_entropy_with_integer_labels(model.logits(ids[:, :-1]), ids[:, 1:])[0])
     status, out, _ = cli(capsys, "eval", straight.store.directory / "12", "--data", path, "--seq-len", 40, "--json")
     expected = {"loss": nats.mean(), "bpb": nats[:-1].mean() / math.log(2), "perplexity": np.exp(nats.mean())}
-    assert (status, json.loads(out)) == (0, pytest.approx({**expected, "tokens": len(nats)}, 1e-5))
+    expected = {name: pytest.approx(value, 1e-5) for name, value in expected.items()}
+    expected |= {"tokens": len(nats), "documents": 1, "dropped": 0}
+    expected |= {"seq_len": 40, "objective": "lm", "precision": "fp32", "step": 12}
+    assert (status, json.loads(out)) == (0, expected)
 
 
 def test_evaluate_can_stop_after_some_batches(config):

@@ -1,0 +1,53 @@
+"""A model whose weights are on the devices."""
+
+import dataclasses
+import functools
+import operator
+
+import numpy as np
+
+from maxtrn.checkpoint.metadata import StoredConfig
+from maxtrn.config.presets import Shape
+from maxtrn.errors import InputError
+from maxtrn.kernels.compute import Compute
+from maxtrn.models.definition import Arrays, ModelDef
+from maxtrn.parallel.layout import Layout
+from maxtrn.pretrained.finite import CheckedSource
+from maxtrn.pretrained.source import ModelSource
+from maxtrn.tokenizers.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class PlacedModel:
+    """The parts of a `Model`, which describes them and adds what a user can do with them."""
+
+    config: StoredConfig
+    tokenizer: Tokenizer | None
+    definition: ModelDef
+    params: Arrays
+    frozen: Arrays
+    layout: Layout
+    compute: Compute
+    source: ModelSource | None = None
+
+    @functools.cached_property
+    def shape(self) -> Shape:
+        """The model's sizes, such as `vocab_size` and `width`."""
+        return Shape.of(self.config["model"])
+
+    def text_tokenizer(self) -> Tokenizer:
+        """Returns the tokenizer, or refuses a model that has none."""
+        if self.tokenizer is None:
+            raise InputError(
+                "The model's folder has no tokenizer, so it cannot take text. Copy a tokenizer.json there."
+            )
+        return self.tokenizer
+
+
+def place(source: ModelSource, layout: Layout) -> tuple[ModelDef, Arrays]:
+    """Returns the model of `source`, and its parameters and frozen variables on the devices, if they are finite."""
+    definition = source.whole()
+    checked = CheckedSource(source, definition, np.dtype(np.float32))
+    arrays = checked.place(operator.or_(*definition.abstract(layout)))
+    checked.verify()
+    return definition, arrays

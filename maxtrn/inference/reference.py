@@ -1,0 +1,67 @@
+"""Finds the model that an objective such as `dpo` compares with, when a model is scored."""
+
+from typing import NamedTuple
+
+from maxtrn.errors import InputError
+from maxtrn.inference.placed import PlacedModel, place
+from maxtrn.models.definition import Arrays, ModelDef
+from maxtrn.models.random_weights import initial_weights
+from maxtrn.pretrained.adapted import AdaptedModel
+from maxtrn.pretrained.opening import Name, open_model, reopen
+from maxtrn.pretrained.records import RunRecord
+from maxtrn.pretrained.resized import Resized
+from maxtrn.pretrained.source import ModelSource
+from maxtrn.registry import OBJECTIVES
+
+_ASK = "Give --reference MODEL (reference= in Python)"
+
+
+class Reference(NamedTuple):
+    """A reference model on the devices. `name` is what stands for it among the scores."""
+
+    name: str
+    definition: ModelDef
+    arrays: Arrays
+
+
+def load_reference(model: PlacedModel, record: RunRecord, objective: str, name: Name | None) -> Reference:
+    """Returns the model `name`, or else the one that `model` was compared with in training. It never guesses."""
+    if not name and _began_with_random_reference(model):
+        seed = model.config["run"]["seed"]
+        arrays = initial_weights(model.definition, model.layout, seed)
+        return Reference(f"the random weights of run.seed={seed}", model.definition, arrays)
+    source = _open_named(model, name) if name else _open_recorded(model, record, objective)
+    return Reference(source.location, *place(source, model.layout))
+
+
+def _began_with_random_reference(model: PlacedModel) -> bool:
+    trained = model.config["train"]["objective"]
+    had_reference = trained in OBJECTIVES and OBJECTIVES.needs(trained).reference
+    return had_reference and not model.config["model"]["init_from"]
+
+
+def _open_named(model: PlacedModel, name: Name) -> ModelSource:
+    source = open_model(name)
+    tokenizer = source.tokenizer()
+    if tokenizer and tokenizer.framing.get_vocab() != model.text_tokenizer().framing.get_vocab():
+        raise InputError(f"The reference {name} has another tokenizer. Use a model that shares this one's.")
+    return source
+
+
+def _open_recorded(model: PlacedModel, record: RunRecord, objective: str) -> ModelSource:
+    base = model.source.base if isinstance(model.source, AdaptedModel) else None
+    pin = record.reference
+    if not pin:
+        example = f", such as its base, {base.location}" if base else ", such as the one that it was tuned from"
+        raise InputError(
+            f"The objective {objective} compares the model with a reference, and this model names none. "
+            f"{_ASK}{example}."
+        )
+    if base and record.reference_is_base:
+        return Resized(base, *pin["resized"]) if "resized" in pin else base
+    if "name" not in pin:
+        raise InputError(f"The export does not say where the reference of its run is. {_ASK}.")
+    try:
+        return reopen(pin, None, "the run")
+    except InputError:
+        raise InputError(f"The run's reference, {pin['name']}, is gone or has changed. {_ASK}.") from None
