@@ -81,7 +81,8 @@ class ModelFolder(ModelSource):
 
     def run_record(self) -> RunRecord:
         """Returns what `exported_record` wrote in the folder, with a reference's path made absolute."""
-        if self._hub_name:
+        # Only an export of ours can have the file, so no other model costs a request for it.
+        if self._hub_name and SCORING in read_optional_json(self._folder / "tokenizer_config.json"):
             buckets.add_files(self._hub_name, [RUN_FILE])
         stored = read_optional_json(self._folder / RUN_FILE)
         kinds = {"objective": str, "options": dict, "data": dict, "reference": dict, "reference_is_base": bool}

@@ -236,6 +236,21 @@ def test_an_export_holds_no_path_that_shows_the_machine(reference, destination, 
     assert record["reference"] == {"digest": "d", **({"path": path} if path else {})}
 
 
+def test_the_record_is_fetched_for_an_export_on_the_hub_and_for_no_other_model(start, straight, tmp_path, monkeypatch):
+    export = maxtrn.convert(straight.directory.path, tmp_path / "export")
+    remote = (export / records.RUN_FILE).rename(tmp_path / records.RUN_FILE)
+    asked = []
+
+    def download(name, files):
+        asked.append((name, files))
+        shutil.copy(remote, export)
+
+    monkeypatch.setattr(hub, "description", {"maker/ours": export, "maker/theirs": start}.get)
+    monkeypatch.setattr(buckets, "add_files", download)
+    assert [records.run_record(open_model(name)).objective for name in ("maker/ours", "maker/theirs")] == ["lm", None]
+    assert asked == [("maker/ours", [records.RUN_FILE])]
+
+
 @pytest.mark.parametrize(
     ("record", "words"),
     [
