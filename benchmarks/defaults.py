@@ -16,9 +16,9 @@ from pathlib import Path
 
 # Each job's recipe and overrides, its file, and how many of that file's lines it takes.
 JOBS = {
-    "continued": ("continued.py", "text/tinyshakespeare.txt", 4000),
-    "sft": ("sft.py", "finetune/sgd_chat.jsonl", 120),
-    "lora": ("sft.py lora.rank=16", "finetune/sgd_chat.jsonl", 120),
+    "continued": ("continued.py", "text/tinyshakespeare.txt", 3000),
+    "sft": ("sft.py", "finetune/sgd_chat.jsonl", 60),
+    "lora": ("sft.py lora.rank=16", "finetune/sgd_chat.jsonl", 60),
     "dpo": ("dpo.py", "finetune/preference.jsonl", 400),
     "base": ("base.py model.init_from=distilbert/distilgpt2 train.steps=6", "text/tinyshakespeare.txt", 4000),
 }

@@ -8,8 +8,9 @@ from maxtrn.cli.arguments import add_config, printable, read_config
 from maxtrn.cli.job import process_count
 from maxtrn.config.layouts import check_layout
 from maxtrn.config.schema import Config
-from maxtrn.errors import EXIT_STOPPED, InputError
+from maxtrn.errors import EXIT_STOPPED, InputError, MaxtrnError
 from maxtrn.hardware import watchdog
+from maxtrn.logs import log
 
 if TYPE_CHECKING:
     from maxtrn.training.run.progress import Result
@@ -68,7 +69,13 @@ def _sample(trainer: "Trainer") -> str | None:
         return None
     is_chat = any(file.footer.templated for file in corpus.files)
     prompt = [{"role": "user", "content": train.sample_prompt}] if is_chat else train.sample_prompt
-    text = trainer.generate(prompt, train.sample_tokens, seed=trainer.config.run.seed)
+    from maxtrn.inference.generation_config import UNSUPPORTED
+
+    try:
+        text = trainer.generate(prompt, train.sample_tokens, seed=trainer.config.run.seed, ignore=list(UNSUPPORTED))
+    except MaxtrnError as error:  # The run is finished and saved, whatever becomes of its sample.
+        log.warning(f"There is no sample: {error}")
+        return None
     return f"\n{text}" if is_chat else text
 
 
