@@ -71,7 +71,7 @@ def corpus(tmp_path_factory):
 @pytest.fixture
 def config(corpus, tmp_path):
     """Makes the tiny config, with overrides, in this test's own run directory."""
-    return lambda *overrides: maxtrn.load_config("base", [*tiny(corpus, tmp_path / "run"), *overrides])
+    return lambda *overrides: maxtrn.load_config("base", tiny(corpus, tmp_path / "run", *overrides))
 
 
 @pytest.fixture(scope="session")

@@ -38,6 +38,9 @@ maxtrn generate --max-tokens: {takes: [one]}
 maxtrn generate --temperature: {takes: [one]}
 maxtrn generate --top-k: {takes: [one]}
 maxtrn generate --top-p: {takes: [one]}
+maxtrn generate --min-p: {takes: [one]}
+maxtrn generate --repetition-penalty: {takes: [one]}
+maxtrn generate --ignore: {takes: [one]}
 maxtrn generate --stop: {takes: [one]}
 maxtrn generate --seed: {takes: [one]}
 maxtrn generate --batch-size: {takes: [one]}
@@ -113,6 +116,7 @@ maxtrn launch local --secret: {takes: [one]}
 maxtrn launch local --python: {takes: [one]}
 maxtrn launch local --workdir: {takes: [one]}
 maxtrn launch local --port: {takes: [one]}
+maxtrn launch local --hardware: {takes: [one]}
 maxtrn launch local --no-check: {takes: [none]}
 maxtrn launch ssh: {is: command}
 maxtrn launch ssh --hosts: {takes: [one]}
@@ -144,6 +148,7 @@ maxtrn launch ssh --secret: {takes: [one]}
 maxtrn launch ssh --python: {takes: [one]}
 maxtrn launch ssh --workdir: {takes: [one]}
 maxtrn launch ssh --port: {takes: [one]}
+maxtrn launch ssh --hardware: {takes: [one]}
 maxtrn launch ssh --no-check: {takes: [none]}
 maxtrn launch slurm: {is: command}
 maxtrn launch slurm --nodes: {takes: [one]}
@@ -180,6 +185,7 @@ maxtrn launch slurm --secret: {takes: [one]}
 maxtrn launch slurm --python: {takes: [one]}
 maxtrn launch slurm --workdir: {takes: [one]}
 maxtrn launch slurm --port: {takes: [one]}
+maxtrn launch slurm --hardware: {takes: [one]}
 maxtrn launch slurm --no-check: {takes: [none]}
 maxtrn launch k8s: {is: command, needs: [--image]}
 maxtrn launch k8s --image: {takes: [one]}
@@ -204,6 +210,7 @@ maxtrn launch k8s --secret: {takes: [one]}
 maxtrn launch k8s --python: {takes: [one]}
 maxtrn launch k8s --workdir: {takes: [one]}
 maxtrn launch k8s --port: {takes: [one]}
+maxtrn launch k8s --hardware: {takes: [one]}
 maxtrn launch k8s --no-check: {takes: [none]}
 maxtrn validate: {is: command, order: [words], takes: [list, log, run]}
 maxtrn validate words: {takes: [none, one, many]}
@@ -287,7 +294,7 @@ model.capacity_factor: {default: NoneType, takes: [float, None]}
 model.balance_weight: {default: float, takes: [float]}
 model.router_z_weight: {default: float, takes: [float]}
 model.options: {default: dict, takes: [dict]}
-data.train: {default: str, takes: [paths]}
+data.train: {default: str, takes: [paths, None]}
 data.valid: {default: NoneType, takes: [paths, None]}
 data.holdout: {default: float, takes: [float]}
 data.split: {default: NoneType, takes: [str, None]}
@@ -307,6 +314,8 @@ data.prompt_template: {default: NoneType, takes: [str, None]}
 data.max_examples: {default: NoneType, takes: [int, None]}
 data.skip_bad_rows: {default: bool, takes: [bool]}
 data.pack: {default: bool, takes: [bool]}
+data.step_examples: {default: NoneType, takes: [int]}
+data.epoch_multiple: {default: NoneType, takes: [int]}
 data.mask_rate: {default: float, takes: [float]}
 data.tokenizer: {default: str, takes: [PathName]}
 data.tokenizer_pattern: {default: NoneType, takes: [str, None]}
@@ -333,6 +342,7 @@ train.free_steps: {default: int, takes: [int]}
 train.free_seconds: {default: float, takes: [float]}
 train.pick: {default: tuple, takes: [tuple]}
 train.continue_job: {default: bool, takes: [bool]}
+train.freeze: {default: tuple, takes: [tuple]}
 train.reference: {default: str, takes: [str], only: [base, live, precomputed]}
 train.precision: {default: str, takes: [str], only: [auto, bf16, bf16_sr, fp32, fp8]}
 train.remat: {default: str, takes: [str], only: [full, light, none, selective]}
@@ -340,7 +350,8 @@ train.remat_layers: {default: NoneType, takes: [int, None]}
 train.scan_layers: {default: NoneType, takes: [bool, None]}
 train.log_every: {default: int, takes: [int]}
 train.log_format: {default: str, takes: [str], only: [maxtext, maxtrn, megatron, torchtitan]}
-train.eval_every: {default: int, takes: [int]}
+train.eval_every: {default: NoneType, takes: [int]}
+train.early_stopping: {default: int, takes: [int]}
 train.max_nonfinite_steps: {default: int, takes: [int]}
 train.profile_start: {default: int, takes: [int]}
 train.profile_steps: {default: int, takes: [int]}
@@ -350,7 +361,7 @@ train.sample_prompt: {default: str, takes: [str]}
 train.sample_tokens: {default: int, takes: [int]}
 train.options: {default: dict, takes: [dict]}
 optimizer.name: {default: str, takes: [str], only: [adamw, muon, sgd]}
-optimizer.lr: {default: float, takes: [float]}
+optimizer.lr: {default: NoneType, takes: [float]}
 optimizer.embedding_lr_scale: {default: float, takes: [float]}
 optimizer.head_lr_scale: {default: float, takes: [float]}
 optimizer.vector_lr_scale: {default: float, takes: [float]}
@@ -362,7 +373,7 @@ optimizer.momentum: {default: float, takes: [float]}
 optimizer.average: {default: float, takes: [float]}
 optimizer.clip_norm: {default: float, takes: [float]}
 optimizer.schedule: {default: str, takes: [str], only: [constant, cosine, inverse_sqrt, linear, polynomial, wsd]}
-optimizer.warmup_steps: {default: int, takes: [int]}
+optimizer.warmup_steps: {default: NoneType, takes: [int]}
 optimizer.decay_steps: {default: NoneType, takes: [int, None]}
 optimizer.schedule_style: {default: str, takes: [str], only: [maxtrn, megatron, nemo]}
 optimizer.decay_fraction: {default: float, takes: [float]}
@@ -382,6 +393,7 @@ mesh.microbatches: {default: NoneType, takes: [int, None]}
 mesh.stage_repeats: {default: int, takes: [int]}
 mesh.cpu_devices: {default: NoneType, takes: [int, None]}
 mesh.neuron_cores: {default: NoneType, takes: [int, None]}
+mesh.on_gpus: {default: dict, takes: [dict]}
 checkpoint.every: {default: int, takes: [int]}
 checkpoint.keep: {default: int, takes: [int]}
 checkpoint.keep_best: {default: bool, takes: [bool]}
@@ -401,7 +413,7 @@ lora.base_precision: {default: str, takes: [str], only: [auto, bf16, fp32]}
 lora.base: {default: NoneType, takes: [PathName, None]}
 lora.new_rows: {default: int, takes: [int]}
 lora.first_new_row: {default: int, takes: [int]}
-recipes: {takes: [base, bert_base, budget, classify, dpo, frontier, gpt2_zero1, llama3_3_70b, llama3_3_70b_fp8, llama3_70b, llama3_8b, llama3_8b_dpo, llama3_8b_lora, llama3_8b_orpo, llama3_8b_sft, long_context, mixtral_8x7b, sft]}
+recipes: {takes: [base, bert_base, budget, classify, continued, dpo, frontier, gpt2_zero1, llama3_3_70b, llama3_3_70b_fp8, llama3_70b, llama3_8b, llama3_8b_dpo, llama3_8b_lora, llama3_8b_orpo, llama3_8b_sft, long_context, mixtral_8x7b, sft]}
 presets: {takes: [bert_base, bert_large, gpt2_124m, gpt2_sized, llama2_13b, llama2_70b, llama2_7b, llama3_1_405b, llama3_1_70b, llama3_1_8b, llama3_2_1b, llama3_2_3b, llama3_3_70b, llama3_70b, llama3_8b, mistral_7b, mixtral_8x7b, qwen2_7b, qwen3_8b, small, tiny]}
 maxtrn.load_config: {is: function, order: [path, overrides], takes: [path, overrides], needs: [path]}
 maxtrn.default_config: {is: function}
@@ -436,8 +448,8 @@ maxtrn.Trainer.fit().interrupted: {is: value}
 maxtrn.load: {is: function, order: [model], takes: [model, precision, base, model_config, kernels, '**'], needs: [model]}
 maxtrn.load(): {is: class}
 maxtrn.load().logits: {is: function, order: [token_ids, token_types], takes: [token_ids, token_types], needs: [token_ids]}
-maxtrn.load().generate: {is: function, order: [prompt, max_tokens, temperature, seed], takes: [prompt, max_tokens, temperature, seed, top_k, top_p, stop, batch_size]}
-maxtrn.load().evaluate: {is: function, order: [data], takes: [data, objective, reference, '**'], needs: [data]}
+maxtrn.load().generate: {is: function, order: [prompt, max_tokens, temperature, seed], takes: [prompt, max_tokens, temperature, seed, top_k, top_p, min_p, repetition_penalty, stop, ignore, batch_size, details]}
+maxtrn.load().evaluate: {is: function, order: [data], takes: [data, objective, reference, objective_options, '**'], needs: [data]}
 maxtrn.load().config: {is: value}
 maxtrn.load().shape: {is: value}
 maxtrn.convert: {is: function, order: [source, destination], takes: [source, destination, precision, shard_gb, merge, base, model_config, format, tensor, stage, transformer_impl], needs: [source, destination]}
@@ -462,7 +474,7 @@ maxtrn.Callback.on_fit_end: {is: function, order: [trainer], takes: [trainer], n
 maxtrn.Callback.state_dict: {is: function}
 maxtrn.Callback.load_state_dict: {is: function, order: [state], takes: [state], needs: [state]}
 maxtrn.EarlyStopping: {is: class}
-maxtrn.EarlyStopping.__init__: {is: function, order: [patience, min_delta, monitor], takes: [patience, min_delta, monitor]}
+maxtrn.EarlyStopping.__init__: {is: function, order: [patience, min_delta, monitor, mode], takes: [patience, min_delta, monitor, mode]}
 maxtrn.MLflow: {is: class}
 maxtrn.MLflow.__init__: {is: function, order: [experiment, tracking_uri], takes: [experiment, tracking_uri]}
 maxtrn.WandB: {is: class}
@@ -498,7 +510,7 @@ maxtrn.Compute: {is: class}
 maxtrn.Compute.__init__: {is: function, order: [precision, remat, scan_layers, kernels, remat_layers, packed], takes: [precision, remat, scan_layers, kernels, remat_layers, packed]}
 maxtrn.CheckpointStore: {is: class}
 maxtrn.CheckpointStore.__init__: {is: function, order: [directory], takes: [directory, keep, keep_best, check, before_commit], needs: [directory]}
-maxtrn.CheckpointStore.save: {is: function, order: [state], takes: [state, val_loss, tokenizer, metadata], needs: [state]}
+maxtrn.CheckpointStore.save: {is: function, order: [state], takes: [state, val_loss, score, tokenizer, metadata], needs: [state]}
 maxtrn.CheckpointStore.restore: {is: function, order: [like, step], takes: [like, step], needs: [like]}
 maxtrn.CheckpointStore.steps: {is: function}
 maxtrn.CheckpointStore.wait: {is: function}

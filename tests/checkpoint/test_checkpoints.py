@@ -42,7 +42,7 @@ def test_store_keeps_the_newest_and_the_best_across_restarts(tmp_path):
         with maxtrn.CheckpointStore(tmp_path, keep=2) as store:
             for step, score in scores.items():
                 store.save(state(step), val_loss=score)
-    assert sorted(os.listdir(tmp_path)) == ["2", "5", "6"]
+    assert sorted(os.listdir(tmp_path)) == ["2", "5", "6", "best"] and os.readlink(tmp_path / "best") == "2"
     assert_same(store.restore(state(0), 2), state(2))
     with pytest.raises(maxtrn.InputError, match=r"params.w: int32\[3\] -> int32\[4\]"):
         Checkpoint.find(tmp_path).restore({"params": {"w": np.zeros(4, np.int32)}})
@@ -133,7 +133,7 @@ def test_damaged_checkpoints_are_set_aside_and_the_run_ends_as_it_would_have(run
     assert trainer.step == 4 and capsys.readouterr().err.count("warning: ") == 2
     trainer.fit()
     assert learning(run) == learning(straight.directory.path)
-    assert sorted(os.listdir(run / "checkpoints")) == ["12", "12.damaged", "12.damaged-2", "8.damaged"]
+    assert sorted(os.listdir(run / "checkpoints")) == ["12", "12.damaged", "12.damaged-2", "8.damaged", "best"]
     for step, name in ((8, "8.damaged"), (12, "12.damaged-2")):
         assert sorted(snapshot(run / "checkpoints" / name).values()) == sorted(before[step])
         assert all(f"set aside as {name}," in (run / file).read_text() for file in ("train.log", "summary.json"))
@@ -159,7 +159,7 @@ def test_nothing_is_moved_unless_an_earlier_checkpoint_can_be_resumed(run, corpu
     for step in (4, 8):
         (run / f"checkpoints/{step}" / CHUNK).unlink()
     assert "So are the 2 before it" in refused(capsys, *command)
-    assert sorted(os.listdir(run / "checkpoints")) == ["12", "4", "8"]
+    assert sorted(os.listdir(run / "checkpoints")) == ["12", "4", "8", "best"]
 
 
 def test_a_chunk_cut_short_is_named_with_the_whole_reason(run):

@@ -52,4 +52,4 @@ def test_secrets_that_an_early_release_stored_are_hidden():
 
 def test_a_users_own_metadata_is_not_taken_for_a_trainers():
     own = {"format_version": 2, "step": 1, "arrays": {}, "config": "mine"}
-    assert upgrade(own, "run") == {**own, "id": None, "val_loss": None}
+    assert upgrade(own, "run") == {**own, "id": None, "val_loss": None, "score": None}

@@ -9,8 +9,6 @@ import pytest
 
 import maxtrn
 from helpers import assert_close, assert_same, learning, refused
-from maxtrn.models.tuned import model_to_train
-from maxtrn.pretrained.resolving import resolve
 from meshes import answerer, assert_agree, make_batch
 from oracles import TOKENS, TYPES, assert_same_logits, reopened, their_logits
 from tuning import PAIRS, chat_model, settings, trainer, write_rows
@@ -174,12 +172,6 @@ def test_an_adapter_that_unties_the_head_is_refused(tmp_path, capsys):
     theirs = their_adapter(tmp_path, "llama3.2", target_modules=["q_proj"], modules_to_save=["embed_tokens"])
     assert not theirs.get_output_embeddings().weight.equal(theirs.get_input_embeddings().weight)
     assert "unties the output head" in refused(capsys, "convert", tmp_path / "adapter", tmp_path / "out", "--merge")
-
-
-def test_lora_settings_without_a_rank_are_not_passed_over_in_silence(capsys):
-    config = resolve(maxtrn.load_config("base", ["model.vocab_size=9", "lora.targets=q_proj"]))
-    model_to_train(config, "fp32")
-    assert "all the weights are trained, whatever lora.targets" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -167,7 +167,7 @@ def test_the_reference_never_moves(more, start, tmp_path, capsys):
     second = trainer(start, tmp_path / "parts", *more, data=None)
     assert (second.step, second.fit().steps) == (5, 7)
     history = learning(tmp_path / "whole")
-    assert history == learning(tmp_path / "parts") and history[0]["loss"] == pytest.approx(math.log(2), 1e-5)
+    assert history == learning(tmp_path / "parts") and history[1]["loss"] == pytest.approx(math.log(2), 1e-5)
     assert history[-1]["val_margin"] > 0.1 and history[-1]["val_accuracy"] > 0.9
     np.testing.assert_array_equal(*(gather_scores(run.corpus.train) for run in (whole, second)))
     saved = json.loads((tmp_path / "parts/checkpoints/7/metadata/metadata.json").read_text())["arrays"]

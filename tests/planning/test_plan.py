@@ -38,7 +38,9 @@ def plan(capsys, *arguments):
     return json.loads(out)
 
 
-@pytest.mark.parametrize("name", sorted(packaged_recipes().keys() - {"base", "budget", "classify", "sft", "dpo"}))
+@pytest.mark.parametrize(
+    "name", sorted(packaged_recipes().keys() - {"base", "budget", "classify", "continued", "sft", "dpo"})
+)
 def test_recipe_has_its_published_size_and_fits_where_it_says(name, capsys):
     commands = re.findall(r"maxtrn plan (.*)", ast.get_docstring(ast.parse(packaged_recipes()[name].read_text())))
     assert commands
@@ -83,7 +85,10 @@ def test_search_prints_overrides_that_give_its_best_plan(capsys):
     times = [one["step_seconds"] for one in found["ranking"]]
     assert times == pytest.approx(sorted(times)) and all(one["fits"] for one in found["ranking"])
     again = plan(capsys, *where, *found["overrides"])
-    assert again.items() <= found.items() and again["step_seconds"] <= plan(capsys, *where[:-1])["step_seconds"]
+    assert (
+        again.items() <= found.items()
+        and again["step_seconds"] <= plan(capsys, *where[:-1], "mesh.tensor=4")["step_seconds"]
+    )
     assert "Nothing fits" in cli(capsys, "plan", "llama3_70b", "--hardware", "trn1.2xlarge", "--search")[1]
 
 
@@ -153,5 +158,5 @@ def test_running_out_of_memory_gives_the_table_and_what_to_change(config):
 
 
 def test_cluster_recipe_on_a_laptop_is_refused_before_it_allocates(capsys, tmp_path):
-    status, _, err = cli(capsys, "train", "llama3_70b", f"run.dir={tmp_path}/run")
+    status, _, err = cli(capsys, "train", "llama3_70b", "data.train=synthetic", f"run.dir={tmp_path}/run")
     assert status == 1 and "out of memory" in err and "32.86 GiB" in err and not (tmp_path / "run").exists()

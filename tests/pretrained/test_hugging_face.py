@@ -75,7 +75,6 @@ def test_tied_model_trains_and_exports_with_one_table_however_it_was_saved(folde
         f"model.init_from={folder}", "train.steps=1", "mesh.cpu_devices=4", "mesh.fsdp=2", "mesh.tensor=2"
     )
     trainer = maxtrn.Trainer(settings)
-    assert "replaces model.width" in capsys.readouterr().err
     assert_same(trainer.parameters(), expected)
     trainer.fit()
 
@@ -406,7 +405,7 @@ def test_a_gated_model_needs_the_token_which_is_kept_nowhere(hub, corpus, tmp_pa
     gated, absent, busy = python("-c", script, env=plain, cwd=tmp_path).stderr.split("error: ")[1:]
     assert "lab/gated is gated" in gated and "HF_TOKEN" in gated
     assert "lab/none does not exist" in absent and "no such model" in absent and "HTTP 400" in busy
-    train = ["train", "base", *tiny(corpus, "run"), "model.init_from=lab/gated", "lora.rank=1", "train.steps=1"]
+    train = ["train", "base", *tiny(corpus, "run", "model.init_from=lab/gated"), "lora.rank=1", "train.steps=1"]
     script = f"from maxtrn.cli.main import main; exit(main({train}) or main(['convert', 'run', 'adapter']))"
     done = python("-c", script, env={**plain, "HF_TOKEN": TOKEN}, cwd=tmp_path)
     # So PEFT fetches the base on any machine.

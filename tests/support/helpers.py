@@ -18,13 +18,17 @@ _random = random.Random(0)
 TEXTS = [" ".join(_random.choices(_WORDS, k=_random.randint(2, 9))) + "." for _ in range(36)]
 
 
-def tiny(data, run_dir):
+def tiny(data, run_dir, *more):
+    """The overrides of a tiny run, and `more`. With `model.init_from` among those, the shape is that model's."""
+    shape = ["model.layers=2", "model.width=16", "model.heads=4", "model.kv_heads=2"]
     return [
         *(f"data.train={data}", f"run.dir={run_dir}", "data.seq_len=16", "data.batch_size=8", "data.holdout=0.1"),
-        *("model.layers=2", "model.width=16", "model.heads=4", "model.kv_heads=2", "mesh.cpu_devices=1"),
+        *([] if any(word.startswith("model.init_from=") for word in more) else shape),
+        "mesh.cpu_devices=1",
         *("train.steps=12", "train.log_every=1", "train.precision=fp32", "train.sample_tokens=0"),
         *("optimizer.name=adamw", "optimizer.warmup_steps=2", "optimizer.lr=0.01", "checkpoint.every=0"),
         "train.tensorboard=false",
+        *more,
     ]
 
 

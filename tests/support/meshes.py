@@ -20,7 +20,7 @@ from maxtrn.training.state import shardings_of
 # One key head for two shards, a vocabulary that does not divide, and packed, partly weighted rows.
 BASE = (
     *("model.layers=4", "model.width=16", "model.heads=2", "model.kv_heads=1", "model.mlp_width=24"),
-    *("model.vocab_size=37", "model.init_std=0.3", "model.balance_weight=0.5", "model.router_z_weight=0.1"),
+    *("model.vocab_size=37", "model.init_std=0.3"),
     *("data.batch_size=16", "data.seq_len=12", "train.precision=fp32", "optimizer.name=sgd", "train.scan_layers=true"),
 )
 
@@ -39,7 +39,10 @@ def make_batch(rows=16, length=12):
 
 
 def make_config(*overrides):
-    return resolve(maxtrn.load_config("base", [*BASE, "mesh.data=1", *" ".join(overrides).split()]))
+    words = " ".join(overrides).split()
+    has_experts = any(word.startswith(("model.experts=", "model.name=mixtral")) for word in words)
+    routing = ["model.balance_weight=0.5", "model.router_z_weight=0.1"] if has_experts else []
+    return resolve(maxtrn.load_config("base", [*BASE, *routing, "mesh.data=1", *words]))
 
 
 @functools.cache

@@ -12,7 +12,9 @@ CONFIDENCE = 0.95
 LOWER_IS_BETTER = (
     "val_bpb",
     "val_loss",
+    "best_step",
     "best_val_loss",
+    "start_val_loss",
     "loss",
     "train_seconds",
     "startup_seconds",

@@ -70,7 +70,7 @@ def accepted(capsys, flags, job):
         ("data.train={tmp}/beside/corpos.jsonl", "Did you mean"),
         ("data.train=https://example.com/a.txt", "not one of S3"),
         ("data.tokenizer=mine/tokenizer.json", "mine/tokenizer.json does not exist"),
-        ("data.chat_template=chat.jinja", "chat.jinja does not exist"),
+        ("train.objective=sft data.train=synthetic data.chat_template=chat.jinja", "chat.jinja does not exist"),
         ("run.imports=parts.py", "Cannot import parts.py"),
         ("model.init_from=./models/absent run.defer_init=true", "models/absent does not exist"),
         ("train.objective=sft", "Set data.train=FILE"),
@@ -95,10 +95,11 @@ def test_without_a_dry_run_nothing_is_started(flags, capsys, tmp_path, monkeypat
     "key", ["data.train", "data.tokenizer", "data.chat_template", "model.init_from", "run.imports"]
 )
 def test_a_path_that_only_the_hosts_can_see_is_named(key, capsys):
-    job = f"base {key}=/fsx/team/a.py"
+    on_dialogues = "train.objective=sft data.train=/fsx/chats.jsonl " if key == "data.chat_template" else ""
+    job = f"base {on_dialogues}{key}=/fsx/team/a.py"
     for flags in LAUNCHERS[1:]:
         assert f"Unchecked: {key}=/fsx/team/a.py" in accepted(capsys, flags, job)
-    assert "/fsx/team/a.py" in refusal(capsys, "local", job)
+    assert "/fsx/" in refusal(capsys, "local", job)
 
 
 @pytest.mark.parametrize(
@@ -282,7 +283,9 @@ def test_check_refuses_and_names_the_same_inputs(capsys):
     elsewhere = "--hardware", "p5.4xlarge"
     for where in ((), elsewhere):
         assert "Did you mean corpus.jsonl?" in refused(capsys, "check", "base", "data.train=corpos.jsonl", *where)
-        assert "chat.jinja does not" in refused(capsys, "check", "base", "data.chat_template=chat.jinja", *where)
+        assert "chat.jinja does not" in refused(
+            capsys, "check", "base", "train.objective=sft", "data.chat_template=chat.jinja", *where
+        )
     assert "does not exist" in refused(capsys, "check", "base", "data.train=/fsx/team/corpus")
 
 

@@ -320,7 +320,7 @@ def test_text_stays_text_in_the_spreadsheet(tmp_path):
 
 def test_any_figure_of_a_summary_can_be_the_score(straight):
     summary = straight.directory.read_summary()
-    for name in (name for name, value in summary.items() if isinstance(value, int | float)):
+    for name in (name for name, value in summary.items() if type(value) in (int, float)):
         assert scores.Score.choose(name, None, []).name == name
     trials = [Trial(1, {}, [Run(0, "done", summary={**summary, "val_bpb": None})])]
     assert scores.Score.choose(None, None, trials).name == "val_loss"

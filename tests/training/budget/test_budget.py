@@ -183,7 +183,7 @@ def test_the_picks_fit_the_mesh_and_a_model_to_start_from(straight):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("train.budget_seconds=None", "Set train.budget_seconds, or else give values to model.layers"),
+        ("train.budget_seconds=None", "needs train.budget_seconds. Set that, or give values to model.layers"),
         ("train.pick=optimizer.beta1", "train.pick cannot have 'optimizer.beta1'"),
         ("model.window_pattern=SM", "takes the letters S and L"),
         ("model.window_pattern=SL", "needs model.sliding_window"),
