@@ -108,3 +108,8 @@ def variable_redactor(environments: Iterable[Mapping[str, str]]) -> Callable[[st
     longest_first = sorted(names, key=len, reverse=True)
     pattern = re.compile("|".join(map(re.escape, longest_first)))
     return lambda text: pattern.sub(lambda found: f"<{names[found[0]]}>", text)
+
+
+def redact_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a nested config as it may be written down."""
+    return {**config, "data": {**config["data"], "options": redact_settings(config["data"]["options"])}}

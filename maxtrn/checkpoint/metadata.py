@@ -11,7 +11,7 @@ from typing import Any, NotRequired, TypedDict, cast
 
 from maxtrn.config.schema import FIELDS, SECTIONS, LoraConfig, ModelConfig
 from maxtrn.errors import InputError, listing
-from maxtrn.redaction import redact_settings
+from maxtrn.redaction import redact_config
 from maxtrn.storage.files import JsonObject, fingerprint
 
 FORMAT_VERSION = 2
@@ -143,8 +143,7 @@ def _upgrade_config(stored: StoredConfig, name: str) -> StoredConfig:
         raise InputError(f"{name} has settings that this maxtrn does not know: {listing(unknown)}. Upgrade maxtrn.")
 
     # Early releases stored a source's options as given, with any secrets in them.
-    config["data"]["options"] = redact_settings(config["data"]["options"])
-    return config
+    return redact_config(config)
 
 
 def _upgrade_progress(stored: JsonObject, callbacks: JsonObject) -> JsonObject:

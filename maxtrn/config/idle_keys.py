@@ -46,7 +46,7 @@ def refuse_idle_keys(config: Config) -> None:
 
 
 def _neutral_values(config: Config, key: str) -> list[object]:
-    """Return the values of `key` that ask for nothing: its default, its preset's, and 0 or false where that means off."""
+    """Return the values of `key` that ask for nothing: its default, its preset's, and 0 where that means off."""
     section, name = key.split(".")
     default = default_of(FIELDS[key])
     preset = lookup(config.model.name)[1].get(name, default) if section == "model" else default

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from maxtrn.config.fields import DataSpec, Names, Options, PathName, Resume, SettingValues, rules_of, setting
-from maxtrn.redaction import redact_settings
+from maxtrn.redaction import redact_config
 from maxtrn.registry import KERNELS, OBJECTIVES, OPTIMIZERS, SCHEDULES, Needs
 
 FIXED = Resume.FIXED
@@ -714,11 +714,9 @@ class Config:
     given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
 
     def to_dict(self, *, with_keys: bool = False) -> SettingValues:
-        """Return the nested form that `config.json` holds. Secrets in `data.options` are hidden, unless `with_keys`."""
+        """Return the nested form that `config.json` holds. Secrets are hidden, unless `with_keys`."""
         nested = json.loads(json.dumps({name: dataclasses.asdict(getattr(self, name)) for name in SECTIONS}))
-        if not with_keys:
-            nested["data"]["options"] = redact_settings(self.data.options)
-        return nested
+        return nested if with_keys else redact_config(nested)
 
     @property
     def steps(self) -> int:
