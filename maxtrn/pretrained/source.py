@@ -29,6 +29,22 @@ class JobPosition(NamedTuple):
     samples: int | None  # Rows consumed, if that is known.
 
 
+class Moments(NamedTuple):
+    """The state of the Adam that trained a model. Each source has the model's own names and shapes.
+
+    Attributes:
+        first: The running mean of the gradients, which PyTorch calls `exp_avg`.
+        second: The running mean of their squares, `exp_avg_sq`.
+        steps: The number of updates that Adam has made, by which it corrects the bias of both.
+        weights: The float32 master weights, if the job kept them beside the model's. Otherwise the model itself.
+    """
+
+    first: "ModelSource"
+    second: "ModelSource"
+    steps: int
+    weights: "ModelSource"
+
+
 class ModelSource(abc.ABC):
     """A stored model. Its arrays have our names and shapes, and are read a part at a time. Opening it reads no weights.
 
@@ -66,6 +82,10 @@ class ModelSource(abc.ABC):
     def generation(self) -> JsonObject:
         """Returns the generation config that it came with, even if with no tokenizer."""
         return {}
+
+    def moments(self) -> Moments | str:
+        """Returns the state of its optimizer, or else a clause that says why there is none to take over."""
+        return "no optimizer state is read from it"
 
     @abc.abstractmethod
     def tokenizer(self) -> Tokenizer | None:
