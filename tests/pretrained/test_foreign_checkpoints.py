@@ -117,6 +117,7 @@ def test_nxd_layouts(made, tmp_path, name, options):
     model, folder = made(name)
     source = assert_is(write_nxd(model, tmp_path, **options), folder, model_config=folder / "config.json")
     assert source.job == (5, 160)
+    assert source.moments() == "NxD's optimizer files are not read"
 
 
 def test_nxd_bf16_and_older_layouts(made, tmp_path):
@@ -349,6 +350,10 @@ def test_the_commands_take_a_model_config(made, tmp_path, capsys, corpus):
     recipe = tmp_path / "recipe.py"
     sizes = {"layers": 2, "width": 32, "heads": 4, "kv_heads": 2, "mlp_width": 48, "vocab_size": 263, "norm_eps": 1e-6}
     recipe.write_text(f"def get_config():\n    return {{'model': {sizes}}}\n")
+    assert "not give model.rope_theta," in refused(
+        capsys, "convert", tmp_path, tmp_path / "out", "--model-config", recipe
+    )
+    recipe.write_text(f"def get_config():\n    return {{'model': {sizes | {'rope_theta': 1e4}}}}\n")
     assert "--model-config FILE" in refused(capsys, "convert", tmp_path, tmp_path / "out")
     assert cli(capsys, "convert", tmp_path, tmp_path / "out", "--model-config", recipe)[0] == 0
     assert_same_logits(maxtrn.load(tmp_path, model_config=folder), type(model).from_pretrained(tmp_path / "out"))
@@ -460,7 +465,24 @@ def test_chunks_that_overlap_or_share_a_place_are_refused(tmp_path):
             open_model(index.parent)
 
 
-_SHAPE = ("model.width=32", "model.mlp_width=48", "model.vocab_size=263", "model.norm_eps=1e-6")
+_SIZES = ("model.width=32", "model.mlp_width=48", "model.vocab_size=263")
+_SHAPE = (*_SIZES, "model.norm_eps=1e-6", "model.rope_theta=10000")
+
+
+@pytest.mark.parametrize("write", [write_nxd, write_nnm])
+def test_what_no_weight_shows_must_be_given(made, config, tmp_path, write):
+    start = (*_SIZES, f"model.init_from={write(made('gqa')[0], tmp_path / 'job')}")
+    for overrides, lacking in (
+        ([], "model.rope_theta, model.norm_eps"),
+        (["model.name=llama", "model.norm_eps=1e-6"], "model.rope_theta"),
+        (["model.name=mistral", *_SHAPE], "model.sliding_window"),
+        (["model.name=megatron_gpt"], "model.norm_eps, model.activation"),
+        (["model.heads=None", *_SHAPE], "model.heads"),
+    ):
+        with pytest.raises(InputError, match=f"does not give {lacking}, which"):
+            resolve(config(*start, *overrides))
+    assert resolve(config(*start, "model.rope_theta=123", "model.norm_eps=1e-6")).model.rope_theta == 123
+    assert resolve(config(*start, "model.name=llama3_8b")).model.rope_theta == 500_000
 
 
 @pytest.mark.slow

@@ -8,7 +8,8 @@ from maxtrn.config.dialects.job import ForeignJob
 from maxtrn.config.fields import SettingValues
 from maxtrn.config.presets import lookup
 
-_ALWAYS_WRITTEN = ("layers", "width", "heads", "mlp_width", "rope_theta")  # A reader of the recipe looks for these.
+# A reader of the recipe looks for these, and a checkpoint that holds no shape needs the last three.
+_ALWAYS_WRITTEN = ("layers", "width", "mlp_width", "heads", "rope_theta", "norm_eps")
 
 
 def choose_family(
@@ -57,6 +58,7 @@ def drop_family_defaults(job: ForeignJob) -> None:
     if model["width"] % model["heads"] == 0:
         implied["head_dim"] = model["width"] // model["heads"]
     for name, value in model.items():
-        is_kept = name in _ALWAYS_WRITTEN and model["rotary_fraction"]
+        # Such a checkpoint cannot tell a window, or an activation with no gate, either.
+        is_kept = name in _ALWAYS_WRITTEN or (name in ("sliding_window", "activation") and value not in (0, "swiglu"))
         if value == implied.get(name) and not is_kept:
             job.family_defaults[name] = job.settings.pop(f"model.{name}")

@@ -1,5 +1,6 @@
 """Presents a checkpoint of NxD, NNM or Megatron-LM as a `ModelSource`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -21,8 +22,8 @@ from maxtrn.pretrained.foreign.joining import EMBEDDING, HEAD, TIED_HEAD, Joined
 from maxtrn.pretrained.foreign.megatron import find_megatron
 from maxtrn.pretrained.foreign.model_config import read_description, tokenizer_in
 from maxtrn.pretrained.foreign.nxd import find_nnm, find_nxd
-from maxtrn.pretrained.foreign.ranks import ForeignCheckpoint, Rank, check_complete, whole_number
-from maxtrn.pretrained.source import MEGATRON_TRACKER, Index, ModelSource
+from maxtrn.pretrained.foreign.ranks import ForeignCheckpoint, Rank, Tensors, check_complete, whole_number
+from maxtrn.pretrained.source import MEGATRON_TRACKER, Index, ModelSource, Moments
 from maxtrn.pretrained.tensors import read_part, their_tensors
 from maxtrn.storage.files import JsonObject
 from maxtrn.tokenizers.tokenizer import Tokenizer
@@ -84,13 +85,18 @@ class ForeignModel(ModelSource):
                 raise InputError(f"{self.name}: the copies of its key and value heads differ, so no base fits it.")
             warn_once(f"The copies of {self.name}'s key and value heads differ, so it has model.kv_heads={heads}.")
             self.settings["kv_heads"] = heads
-        if found.args.get("rotary_interleaved") is True:
-            joined.split_rotary_pairs()
-        if True in (found.args.get("apply_layernorm_1p"), found.args.get("layernorm_zero_centered_gamma")):
-            joined.add_one_to_norms()
+        self._adopt_our_conventions(joined, are_weights=True)
         if not base:
             self._settle_vocabulary(described)
         self.lora = self._lora()
+
+    def _adopt_our_conventions(self, joined: Joined, *, are_weights: bool) -> None:
+        """Undoes Megatron's other ways to store a weight. Moments are reordered with it, but never shifted."""
+        args = self._found.args
+        if args.get("rotary_interleaved") is True:
+            joined.split_rotary_pairs()
+        if are_weights and True in (args.get("apply_layernorm_1p"), args.get("layernorm_zero_centered_gamma")):
+            joined.add_one_to_norms()
 
     def _settings(self, described: Description | None) -> tuple[JsonObject, str]:
         """Returns its `model.*` settings, and whose word they are."""
@@ -108,6 +114,17 @@ class ForeignModel(ModelSource):
             raise InputError(
                 f"{self.name} is a checkpoint of {self._found.tool}, which does not hold the model's shape. Give "
                 "--model-config FILE (model_config= in Python): the model's config.json, or the job's YAML or recipe."
+            )
+        if described.guessed:
+            keys = ", ".join(f"model.{key}" for key in described.guessed)
+            if described.is_recipe:
+                other_way = "set model.name to a preset such as llama3_8b, or copy the config.json into its folder"
+            else:
+                other_way = "give the model's config.json or the job's YAML as --model-config"
+            raise InputError(
+                f"{self.name} does not hold the model's shape, and {described.name} does not give {keys}, which the "
+                "weights cannot tell. Set what the job had, with any rope_scaling, sliding_window, parallel_residual "
+                f"or experts_per_token. Or {other_way}."
             )
         return dict(described.settings), described.name
 
@@ -244,6 +261,56 @@ class ForeignModel(ModelSource):
             )
 
     def read(self, name: str, index: Index) -> np.ndarray:
+        return self.read_from(self._joined, name, index)
+
+    def read_from(self, joined: Joined, name: str, index: Index) -> np.ndarray:
+        """Returns the part `index` of an array, out of tensors that are laid out as the weights are."""
         shape = self.arrays[name]
-        tensors = self._joined.tensors
-        return read_part(self._mapping[0][name], shape, index, lambda key, at: tensors[key].read(at))
+        return read_part(self._mapping[0][name], shape, index, lambda key, at: joined.tensors[key].read(at))
+
+    def moments(self) -> Moments | str:
+        if not self._found.read_adam:
+            return f"{self._found.tool}'s optimizer files are not read"
+        state = self._found.read_adam()
+        if isinstance(state, str):
+            return state
+
+        def source(tensors: Tensors, *, are_weights: bool) -> ModelSource:
+            # Rows that pad the vocabulary come last, so they are never read.
+            joined = Joined(dataclasses.replace(self._found, tensors=tensors), self.shape)
+            self._adopt_our_conventions(joined, are_weights=are_weights)
+            return _OptimizerArrays(self, joined)
+
+        return Moments(
+            first=source(state.first, are_weights=False),
+            second=source(state.second, are_weights=False),
+            steps=state.steps,
+            weights=source(state.master, are_weights=True) if state.master else self,
+        )
+
+
+class _OptimizerArrays(ModelSource):
+    """One value that the optimizer keeps for each of the weights of `model`, out of the tensors `joined`."""
+
+    def __init__(self, model: ForeignModel, joined: Joined) -> None:
+        self._model = model
+        self._joined = joined
+        self.name = model.name
+        self.location = model.location
+        self.settings = model.settings
+        self.files = model.files
+        self.job = model.job
+        self.has_tokenizer = model.has_tokenizer
+
+    def tokenizer(self) -> Tokenizer | None:
+        return self._model.tokenizer()
+
+    def pin(self) -> JsonObject:
+        return self._model.pin()
+
+    @property
+    def arrays(self) -> dict[str, tuple[int, ...]]:
+        return self._model.arrays
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        return self._model.read_from(self._joined, name, index)

@@ -12,7 +12,7 @@ from maxtrn.config.schema import FIELDS
 from maxtrn.errors import InputError
 from maxtrn.logs import log
 from maxtrn.pretrained import configs
-from maxtrn.pretrained.description import Description, describe_recipe
+from maxtrn.pretrained.description import Description, describe_recipe, guessed_settings
 from maxtrn.pretrained.foreign import megatron_args
 from maxtrn.storage.files import JsonValue, read_optional_json
 from maxtrn.tokenizers.loading import read_tokenizer
@@ -27,7 +27,8 @@ def read_description(name: str | os.PathLike[str]) -> Description:
         return _read_json_description(path)
     # Another tool's YAML may name a checkpoint on another machine, and has its own shape.
     is_ours = path.suffix.lower() in ("", ".py")
-    config = complete(check_settings(load_config(name, [] if is_ours else ["--config.model.init_from=None"])))
+    written = check_settings(load_config(name, [] if is_ours else ["--config.model.init_from=None"]))
+    config = complete(written)
     config = config.replace("model", max_positions=max(config.model.max_positions or 0, config.data.seq_len))
     data = config.data
     tokenizer: Tokenizer | None = None
@@ -37,7 +38,8 @@ def read_description(name: str | os.PathLike[str]) -> Description:
         tokenizer = ByteTokenizer()
     elif data.tokenizer != "bytes":
         log.warning(f"The tokenizer of {name}, {data.tokenizer}, is no file here, so it is not used.")
-    return describe_recipe(config)._replace(name=os.fspath(name), tokenizer=tokenizer, is_recipe=False)
+    guessed = guessed_settings(written.model)
+    return describe_recipe(config)._replace(name=os.fspath(name), tokenizer=tokenizer, is_recipe=False, guessed=guessed)
 
 
 def _read_json_description(path: Path) -> Description:

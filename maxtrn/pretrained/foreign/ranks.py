@@ -22,6 +22,15 @@ _LAYER = re.compile(r"(?<=\blayers\.)\d{1,9}")
 _EXPERT = re.compile(r"(?<=\bexperts\.)\d{1,9}")
 
 
+class AdamState(NamedTuple):
+    """Adam's two moments and the master weights, each under the names of the checkpoint's weights, and its count."""
+
+    first: Tensors
+    second: Tensors
+    master: Tensors  # Empty if the job kept no master copy.
+    steps: int
+
+
 @dataclasses.dataclass
 class ForeignCheckpoint:
     """A checkpoint's tensors as it names them, and what else it holds."""
@@ -33,6 +42,7 @@ class ForeignCheckpoint:
     job: JobPosition | None = None
     args: Mapping[str, JsonValue] = dataclasses.field(default_factory=dict)  # Megatron-LM's.
     lora: Mapping[str, JsonValue] = dataclasses.field(default_factory=dict)  # NxD's.
+    read_adam: Callable[[], AdamState | str] | None = None  # Returns the state, or a clause on why there is none.
 
 
 class Rank(NamedTuple):

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -97,6 +98,21 @@ def unstacked(view: View) -> list[View]:
         return View(view.shape[1:], lambda index: view.read((slice(at, at + 1), *index))[0])
 
     return [one(at) for at in range(view.shape[0])]
+
+
+def reshaped(flat: View, shape: tuple[int, ...]) -> View:
+    """Returns `flat`, which has one axis, in `shape`."""
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+    def read(index: Index) -> np.ndarray:
+        first = sum(cut.start * stride for cut, stride in zip(index, strides, strict=True))
+        last = sum((cut.stop - 1) * stride for cut, stride in zip(index, strides, strict=True))
+        values = np.ascontiguousarray(flat.rows(first, last + 1))
+        sizes = [cut.stop - cut.start for cut in index]
+        steps = [stride * values.itemsize for stride in strides]
+        return np.array(np.ndarray(sizes, values.dtype, values.view(np.uint8), strides=steps))
+
+    return View(shape, read)
 
 
 def transposed(view: View) -> View:
