@@ -23,7 +23,10 @@ _MORE = """more options:
                    that the file lies in, or else maxtrn's own table
 
 train, plan, check and config show take the same file, overrides and two options."""
-_ALWAYS_WRITTEN = ("model.name", "data.seq_len", "data.batch_size", "optimizer.lr", "optimizer.schedule")
+_ALWAYS_WRITTEN = (
+    *("model.name", "data.seq_len", "data.batch_size", "optimizer.schedule"),
+    *("optimizer.lr", "optimizer.warmup_steps", "train.eval_every"),  # Left out, these would be chosen to suit the job.
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,6 +1,7 @@
 """Reads another tool's values by key, with a check of each value's type."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar, overload
 
@@ -9,6 +10,7 @@ from maxtrn.errors import InputError
 
 T = TypeVar("T")
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_NUMBER = re.compile(r"-?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
 class Unresolved(NamedTuple):
@@ -88,6 +90,15 @@ class Arguments:
         raise InputError(f"{key} is {self.values.get(key)!r:.80}, which maxtrn does not implement: {why}.")
 
 
+def unquoted(value: Any) -> Any:
+    """Return the number or the switch that `value` spells, if it is such a text. Anything else is returned as it is."""
+    if not isinstance(value, str):
+        return value
+    if len(value) < 100 and _NUMBER.fullmatch(value):
+        return int(value) if value.lstrip("-").isdigit() else float(value)
+    return {"true": True, "false": False}.get(value.lower(), value)
+
+
 def _convert(value: Any, kind: type) -> Any:
     """Return `value` as a `kind`, or None if it is not one. The tools take numbers and switches as text too."""
     if kind is bool:
@@ -95,7 +106,7 @@ def _convert(value: Any, kind: type) -> Any:
     if kind is str:
         return None if isinstance(value, list) else str(value)
     if kind not in (int, float):
-        return value if isinstance(value, kind) else None
+        return list(map(unquoted, value)) if isinstance(value, list) else None
     try:
         number = float(value)
     except (ValueError, TypeError, OverflowError):

@@ -57,8 +57,9 @@ def drop_family_defaults(job: ForeignJob) -> None:
     implied = {**defaults, "kv_heads": model["heads"]}
     if model["width"] % model["heads"] == 0:
         implied["head_dim"] = model["width"] // model["heads"]
+    overridden = job.overridden_settings()
     for name, value in model.items():
         # Such a checkpoint cannot tell a window, or an activation with no gate, either.
         is_kept = name in _ALWAYS_WRITTEN or (name in ("sliding_window", "activation") and value not in (0, "swiglu"))
-        if value == implied.get(name) and not is_kept:
+        if value == implied.get(name) and not is_kept and f"model.{name}" not in overridden:
             job.family_defaults[name] = job.settings.pop(f"model.{name}")

@@ -59,6 +59,7 @@ class ForeignJob(Arguments):
         self.our_overrides = our_overrides
         self.settings: SettingValues = {"train.sample_tokens": 0}  # By dotted key.
         self.inherited: set[str] = set()  # The tool's keys that only a preset gave.
+        self.their_overrides: set[str] = set()  # The tool's keys that its own command line gave.
         self.family_defaults: SettingValues = {}  # Model settings that were left out because the family implies them.
         self.notes: list[str] = []
         self._keys_read: set[str] = set()
@@ -83,6 +84,12 @@ class ForeignJob(Arguments):
     def is_overridden(self, *settings: str) -> bool:
         """Return whether one of our overrides gives any of `settings` a value other than None."""
         return any(self.our_overrides.get(key, "none").lower() not in ("none", "null") for key in settings)
+
+    def overridden_settings(self) -> frozenset[str]:
+        """Return the settings that the tool's own command line bears on, through the keys that were read so far."""
+        keys = self.their_overrides & self._keys_read
+        found = (rule_for(key, self.rules) for key in keys if self.values.get(key) is not None)
+        return frozenset(setting for rule in found if rule for setting in rule.settings)
 
     def set(self, section: str, **values: object) -> None:
         """Set our settings in `section`. A value of None leaves its setting as it is."""
@@ -138,7 +145,7 @@ class ForeignJob(Arguments):
             why = "maxtrn does not know this key"
             if intended:
                 why += f"; did you mean {intended}?"
-            return self._outcome(key, Fate.UNSUPPORTED, why, changes_learning=bool(value or intended))
+            return self._outcome(key, Fate.UNSUPPORTED, why, changes_learning=True)  # Off may not be its default.
 
         if rule.kind is Kind.NOT_NEEDED:
             return self._outcome(key, Fate.NOT_NEEDED, rule.why)

@@ -18,12 +18,12 @@ UNSUPPORTED = [
     refused(
         "quick_geglu multi_latent_attention qk_l2_norm use_mup apply_residual_connection_post_layernorm "
         "attention_output_gate softmax_scale no_rope_freq window_attn_skip_freq activation_func_clamp_value "
-        "glu_linear_offset mtp_num_layers",
+        "glu_linear_offset mtp_num_layers attn_logit_softcapping",
         rules.NOT_IN_BLOCKS,
     ),
     refused("softmax_type", rules.NOT_IN_BLOCKS, "vanilla"),
     refused(
-        "moe_shared_expert_intermediate_size moe_router_group_topk moe_apply_probs_on_input",
+        "moe_shared_expert_intermediate_size moe_router_group_topk moe_apply_probs_on_input router_logit_softcapping",
         "maxtrn's experts do not have it",
     ),
     refused("moe_router_score_function", "the router's scores are a softmax", "softmax"),
@@ -57,6 +57,7 @@ def read_model(args: Arguments, default_max_positions: int) -> SettingValues:
         "tie_embeddings": not args.is_on("untie_embeddings_and_output_weights"),
         "max_positions": args.count("max_position_embeddings", default_max_positions),
         "sliding_window": _sliding_window(args),
+        "logit_cap": args.get("final_logit_softcapping", float),
         **_positions(args),
         "experts": args.get("num_experts", int, 0),
     }
@@ -81,7 +82,7 @@ def _activation(args: Arguments, has_bias: bool) -> str:
         return "swiglu"
     if args.is_on("squared_relu"):
         return "relu2"
-    if args.is_on("openai_gelu"):
+    if args.is_on("openai_gelu") or args.is_on("use_te_activation_func"):  # Transformer Engine has no exact GELU.
         return "gelu_tanh"
     # The fused kernel, in megatron/core/fusions/fused_bias_gelu.py, computes the tanh approximation. It is on by
     # default, and Megatron turns it off for a model without biases, which then gets the exact GELU.

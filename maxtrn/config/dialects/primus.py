@@ -2,10 +2,11 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from maxtrn.config.dialects import places, primus_files, primus_model, rules
+from maxtrn.config.dialects.arguments import unquoted
 from maxtrn.config.dialects.job import ForeignJob
 from maxtrn.config.dialects.primus_keys import RULES
 from maxtrn.config.dialects.rules import Kind
@@ -47,7 +48,7 @@ _TRACKERS = {
 
 
 def open_job(
-    path: Path, overrides: Iterable[str], checkout: str | None, our_overrides: Mapping[str, str]
+    path: Path, overrides: Sequence[str], checkout: str | None, our_overrides: Mapping[str, str]
 ) -> ForeignJob:
     """Read the experiment at `path`, with its presets and Primus's `overrides`, as a job to translate."""
     values, inherited, misplaced = primus_files.read_experiment(path, overrides, checkout)
@@ -61,9 +62,10 @@ def open_job(
         elif key not in values:
             others[key] = value
     job = ForeignJob(TOOL, path, values | others | applied, RULES, our_overrides)
+    job.their_overrides = {primus_files.without_module_prefix(word.partition("=")[0]) for word in overrides}
     job.inherited = inherited - misplaced.keys()
     for key in others:
-        if not rules.rule_for(key, RULES):
+        if not rules.rule_for(key, RULES) and not key.startswith("env."):  # Primus does export those.
             job.skip(key, "it is outside the module's overrides, where Primus does not look either")
     if applied:
         job.note(
@@ -101,6 +103,8 @@ def translate(job: ForeignJob) -> None:
     _set_mesh(job)
     _set_remat(job)
     _set_checkpoints(job)
+    if job.settings.get("train.continue_job") and job.is_on("no_load_optim"):
+        job.refuse("no_load_optim", "a job that goes on keeps its moments and its schedule; finetune drops both")
     for package, variables in _TRACKERS.items():
         if not job.is_on(f"disable_{package}", True):
             note_tracker(job, package, variables)
@@ -113,7 +117,7 @@ def _set_precision(job: ForeignJob) -> None:
     job.set("train", precision="bf16" if is_bf16 or is_fp16 else "fp32")
     if is_fp16:
         job.note("maxtrn has no fp16. It uses bf16.")
-    if job.raw("fp8"):
+    if unquoted(job.raw("fp8")):
         job.set("train", precision="fp8")
         job.note(f"fp8: {job.values['fp8']} becomes maxtrn's own fp8, whatever the fp8_recipe.")
 
@@ -126,7 +130,7 @@ def _set_pretraining_data(job: ForeignJob, has_mock_data: bool) -> None:
         unused = [key for key in ("data_path", "train_data_path") if job.values.get(key)]
         if unused:
             job.note(f"With mock_data on, Primus ignores {unused[0]}. So does maxtrn: give --mock_data false.")
-        if job.values.get("moe_router_force_load_balancing") and not is_replaced:
+        if unquoted(job.values.get("moe_router_force_load_balancing")) and not is_replaced:
             why = "the router always decides; on mock data that changes only the speed"
             job.refuse("moe_router_force_load_balancing", why, changes_learning=False)
     elif train := places.read_blend(job, "train_data_path"):
@@ -189,7 +193,7 @@ def _set_schedule(job: ForeignJob) -> None:
     style = "nemo" if job.is_on("nemo_aligned_lr_warmup") else "megatron"
     job.set("train", steps=steps)
     job.set("optimizer", schedule=schedule, schedule_style=style, warmup_steps=warmup)
-    if schedule != "constant" and (decay_end != steps or job.values.get("lr_decay_iters")):
+    if schedule != "constant" and (decay_end != steps or unquoted(job.values.get("lr_decay_iters"))):
         job.set("optimizer", decay_steps=decay_end)
     places.set_min_lr(job, "min_lr", job.get("min_lr", float, 0.0))
     if job.settings["optimizer.name"] == "sgd":

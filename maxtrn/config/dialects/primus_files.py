@@ -10,14 +10,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from maxtrn.config.dialects.arguments import unquoted
 from maxtrn.config.dialects.places import exists, local_path
 from maxtrn.config.dialects.primus_presets import MODELS, MODULES
 from maxtrn.config.dialects.yaml_files import Include, Tree, compose, leaves
 from maxtrn.errors import InputError, listing, suggest
 
 _VARIABLE = re.compile(r"\$\{([^:{}]+)(?::([^}]*))?\}")
-_NUMBER = re.compile(r"-?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_WORDS = {"true": True, "false": False, "null": None, "none": None}
 # The only keys that Primus reads outside a module's `overrides`.
 _EXPERIMENT_KEYS = ("work_group", "user_name", "exp_name", "workspace", "framework", "config", "model")
 
@@ -72,12 +71,10 @@ def _only_module(modules: object) -> Tree:
 
 def _parse_text(text: str) -> object:
     """Return the value that text from the environment or the command line spells."""
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
-    if len(text) < 100 and _NUMBER.fullmatch(text):
-        return int(text) if text.lstrip("-").isdigit() else float(text)
+    if text.lower() in ("null", "none"):
+        return None
     if not text.startswith(("[", "(")):
-        return text
+        return unquoted(text)
     try:
         return list(ast.literal_eval(text))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -1,6 +1,6 @@
 """The table of Primus's keys, most of which are Megatron-LM's arguments."""
 
-from maxtrn.config.dialects import megatron_args, rules
+from maxtrn.config.dialects import megatron_args, primus_unneeded_keys, rules
 from maxtrn.config.dialects.rules import copied, ignored, not_needed, refused, translated
 
 _MODEL = [
@@ -16,6 +16,7 @@ _MODEL = [
     translated("norm_epsilon layernorm_epsilon", "model.norm_eps"),
     translated("swiglu squared_relu openai_gelu", "model.activation"),
     translated("bias_gelu_fusion", "model.activation", "with biases, GELU is then the tanh approximation"),
+    translated("use_te_activation_func", "model.activation", "GELU is then the tanh approximation"),
     translated("add_bias_linear disable_bias_linear", "model.attention_bias model.mlp_bias"),
     translated("add_qkv_bias qk_layernorm", "model.name model.qk_norm"),
     translated("untie_embeddings_and_output_weights", "model.tie_embeddings"),
@@ -26,7 +27,7 @@ _MODEL = [
     copied("init_method_std", "model.init_std"),
     copied("hidden_dropout", "model.dropout", 0.1),
     copied("attention_dropout", "model.attention_dropout", 0.1),
-    copied("final_logit_softcapping", "model.logit_cap"),
+    translated("final_logit_softcapping", "model.logit_cap"),
     translated("vocab_size padded_vocab_size", "model.vocab_size"),
     translated("num_experts", "model.experts"),
     translated("moe_router_topk moe_router_pre_softmax", "model.experts_per_token"),
@@ -36,28 +37,24 @@ _MODEL = [
     ),
     translated("moe_z_loss_coeff", "model.router_z_weight", "times the count of layers"),
     refused("moe_router_force_load_balancing", "it routes at random, for benchmarks; here the router always decides"),
-    refused("moe_layer_freq", "every layer has experts, or none", 1, "1"),
+    refused("moe_layer_freq", "every layer has experts, or none", 1),
     *megatron_args.UNSUPPORTED,
     refused(
         "moe_router_enable_expert_bias moe_router_num_groups moe_input_jitter_eps moe_use_upcycling moe_latent_size "
-        "router_logit_softcapping",
+        "moe_router_topk_limited_devices moe_token_dropping moe_shared_expert_gate",
         "maxtrn's experts do not have it",
     ),
     refused(
-        "apply_layernorm_1p fp32_residual_connection rotary_interleaved attn_logit_softcapping use_sink_attention "
-        "lfm_layer_types is_hybrid_model heterogeneous_layers_* spec yaml_cfg decoder_num_layers encoder_num_layers "
-        "vocab_extra_ids init_method_xavier_uniform",
+        "apply_layernorm_1p layernorm_zero_centered_gamma fp32_residual_connection rotary_interleaved "
+        "use_sink_attention lfm_layer_types is_hybrid_model hybrid_attention_ratio hybrid_mlp_ratio "
+        "hybrid_override_pattern heterogeneous_layers_config_path heterogeneous_layers_config_encoded_json spec "
+        "yaml_cfg decoder_num_layers encoder_num_layers vocab_extra_ids init_method_xavier_uniform",
         rules.NOT_IN_BLOCKS,
     ),
     refused("model_type", "only GPT-style decoders translate", "gpt"),
     refused("rope_type", "rotary positions are plain, linear or Llama 3's", "rope"),
     not_needed("make_vocab_size_divisible_by", rules.PADDING),
     not_needed("apply_query_key_layer_scaling attention_softmax_in_fp32", "attention's softmax is always in fp32"),
-    not_needed(
-        "q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim rotary_scaling_factor mscale* conv_* "
-        "original_max_position_embeddings add_position_embedding sink_* kda_backend",
-        "only other kinds of attention read it",
-    ),
 ]
 
 _TRAINING = [
@@ -84,7 +81,10 @@ _TRAINING = [
     translated("lr_decay_style nemo_aligned_lr_warmup", "optimizer.schedule optimizer.schedule_style"),
     translated("lr_warmup_iters lr_warmup_samples lr_warmup_fraction", "optimizer.warmup_steps"),
     translated("lr_decay_iters lr_decay_samples", "optimizer.decay_steps"),
-    translated("lr_wsd_decay_*", "optimizer.decay_fraction optimizer.schedule_options"),
+    translated(
+        "lr_wsd_decay_iters lr_wsd_decay_samples lr_wsd_decay_style",
+        "optimizer.decay_fraction optimizer.schedule_options",
+    ),
     translated("bf16 fp16 fp8", "train.precision"),
     refused("fp4", "there is no 4-bit training"),
     refused("lr_warmup_init", "warm-up starts from 0"),
@@ -92,6 +92,8 @@ _TRAINING = [
     refused("head_lr_mult", "see optimizer.head_lr_scale", 1),
     refused("weight_decay_incr_style", "weight decay is constant", "constant"),
     refused("rampup_batch_size batch_size", "the batch has one size; data.ramp_stages is the nearest"),
+    refused("enable_odc enable_odc_lb_mini", "it skips steps whose gradients are large, or regroups the batch"),
+    refused("use_checkpoint_opt_param_scheduler", "the schedule is the file's, never the checkpoint's"),
     refused("iterations_to_skip skip_train", "every step is trained on"),
     refused("perform_rl_step vision_pretraining retro_add_retriever", "maxtrn has no such objective"),
     ignored(
@@ -100,11 +102,7 @@ _TRAINING = [
         "train.precision decides every type, and nothing is offloaded",
     ),
     ignored("exit_duration_in_mins exit_interval", "send SIGTERM when time is up, and the run saves"),
-    not_needed("start_weight_decay end_weight_decay muon_* weight_deosc_*", "only other optimizers read it"),
-    not_needed("*loss_scale* hysteresis fp16_lm_cross_entropy", rules.NO_SCALING),
-    not_needed("fp8_* fp4_* mxfp4_* num_layers_at_*_in_bf16 *_dtype *_fp32 *fp8*", "train.precision decides"),
     not_needed("calculate_per_token_loss", "the loss is always the mean over the batch's tokens"),
-    not_needed("check_for_* sft_sanitize_nan_grads", "a step whose loss or gradients are not finite is skipped"),
 ]
 
 _PARALLEL = [
@@ -114,7 +112,11 @@ _PARALLEL = [
     translated("expert_model_parallel_size", "mesh.expert"),
     translated("sequence_parallel", "mesh.sequence_parallel"),
     translated("cp_comm_type", "mesh.context_method"),
-    translated("virtual_pipeline_model_parallel_size num_*virtual_*stage*", "mesh.stage_repeats"),
+    translated(
+        "virtual_pipeline_model_parallel_size num_layers_per_virtual_pipeline_stage "
+        "num_virtual_stages_per_pipeline_rank",
+        "mesh.stage_repeats",
+    ),
     translated("use_distributed_optimizer", "mesh.zero1"),
     translated(
         "use_torch_fsdp2 use_megatron_fsdp use_custom_fsdp data_parallel_replicate_degree", "mesh.fsdp mesh.data"
@@ -122,8 +124,9 @@ _PARALLEL = [
     translated("recompute_granularity recompute_activations checkpoint_activations moe_layer_recompute", "train.remat"),
     translated("recompute_method recompute_num_layers recompute_layer_ids", "train.remat train.remat_layers"),
     ignored(
-        "pipeline_model_parallel_layout decoder_*_pipeline_num_layers decoder_pipeline_manual_split_list "
-        "account_for_* standalone_embedding_stage",
+        "pipeline_model_parallel_layout decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers "
+        "decoder_pipeline_manual_split_list account_for_embedding_in_pipeline_split "
+        "account_for_loss_in_pipeline_split standalone_embedding_stage",
         rules.EVEN_STAGES,
     ),
     ignored("patch_zero_bubble patch_primus_pipeline", "the pipeline has one schedule"),
@@ -141,13 +144,14 @@ _FILES = [
     translated("reset_attention_mask reset_position_ids", "data.attend_across_documents"),
     translated("eod_mask_loss", "data.learn_document_starts"),
     translated("tokenizer_model tokenizer_type vocab_file", "data.tokenizer"),
-    not_needed("merge_file tiktoken_* legacy_tokenizer trust_remote_code", "tokenizer.json has it all"),
     translated("save save_interval", "checkpoint.every checkpoint.keep"),
     translated("load pretrained_checkpoint hf_path ckpt_step", "model.init_from"),
     translated("finetune auto_continue_train", "train.continue_job"),
+    translated("no_load_optim", "train.continue_job", "refused beside it, since the optimizer's state is taken over"),
     ignored("disable_last_saving no_save_optim no_save_rng", "a run is always saved whole when it ends"),
     translated("stage", "train.objective"),
     translated("sft_dataset_name", "data.train"),
+    refused("sft_dataset_split", "all of sft_dataset_name is trained on, so give the split's own files", "train"),
     translated("sft_conversation_format", "data.prompt_template", "alpaca, chatml, squad, messages or openai"),
     translated("enable_packed_sequences use_packed_attention", "data.pack"),
     refused("sft_bridge_compat_inline_bos", "an example has one BOS"),
@@ -160,63 +164,4 @@ _FILES = [
     not_needed("lora.lora_A_init_method", "the first factor is drawn as PEFT draws it"),
 ]
 
-_NOT_NEEDED = [
-    ignored("profile use_pytorch_profiler use_nsys_profiler record_memory_history", "see train.profile_start"),
-    ignored("log_params_norm log_num_zeros_in_grad", "add it to the metrics in a callback"),
-    ignored("disable_wandb disable_mlflow", rules.TRACKER, True),
-    not_needed("*wandb* *mlflow*", "the trackers of train.trackers read their own environment variables"),
-    not_needed("*one_logger* app_tag_* *tracelens*", rules.OTHER_TRACKER),
-    not_needed(
-        "log_* *_log_* *sink_level tensorboard_* logging_level config_logger_dir *profile* nvtx_* record_shapes "
-        "memory_snapshot_path *straggler* use_rocm_mem_* wall_clock_step_timer barrier_with_L1_time dump_pp_data "
-        "run_workload_inspector_server moe_per_layer_logging debug_*",
-        rules.LOGGING,
-    ),
-    not_needed(
-        "*ckpt* *checkpoint* no_load_* *_save save_retain_interval non_persistent_* replication* "
-        "override_opt_param_scheduler exit_signal_handler adlr_* inprocess_* *_ft_* rerun_mode error_injection_* "
-        "result_rejected_tracker_filename",
-        rules.ORBAX,
-    ),
-    not_needed(
-        "num_workers dataloader_* data_sharding data_cache_path mmap_bin_files *_in_dataloader mock_dataset.* "
-        "num_dataset_builder_threads multiple_validation_sets sft_dataset_split *lb_mini*",
-        rules.LOADER,
-    ),
-    not_needed(
-        "*turbo* *_fusion *_fusion_impl *fused* *overlap* tp_comm_* ddp_* align_* *odc* torch_compile.* *cuda_graph* "
-        "*_backend use_flash_attn transformer_impl no_persist_layer_norm use_te_* *_rng_tracker *wgrad* pp_* "
-        "*zero_bubble* *offload* pin_cpu_* manual_gc* *_pipeline* pipeline_* *_model_parallel_* model_parallel_size "
-        "data_parallel_* *communicat* nccl_* *sharp* hierarchical_* high_priority_* microbatch_group_* use_ring_* "
-        "use_tp_pp_dp_mapping num_distributed_optimizer_instances distribute_saved_activations recompute_modules "
-        "empty_* enable_zb_runtime enable_optimizer_post_validation enable_exactly_numeric_match "
-        "enable_1f1b_v allow_padding_num_layers interleave_group_size num_seq_splits enable_experimental "
-        "enable_gloo_process_groups *_initialization init_model_with_meta_device lazy_mpu_init clone_scatter_* "
-        "*deprecated* use_legacy_models deterministic_mode check_weight_hash_* train_sync_interval test_mode onnx_safe",
-        rules.COMPILER,
-    ),
-    not_needed(
-        "moe_*_gemm moe_token_dispatcher_type moe_enable_deepep moe_deepep_* moe_extended_tp moe_pad_expert_* "
-        "moe_router_padding_* disable_compile_dependencies disable_primus_topk_router disable_*_patches",
-        rules.COMPILER,
-    ),
-    not_needed(
-        "moe_router_bias_update_rate moe_router_force_load_balancing_type mtp_loss_scaling_factor",
-        "it tunes a feature that is refused when on",
-    ),
-    not_needed(
-        "[A-Z]* platform.* env.* trainable local_rank distributed_timeout_minutes decrease_batch_size_if_needed "
-        "backend_path export_config",
-        rules.LAUNCHER,
-    ),
-    not_needed(
-        "bert_* vision_* swin_* dino_* retro_* retriever_* biencoder_* ict_* indexer_* inference_* rl_* grpo_* "
-        "langrl_* img_* mask_* num_classes num_channels patch_dim *classes_fraction data_per_class_fraction "
-        "iter_per_epoch decoder_seq_length sample_rate short_seq_prob max_tokens_to_oom output_bert_embeddings "
-        "flash_decode titles_data_path query_in_block_prob use_one_sent_docs evidence_data_path block_data_path "
-        "embedding_path",
-        "only Megatron's other programs read it",
-    ),
-]
-
-RULES = [*_MODEL, *_TRAINING, *_PARALLEL, *_FILES, *_NOT_NEEDED]
+RULES = [*_MODEL, *_TRAINING, *_PARALLEL, *_FILES, *primus_unneeded_keys.RULES]

@@ -3,6 +3,7 @@
 import re
 
 from maxtrn.config.dialects import megatron_args
+from maxtrn.config.dialects.arguments import unquoted
 from maxtrn.config.dialects.families import drop_family_defaults
 from maxtrn.config.dialects.job import ForeignJob
 from maxtrn.config.dialects.vocabulary import set_gpt2_tokenizer, set_tokenizer
@@ -31,7 +32,7 @@ def set_model(job: ForeignJob, *, has_mock_data: bool) -> None:
 
     preset = job.get("model", str, "")
     for pattern, key, feature in _PUBLISHED_FEATURES:
-        if re.match(pattern, preset) and not job.values.get(key):
+        if re.match(pattern, preset) and not unquoted(job.values.get(key)):
             job.note(f"The published model has {feature}, but {preset} leaves {key} off. maxtrn follows the file.")
 
 

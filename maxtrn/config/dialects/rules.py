@@ -1,7 +1,8 @@
 """Builds the rows of a tool's table, which says what becomes of each of the tool's keys.
 
-In the functions that build rows, `keys` and `settings` are names with spaces between them, and a key may be a glob. The
-tables of `docs/migrating.md` are generated from these rows.
+In the functions that build rows, `keys` and `settings` are names with spaces between them, and a key may end in `*`.
+Such a glob is only for keys of which none could change what is learned, such as a logger's, since it also covers those
+that a later release of the tool adds. The tables of `docs/migrating.md` are generated from these rows.
 """
 
 import dataclasses
@@ -11,6 +12,8 @@ import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+from maxtrn.config.dialects.arguments import unquoted
 
 
 class Kind(enum.Enum):
@@ -43,6 +46,7 @@ class Rule:
         """For an `IGNORED` or `REFUSED` rule, return whether `value` asks for something that maxtrn lacks."""
         if value is None:
             return False
+        value = unquoted(value)
         return value not in self.allowed if self.allowed else bool(value)
 
 

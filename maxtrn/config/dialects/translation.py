@@ -7,6 +7,7 @@ from pathlib import Path
 
 from maxtrn.config.checking import unknown_key
 from maxtrn.config.dialects import primus
+from maxtrn.config.dialects.arguments import unquoted
 from maxtrn.config.dialects.hydra import nemo, nxdt, syntax
 from maxtrn.config.dialects.job import ForeignJob, Outcome
 from maxtrn.config.dialects.primus_files import without_module_prefix
@@ -33,6 +34,7 @@ class Translation:
     inherited: Collection[str]  # The tool's keys that only a preset gave.
     notes: list[str]
     nodes: int  # The number of nodes that the job was written for.
+    overridden: frozenset[str]  # The keys of `settings` that came from the tool's own overrides, and not from ours.
 
 
 def translate(path: Path, overrides: Iterable[str] = ()) -> Translation:
@@ -70,10 +72,11 @@ def translate(path: Path, overrides: Iterable[str] = ()) -> Translation:
 
     notes = list(job.notes)
     notes += [f"Accepted, and left out: {_describe(outcome)}" for outcome in outcomes if outcome.changes_learning]
-    nodes = job.values.get("trainer.num_nodes")
+    nodes = unquoted(job.values.get("trainer.num_nodes"))
     if type(nodes) is not int or nodes < 1:
         nodes = 1
-    return Translation(job.tool, path, job.settings, our_overrides, outcomes, job.inherited, notes, nodes)
+    overridden = job.overridden_settings().intersection(job.settings).difference(job.our_overrides)
+    return Translation(job.tool, path, job.settings, our_overrides, outcomes, job.inherited, notes, nodes, overridden)
 
 
 def _translate_primus(path: Path, words: Sequence[str], checkout: str | None) -> tuple[ForeignJob, list[str]]:
@@ -96,6 +99,8 @@ def _translate_hydra(path: Path, words: Sequence[str]) -> tuple[ForeignJob, list
     theirs, ours = _split_overrides(words, tool.RULES, written, takes_flags=False)
     values = syntax.interpolate(syntax.apply_overrides(tree, theirs))
     job = ForeignJob(tool.TOOL, path, values, tool.RULES, _by_key(ours))
+    assignments = [override for override in theirs if not override.startswith("~")]
+    job.their_overrides = {key for key, _ in leaves(syntax.apply_overrides({}, assignments))}
     if is_nxdt:
         nxdt.translate(job, written)
     else:
@@ -142,7 +147,7 @@ def _is_ours(key: str, rules: Sequence[Rule], written: Collection[str], *, takes
         return True
     section, dot, _ = key.partition(".")
     if takes_flags and dot and section in SECTIONS:
-        raise unknown_key(key)  # It is a misspelling of ours, even if one of Primus's globs matches it.
+        raise unknown_key(key)  # It is a misspelling of ours.
     if rule or key.startswith(("+", "~")) or any(name.startswith(f"{key}.") for name in written):
         return False
     intended = nearest(bare_key, [*written, *literal_keys(rules)], cutoff=0.8)

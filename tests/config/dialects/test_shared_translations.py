@@ -45,6 +45,7 @@ def from_checkpoint(args):
         ({"bias_gelu_fusion": False}, "gelu"),
         ({"bias_gelu_fusion": True, "add_bias_linear": False}, "gelu"),
         ({"bias_gelu_fusion": False, "openai_gelu": True}, "gelu_tanh"),
+        ({"bias_gelu_fusion": False, "use_te_activation_func": True}, "gelu_tanh"),
         ({"bias_gelu_fusion": True, "swiglu": True}, "swiglu"),
     ],
     ids=str,
@@ -65,6 +66,7 @@ def test_nemo_fuses_gelu_under_another_name(tmp_path, is_fused, activation):
     ("args", "family"),
     [
         ({}, "megatron_gpt"),
+        ({"final_logit_softcapping": 30.0}, "megatron_gpt"),
         (LLAMA | {"use_rope_scaling": True, "group_query_attention": True, "num_query_groups": 2}, "llama"),
         (LLAMA | {"window_size": [7, 0], "rotary_seq_len_interpolation_factor": 2}, "mistral"),
         (LLAMA | {"add_qkv_bias": True}, "qwen2"),
@@ -80,7 +82,13 @@ def test_a_yaml_and_a_checkpoint_give_the_same_model(tmp_path, args, family):
 
 @pytest.mark.parametrize(
     "args",
-    [{"softmax_type": "learnable"}, {"window_size": [7, 7]}, {"qk_layernorm": True}, {"normalization": "Other"}],
+    [
+        {"softmax_type": "learnable"},
+        {"window_size": [7, 7]},
+        {"qk_layernorm": True},
+        {"normalization": "Other"},
+        {"attn_logit_softcapping": 50.0},
+    ],
     ids=str,
 )
 def test_a_yaml_and_a_checkpoint_refuse_the_same_arguments(tmp_path, args):

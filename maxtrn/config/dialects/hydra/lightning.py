@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from maxtrn.config.dialects import places, rules
+from maxtrn.config.dialects.arguments import unquoted
 from maxtrn.config.dialects.job import ForeignJob
 from maxtrn.config.dialects.rules import Rule, copied, ignored, not_needed, refused, translated, under
 from maxtrn.config.dialects.trackers import note_tracker
@@ -21,6 +22,7 @@ class _Schedule(NamedTuple):
 
 
 _CHECKPOINTING = "exp_manager.checkpoint_callback_params"
+_STEPS_FOR_A_CLOCK = 100  # The steps between checkpoints, for a job that saved by time or by epochs.
 _SCHED = "model.optim.sched"
 _SHARDED_OPTIMIZERS = ("distributed_fused_adam", "mcore_distributed_optim")
 _ADAMW = ("adamw", "adamw_fp32OptState", "fused_adam", *_SHARDED_OPTIMIZERS)
@@ -51,7 +53,10 @@ RULES = [
         not_needed("num_nodes", f"{rules.LAUNCHER}; it is the default of --nodes for plan and check"),
         not_needed("devices accelerator strategy replace_sampler_ddp use_distributed_sampler", rules.LAUNCHER),
         not_needed("logger enable_checkpointing enable_model_summary enable_progress_bar", rules.LOGGING),
-        not_needed("benchmark deterministic sequential_move_factor amp_*", "weights are made in their shards, by XLA"),
+        not_needed(
+            "benchmark deterministic sequential_move_factor amp_level amp_backend",
+            "weights are made in their shards, by XLA",
+        ),
         ignored("check_val_every_n_epoch num_sanity_val_steps", "validation goes by steps"),
         ignored("limit_test_batches", rules.NO_TEST),
         ignored("max_time", "send SIGTERM when time is up, and the run saves; or see train.budget_seconds"),
@@ -69,17 +74,28 @@ RULES = [
         translated("create_checkpoint_callback checkpoint_callback_params.every_n_train_steps", "checkpoint.every"),
         translated("checkpoint_callback_params.save_top_k", "checkpoint.keep"),
         translated("checkpoint_callback_params.monitor", "checkpoint.keep_best"),
-        ignored("checkpoint_callback_params.train_time_interval", "checkpoints go by steps, and on SIGTERM"),
+        translated(
+            "checkpoint_callback_params.train_time_interval checkpoint_callback_params.every_n_epochs",
+            "checkpoint.every",
+            f"checkpoints go by steps, so there is one at least every {_STEPS_FOR_A_CLOCK}",
+        ),
         refused(
             "create_early_stopping_callback", "a run goes on to its last step; checkpoint.keep_best keeps its best"
         ),
         not_needed("early_stopping_callback_params.*", "it tunes a feature that is refused when on"),
         ignored("log_parameter_norm", "add it to the metrics in a callback's on_step_end"),
         ignored("create_wandb_logger create_mlflow_logger", rules.TRACKER),
-        ignored("create_dllogger_logger", rules.OTHER_TRACKER),
+        ignored("create_dllogger_logger create_neptune_logger create_clearml_logger", rules.OTHER_TRACKER),
         not_needed("resume_ignore_no_checkpoint resume_past_end", "a run with no checkpoint starts afresh"),
-        not_needed("checkpoint_callback_params.* *_xser save_bf16 async_checkpointing ckpt_ptl_version", rules.ORBAX),
-        not_needed("log_* *_kwargs.* *_kwargs use_datetime_version enable_recovery_time_*", rules.LOGGING),
+        refused("ema.enable", "see optimizer.average"),
+        not_needed("save_xser load_xser save_bf16 async_checkpointing ckpt_ptl_version", rules.ORBAX),
+        not_needed("checkpoint_callback_params.*", rules.ORBAX),
+        not_needed(
+            "log_* summary_writer_kwargs.* wandb_logger_kwargs.* mlflow_logger_kwargs.* dllogger_logger_kwargs.* "
+            "neptune_logger_kwargs.* clearml_logger_kwargs.* step_timing_kwargs.* use_datetime_version files_to_copy "
+            "enable_recovery_time_instrumentation disable_validation_on_resume",
+            rules.LOGGING,
+        ),
     ),
     *under(
         "model.optim",
@@ -88,7 +104,11 @@ RULES = [
         copied("weight_decay", "optimizer.weight_decay", 0.01),
         copied("eps", "optimizer.eps"),
         translated("betas", "optimizer.beta1 optimizer.beta2"),
-        not_needed("capturable foreach fused bucket_cap_mb overlap_* contiguous_* grad_sync_dtype", rules.COMPILER),
+        not_needed(
+            "capturable foreach fused bucket_cap_mb overlap_grad_sync overlap_param_sync contiguous_grad_buffer "
+            "contiguous_param_buffer grad_sync_dtype nccl_ub lock_timeout",
+            rules.COMPILER,
+        ),
         not_needed("dtype", "train.precision decides"),
         refused("amsgrad", "there is no AMSGrad"),
         translated("sched.name sched.power", "optimizer.schedule optimizer.schedule_style", ", ".join(_SCHEDULES)),
@@ -140,8 +160,7 @@ def set_validation(job: ForeignJob) -> None:
     For both keys, Lightning reads a whole number as a count of batches, and a float as a fraction of the data.
     """
     interval = job.get("trainer.val_check_interval", float, 0)
-    is_fraction = interval % 1 or (interval == 1 and isinstance(job.values["trainer.val_check_interval"], float))
-    if is_fraction:
+    if _validates_by_epochs(job):
         why = "validation goes by steps, so it is at the end only"
         job.refuse("trainer.val_check_interval", why, changes_learning=False)
         interval = 0
@@ -149,6 +168,11 @@ def set_validation(job: ForeignJob) -> None:
     is_count = str(job.values.get("trainer.limit_val_batches")).isdigit() or not limit
     batch_tokens = job.settings["data.batch_size"] * job.settings["data.seq_len"]
     places.set_validation(job, int(interval), int(limit) * batch_tokens if is_count else None)
+
+
+def _validates_by_epochs(job: ForeignJob) -> bool:
+    interval = unquoted(job.values.get("trainer.val_check_interval"))
+    return isinstance(interval, float) and (interval == 1 or interval % 1 > 0)
 
 
 def set_optimizer(job: ForeignJob, *, schedule_has_own_length: bool) -> None:
@@ -240,15 +264,33 @@ def set_checkpoints(job: ForeignJob, start: str | None, *, continues: bool) -> N
             )
     places.set_start(job, start, continues=continues)
 
-    every = job.count(f"{_CHECKPOINTING}.every_n_train_steps", job.settings.get("train.eval_every", 0), least=-1)
-    every = max(0, every)  # HyperPod's recipes write -1 for none.
     top_k = job.get(f"{_CHECKPOINTING}.save_top_k", int, 3)
     job.set(
         "checkpoint",
-        every=every if job.is_on("exp_manager.create_checkpoint_callback", True) else 0,
+        every=_steps_between_checkpoints(job) if job.is_on("exp_manager.create_checkpoint_callback", True) else 0,
         keep=max(top_k, 1) if top_k >= 0 else places.KEEP_ALL,
         keep_best=job.get(f"{_CHECKPOINTING}.monitor", str, "val_loss") in ("val_loss", "validation_loss"),
     )
+
+
+def _steps_between_checkpoints(job: ForeignJob) -> int:
+    """Return `checkpoint.every`. It is 0 only for a job that saved nothing on its way."""
+    steps_key = f"{_CHECKPOINTING}.every_n_train_steps"
+    every = job.count(steps_key, job.settings.get("train.eval_every", 0), least=-1)  # By default, at each validation.
+    every = max(0, every)  # HyperPod's recipes write -1 for none.
+    time_key = f"{_CHECKPOINTING}.train_time_interval"
+    if job.has_section(time_key) or unquoted(job.raw(time_key)):  # It is in seconds, or a section for a `timedelta`.
+        how = "time"
+    elif not every and (
+        job.get(f"{_CHECKPOINTING}.every_n_epochs", int, 0) > 0
+        or (job.values.get(steps_key) is None and _validates_by_epochs(job))
+    ):
+        how = "epochs"
+    else:
+        return every
+    every = min(every or _STEPS_FOR_A_CLOCK, _STEPS_FOR_A_CLOCK)
+    job.note(f"The job saved checkpoints by {how}. maxtrn saves by steps, here every {every}: see checkpoint.every.")
+    return every
 
 
 def _run_folders(job: ForeignJob) -> list[str]:

@@ -33,8 +33,7 @@ RULES = [
     translated("trainer.precision model.megatron_amp_O2 model.zero_use_master_weight model.fp8", "train.precision"),
     translated("restore_from_path model.restore_from_path", "model.init_from", "the weights alone"),
     translated("model.resume_from_checkpoint exp_manager.resume_from_checkpoint", "model.init_from train.continue_job"),
-    not_needed("async_checkpointing enable_checkpoint_removal_protection model.*_xser model.save_bf16", rules.ORBAX),
-    not_needed("model.save_nemo_*", rules.ORBAX),
+    not_needed("async_checkpointing enable_checkpoint_removal_protection", rules.ORBAX),
     not_needed("enable_recovery_time_instrumentation cluster_type", rules.LOGGING),
     not_needed("run.* data_dir base_results_dir exp_manager.seconds_to_sleep", "only NeMo's launcher reads it"),
     *under(
@@ -43,7 +42,6 @@ RULES = [
         copied("micro_batch_size", "data.micro_batch_size"),
         translated("global_batch_size", "data.batch_size"),
         copied("wrap_with_zero", "mesh.zero1"),
-        translated("bias_activation_fusion", "model.activation", "with biases, GELU is then the tanh approximation"),
         translated("fsdp", "mesh.fsdp"),
         refused("rampup_batch_size", "the batch has one size; data.ramp_stages is the nearest"),
         refused("num_moe_experts", "NeMo's experts are not translated", 0, 1),
@@ -51,22 +49,41 @@ RULES = [
         ignored("convert_to_hf", "use maxtrn convert afterwards"),
         ignored("nsys_profile.enabled", "see train.profile_start"),
         not_needed("nsys_profile.* output_dir config_path log_gradient_norm apex_transformer_log_level", rules.LOGGING),
+        ignored("cpu_offloading", "nothing is offloaded"),
+        not_needed("enable_megatron_timers megatron_timer_kwargs.*", rules.LOGGING),
         not_needed(
-            "transformer_engine fp8_* reduce_amax zero_use_fp32_grad_accum precision", "train.precision decides"
+            "save_xser load_xser save_bf16 save_nemo_on_validation_end dist_ckpt_format dist_ckpt_load_on_device "
+            "dist_ckpt_parallel_save",
+            rules.ORBAX,
         ),
-        not_needed("grad_* gradient_as_bucket_view sync_* onnx_safe mcore_gpt ub_tp_* *_p2p_comm", rules.COMPILER),
         not_needed(
-            "get_attention_mask_from_fusion gc_interval fsdp_* *wgrad* tp_comm_* deterministic_mode", rules.COMPILER
+            "transformer_engine fp8_e4m3 fp8_hybrid fp8_margin fp8_interval fp8_amax_history_len fp8_amax_compute_algo "
+            "fp8_params fp8_wgrad reduce_amax zero_use_fp32_grad_accum precision",
+            "train.precision decides",
+        ),
+        not_needed(
+            "grad_allreduce_chunk_size_mb grad_div_ar_fusion gradient_as_bucket_view sync_batch_comm onnx_safe "
+            "mcore_gpt ub_tp_comm_overlap ub_tp_comm_overlap_cfg.* tp_comm_overlap_ag tp_comm_overlap_rs "
+            "tp_comm_atomic_ag tp_comm_atomic_rs overlap_p2p_comm batch_p2p_comm get_attention_mask_from_fusion "
+            "gc_interval fsdp_sharding_strategy fsdp_grad_reduce_dtype fsdp_sharded_checkpoint fsdp_use_orig_params "
+            "defer_embedding_wgrad_compute wgrad_deferral_limit deterministic_mode enable_cuda_graph sharp "
+            "use_te_rng_tracker use_tp_pp_dp_mapping nccl_communicator_config_path validation_param_sync_overlap",
+            rules.COMPILER,
         ),
         translated("data.fine_tuning data.chat", "train.objective"),
         refused("answer_only_loss", "the loss is on the replies alone", True),
         translated("peft.peft_scheme peft.lora_tuning.adapter_dim peft.lora_tuning.alpha", "lora.rank lora.alpha"),
-        translated("peft.lora_tuning.adapter_dropout", "lora.dropout"),
+        translated("peft.lora_tuning.adapter_dropout peft.lora_tuning.dropout_position", "lora.dropout"),
         translated("peft.lora_tuning.target_modules", "lora.targets"),
         refused("peft.lora_tuning.row_init_method", "an adapter starts as no change", "zero"),
         refused("peft.lora_tuning.layer_selection peft.lora_tuning.weight_tying", "every layer has its own adapters"),
         refused("peft.restore_from_path", "give the adapter as model.init_from"),
-        not_needed("peft.*", "it is for another kind of adapter, or for how the first factor is drawn"),
+        refused("peft.lora_tuning.column_init_method", "the first factor is drawn at random", "xavier", "normal"),
+        not_needed(
+            "peft.adapter_tuning.* peft.p_tuning.* peft.ia3_tuning.* peft.selective_tuning.* "
+            "peft.lora_tuning.norm_type peft.lora_tuning.position_embedding_strategy",
+            "it is for another kind of adapter, which is refused",
+        ),
     ),
     *under(
         _TRAIN,
@@ -78,8 +95,13 @@ RULES = [
         translated("add_bos add_eos add_sep", "data.chat_template", "an example always lies between BOS and EOS"),
         translated("packed_sequence", "data.pack"),
         refused("truncation_method", "an example that is too long keeps its start", "right"),
-        not_needed("truncation_*", "an example that is too long keeps its start"),
-        not_needed("*", rules.LOADER),
+        refused("min_seq_length", "no example is too short", 1),
+        not_needed("truncation_field", "an example that is too long keeps its start"),
+        not_needed(
+            "shuffle seed drop_last num_workers memmap_workers pin_memory index_mapping_dir hf_dataset "
+            "pad_to_max_length",
+            rules.LOADER,
+        ),
     ),
     translated(f"{_VALID}.file_names", "data.valid"),
     ignored("model.data.test_ds.file_names", rules.NO_TEST),
@@ -127,7 +149,7 @@ def translate(job: ForeignJob) -> None:
 def _set_model(job: ForeignJob) -> None:
     """Set the model's shape, unless the file leaves that to a `.nemo` archive, as a file for fine-tuning may."""
     if "model.hidden_size" in job.values or "model.restore_from_path" not in job.values:
-        nemo_model.set_model(job, "model.tokenizer", fuses_gelu=job.is_on("model.bias_activation_fusion", True))
+        nemo_model.set_model(job, "model.tokenizer", fuses_by_default=True)
     elif job.is_overridden("model.init_from", "model.name"):
         job.set(
             "model",
@@ -233,3 +255,5 @@ def _set_lora(job: ForeignJob) -> None:
         targets=[target for module in modules for target in _LORA_TARGETS.get(str(module), [module])],
     )
     job.note(rules.FUSED_ADAPTERS)
+    if job.settings.get("lora.dropout") and job.get(f"{_LORA}.dropout_position", str, "post") != "pre":
+        job.note("NeMo applied adapter_dropout to an adapter's output. maxtrn applies it to the input.")

@@ -31,6 +31,7 @@ RULES = under(
     translated("normalization", "model.norm"),
     translated("layernorm_epsilon", "model.norm_eps"),
     translated("activation openai_gelu", "model.activation"),
+    translated("bias_activation_fusion", "model.activation", "with biases, GELU is then the tanh approximation"),
     translated("has_bias bias qkv_bias", "model.attention_bias model.mlp_bias"),
     translated("share_embeddings_and_output_weights", "model.tie_embeddings"),
     translated("position_embedding_type rotary_percentage", "model.rotary_fraction"),
@@ -53,12 +54,17 @@ RULES = under(
     not_needed("apply_query_key_layer_scaling", "it guards fp16's range, and cancels out"),
     not_needed("use_cpu_initialization", "weights are made in their shards, by XLA"),
     not_needed(
-        "activations_checkpoint_* *_activation_checkpoints disable_layer_norm_checkpointing", "train.remat decides"
+        "activations_checkpoint_recompute activations_checkpoint_layers_per_pipeline "
+        "num_micro_batches_with_partial_activation_checkpoints disable_layer_norm_checkpointing",
+        "train.remat decides",
     ),
     not_needed(
-        "persist_layer_norm *_fusion fusions.* use_flash_attention use_emha", "kernels.* pick the best that can run"
+        "persist_layer_norm apply_rope_fusion bias_dropout_add_fusion masked_softmax_fusion cross_entropy_loss_fusion "
+        "gradient_accumulation_fusion fusions.softmax fusions.flash_attention fusions.ring_attention "
+        "use_flash_attention use_emha",
+        "kernels.* pick the best that can run",
     ),
-    not_needed("fp16_lm_cross_entropy native_amp_* hysteresis", rules.NO_SCALING),
+    not_needed("fp16_lm_cross_entropy native_amp_init_scale native_amp_growth_interval hysteresis", rules.NO_SCALING),
 )
 
 
@@ -76,8 +82,13 @@ def data_rules(data: str, tokenizer: str) -> list[Rule]:
             translated("reset_attention_mask reset_position_ids", "data.attend_across_documents"),
             translated("eod_mask_loss", "data.learn_document_starts"),
             refused("no_seqlen_plus_one_input_tokens", "the last token of a row always has a target"),
-            refused("fim_rate fim_spm_rate", "there is no fill-in-the-middle"),
-            not_needed("index_mapping_dir skip_warmup num_workers dataloader_type shuffle_documents", rules.LOADER),
+            refused("fim_rate fim_spm_rate add_fim", "there is no fill-in-the-middle"),
+            refused("mock_dataset", "data_impl: mock gives synthetic data"),
+            not_needed(
+                "index_mapping_dir skip_warmup num_workers dataloader_type shuffle_documents delay_data_init "
+                "delay_data_mmap mmap_bin_files exchange_indices_distributed",
+                rules.LOADER,
+            ),
             not_needed(
                 "validation_drop_last pad_samples_to_global_batch_size", "a last batch is padded, and all scored"
             ),
@@ -90,17 +101,18 @@ def data_rules(data: str, tokenizer: str) -> list[Rule]:
     ]
 
 
-def set_model(job: ForeignJob, tokenizer_prefix: str, *, fuses_gelu: bool = False, scales_gates: bool = True) -> None:
+def set_model(job: ForeignJob, tokenizer_prefix: str, *, fuses_by_default: bool, scales_gates: bool = True) -> None:
     """Set `model.*` and the tokenizer. `data.seq_len` and any experts must already be set.
 
     Args:
         job: The job.
         tokenizer_prefix: Where the tool keeps the tokenizer's keys.
-        fuses_gelu: Whether the tool fuses the bias with GELU, as Megatron's `bias_gelu_fusion` does.
+        fuses_by_default: The tool's default for `bias_activation_fusion`, which is Megatron's `bias_gelu_fusion`.
         scales_gates: Whether the gates of a token's experts are scaled to a sum of 1.
     """
     if "model.experts" not in job.settings:
         job.set("model", mlp_dropout=job.get("model.ffn_dropout", float, 0.0))
+    fuses_gelu = job.is_on("model.bias_activation_fusion", fuses_by_default)
     args = _AsMegatronArguments(job, fuses_gelu=fuses_gelu, scales_gates=scales_gates)
     job.set("model", **megatron_args.read_model(args, default_max_positions=job.settings["data.seq_len"]))
     job.set(

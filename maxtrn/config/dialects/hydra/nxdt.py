@@ -35,11 +35,18 @@ RULES = [
     not_needed("distributed_strategy.token_shuffle_group_size", "an expert's capacity is counted for each row"),
     translated("exp_manager.resume_from_checkpoint model.weight_init_only", "model.init_from train.continue_job"),
     translated(f"precision.type precision.{' precision.'.join(_MANUAL)}", "train.precision"),
-    not_needed("precision.*", "train.precision also decides the types of sums and collectives"),
+    not_needed(
+        "precision.fp32_grad_acc precision.fp32_grads_cc precision.parallel_layers_reduce_dtype",
+        "train.precision also decides the types of sums and collectives",
+    ),
     ignored("compiler_flags", "they are torch-xla's; NEURON_CC_FLAGS adds to those that maxtrn sets"),
     ignored("compiler_cache_url", "compiled programs are kept in $MAXTRN_CACHE"),
     copied("trainer.lnc", "mesh.neuron_cores"),
-    not_needed("aync_exec_max_inflight_requests async_exec_* bucket_size_collectives neuron_*", "they tune torch-xla"),
+    not_needed(
+        "aync_exec_max_inflight_requests async_exec_max_inflight_requests bucket_size_collectives "
+        "neuron_rt_exec_timeout neuron_experimental_compress_rg",
+        "they tune torch-xla",
+    ),
     *under(
         "data",
         copied("micro_batch_size", "data.micro_batch_size"),
@@ -68,15 +75,19 @@ RULES = [
         refused("dropout", "experts have no dropout"),
         refused("glu_mlp", "experts are SwiGLU", True),
         refused("routing_algorithm", "each token goes to its likeliest experts", "top_k"),
-        not_needed("router_activation sinkhorn_*", "only Sinkhorn routing reads it"),
+        not_needed("router_activation sinkhorn_iterations sinkhorn_tol", "only Sinkhorn routing reads it"),
     ),
     *under(
         _ALIGN,
         translated("sft.packing", "train.objective data.pack"),
         translated("dpo.kl_beta dpo.loss_type orpo.beta", "train.objective train.options"),
         translated("dpo.precompute_ref_log_probs", "train.reference"),
-        translated("*.max_prompt_length", "data.seq_len", "a pair that is too long loses the end of its longer text"),
-        refused("*.truncation_mode", "a text that is too long keeps its start", "keep_start"),
+        translated(
+            "dpo.max_prompt_length orpo.max_prompt_length",
+            "data.seq_len",
+            "a pair that is too long loses the end of its longer text",
+        ),
+        refused("dpo.truncation_mode orpo.truncation_mode", "a text that is too long keeps its start", "keep_start"),
         translated("peft.lora_rank", "lora.rank"),
         translated("peft.lora_alpha", "lora.alpha"),
         translated("peft.lora_dropout", "lora.dropout"),
@@ -84,7 +95,10 @@ RULES = [
         refused("peft.lora_bias", "biases stay frozen", "none"),
         ignored("peft.merge_lora peft.merge_sharded_lora", "use maxtrn convert --merge afterwards"),
         not_needed("peft.load_lora_from_ckpt", "an adapter in model.init_from is always trained further"),
-        not_needed("peft.lora_verbose peft.save_lora_*", "a checkpoint holds the adapter, and says where its base is"),
+        not_needed(
+            "peft.lora_verbose peft.save_lora_base peft.save_lora_config_adapter",
+            "a checkpoint holds the adapter, and says where its base is",
+        ),
     ),
     *nemo_model.RULES,
     *nemo_model.data_rules("data", "data.tokenizer"),
@@ -109,7 +123,7 @@ def translate(job: ForeignJob, written: Mapping[str, object]) -> None:
     nemo_model.set_remat(job)
     if source == "megatron":
         scales_gates = _set_experts(job, is_hf=False)
-        nemo_model.set_model(job, "data.tokenizer", scales_gates=scales_gates)
+        nemo_model.set_model(job, "data.tokenizer", fuses_by_default=False, scales_gates=scales_gates)
     else:
         _set_hf_model(job, written)
     _set_precision(job)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from maxtrn.config.dialects.arguments import unquoted
 from maxtrn.config.dialects.families import choose_family, drop_family_defaults, model_settings
 from maxtrn.config.dialects.job import ForeignJob
 from maxtrn.config.dialects.places import local_path
@@ -106,14 +107,14 @@ def _do_without_config(job: ForeignJob, name: str, published_preset: str | None)
 
 
 def _published_llama(written: Mapping[str, object]) -> str | None:
-    if written.get("model.rope_theta") != 500_000:
+    if unquoted(written.get("model.rope_theta")) != 500_000:
         presets = _LLAMA2
-    elif written.get("model.max_position_embeddings") == 131_072:
+    elif unquoted(written.get("model.max_position_embeddings")) == 131_072:
         presets = _LLAMA3_1
     else:
         presets = _LLAMA3
-    width = written.get("model.hidden_size")
-    return presets.get(width) if isinstance(width, int) else None
+    width = unquoted(written.get("model.hidden_size"))
+    return next((preset for size, preset in presets.items() if size == width), None)
 
 
 def _apply_yaml_sizes(job: ForeignJob, is_mixtral: bool) -> None:

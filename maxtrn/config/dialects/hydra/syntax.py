@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, MissingMandatoryValue, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from maxtrn.config.dialects.arguments import Unresolved
+from maxtrn.config.dialects.arguments import Unresolved, unquoted
 from maxtrn.config.dialects.places import exists
 from maxtrn.config.dialects.yaml_files import (
     MOST_DEPTH,
@@ -38,9 +38,10 @@ _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.-]*)(?=\s*[},\[]|\
 
 
 def _number(value: object) -> float:
-    if not isinstance(value, int | float):
+    number = unquoted(value)
+    if not isinstance(number, int | float):
         raise TypeError(f"{value!r:.40} is not a number")
-    return value
+    return number
 
 
 def find_defaults(path: Path, tree: Tree) -> list[Include | Tree]:
