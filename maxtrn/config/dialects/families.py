@@ -8,7 +8,8 @@ from maxtrn.config.dialects.job import ForeignJob
 from maxtrn.config.fields import SettingValues
 from maxtrn.config.presets import lookup
 
-_ALWAYS_WRITTEN = ("layers", "width", "heads", "mlp_width", "rope_theta")  # A reader of the recipe looks for these.
+# A reader of the recipe looks for these, and a checkpoint that holds no shape needs the last three.
+_ALWAYS_WRITTEN = ("layers", "width", "mlp_width", "heads", "rope_theta", "norm_eps")
 
 
 def choose_family(
@@ -56,7 +57,9 @@ def drop_family_defaults(job: ForeignJob) -> None:
     implied = {**defaults, "kv_heads": model["heads"]}
     if model["width"] % model["heads"] == 0:
         implied["head_dim"] = model["width"] // model["heads"]
+    overridden = job.overridden_settings()
     for name, value in model.items():
-        is_kept = name in _ALWAYS_WRITTEN and model["rotary_fraction"]
-        if value == implied.get(name) and not is_kept:
+        # Such a checkpoint cannot tell a window, or an activation with no gate, either.
+        is_kept = name in _ALWAYS_WRITTEN or (name in ("sliding_window", "activation") and value not in (0, "swiglu"))
+        if value == implied.get(name) and not is_kept and f"model.{name}" not in overridden:
             job.family_defaults[name] = job.settings.pop(f"model.{name}")
