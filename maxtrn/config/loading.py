@@ -73,7 +73,7 @@ def load_foreign(path: str | os.PathLike[str], overrides: Iterable[str]) -> tupl
         except InputError as error:
             origins = [fate.key for fate in translation.entries if key in fate.settings]
             raise InputError(f"{path}: {error} It comes from {' and '.join(origins) or 'the file'}.") from None
-    mark_as_recipe(config, but=getattr(translation, "overridden", ()))
+    mark_as_recipe(config, but=translation.overridden)
     apply_overrides(config, translation.our_overrides)
     return translation, config
 

@@ -42,6 +42,7 @@ def guessed_settings(model: ModelConfig) -> tuple[str, ...]:
     """Returns the keys that `model` leaves to a default, of those that change its outputs and no weight's shape.
 
     A feature that is off by default, such as `rope_scaling`, is not among them: to leave it out is to turn it off.
+    Nor is `norm_eps`, whose default is that of Llama 2 and 3, Mistral, Mixtral and Megatron's GPT.
     """
     if model.name in PRESETS and model.name not in (*_UNPUBLISHED_PRESETS, *MODELS):
         return ()
@@ -53,7 +54,6 @@ def guessed_settings(model: ModelConfig) -> tuple[str, ...]:
     is_needed = {
         "heads": "head_dim" not in given,
         "rope_theta": shape["rotary_fraction"] > 0,
-        "norm_eps": True,
         "activation": shape["activation"] != "swiglu",  # Only a gate shows in the weights.
         "sliding_window": shape["sliding_window"] > 0,
     }

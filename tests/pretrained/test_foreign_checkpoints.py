@@ -21,11 +21,12 @@ from hypothesis import strategies as st
 import foreign
 import maxtrn
 from foreign import CORE, NXDT, write_legacy, write_nnm, write_nxd
+from foreign_optimizers import continued_megatron_job
 from helpers import assert_close, assert_same, cli, learning, python, refused, sample_path, snapshot
 from maxtrn.errors import InputError
-from maxtrn.pretrained import starting
 from maxtrn.pretrained.opening import open_model
 from maxtrn.pretrained.resolving import resolve
+from maxtrn.training.run.continuing import Job
 from oracles import TOKENS, add_tokenizer, oracle
 
 _MODELS = {
@@ -371,7 +372,8 @@ def test_the_jobs_own_yaml_describes_and_continues_its_checkpoint(made, tmp_path
     (path := tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
     assert_is(tag, folder, model_config=path)
     config = resolve(maxtrn.load_config(path, [f"exp_manager.resume_from_checkpoint='{tag}'"]))
-    assert starting.position(config)[:2] == (5, 160)
+    progress = Job(config).progress
+    assert (progress.step, progress.rows) == (5, 160)
 
 
 def test_missing_unfinished_and_odd_checkpoints_are_refused(made, tmp_path, capsys):
@@ -473,10 +475,10 @@ _SHAPE = (*_SIZES, "model.norm_eps=1e-6", "model.rope_theta=10000")
 def test_what_no_weight_shows_must_be_given(made, config, tmp_path, write):
     start = (*_SIZES, f"model.init_from={write(made('gqa')[0], tmp_path / 'job')}")
     for overrides, lacking in (
-        ([], "model.rope_theta, model.norm_eps"),
+        ([], "model.rope_theta"),
         (["model.name=llama", "model.norm_eps=1e-6"], "model.rope_theta"),
         (["model.name=mistral", *_SHAPE], "model.sliding_window"),
-        (["model.name=megatron_gpt"], "model.norm_eps, model.activation"),
+        (["model.name=megatron_gpt"], "model.activation"),
         (["model.heads=None", *_SHAPE], "model.heads"),
     ):
         with pytest.raises(InputError, match=f"does not give {lacking}, which"):
@@ -507,8 +509,16 @@ def test_a_job_continues_at_its_step_rate_and_samples(made, config, tmp_path):
     rows = [row for row in learning(tmp_path / "run") if "loss" in row]
     assert [(row["step"], row["tokens"]) for row in rows] == [(n, 16 * (160 + 8 * (n - 5))) for n in range(6, 13)]
     rates = [0.01 * (0.1 + 0.45 * (1 + np.cos(np.pi * (n - 2) / 10))) for n in range(6, 13)]
-    assert [row["learning_rate"] for row in rows] == pytest.approx(rates)
-    assert "Not carried over: the optimizer's moments" in (tmp_path / "run/train.log").read_text()
+    assert [row["learning_rate"] for row in rows] == pytest.approx([rates[0] / 2, *rates[1:]])
+    assert "so the rate warms up again over 2 steps" in (tmp_path / "run/train.log").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", ["", "mesh.cpu_devices=2 mesh.zero1=true"])
+def test_a_continued_megatron_job_has_megatrons_own_next_losses(tmp_path, mesh):
+    overrides, losses = continued_megatron_job(tmp_path, form="dp_reshardable")
+    trainer = maxtrn.Trainer(maxtrn.load_config("base", [*overrides, *mesh.split()]))
+    assert [metrics["loss"] for metrics in trainer.steps()] == pytest.approx(losses, abs=2e-5)
 
 
 def test_a_job_that_cannot_continue_is_refused(made, config, tmp_path):

@@ -57,7 +57,8 @@ class ForeignJob(Arguments):
         self.path = path
         self.rules = rules
         self.our_overrides = our_overrides
-        self.settings: SettingValues = {"train.sample_tokens": 0}  # By dotted key.
+        # By dotted key. Another tool prints no sample, and fills each row that it packs.
+        self.settings: SettingValues = {"train.sample_tokens": 0, "data.step_examples": 0}
         self.inherited: set[str] = set()  # The tool's keys that only a preset gave.
         self.their_overrides: set[str] = set()  # The tool's keys that its own command line gave.
         self.family_defaults: SettingValues = {}  # Model settings that were left out because the family implies them.
