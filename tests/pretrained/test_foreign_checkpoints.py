@@ -467,7 +467,15 @@ def test_chunks_that_overlap_or_share_a_place_are_refused(tmp_path):
             open_model(index.parent)
 
 
-_SIZES = ("model.width=32", "model.mlp_width=48", "model.vocab_size=263")
+_SIZES = (
+    "model.layers=2",
+    "model.heads=4",
+    "model.kv_heads=2",
+    "data.tokenizer=bytes",
+    "model.width=32",
+    "model.mlp_width=48",
+    "model.vocab_size=263",
+)
 _SHAPE = (*_SIZES, "model.norm_eps=1e-6", "model.rope_theta=10000")
 
 
@@ -530,7 +538,7 @@ def test_a_job_that_cannot_continue_is_refused(made, config, tmp_path):
         ([f"model.init_from={tmp_path / 'megatron'}", "train.budget_seconds=60"], "by steps"),
     ):
         with pytest.raises(InputError, match=cause):
-            maxtrn.Trainer(config(*start, "train.continue_job=true"))
+            maxtrn.Trainer(config(*start, "train.continue_job=true", "data.train=synthetic"))
 
 
 @pytest.mark.slow

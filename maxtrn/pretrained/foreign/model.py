@@ -123,8 +123,8 @@ class ForeignModel(ModelSource):
                 other_way = "give the model's config.json or the job's YAML as --model-config"
             raise InputError(
                 f"{self.name} does not hold the model's shape, and {described.name} does not give {keys}, which the "
-                "weights cannot tell. Set what the job had, with any rope_scaling, sliding_window, parallel_residual "
-                f"or experts_per_token. Or {other_way}."
+                "weights cannot tell. Set what the job had, with any rope_scaling, sliding_window, parallel_residual, "
+                f"norm_eps or experts_per_token. Or {other_way}."
             )
         return dict(described.settings), described.name
 
