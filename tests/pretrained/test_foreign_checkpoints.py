@@ -487,7 +487,7 @@ def test_what_no_weight_shows_must_be_given(made, config, tmp_path, write):
         (["model.name=llama", "model.norm_eps=1e-6"], "model.rope_theta"),
         (["model.name=mistral", *_SHAPE], "model.sliding_window"),
         (["model.name=megatron_gpt"], "model.activation"),
-        (["model.heads=None", *_SHAPE], "model.heads"),
+        ([*_SHAPE, "model.heads=None"], "model.heads"),
     ):
         with pytest.raises(InputError, match=f"does not give {lacking}, which"):
             resolve(config(*start, *overrides))
