@@ -1,6 +1,7 @@
 """The errors that users see as one message, and the exit status of each."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 EXIT_STOPPED = 75  # EX_TEMPFAIL: stopped by a signal, safe to start again.
@@ -29,6 +30,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     """
     signs = ("resource_exhausted", "out of memory", "failed to allocate")
     return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Returns whether `error` says that a disk or a quota has no room. That is failed work, and not bad input."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -7,11 +7,12 @@ STEP/tokenizer/tokenizer.json   Absent if the tokenizer is bytes.
 """
 
 import contextlib
+import functools
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, ParamSpec, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +21,9 @@ import numpy as np
 from maxtrn.checkpoint import chunks
 from maxtrn.checkpoint.arrays import ArrayLike, by_item, describe, is_random_key, item_of, named_arrays
 from maxtrn.checkpoint.metadata import FORMAT_VERSION, digest_of, is_from_trainer, upgrade
-from maxtrn.checkpoint.steps import BEST, METADATA, TOKENIZER, saved_steps
-from maxtrn.errors import InputError
-from maxtrn.logs import warn_once
+from maxtrn.checkpoint.steps import BEST, METADATA, TOKENIZER, is_removed, saved_steps
+from maxtrn.errors import InputError, TrainingError
+from maxtrn.logs import log
 from maxtrn.storage import s3
 from maxtrn.storage.files import JsonObject, fingerprint
 from maxtrn.storage.s3 import Place
@@ -33,24 +34,55 @@ if TYPE_CHECKING:
     from tensorstore import TensorStore
 
 Tree = TypeVar("Tree")
+Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
 # A part of a stored array, and the memory to read it into.
 _Read = tuple[str, chunks.Index, np.ndarray]
 
 _ALIGNMENT = 64  # XLA's CPU back end adopts memory with this alignment without copying it.
 _BATCH_BYTES = 2**28  # How much is read at once, unless one array is larger.
 _MAX_DIFFERENCES_SHOWN = 8
+_MAX_ATTEMPTS = 10  # At reading a run that keeps pruning what is being read.
 
 
 class DamageError(InputError):
     """A checkpoint's files are missing, cut short or altered. One that merely cannot be read now is not damaged."""
 
-    def __init__(self, path: Place, reason: str) -> None:
-        super().__init__(
-            f"{path} is damaged, or is not a maxtrn checkpoint ({reason}). "
-            "Copy it again, or move it away so that the one before it is used."
-        )
+    def __init__(
+        self, path: Place, reason: str, fix: str = "Copy it again, or move it away so that the one before it is used."
+    ) -> None:
+        super().__init__(f"{path} is damaged, or is not a maxtrn checkpoint ({reason}). {fix}")
         self.path = path
         self.reason = reason
+
+
+class PrunedError(DamageError):
+    """A checkpoint was removed while it was being read, as happens when its run saves a later one."""
+
+    def __init__(self, path: Place) -> None:
+        super().__init__(path, "it was removed")
+        self.args = (
+            f"{path} was removed while it was being read, as a live run does with old checkpoints. Try again.",
+        )
+
+
+def despite_pruning(read: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Decorates a function that finds a checkpoint and reads it, so that it starts again if that one is pruned."""
+
+    @functools.wraps(read)
+    def read_again_if_pruned(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        for _ in range(_MAX_ATTEMPTS):
+            try:
+                return read(*arguments, **options)
+            except PrunedError as error:
+                pruned = error.path
+                log.info(f"{pruned} has just been pruned, so the run is opened again.")
+        raise TrainingError(
+            f"The checkpoints in {pruned.parent} are pruned faster than one can be read. Stop the run, or resume it "
+            "with a higher checkpoint.keep."
+        )
+
+    return read_again_if_pruned
 
 
 class Checkpoint:
@@ -67,16 +99,19 @@ class Checkpoint:
         self.path = path.absolute() if isinstance(path, Path) else path
         self.raw_metadata = self._read_json(METADATA)
         self._verify_metadata()
-        self.metadata = upgrade(self.raw_metadata, str(self.path))
+        try:
+            self.metadata = upgrade(self.raw_metadata, str(self.path))
+        except (AttributeError, KeyError, TypeError) as error:
+            if "digest" in self.raw_metadata:
+                raise
+            raise DamageError(self.path, f"{METADATA}: {error!r}") from None  # Format 1 has no other sign of damage.
         self.step = self.metadata["step"]
         self._items: dict[str, chunks.ItemStore] = {}
         self._opened: dict[str, TensorStore] = {}
 
     @classmethod
-    def newest(cls, folder: Place, *, warn: bool = False) -> "Checkpoint | None":
+    def newest(cls, folder: Place) -> "Checkpoint | None":
         """Returns the newest checkpoint in `folder` whose metadata is sound, or None if there is no checkpoint.
-
-        With `warn`, each damaged one that is passed over is logged.
 
         Raises:
             DamageError: If there are checkpoints, and all are damaged.
@@ -84,23 +119,22 @@ class Checkpoint:
         damaged: list[DamageError] = []
         for step in reversed(saved_steps(folder)):
             try:
-                found = cls(folder / str(step))
+                return cls(folder / str(step))
             except DamageError as error:
                 damaged.append(error)
-                continue
-            if warn:
-                for damage in damaged:
-                    warn_once(f"{damage.path} is damaged or half copied ({damage.reason}), so {found.path} is used.")
-            return found
         if damaged:
             raise damaged[0]
         return None
 
     @classmethod
+    @despite_pruning
     def at(cls, path: Place) -> "Checkpoint | None":
         """Returns the checkpoint `path`, or the newest one if `path` is a run directory or a folder of checkpoints.
 
         `checkpoints/best` means the best one, and so does the directory of a run that was stopped early.
+
+        Raises:
+            DamageError: If the one that `path` means is damaged. No other takes its place.
         """
         if path.name == BEST and saved_steps(path.parent):
             if best := cls.best(path.parent):
@@ -108,24 +142,52 @@ class Checkpoint:
             raise InputError(f"No checkpoint in {path.parent} has been validated, so none is the best. Name a step.")
         if (path / METADATA).parent.is_dir() and (path / "model").is_dir():
             return cls(path)
-        newest = cls.newest(path / "checkpoints", warn=True)
-        if newest and is_from_trainer(newest.metadata) and newest.metadata["progress"]["stopped_early"]:
-            return cls.best(path / "checkpoints") or newest
-        return newest or cls.newest(path, warn=True)
+        last = cls._last(path / "checkpoints")
+        if last and is_from_trainer(last.metadata) and last.metadata["progress"]["stopped_early"]:
+            return cls.best(path / "checkpoints") or last
+        return last or cls._last(path)
+
+    @classmethod
+    def _last(cls, folder: Place) -> "Checkpoint | None":
+        """Returns the checkpoint of the highest step. If that is damaged, the error names the newest sound one."""
+        saved = saved_steps(folder)
+        try:
+            return cls(folder / str(saved[-1])) if saved else None
+        except PrunedError:
+            raise
+        except DamageError as damage:
+            try:
+                earlier = cls.newest(folder)
+            except DamageError:
+                earlier = None
+            raise _naming_another(damage, earlier) from None
 
     @classmethod
     def best(cls, folder: Place) -> "Checkpoint | None":
-        """Returns the checkpoint in `folder` with the best score, if any has one. A tie goes to the first."""
-        scored = []
+        """Returns the checkpoint in `folder` with the best score, if any has one. A tie goes to the first.
+
+        Raises:
+            DamageError: If one whose score cannot be read may be the best.
+        """
+        sound: list[Checkpoint] = []
+        damaged: dict[int, DamageError] = {}
         for step in saved_steps(folder):
             try:
-                found = cls(folder / str(step))
+                sound.append(cls(folder / str(step)))
+            except PrunedError:
+                raise
             except DamageError as damage:
-                warn_once(f"{damage.path} is damaged or half copied ({damage.reason}), so it cannot be the best.")
-                continue
-            if found.metadata["score"] is not None:
-                scored.append((found.metadata["score"], step, found))
-        return min(scored)[-1] if scored else None
+                damaged[step] = damage
+        scored = [
+            (found.metadata["score"], found.step, found) for found in sound if found.metadata["score"] is not None
+        ]
+        best = min(scored)[-1] if scored else None
+        for step, error in damaged.items():
+            # A Trainer's checkpoint says which step was the best so far.
+            later = [found for found in sound if found.step > step and is_from_trainer(found.metadata)]
+            if not later or later[-1].metadata["progress"]["best_step"] in (step, None):
+                raise _naming_another(error, best or (sound[-1] if sound else None))
+        return best
 
     @classmethod
     def find(cls, model: str | os.PathLike[str]) -> "Checkpoint":
@@ -259,7 +321,7 @@ class Checkpoint:
             content = (self.path / name).read_bytes()
         try:
             return {**json.loads(content)}
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, RecursionError) as error:
             raise DamageError(self.path, f"{name}: {error}") from None
 
     @contextlib.contextmanager
@@ -267,14 +329,21 @@ class Checkpoint:
         """Tells damage, for which a run goes back to an earlier checkpoint, from a failure to read."""
         try:
             yield
-        except chunks.CorruptError as error:
-            raise DamageError(self.path, f"{name}: {error}") from None
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            raise DamageError(self.path, f"{name} is missing") from None
-        except OSError as error:
+        except (chunks.CorruptError, OSError) as error:
+            if is_removed(self.path):
+                raise PrunedError(self.path) from None
+            if isinstance(error, chunks.CorruptError):
+                raise DamageError(self.path, f"{name}: {error}") from None
+            if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+                raise DamageError(self.path, f"{name} is missing") from None
             raise InputError(
                 f"Cannot read {name} in {self.path}: {error.strerror}. Check the disk and the files' permissions."
             ) from None
+
+
+def _naming_another(damage: DamageError, other: Checkpoint | None) -> DamageError:
+    fix = f"Copy it again, or ask for {other.path} in its place." if other else "Copy it again."
+    return DamageError(damage.path, damage.reason, fix)
 
 
 def _batches_to_read(arrays: Mapping[str, ArrayLike]) -> Iterator[dict[str, ArrayLike]]:

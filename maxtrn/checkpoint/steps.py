@@ -6,10 +6,12 @@ then an empty marker are uploaded last, and removed first. A folder with neither
 
 import contextlib
 import errno
+import fcntl
 import os
 import re
 import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from maxtrn.errors import InputError
@@ -38,6 +40,53 @@ def _numbered_folders(folder: Place) -> list[int]:
 
 def _is_complete(path: Place) -> bool:
     return not isinstance(path, Url) or (path / COMMITTED).is_file() or (path / METADATA).is_file()
+
+
+def is_removed(path: Place) -> bool:
+    """Returns whether the checkpoint `path` is no longer among the saved steps, or is on its way out."""
+    return not _is_complete(path) if isinstance(path, Url) else not os.path.lexists(path)
+
+
+@contextlib.contextmanager
+def protected(path: Place) -> Iterator[None]:
+    """Asks the run that saved the checkpoint `path` not to prune it during this block.
+
+    It is a shared lock, which needs no right to write and ends with the process. S3 and some file systems have none.
+    """
+    with contextlib.ExitStack() as stack:
+        if isinstance(path, Path):
+            with contextlib.suppress(OSError):
+                fcntl.flock(stack.enter_context((path / COMMITTED).open("rb")), fcntl.LOCK_SH | fcntl.LOCK_NB)
+        yield
+
+
+def is_protected(path: Place) -> bool:
+    """Returns whether any process is inside `protected(path)`."""
+    if isinstance(path, Url):
+        return False
+    try:
+        with (path / COMMITTED).open("r+b") as file:  # NFS gives an exclusive lock only to a writer.
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def check_outside_checkpoints(path: Place, setting: str) -> None:
+    """Refuses to let `setting` write to `path`, if pruning a run's checkpoints would delete that."""
+    folder = path
+    while folder != folder.parent:
+        is_step = re.fullmatch(rf"[0-9]+|{BEST}", folder.name) and folder.parent.name == "checkpoints"
+        if is_step:
+            is_pruned = any((folder.parent / str(step) / METADATA).is_file() for step in saved_steps(folder.parent))
+        else:
+            is_pruned = isinstance(folder, Path) and os.path.isfile(folder / COMMITTED) and (folder / METADATA).exists()
+        if is_pruned:
+            raise InputError(
+                f"{path} would be deleted when the checkpoints in {folder.parent} are pruned. "
+                f"Choose a {setting} outside that folder."
+            )
+        folder = folder.parent
 
 
 def remove(path: Place) -> None:
@@ -74,13 +123,13 @@ def remove_unfinished(folder: Place) -> None:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def set_aside(path: Place) -> Place:
-    """Gives a damaged checkpoint a name that nothing reads or removes, and returns its new path."""
-    aside = path.parent / f"{path.name}.damaged"
+def set_aside(path: Place, fault: str = "damaged") -> Place:
+    """Renames a checkpoint to `STEP.FAULT`, which nothing reads or removes, and returns its new path."""
+    aside = path.parent / f"{path.name}.{fault}"
     count = 1
     while aside.exists():
         count += 1
-        aside = path.parent / f"{path.name}.damaged-{count}"
+        aside = path.parent / f"{path.name}.{fault}-{count}"
     if isinstance(path, Url):
         target = path.parent / aside.name
         for_each(lambda entry: entry.url.copy_to(target / entry.url.relative_to(path)), path.walk())
@@ -89,7 +138,7 @@ def set_aside(path: Place) -> Place:
     try:
         return path.rename(aside)
     except OSError as error:
-        raise InputError(f"{path} is damaged, and cannot be renamed: {error.strerror}. Move it away.") from None
+        raise InputError(f"{path} is {fault}, and cannot be renamed: {error.strerror}. Move it away.") from None
 
 
 def wait_until_visible(folder: Path, inside: Path, process: int) -> None:

@@ -76,6 +76,7 @@ class CheckpointStore:
         self._saving: tuple[CheckpointWriter, Future[None]] | None = None
         self._newest_step: int | None = None  # Remembered from the first save on, so later ones need no listing.
         self._scores: dict[int, float | None] = {}
+        self._is_newest_proven = True
 
     def steps(self) -> list[int]:
         """Returns the steps that are completely saved, in rising order."""
@@ -89,6 +90,7 @@ class CheckpointStore:
         score: float | None = None,
         tokenizer: Tokenizer | None = None,
         metadata: Mapping[str, object] | None = None,
+        proven: bool = True,
     ) -> None:
         """Starts to save `state` under its step, after waiting for the save before.
 
@@ -100,6 +102,8 @@ class CheckpointStore:
             score: Takes the place of `val_loss` in that choice. Lower is better.
             tokenizer: A tokenizer to store with the weights.
             metadata: JSON values to add to `metadata.json`.
+            proven: Whether the weights are known to work. If not, the checkpoint before this one is kept until
+                `confirm()` or the next save, whatever `keep` is.
 
         Raises:
             InputError: If the folder already has this step or a later one.
@@ -136,9 +140,35 @@ class CheckpointStore:
             writer.start(by_item(arrays))
         self._scores[step] = _describe_scores(val_loss, score)["score"]
         self._newest_step = step
-        background = ThreadPoolExecutor(1)
-        self._saving = (writer, background.submit(self._finish, writer))
-        background.shutdown(wait=False)
+        self._is_newest_proven = proven
+        self._saving = (writer, _in_background(lambda: self._finish(writer)))
+
+    def confirm(self) -> None:
+        """Marks the newest checkpoint as proven, so that the one before it may go. It does not wait for the save."""
+        if self._is_newest_proven:
+            return
+        self._is_newest_proven = True
+        if self._keep > 1:
+            return
+        if not self._saving:
+            self._prune()
+            return
+        writer, saved = self._saving
+
+        def prune_when_saved() -> None:
+            saved.result()
+            self._prune()
+
+        self._saving = (writer, _in_background(prune_when_saved))
+
+    def set_aside(self, step: int, fault: str) -> None:
+        """Renames the checkpoint of `step` to `STEP.FAULT`, so that the one before it is the newest again."""
+        self.close()
+        if processes.is_first():
+            with self._reporting_failure():
+                self._check()
+                steps.set_aside(self.directory / str(step), fault)
+                steps.link_best(self.directory, self._best_of(self.steps()))
 
     def amend(
         self, step: int, *, val_loss: float | None, metadata: Mapping[str, object], score: float | None = None
@@ -187,6 +217,11 @@ class CheckpointStore:
         with self._reporting_failure():
             finished.result()
 
+    def raise_if_failed(self) -> None:
+        """Raises `TrainingError` if the last save has failed. It does not wait for one that is under way."""
+        if self._saving and self._saving[1].done() and self._saving[1].exception():
+            self.wait()
+
     def close(self) -> None:
         """Waits for the last save. The store can be used again afterwards."""
         try:
@@ -194,6 +229,7 @@ class CheckpointStore:
         finally:
             self._newest_step = None
             self._scores = {}
+            self._is_newest_proven = True  # It is no longer this store's to confirm.
 
     def __enter__(self) -> Self:
         return self
@@ -215,6 +251,9 @@ class CheckpointStore:
             if processes.is_first() and isinstance(self.directory, Path):
                 steps.remove_unfinished(self.directory)  # This gives a full disk its space back.
             raise
+        self._prune()
+
+    def _prune(self) -> None:
         if processes.is_first():
             try:
                 self._remove_old()
@@ -226,9 +265,15 @@ class CheckpointStore:
         kept = saved[-self._keep :]
         best_step = self._best_of(saved if self._keep_best else kept)
         steps.link_best(self.directory, best_step)
+        fallback = [] if self._is_newest_proven else saved[-2:]
         for step in saved:
-            if step not in (*kept, best_step):
-                steps.remove(self.directory / str(step))
+            path = self.directory / str(step)
+            if step in (*kept, *fallback, best_step) or steps.is_protected(path):
+                continue
+            if self._keep_best and step not in self._scores:  # Its metadata is damaged, and it may be the best.
+                log.warning(f"{path} is damaged, so it is set aside as {steps.set_aside(path).name}.")
+            else:
+                steps.remove(path)
 
     def _best_of(self, saved: list[int]) -> int | None:
         for step in set(saved) - self._scores.keys():
@@ -250,6 +295,13 @@ class CheckpointStore:
                 message += " Make room or restore access, and run the command again."
             error_class = PeerError if isinstance(error, PeerError) else TrainingError
             raise error_class(message) from error
+
+
+def _in_background(work: Callable[[], None]) -> Future[None]:
+    thread = ThreadPoolExecutor(1)
+    done = thread.submit(work)
+    thread.shutdown(wait=False)
+    return done
 
 
 def _describe_scores(val_loss: float | None, score: float | None) -> dict[str, float | None]:

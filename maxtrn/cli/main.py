@@ -10,10 +10,11 @@ from collections.abc import Sequence
 
 from maxtrn.cli import job
 from maxtrn.cli.verbs import VERBS, read_verb
-from maxtrn.errors import EXIT_STOPPED, InputError, MaxtrnError, is_out_of_memory
+from maxtrn.errors import EXIT_STOPPED, InputError, MaxtrnError, is_disk_full, is_out_of_memory
 from maxtrn.hardware import error_reports, signals
 from maxtrn.hardware.error_reports import ErrorReport
 from maxtrn.hardware.ranks import TETHERED
+from maxtrn.storage import standard_streams
 from maxtrn.version import __version__
 
 
@@ -33,8 +34,13 @@ def _run(argv: list[str]) -> int:
     if first in ("-h", "--help", "help"):
         print(_overview())
         return 0
-    module, arguments = read_verb(argv)
-    return module.run(arguments) or 0
+    try:
+        module, arguments = read_verb(argv)
+        return module.run(arguments) or 0
+    except SystemExit as stop:
+        if not isinstance(stop.code, int):
+            raise
+        return stop.code
 
 
 def _kind_of(error: MaxtrnError) -> str:
@@ -48,7 +54,7 @@ def _kind_of(error: MaxtrnError) -> str:
 
 
 def _report(kind: str, message: str) -> None:
-    print(f"error: {message}", file=sys.stderr)
+    standard_streams.tell(f"error: {message}")
     error_reports.send(ErrorReport(kind, message))
 
 
@@ -57,6 +63,8 @@ def _report_unexpected(error: Exception) -> None:
     first_line = str(error).partition("\n")[0]
     if is_out_of_memory(error):
         _report(error_reports.OTHER, "Out of memory. Use shorter rows, or shard the model with mesh.fsdp=N.")
+    elif is_disk_full(error):
+        _report(error_reports.OTHER, f"Could not write a file: {first_line}. Make room, and run the command again.")
     elif job.lost_a_process(error):
         message = f"Lost another process of the job ({first_line[:200]}). Start them all again to resume."
         _report(error_reports.PEER_FAILED, message)
@@ -78,29 +86,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     if TETHERED in os.environ:  # A launcher's shell starts its ranks with SIGINT ignored.
         stop_signals.append(signal.SIGINT)
     previous_handlers = signals.install(dict.fromkeys(stop_signals, signal.default_int_handler))
-    job.keep_stdout_for_results()
     try:
-        return _run(list(argv))
+        standard_streams.check_output_is_open()
+        job.keep_stdout_for_results()
+        with standard_streams.checked_output():
+            return _run(list(argv))
     except MaxtrnError as error:
         _report(_kind_of(error), str(error))
         if isinstance(error, InputError):  # The processes of a job all refuse their input together.
             return job.leave_together(error.exit_status)
         return job.leave(error.exit_status)
     except KeyboardInterrupt:
-        print("Stopped. It is safe to start again.", file=sys.stderr)
+        standard_streams.tell("Stopped. It is safe to start again.")
         return job.leave(EXIT_STOPPED)
-    except SystemExit as stop:
-        if not isinstance(stop.code, int):
-            raise
-        return stop.code
-    except BrokenPipeError:
-        # The reader, such as `head`, has what it wanted. Python would complain again on closing the stream.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except Exception as error:
         _report_unexpected(error)
         return job.leave(1)
     finally:
+        standard_streams.flush_log()
         if job.is_joined():  # This process is about to exit, and a late signal would only change its status.
             signals.install(dict.fromkeys(stop_signals, signal.SIG_IGN))
         else:

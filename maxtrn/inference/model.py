@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from maxtrn.checkpoint.metadata import StoredConfig
+from maxtrn.checkpoint.saved import despite_pruning
 from maxtrn.config.checking import check_section
 from maxtrn.config.presets import Shape, check_length
 from maxtrn.config.schema import SECTIONS, Config
@@ -26,7 +27,7 @@ from maxtrn.objectives.matching import rows_for
 from maxtrn.parallel.layout import Layout
 from maxtrn.pretrained.opening import Name, open_model
 from maxtrn.pretrained.records import default_seq_len
-from maxtrn.pretrained.saved_run import log_step
+from maxtrn.pretrained.saved_run import log_step, protected
 from maxtrn.registry import OBJECTIVES, Rows
 
 
@@ -148,6 +149,7 @@ class Model(PlacedModel):
         return evaluate(self, data, objective, reference, objective_options or {}, settings)
 
 
+@despite_pruning
 def load(
     model: Name,
     *,
@@ -177,10 +179,11 @@ def load(
         >>> model.logits([[256, 72, 105]]).shape  # [batch, length, vocabulary]
     """
     source = open_model(model, base, model_config)
-    log_step(source)
-    tokenizer = source.tokenizer()
-    layout = dataclasses.replace(Layout.create(batch_size=1, **mesh), tied_table=source.shape.tie_embeddings)
-    definition, arrays = place(source, layout)
+    with protected(source):
+        log_step(source)
+        tokenizer = source.tokenizer()
+        layout = dataclasses.replace(Layout.create(batch_size=1, **mesh), tied_table=source.shape.tie_embeddings)
+        definition, arrays = place(source, layout)
     params = {name: arrays[name] for name in definition.params}
     frozen = {name: arrays[name] for name in definition.frozen}
     config = source.run or _default_config(source.shape, definition)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from maxtrn.checkpoint.saved import despite_pruning
 from maxtrn.errors import InputError
 from maxtrn.inference.placed import PlacedModel, place
 from maxtrn.models.definition import Arrays, ModelDef
@@ -10,6 +11,7 @@ from maxtrn.pretrained.adapted import AdaptedModel
 from maxtrn.pretrained.opening import Name, open_model, reopen
 from maxtrn.pretrained.records import RunRecord
 from maxtrn.pretrained.resized import Resized
+from maxtrn.pretrained.saved_run import protected
 from maxtrn.pretrained.source import ModelSource
 from maxtrn.registry import OBJECTIVES
 
@@ -24,6 +26,7 @@ class Reference(NamedTuple):
     arrays: Arrays
 
 
+@despite_pruning
 def load_reference(model: PlacedModel, record: RunRecord, objective: str, name: Name | None) -> Reference:
     """Returns the model `name`, or else the one that `model` was compared with in training. It never guesses."""
     if not name and _began_with_random_reference(model):
@@ -31,7 +34,8 @@ def load_reference(model: PlacedModel, record: RunRecord, objective: str, name: 
         arrays = initial_weights(model.definition, model.layout, seed)
         return Reference(f"the random weights of run.seed={seed}", model.definition, arrays)
     source = _open_named(model, name) if name else _open_recorded(model, record, objective)
-    return Reference(source.location, *place(source, model.layout))
+    with protected(source):
+        return Reference(source.location, *place(source, model.layout))
 
 
 def _began_with_random_reference(model: PlacedModel) -> bool:
@@ -61,7 +65,9 @@ def _open_recorded(model: PlacedModel, record: RunRecord, objective: str) -> Mod
         return Resized(base, *pin["resized"]) if "resized" in pin else base
     if "name" not in pin:
         raise InputError(f"The export does not say where the reference of its run is. {_ASK}.")
+    checkpoint = model.source.name if model.source and model.source.run else None
     try:
-        return reopen(pin, None, "the run")
+        # A reference that is an adapter has the model's own base, wherever that is now.
+        return reopen(pin, None, checkpoint, base.name if base and base.run else None)
     except InputError:
         raise InputError(f"The run's reference, {pin['name']}, is gone or has changed. {_ASK}.") from None

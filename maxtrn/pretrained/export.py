@@ -10,6 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
+from maxtrn.checkpoint.saved import despite_pruning
+from maxtrn.checkpoint.steps import check_outside_checkpoints
 from maxtrn.config.presets import Shape
 from maxtrn.errors import InputError, TrainingError, listing
 from maxtrn.logs import log
@@ -20,7 +22,7 @@ from maxtrn.pretrained.adapted import AdaptedModel
 from maxtrn.pretrained.finite import CheckedSource
 from maxtrn.pretrained.opening import open_model
 from maxtrn.pretrained.records import RUN_FILE, exported_record
-from maxtrn.pretrained.saved_run import log_step
+from maxtrn.pretrained.saved_run import log_step, protected
 from maxtrn.pretrained.shards import DTYPES, write_shards
 from maxtrn.pretrained.source import MEGATRON_TRACKER, ModelSource
 from maxtrn.pretrained.tensors import their_tensors
@@ -33,6 +35,7 @@ _SCRATCH = ".partial-"
 _LAST = ("config.json", peft.CONFIG, MEGATRON_TRACKER)  # Written last: without one, a folder is no model.
 
 
+@despite_pruning
 def convert(
     source: str | os.PathLike[str],
     destination: str | os.PathLike[str],
@@ -77,12 +80,20 @@ def convert(
         raise InputError("--tensor, --stage and --transformer-impl are for Megatron-LM. Add --format megatron.")
     if folder.exists() and (not folder.is_dir() or any(_SCRATCH not in path.name for path in folder.iterdir())):
         raise InputError(f"{folder} exists, and is not an empty folder. Choose another, or delete it.")
+    check_outside_checkpoints(folder, "DEST")
     model = open_model(source, base, model_config)
-    log_step(model)
+    with protected(model):
+        log_step(model)
+        definition = model.whole()
+        if format == "megatron":
+            return _to_megatron(model, definition, folder, precision, tensor, stage, transformer_impl)
+        return _to_hugging_face(model, definition, folder, precision, shard_gb, merge)
+
+
+def _to_hugging_face(
+    model: ModelSource, definition: ModelDef, folder: Place, precision: str, shard_gb: float, merge: bool
+) -> Place:
     shape = model.shape
-    definition = model.whole()
-    if format == "megatron":
-        return _to_megatron(model, definition, folder, precision, tensor, stage, transformer_impl)
     if (form := vars(definition.module_type.exported_as(shape)).get("hugging_face")) is None:
         raise InputError(f"The model {shape.name!r} has no Hugging Face form. Give its class a `hugging_face`.")
     tokenizer = model.tokenizer()

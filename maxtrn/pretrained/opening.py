@@ -8,9 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from maxtrn.checkpoint.held import find_held, original_or_held
 from maxtrn.checkpoint.saved import Checkpoint
 from maxtrn.checkpoint.steps import BEST, saved_steps
 from maxtrn.errors import InputError
+from maxtrn.logs import warn_once
 from maxtrn.pretrained import peft
 from maxtrn.pretrained.adapted import AdaptedModel
 from maxtrn.pretrained.description import Description
@@ -94,13 +96,45 @@ def open_checkpoint(checkpoint: Checkpoint, base: Name | None = None) -> ModelSo
     return adapted
 
 
-def reopen(pin: Pin, moved_to: Name | None, run_name: str) -> ModelSource:
-    """Opens the model that a run was trained with, and checks that it is still the same."""
+def reopen(pin: Pin, moved_to: Name | None, checkpoint: str | None, base: Name | None = None) -> ModelSource:
+    """Opens the model that a run was trained with, and checks that it is still the same.
+
+    Args:
+        pin: What the run recorded of that model.
+        moved_to: Where the user says that it is now.
+        checkpoint: The path of the run's checkpoint, or None for an export. If the run holds a copy of the model, that
+            is read. The result's `name` is then the copy's, and its `location` the original's while that lasts.
+        base: Where that model's own base is, if it is an adapter.
+    """
+    source = _open_held(pin, moved_to, checkpoint, base) or _open_original(pin, moved_to, checkpoint, base)
+    return Resized(source, *pin["resized"]) if "resized" in pin else source
+
+
+def _open_held(pin: Pin, moved_to: Name | None, checkpoint: str | None, base: Name | None) -> ModelSource | None:
+    held = find_held(s3.place(checkpoint), pin["digest"]) if checkpoint else None
+    if not held or (moved_to and s3.place(moved_to).exists()):
+        return None
+    if moved_to:
+        warn_once(f"There is no folder {moved_to}, so the run's own copy of its base is used.")
+    try:
+        source = open_checkpoint(Checkpoint(held), base)
+        if source.pin()["digest"] != pin["digest"]:
+            raise InputError("It is another model.")
+        source.tokenizer()
+    except InputError as error:
+        warn_once(f"The run's own copy of {pin['name']} cannot be used: {error}")
+        return None
+    source.location = original_or_held(pin["name"], held)
+    return source
+
+
+def _open_original(pin: Pin, moved_to: Name | None, checkpoint: str | None, base: Name | None) -> ModelSource:
     name = moved_to or pin["name"]
+    run_name = checkpoint or "the run"
     fix = "Restore it, or say where it is now: lora.base=MODEL to train, else --base MODEL."
     try:
         description = Description(run_name, pin["shape"], is_recipe=True) if "shape" in pin else None
-        source = open_model(name, model_config=description)
+        source = open_model(name, base, description)
         is_same = source.pin()["digest"] == pin["digest"]
     except InputError as error:
         raise InputError(f"{run_name} needs its base model, which cannot be read: {_problem(error)} {fix}") from None
@@ -108,7 +142,7 @@ def reopen(pin: Pin, moved_to: Name | None, run_name: str) -> ModelSource:
         raise InputError(
             f"The base model {name} has changed: its weights are not those that {run_name} was trained with. {fix}"
         )
-    return Resized(source, *pin["resized"]) if "resized" in pin else source
+    return source
 
 
 def _problem(error: InputError) -> str:

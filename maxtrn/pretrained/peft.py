@@ -243,7 +243,10 @@ def adapter_writer(model: AdaptedModel, precision: str) -> tuple[JsonObject, Cal
     if odd := odd + [lora.stem(name) for name in model.targets if not name.endswith((".kernel", ".table"))]:
         raise InputError(f"A PEFT adapter cannot change {listing(odd)}. Use --merge.")
     if base.run is not None:
-        log.warning(f"The base is the run {base.name}. For PEFT, convert that too, and load the adapter onto it.")
+        log.warning(
+            f"The base is the checkpoint {base.location}. For PEFT, or to use the adapter after that is pruned, "
+            f"convert {base.name} too, and load the adapter onto it."
+        )
     # PEFT adapts a fused tensor whole. The parts that were not adapted get a second factor of 0.
     stems = {_stem(theirs[name]) for name in model.targets}
     targets = lora.find_targets(definition, shape, _with_fused(theirs, stems))

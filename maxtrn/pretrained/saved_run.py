@@ -1,5 +1,6 @@
 """One of maxtrn's own checkpoints, as a model to read."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from maxtrn.checkpoint import steps
+from maxtrn.checkpoint.held import find_held, original_or_held
 from maxtrn.checkpoint.saved import Checkpoint
 from maxtrn.config.schema import LoraConfig
 from maxtrn.data.row_length import longest_row
@@ -14,7 +17,8 @@ from maxtrn.errors import InputError
 from maxtrn.logs import log
 from maxtrn.models.tuned import REFERENCE
 from maxtrn.pretrained.records import LONGEST_EXAMPLE, SCORING_KEYS, scoring_settings, with_scoring
-from maxtrn.pretrained.source import Index, JobPosition, ModelSource
+from maxtrn.pretrained.source import Index, JobPosition, ModelSource, Pin
+from maxtrn.storage import s3
 from maxtrn.storage.s3 import mirror
 from maxtrn.tokenizers.tokenizer import Tokenizer
 
@@ -34,7 +38,7 @@ class SavedRun(ModelSource):
         self._checkpoint = checkpoint
         self.name = str(checkpoint.path)
         self.location = self.name
-        self.origins = metadata.get("origins", {})
+        self.origins = {role: _as_it_is_now(pin, checkpoint) for role, pin in metadata.get("origins", {}).items()}
         self.run = config
         self.job = JobPosition(checkpoint.step, metadata["progress"]["rows"] if "progress" in metadata else None)
         lora = LoraConfig(**config["lora"])
@@ -69,6 +73,17 @@ class SavedRun(ModelSource):
 
     def read(self, name: str, index: Index) -> np.ndarray:
         return self._checkpoint.read(self._keys[name], index)
+
+
+def _as_it_is_now(pin: Pin, checkpoint: Checkpoint) -> Pin:
+    """Returns `pin`, which names the run's own copy of the model if the original is gone."""
+    held = find_held(checkpoint.path, pin["digest"])
+    return {**pin, "name": original_or_held(pin["name"], held)} if held else pin
+
+
+def protected(source: ModelSource | None) -> contextlib.AbstractContextManager[None]:
+    """Keeps `source` from being pruned during the block, if it is a checkpoint and its storage has locks."""
+    return steps.protected(s3.place(source.location)) if source and source.run else contextlib.nullcontext()
 
 
 def log_step(source: ModelSource) -> None:

@@ -15,7 +15,7 @@ from maxtrn.models.tuned import REFERENCE
 from maxtrn.parallel.layout import Layout
 from maxtrn.pretrained.adapted import AdaptedModel, Unmerged
 from maxtrn.pretrained.description import describe_recipe
-from maxtrn.pretrained.opening import open_checkpoint, open_model, reopen
+from maxtrn.pretrained.opening import open_checkpoint, open_model
 from maxtrn.pretrained.resized import Resized
 from maxtrn.pretrained.shaping import with_shape_of
 from maxtrn.pretrained.source import ModelSource, Pin
@@ -126,18 +126,19 @@ def tokenizer(config: Config) -> Tokenizer | None:
 
 
 def weights(
-    config: Config, model: ModelDef, layout: Layout, dtype: DTypeLike | None = None
+    config: Config, start: ModelSource | None, model: ModelDef, layout: Layout, dtype: DTypeLike | None = None
 ) -> tuple[Arrays, dict[str, Pin]]:
-    """Returns those of `model`'s arrays that `model.init_from` has, on their devices, and the run's origins.
+    """Returns those of `model`'s arrays that `start` has, on their devices, and the run's origins.
+
+    `start` is from `open_start`, or None if there is no `model.init_from`.
 
     Only a head or an adapter may be left to make anew. The origins go in each checkpoint: `base` pins the model whose
     frozen `arrays` are left out of it, and `reference` the one that the objective compares with.
     """
-    if not config.model.init_from:
+    if not start:
         if config.lora.rank or config.train.needs.rows.has_replies:
             log.warning("model.init_from is not set, so this tunes a model of random weights.")
         return {}, {}
-    start = open_start(config)
     source = Unmerged(start) if isinstance(start, AdaptedModel) else start
     params, frozen = model.abstract(layout, dtype)
     like = params | frozen
@@ -183,15 +184,3 @@ def _origins(config: Config, start: ModelSource, frozen: list[str]) -> dict[str,
     if config.train.needs.reference and reference:
         origins["reference"] = reference.pin()
     return origins
-
-
-def borrowed(checkpoint: Checkpoint, config: Config, like: Arrays) -> tuple[Arrays, dict[str, Pin]]:
-    """Returns the frozen arrays among `like` that `checkpoint` left out, and its origins as they are now."""
-    origins = checkpoint.metadata.get("origins", {})
-    if not (pin := origins.get("base")):
-        return {}, origins
-    base = reopen(pin, config.lora.base, config.run.dir)
-    if lacking := set(pin["arrays"]) - like.keys():
-        raise base.mismatch(sorted(lacking))
-    moved = {key: {**one, "name": base.location} for key, one in origins.items() if one["digest"] == pin["digest"]}
-    return base.place({name: like[name] for name in pin["arrays"]}), origins | moved

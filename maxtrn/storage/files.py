@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, Protocol
 
-from maxtrn.errors import InputError
+from maxtrn.errors import InputError, TrainingError, is_disk_full
 
 JsonValue = Any  # None, a bool, a number, a string, or a list or dict of those. Its reader checks which.
 JsonObject = dict[str, JsonValue]
@@ -57,6 +57,10 @@ def make_folder(path: Path, setting: str) -> Path:
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
+        if is_disk_full(error):
+            raise TrainingError(
+                f"Could not create the folder {path}: {error.strerror}. Make room, or set {setting} to another."
+            ) from None
         reason = "a file has that name" if isinstance(error, FileExistsError) else error.strerror
         raise InputError(f"Cannot create the folder {path}: {reason}. Set {setting} to another.") from None
     return path

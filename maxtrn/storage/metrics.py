@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from maxtrn.storage.files import JsonObject
+from maxtrn.storage.files import JsonObject, JsonValue
 from maxtrn.storage.text_files import detect_encoding
 
 METRICS_FILE = "metrics.jsonl"
@@ -13,6 +13,7 @@ METRICS_FILE = "metrics.jsonl"
 Row = JsonObject  # `step` is an int. Objectives and callbacks may add any JSON value.
 
 _MAX_LINE_CHARACTERS = 2**20
+_MAX_DEPTH = 32  # Of lists and objects. The parser takes more than the code that walks a row could.
 _MAX_STEP = 2**53  # Above this a float, which is what charts hold, cannot tell one step from the next.
 
 
@@ -51,7 +52,16 @@ def _parse_row(line: str) -> Row | None:
         return None
     if not isinstance(row, dict):
         return None
+    if line.count("[") + line.count("{") > _MAX_DEPTH and _is_deeper(row, _MAX_DEPTH):
+        return None
     step = row.get("step")
     if type(step) is float and step.is_integer():  # A table that went through pandas has steps such as 3.0.
         step = row["step"] = int(step)
     return row if type(step) is int and abs(step) < _MAX_STEP else None
+
+
+def _is_deeper(value: JsonValue, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return not levels or any(_is_deeper(item, levels - 1) for item in items)

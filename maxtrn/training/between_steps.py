@@ -1,8 +1,9 @@
 """What a run does between its steps, when each is due: logging, validating and saving."""
 
-import itertools
 import math
+from collections.abc import Iterator
 
+from maxtrn.data.batching.batch import Batch
 from maxtrn.hardware import watchdog
 from maxtrn.storage.metrics import Row
 from maxtrn.training.batches import BatchSource
@@ -40,7 +41,11 @@ class BetweenSteps:
             self.unlogged = None
             self._log(row)
         if progress.skipped_in_a_row >= train.max_nonfinite_steps:
-            raise run.diverged(f"{progress.skipped_in_a_row} steps in a row were not finite")
+            problem = f"{progress.skipped_in_a_row} steps in a row were not finite"
+            raise run.diverged(problem, are_weights_ruined=self._try_weights() is False)
+        run.store.raise_if_failed()
+        if progress.step > run.saved_step and not progress.skipped_in_a_row:
+            run.store.confirm()  # A step from the saved weights was finite.
         if train.budget_seconds and run.is_finished:
             self.save()  # A budget cannot be spent twice, so the weights must survive whatever the validation does.
 
@@ -60,17 +65,36 @@ class BetweenSteps:
 
     @watchdog.phase("save")
     def save_last(self) -> None:
-        """Saves the step at which the loop ends, and waits for the checkpoint."""
+        """Saves the step at which the loop ends, and waits for the checkpoint.
+
+        No step will try the weights of a finished run, so unless a validation has, they are tried here.
+        """
         run = self._run
-        if run.progress.skipped_in_a_row:
-            # Skipped steps changed nothing, so weights that still give a finite loss are worth keeping.
-            batch = self._batches.peek(run.progress.rows, run.next_rows)
-            loss = run.setup.evaluate(run.state.params, run.state.frozen, [batch], run.next_rows)["loss"]
-            if not math.isfinite(loss or 0):
-                raise run.diverged("The last steps were not finite")
-            run.progress.skipped_in_a_row = 0
+        progress = run.progress
+        are_good = None
+        if progress.val_loss is not None and math.isfinite(progress.val_loss):
+            are_good = True
+        elif progress.skipped_in_a_row or (run.is_finished and not run.lacks_validation):
+            are_good = self._try_weights()
+        if are_good is False:
+            problem = "The last steps were not finite" if progress.skipped_in_a_row else "The loss is no longer finite"
+            raise run.diverged(problem, are_weights_ruined=True)
+        if are_good:
+            progress.skipped_in_a_row = 0  # Skipped steps changed nothing, so these weights are worth keeping.
         self.save()
+        if are_good:
+            run.store.confirm()
         run.store.wait()
+
+    @watchdog.phase("validation")
+    def _try_weights(self) -> bool | None:
+        """Returns whether the weights give a finite loss on the next rows, or None if those cannot be read."""
+        run = self._run
+        batch: Batch = {}
+        with self._stop.deferring_failure():
+            batch = self._batches.peek(run.progress.rows, run.setup.rows_per_pass)
+        self._stop.exchange()
+        return None if self._stop.has_failed else run.gives_finite_loss(batch)
 
     def _save_if_due(self, is_best: bool) -> None:
         run = self._run
@@ -94,7 +118,7 @@ class BetweenSteps:
             return False
         self._callbacks.call("on_eval_start")
         with self._pace.timing("validation"):
-            row = run.evaluate(itertools.takewhile(lambda _: self._may_go_on(), run.validation_batches()))
+            row = run.evaluate(self._validation_batches())
         if self._stop.signal or not self._pace.has_time("rest of the validation"):
             return False
 
@@ -117,8 +141,15 @@ class BetweenSteps:
         progress.best_step = progress.step
         return True
 
-    def _may_go_on(self) -> bool:
-        return not self._stop.exchange() and self._pace.has_time()
+    def _validation_batches(self) -> Iterator[Batch]:
+        """Yields the validation's batches until there is a signal, a failure to read one, or no more time."""
+        with self._stop.deferring_failure():
+            for batch in self._run.validation_batches():
+                if self._stop.exchange() or not self._pace.has_time():
+                    break
+                yield batch
+            return
+        self._stop.exchange()  # This is the one that the other processes make for the batch that failed here.
 
     def _log(self, row: Row) -> None:
         try:

@@ -57,6 +57,7 @@ class Loop:
         self._stop.exchange()
         self.between_steps.do_what_is_due()
         self.between_steps.save_last()
+        self._stop.raise_any_failure()
 
     @watchdog.phase("step")
     def _step(self) -> Row | None:

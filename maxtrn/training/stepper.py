@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from maxtrn.data.batching.batch import Batch, batch_shapes
 from maxtrn.hardware import host, tether, watchdog
 from maxtrn.logs import log
 from maxtrn.storage.metrics import Row
@@ -57,7 +58,7 @@ class Stepper:
     def step(
         self, batches: BatchSource, pace: Pace, stop: StopRequest, callbacks: Callbacks, *, is_first: bool
     ) -> Row | None:
-        """Takes the next step, and returns its metrics, or None if a process's stop request has cancelled it.
+        """Takes the next step, and returns its metrics, or None if a stop request or a failure has cancelled it.
 
         `callbacks` may replace the batch, and `pace` is charged for the time. `is_first` marks a loop's first step,
         which is slower than the rest.
@@ -68,9 +69,14 @@ class Stepper:
         data = run.config.data
         rows = run.next_rows
         budget_used = pace.budget_used()
+        batch = None
+        with stop.deferring_failure():
+            batch = batches.take(progress.rows, rows)
+        if batch is None and jax.process_count() == 1:
+            return None
         # Taken before the callbacks run: a request that one of them makes now means "after this step".
         stop_arguments = stop.step_arguments()
-        batch = callbacks.on_step_start(batches.take(progress.rows, rows))
+        batch = self._blank_batch(rows) if batch is None else callbacks.on_step_start(batch)
         # A smaller batch of a ramp is noisier, by the square root of its size.
         learning_rate = run.setup.schedule(progress.step + 1, budget_used) * math.sqrt(rows / data.batch_size)
         learning_rate *= progress.rewarming
@@ -114,3 +120,10 @@ class Stepper:
             "mfu": run.setup.mfu(tokens / seconds),
             "skipped_steps": progress.skipped_steps,
         }
+
+    def _blank_batch(self, rows: int) -> Batch:
+        """Returns zeros for a process that has no batch. The others wait for it in the step, which it will cancel."""
+        config = self._run.config
+        own_rows = len(self._run.setup.layout.own_rows(rows))
+        shapes = batch_shapes(config.train.needs.rows, own_rows, config.data.seq_len)
+        return {name: np.zeros(shape, dtype) for name, (shape, dtype) in shapes.items()}

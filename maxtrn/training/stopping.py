@@ -9,14 +9,17 @@ from types import FrameType
 import jax
 import numpy as np
 
-from maxtrn.errors import EXIT_STOPPED
+from maxtrn.errors import EXIT_STOPPED, TrainingError
 from maxtrn.hardware import processes
+from maxtrn.hardware.error_reports import PeerError
 from maxtrn.hardware.signals import SAME_PRESS_SECONDS, Handler, handling
 from maxtrn.parallel.layout import Layout
 from maxtrn.training.run.run import Run
 
 # Slurm sends SIGUSR1 shortly before a time limit, so it is treated as SIGTERM.
 _TERMINATING = (signal.SIGTERM, signal.SIGUSR1)
+_FAILURE = 100  # Travels in place of a signal's number, and outranks them all.
+_MESSAGE_BYTES = 1000  # How much of a failure's message the other processes are told.
 
 
 class DeferredSignals:
@@ -53,6 +56,7 @@ class DeferredSignals:
         """
 
         def terminate(number: int, frame: FrameType | None) -> None:
+            self.received = signal.SIGTERM
             self._save()
             raise SystemExit(EXIT_STOPPED)
 
@@ -70,7 +74,7 @@ class DeferredSignals:
 
 
 class StopRequest:
-    """Whether any process has asked the run to stop: by a signal, which pauses it, or by `ask`, which ends it.
+    """Whether any process has asked the run to stop: by a signal or a failure, which pause it, or by `ask`.
 
     All processes must stop at the same step, but an exchange before each step would make them wait for each other. So
     each passes its own request into the step, whose outputs hold the greatest. If there is one, the step cancels its
@@ -78,7 +82,7 @@ class StopRequest:
 
     Attributes:
         signals: This process's own signals.
-        signal: The signal that all the processes have agreed to stop for, or 0.
+        signal: The signal that all the processes have agreed to stop for, or 0. A failure counts as one.
     """
 
     def __init__(self, run: Run, signals: DeferredSignals) -> None:
@@ -86,6 +90,7 @@ class StopRequest:
         self.signal = 0
         self._run = run
         self._is_asked = False
+        self._failure: TrainingError | None = None
         self._placed: dict[tuple[int, bool], jax.Array] = {}  # Each value of `_own`, on the devices.
 
     def reset(self) -> None:
@@ -93,6 +98,30 @@ class StopRequest:
         self.signals.received = 0
         self.signal = 0
         self._is_asked = False
+        self._failure = None
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the processes have agreed to stop because one of them has failed."""
+        return self.signal == _FAILURE
+
+    @contextlib.contextmanager
+    def deferring_failure(self) -> Iterator[None]:
+        """Takes a `TrainingError` in this block for a request to stop. The block must leave the state sound."""
+        try:
+            yield
+        except TrainingError as error:
+            self._failure = self._failure or error
+
+    def raise_any_failure(self) -> None:
+        """Raises the error that was deferred, once the run is saved. Every process raises it, so all must call this."""
+        if not self.has_failed:
+            return
+        own = str(self._failure or "").encode(errors="replace")[:_MESSAGE_BYTES]
+        messages = processes.gather(*own.ljust(_MESSAGE_BYTES, b"\0")).astype(np.uint8)
+        process = messages[:, 0].argmax()
+        message = messages[process].tobytes().rstrip(b"\0").decode(errors="ignore")
+        raise self._failure or PeerError(f"Process {process} failed: {message}")
 
     def ask(self) -> None:
         """Asks for the run to end, as if the present step were its last."""
@@ -125,7 +154,7 @@ class StopRequest:
 
     @property
     def _own(self) -> tuple[int, bool]:
-        return self.signals.received, self._is_asked
+        return _FAILURE if self._failure else self.signals.received, self._is_asked
 
 
 def abstract_stop_requests(layout: Layout) -> jax.ShapeDtypeStruct:

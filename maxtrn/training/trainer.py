@@ -41,7 +41,7 @@ from maxtrn.training.callbacks.trackers import make_trackers
 from maxtrn.training.loop import Loop
 from maxtrn.training.out_of_memory import check_host_memory, explaining_memory
 from maxtrn.training.pace import Pace, StepPace
-from maxtrn.training.run import summaries
+from maxtrn.training.run import ending, summaries
 from maxtrn.training.run.directory import RunDirectory
 from maxtrn.training.run.progress import Progress, Ranking, Result
 from maxtrn.training.run.resuming import as_it_began, check_shared_disk
@@ -304,20 +304,31 @@ class Trainer:
         with self._stop.signals.deferred(), contextlib.ExitStack() as stack:
             with processes.together():
                 stack.enter_context(self.directory.locked(release=self.close))
-            stack.enter_context(explaining_memory(self.setup))
-            run.reload_if_stale()
+            with explaining_memory(self.setup):
+                run.reload_if_stale()
             if run.is_finished and processes.first_says(self.directory.read_summary().get("steps") == self.step):
-                log.info(summaries.already_finished(run))
+                self._leave_finished()
                 return
 
             stack.enter_context(self.directory.logging())
-            log.info(summaries.introduction(run, self.data, str(self.kernels), self.picks))
-            run.begin()
-            if not run.is_finished:
-                with watchdog.phase("compile"):
-                    self.compile()
-            stack.enter_context(run.store)
+            with ending.recording_errors(run), explaining_memory(self.setup):
+                # `yield from` raises GeneratorExit again at each level, after the loop has dealt with it.
+                with contextlib.suppress(GeneratorExit):
+                    yield from self._run_loop(launched_at)
+                self._record_ending()
+        if signal.SIGTERM in (self._stop.signal, self._stop.signals.received):
+            raise SystemExit(EXIT_STOPPED)
 
+    def _run_loop(self, launched_at: float) -> Generator[Row, None, None]:
+        run = self._run
+        log.info(summaries.introduction(run, self.data, str(self.kernels), self.picks))
+        run.begin()
+        with watchdog.phase("save"):
+            run.origins.hold()
+        if not run.is_finished:
+            with watchdog.phase("compile"):
+                self.compile()
+        with run.store, contextlib.ExitStack() as stack:
             clock = ClockPace(run, launched_at) if self.config.train.budget_seconds and not run.is_finished else None
             pace: Pace = clock or StepPace(run)
             callbacks = Callbacks(self, self.callbacks + built_in_callbacks(self))
@@ -326,7 +337,6 @@ class Trainer:
             stack.enter_context(callbacks.started())
             if clock:
                 self._start_clock(clock)
-            # `yield from` raises GeneratorExit here again after the loop has dealt with it.
             with contextlib.suppress(GeneratorExit):
                 yield from self._loop.steps()
             if run.is_finished and not run.lacks_validation:
@@ -334,8 +344,20 @@ class Trainer:
                 summaries.warn_of_harm(run)
             elif self.step:
                 log.info(f"Stopped and saved at step {self.step:,}. Start again to go on.")
-        if signal.SIGTERM in (self._stop.signal, self._stop.signals.received):
-            raise SystemExit(EXIT_STOPPED)
+
+    def _record_ending(self) -> None:
+        run = self._run
+        is_complete = run.is_finished and not run.lacks_validation
+        self.directory.record(ending.finished(run) if is_complete else ending.stopped(run, self._stop.signal))
+
+    def _leave_finished(self) -> None:
+        """Says that no step is left. Only what an earlier release or a kill has left undone is written."""
+        run = self._run
+        log.info(summaries.already_finished(run))
+        with watchdog.phase("save"):
+            run.origins.hold()
+        if self.directory.status.exists() and self.directory.read_status() != ending.finished(run):
+            self.directory.record(ending.finished(run))
 
     def _start_clock(self, clock: ClockPace) -> None:
         with watchdog.phase("compile"):

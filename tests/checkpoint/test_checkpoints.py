@@ -154,8 +154,6 @@ def test_nothing_is_moved_unless_an_earlier_checkpoint_can_be_resumed(run, corpu
     assert "Cannot read step" in refused(capsys, *command)
     (run / "checkpoints/12/metadata/metadata.json").unlink()
     assert "run.seed: 0 -> 1" in refused(capsys, *command, "run.seed=1")
-    status, _, err = cli(capsys, "convert", run, run.parent / "out")
-    assert status == 0 and f"so {run}/checkpoints/8 is used" in err
     for step in (4, 8):
         (run / f"checkpoints/{step}" / CHUNK).unlink()
     assert "So are the 2 before it" in refused(capsys, *command)

@@ -13,7 +13,7 @@ from helpers import ROOT, cli
 from maxtrn.tools.sweep import runs
 
 STORED = ROOT / "tests" / "stored"
-SLOW = ("2-budget", "2-chat", "2-chat-data2", "2-classifier", "2-dpo")
+SLOW = ("2-budget", "2-chat", "2-chat-data2", "2-classifier", "2-dpo", "2-lora-held")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The one reader of metrics.jsonl."""
 
+import json
+
 import pytest
 
 from maxtrn.storage.metrics import read_metrics
@@ -23,3 +25,11 @@ def test_damaged_lines_are_reported_and_a_cut_last_line_is_not(tmp_path, encodin
     damaged = []
     assert list(read_metrics(path, damaged.append)) == [{"step": 1, "loss": None}, {"step": 2}, *rows]
     assert damaged == [3, 4, 5, 7]
+
+
+def test_a_row_that_is_nested_too_deeply_to_write_again_is_damage(tmp_path):
+    wide = {"step": 3, "lists": [[0]] * 99}
+    lines = [f'{{"step": 1, "x": {"[" * depth}{"]" * depth}}}' for depth in (700, 100_000)]
+    (tmp_path / "metrics.jsonl").write_text("\n".join([*lines, '{"step": null}', json.dumps(wide)]))
+    damaged = []
+    assert list(read_metrics(tmp_path / "metrics.jsonl", damaged.append)) == [wide] and damaged == [1, 2, 3]

@@ -15,9 +15,10 @@ import pytest
 
 import maxtrn
 from helpers import ROOT, TEXTS, assert_same, cli, learning, refused, tiny, write_jsonl
+from maxtrn.checkpoint.held import hold
 from maxtrn.data.corpus import prepare
 from maxtrn.pretrained.resolving import resolve
-from maxtrn.storage.s3 import lease
+from maxtrn.storage.s3 import lease, urls
 from maxtrn.training.run.directory import RunDirectory
 from s3_server import KEY_ID, SECRET, s3, s3_server  # noqa: F401
 from servers import free_port
@@ -285,6 +286,18 @@ def test_adapter_keeps_its_base_in_the_bucket(s3, straight, config, own_disk):
     merged = maxtrn.load(f"{s3.url}/lora", base=straight.directory.path).params
     assert_same(maxtrn.load(maxtrn.convert(f"{s3.url}/lora", f"{s3.url}/peft")).params, merged)
     assert json.loads(s3.get("peft/adapter_config.json"))["base_model_name_or_path"] == f"{base}/checkpoints/12"
+    held = [key for key in s3.names("lora/origins/") if "/metadata/" not in key]
+    assert held and all("/model/" in key for key in held)
+    for key in s3.names("base/"):
+        s3.delete(key)
+    assert_same(maxtrn.load(f"{s3.url}/lora").params, merged)
+
+
+def test_weights_are_held_from_a_disk_to_a_bucket_and_back(s3, straight, tmp_path):
+    there = urls.place(f"{s3.url}/run/origins/a")
+    hold(straight.directory.checkpoints / "12", there)
+    hold(there, tmp_path / "run/origins/a")
+    assert_same(maxtrn.load(tmp_path / "run/origins/a").params, straight.state.params)
 
 
 def apart(folder, *overrides):

@@ -15,6 +15,7 @@ from helpers import learning, tiny
 from maxtrn.config.layouts import AXES
 from maxtrn.hardware import processes
 from maxtrn.parallel.mesh import arrange
+from maxtrn.storage.status import RunStatus, read_status
 from servers import free_port
 
 WORKER = """
@@ -65,6 +66,19 @@ def leave():
         os.kill(os.getpid(), signal.SIGTERM)
 
 maxtrn.register_source("leaving")(lambda: leave() or ["some text"] * 9)
+"""
+
+
+UNREADABLE = """
+import jax, maxtrn
+from maxtrn.training.batches import DatasetBatches
+
+def take(self, first_row, rows, take=DatasetBatches.take):
+    if first_row == 5 * rows and jax.process_index() == 1:
+        raise maxtrn.TrainingError("a.bin has changed.")
+    return take(self, first_row, rows)
+
+DatasetBatches.take = take
 """
 
 
@@ -119,6 +133,16 @@ def test_one_process_stops_both_with_no_exchange_between_steps(corpus, straight,
     for got, expected in zip(rows, learning(straight.directory.path)[:5], strict=True):
         assert got == pytest.approx(expected, 1e-4)
     assert validation["step"] == 5 and json.loads((run / "summary.json").read_text())["steps"] == 5
+
+
+@pytest.mark.slow
+def test_batch_that_fails_in_one_process_saves_and_ends_both(corpus, tmp_path):
+    (tmp_path / "parts.py").write_text(UNREADABLE)
+    overrides = *tiny(corpus, tmp_path / "run"), f"run.imports={tmp_path}/parts.py"
+    for status, _, err in two_processes(tmp_path, "-m", "maxtrn.train", "base", *overrides):
+        assert status == 1 and "a.bin has changed." in err and "Traceback" not in err, err
+    assert os.listdir(tmp_path / "run/checkpoints") == ["5"]
+    assert read_status(tmp_path / "run") == RunStatus("failed", 5, "Process 1 failed: a.bin has changed.")
 
 
 @pytest.mark.slow

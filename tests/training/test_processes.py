@@ -84,7 +84,7 @@ def test_sigkill_during_a_save(corpus, straight, tmp_path):
     for metrics in trainer.steps():
         if metrics["step"] == 4:
             trainer.store.wait()
-            assert os.listdir(tmp_path / "checkpoints") == ["4"]
+            assert sorted(os.listdir(tmp_path / "checkpoints")) == ["2", "4"]  # No step has tried its weights yet.
             assert_same(trainer.store.restore(trainer.state), trainer.state)
     assert learning(tmp_path) == learning(straight.directory.path)
 

@@ -10,7 +10,6 @@ import optax
 from maxtrn.checkpoint.saved import Checkpoint
 from maxtrn.config.schema import Config
 from maxtrn.errors import InputError, listing
-from maxtrn.pretrained import starting
 from maxtrn.pretrained.source import ModelSource
 from maxtrn.storage import s3
 from maxtrn.training.run.progress import Progress
@@ -32,7 +31,7 @@ def own_checkpoint(source: ModelSource) -> Checkpoint | None:
 
 
 class Job:
-    """The job that a new run takes over.
+    """The job that a new run takes over, from `source`, which is its `model.init_from`.
 
     Attributes:
         progress: Where the run starts.
@@ -40,15 +39,15 @@ class Job:
         obstacle: Why the whole state of that checkpoint cannot be restored, or None if it can.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, source: ModelSource | None) -> None:
         if config.train.budget_seconds:
             raise InputError(
                 "train.continue_job needs a schedule by steps. Set train.steps, and no train.budget_seconds."
             )
-        if not config.model.init_from:
+        if not source:
             raise InputError("train.continue_job needs the job's checkpoint. Set model.init_from, or leave it out.")
         self._config = config
-        self._source = source = starting.open_start(config)
+        self._source = source
         if source.job is None:
             raise InputError(f"{source.name} holds weights, and no job's step. Set train.continue_job=false.")
         step, samples = source.job

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import filelock
 
-from maxtrn.checkpoint import chunks
-from maxtrn.errors import InputError, TrainingError
+from maxtrn.checkpoint import chunks, steps
+from maxtrn.errors import InputError, TrainingError, is_disk_full, listing
 from maxtrn.logs import log, logging_to
 from maxtrn.storage import s3
 from maxtrn.storage.files import FileError, JsonObject, cache_home, make_folder, read_json, to_json, write_text
@@ -18,6 +18,7 @@ from maxtrn.storage.s3 import Place, Url, restarts
 from maxtrn.storage.s3.copies import on_disk
 from maxtrn.storage.s3.lease import in_use
 from maxtrn.storage.s3.working_copy import WorkingCopy
+from maxtrn.storage.status import STATUS_FILE, RunStatus, read_status, write_status
 
 # For each folder that this process has locked, a function that makes its holder release it. A notebook leaves loops
 # half run, and a new Trainer must be able to take over from them.
@@ -28,6 +29,18 @@ def profile_folder(run_dir: str) -> Path:
     """Returns where Neuron's runtime is to write a profile. A run in a bucket gets a local folder."""
     place = s3.place(run_dir, "run.dir")
     return place.resolve() / "tensorboard" if isinstance(place, Path) else cache_home() / "profiles" / uuid.uuid4().hex
+
+
+@contextlib.contextmanager
+def writing(path: Place) -> Iterator[None]:
+    """Turns a failure to write `path`, which is one of a run's files or folders, into a `TrainingError`."""
+    try:
+        yield
+    except OSError as error:
+        raise TrainingError(
+            f"Could not write {path}: {error.strerror}. The checkpoints are intact. "
+            "Make room or restore access, and run the command again."
+        ) from None
 
 
 class RunDirectory:
@@ -50,6 +63,7 @@ class RunDirectory:
         self.config = self.path / "config.json"
         self.metrics = self.path / METRICS_FILE
         self.summary = self.path / "summary.json"
+        self.status = self.path / STATUS_FILE
         self.log = self.path / "train.log"
         self._copy: WorkingCopy | None = None
         if isinstance(self.path, Url):
@@ -74,7 +88,7 @@ class RunDirectory:
                 _holders[self.path] = release
                 stack.callback(_holders.pop, self.path)
             if self._copy:
-                names = [file.name for file in (self.config, self.metrics, self.summary, self.log)]
+                names = [file.name for file in (self.config, self.metrics, self.summary, self.status, self.log)]
                 stack.enter_context(self._copy.opened(names))
             yield
 
@@ -93,9 +107,12 @@ class RunDirectory:
             self._copy.lease.check()
 
     def check_unused(self) -> None:
-        """Raises if starting a new run here would write over someone's files."""
-        present = [path.name for path in (self.config, self.metrics, self.summary) if self._newest(path).exists()]
-        if present and not {"run", "model", "optimizer", "mesh"} <= self._read_json(self.config).keys():
+        """Raises if starting a new run here would write over someone's files, or if another run would delete it."""
+        steps.check_outside_checkpoints(self.path, "run.dir")
+        files = (self.config, self.metrics, self.summary, self.status)
+        present = [path.name for path in files if self._newest(path).exists()]
+        has_our_config = {"run", "model", "optimizer", "mesh"} <= self._read_json(self.config).keys()
+        if present and not (has_our_config or self.read_status()):
             raise InputError(
                 f"{self.path} has a {present[0]} that maxtrn did not write. Set run.dir to another folder."
             )
@@ -108,13 +125,20 @@ class RunDirectory:
         """Returns the contents of `summary.json`, or nothing if the run is not finished."""
         return self._read_json(self.summary)
 
-    def read_metrics(self) -> list[Row]:
-        """Returns the rows of `metrics.jsonl`, without one that a crash has cut short."""
+    def read_status(self) -> RunStatus | None:
+        """Returns the contents of `status.json`, or None if it is missing or damaged."""
+        try:
+            return read_status(self._newest(self.status).parent)
+        except FileError:
+            return None
+
+    def read_metrics(self, on_damaged: Callable[[int], object] | None = None) -> list[Row]:
+        """Returns the rows of `metrics.jsonl`. `on_damaged` gets the number of each whole line that is no row."""
         file = self._newest(self.metrics)
         if not file.exists():
             return []
         with on_disk(file) as path:
-            return list(read_metrics(path))
+            return list(read_metrics(path, on_damaged))
 
     @contextlib.contextmanager
     def logging(self) -> Iterator[None]:
@@ -125,16 +149,21 @@ class RunDirectory:
                     stack.enter_context(logging_to(path))
             yield
 
-    def begin(self, config: JsonObject, step: int) -> None:
-        """Prepares to train from `step`: the run is no longer finished, and later steps will be logged again."""
+    def begin(self, config: JsonObject, step: int, last_logged: int) -> None:
+        """Prepares to train from `step`: the run is running, and the rows after `last_logged` will be logged again."""
         if not self.writes:
             return
         with self._writing(self.config) as path:
             write_text(path, to_json(config, indent=2) + "\n")
+        self.record(RunStatus("running", step))
         with self._writing(self.summary) as path:
             path.unlink(missing_ok=True)
+        damaged: list[int] = []
         with self._writing(self.metrics) as path:
-            write_text(path, "".join(to_json(row) + "\n" for row in self.read_metrics() if row["step"] <= step))
+            rows = self.read_metrics(damaged.append)
+            write_text(path, "".join(to_json(row) + "\n" for row in rows if row["step"] <= last_logged))
+        if damaged:
+            log.warning(f"{self.metrics} had damaged lines, which are dropped: {listing(damaged)}.")
         self.sync()
 
     def finish(self, summary: JsonObject) -> None:
@@ -142,6 +171,12 @@ class RunDirectory:
         if self.writes:
             with self._writing(self.summary) as path:
                 write_text(path, to_json(summary, indent=2) + "\n")
+
+    def record(self, status: RunStatus) -> None:
+        """Writes `status.json`."""
+        if self.writes:
+            with self._writing(self.status) as path:
+                write_status(path, status)
 
     def append_metrics(self, row: Row) -> None:
         if self.writes:
@@ -173,6 +208,8 @@ class RunDirectory:
         except filelock.Timeout:
             raise in_use(self.path) from None
         except OSError as error:
+            if is_disk_full(error):
+                raise TrainingError(f"Could not write to {folder}: {error.strerror}. Make room there.") from None
             raise InputError(f"Cannot write to {folder}: {error.strerror}. Set {setting} to another folder.") from None
         return lock
 
@@ -180,13 +217,8 @@ class RunDirectory:
     def _writing(self, file: Place) -> Iterator[Path]:
         """Yields the local path to write `file` at, and explains a failure."""
         path = self._local_folder / file.name
-        try:
+        with writing(path):
             yield path
-        except OSError as error:
-            raise TrainingError(
-                f"Could not write {path}: {error.strerror}. The checkpoints are intact. "
-                "Make room or restore access, and run the command again."
-            ) from None
 
     def _newest(self, file: Place) -> Place:
         """Returns where to read `file`. While this process writes a bucket's files, its local copies are ahead."""

@@ -22,6 +22,7 @@ from maxtrn.config.schema import FIELDS, Config
 from maxtrn.data import hub_datasets
 from maxtrn.errors import InputError, listing
 from maxtrn.hardware import processes
+from maxtrn.logs import warn_once
 from maxtrn.pretrained import starting
 from maxtrn.registry import MODELS, OBJECTIVES, OPTIMIZERS, SCHEDULES, code_digest
 from maxtrn.storage.buckets import described_copy
@@ -85,7 +86,10 @@ def as_it_began(checkpoints: Place, config: Config) -> tuple[Config, Tokenizer |
 
     The tokenizer is None if `data.tokenizer` is to give it. A new run's config is returned as it is.
     """
-    checkpoint = _newest_sound(checkpoints) or _job_on_same_data(config)
+    newest = _newest_sound(checkpoints)
+    if newest:
+        config = _keeping_as_many(config, newest.metadata["config"]["checkpoint"])
+    checkpoint = newest or _job_on_same_data(config)
     if checkpoint is None:
         return config, starting.tokenizer(config)
     config = as_stored(config, checkpoint.metadata["config"])
@@ -122,6 +126,24 @@ def as_it_began(checkpoints: Place, config: Config) -> tuple[Config, Tokenizer |
             return config, ByteTokenizer()
         return config, read_tokenizer(described_copy(data.tokenizer, "data.tokenizer"), data.tokenizer_pattern)
     return config, tokenizer
+
+
+def _keeping_as_many(config: Config, stored: JsonObject) -> Config:
+    """Returns `config` so that it keeps all the checkpoints that the settings `stored` did, unless the user says not.
+
+    A recipe can only keep more. Its lower value may just be the one that an override had replaced.
+    """
+    kept = config
+    for name in ("keep", "keep_best"):
+        key = f"checkpoint.{name}"
+        asked = config.value(key)
+        if key not in config.given and asked < stored[name]:
+            kept = kept.replace("checkpoint", **{name: stored[name]})
+            warn_once(
+                f"{key} stays at the run's {json.dumps(stored[name])}, so that nothing it has kept is deleted. "
+                f"To change that, give the override {key}={json.dumps(asked)}."
+            )
+    return dataclasses.replace(kept, given=config.given)
 
 
 def _job_on_same_data(config: Config) -> Checkpoint | None:

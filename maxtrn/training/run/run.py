@@ -1,6 +1,7 @@
 """A run's state in memory, and its checkpoints on disk."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
@@ -22,12 +23,15 @@ from maxtrn.logs import log
 from maxtrn.models.definition import Arrays
 from maxtrn.models.tuned import REFERENCE
 from maxtrn.pretrained import starting
+from maxtrn.pretrained.saved_run import protected
+from maxtrn.pretrained.source import ModelSource
 from maxtrn.storage.files import JsonObject
 from maxtrn.storage.metrics import Row
 from maxtrn.storage.s3 import Place
 from maxtrn.training.reference import gather_scores, precompute_scores, restore_scores
 from maxtrn.training.run.continuing import Job
 from maxtrn.training.run.directory import RunDirectory
+from maxtrn.training.run.origins import Origins
 from maxtrn.training.run.progress import Progress, Ranking
 from maxtrn.training.run.resuming import check_resumable, check_same_checkpoints, code_digests, data_contents
 from maxtrn.training.setup import Setup
@@ -46,8 +50,11 @@ class Stateful(Protocol):
 
 @jax.jit
 def all_finite(params: Arrays) -> jax.Array:
-    # They are counted in fp32, because Neuron may refuse to reduce integers across devices.
-    return sum((~jnp.isfinite(array)).sum(dtype=jnp.float32) for array in params.values()) == 0  # type: ignore[return-value]
+    """Returns whether the weights and the sum of their squares are finite.
+
+    Larger weights overflow the model's norms, which then give zeros, and so a loss that is finite but means nothing.
+    """
+    return jnp.isfinite(sum(jnp.square(array.astype(jnp.float32)).sum() for array in params.values()))
 
 
 class Run:
@@ -68,6 +75,7 @@ class Run:
         state: The arrays on the devices.
         progress: The counts of steps, rows and seconds.
         store: The checkpoints.
+        origins: A base or a reference model that the checkpoints leave out.
         changes: A line for each setting that differs from the checkpoint's, until `begin` records them.
         notices: What is unusual about where the state came from, until it has a checkpoint of its own.
         must_reload: Whether `state` and `progress` cannot be trusted, so that only a checkpoint can.
@@ -78,7 +86,8 @@ class Run:
     changes: list[str]
     notices: list[str]
     must_reload: bool
-    _origins: dict[str, JsonObject]  # Identifies a base or a reference model that checkpoints leave out.
+    origins: Origins
+    _loaded_step: int  # That of the checkpoint that the run was resumed from, or 0.
     # That of the newest checkpoint. It holds timings, so it also tells this run's checkpoint from another run's.
     _saved_progress: StoredProgress | None
 
@@ -138,7 +147,7 @@ class Run:
         self.changes = []
         # A start that died before its first checkpoint may have logged the first validation, which is still to come.
         is_logged = self.progress.has_trained or self.progress.validation
-        self.directory.begin(self.config.to_dict(), self.progress.step if is_logged else -1)
+        self.directory.begin(self.config.to_dict(), self.progress.step, self.progress.step if is_logged else -1)
 
     def validation_batches(self) -> Iterator[Batch]:
         rows = self.setup.rows_per_pass
@@ -150,6 +159,11 @@ class Run:
         state = self.state.averaged()
         scores = self.setup.evaluate(state.params, state.frozen, batches, self.setup.rows_per_pass)
         return {"step": self.progress.step, **{f"val_{name}": value for name, value in scores.items()}}
+
+    def gives_finite_loss(self, batch: Batch) -> bool:
+        """Returns whether the present weights give a finite loss on `batch`, which has the rows of one pass."""
+        loss = self.setup.evaluate(self.state.params, self.state.frozen, [batch], self.setup.rows_per_pass)["loss"]
+        return math.isfinite(loss or 0)
 
     def save(self) -> bool:
         """Starts a checkpoint of this step, and returns whether it did.
@@ -169,14 +183,15 @@ class Run:
         is_new = self.saved_step != progress.step
         if is_new:
             if not all_finite(self.state.params):
-                raise self.diverged("The weights are no longer finite")
-            about = {"config": self.config.to_dict(), "code": self._code, "data": self._data, "origins": self._origins}
+                raise self.diverged("The norm of the weights is no longer finite")
+            about = {"config": self.config.to_dict(), "code": self._code, "data": self._data}
             self.store.save(
                 self._as_saved(self.state),
                 val_loss=progress.val_loss,
                 score=score,
                 tokenizer=self.corpus.tokenizer,
-                metadata={**about, **host_state},
+                metadata={**about, "origins": self.origins.pins, **host_state},
+                proven=False,  # Finite weights may still overflow, which only their next use shows.
             )
             self.notices = []
         elif stored_progress != self._saved_progress:
@@ -184,15 +199,32 @@ class Run:
         self._saved_progress = stored_progress
         return is_new
 
-    def diverged(self, problem: str) -> DivergedError:
-        """Returns the error that ends a run whose numbers are not finite, and marks its state as not to be saved."""
+    def diverged(self, problem: str, *, are_weights_ruined: bool = False) -> DivergedError:
+        """Returns the error that ends a run whose numbers are not finite, and marks its state as not to be saved.
+
+        Args:
+            problem: What was seen, as the start of a sentence.
+            are_weights_ruined: Whether the present weights give no finite loss. If this start has saved them, that
+                checkpoint is set aside.
+        """
         self.must_reload = True
-        stopped = f"{problem}, so the run stopped at step {self.progress.step:,}."
+        progress = self.progress
+        stopped = f"{problem}, so the run stopped at step {progress.step:,}."
         advice = "Lower optimizer.lr, raise optimizer.warmup_steps, or try train.precision=fp32."
-        if not self.saved_step:
-            return DivergedError(f"{stopped} Nothing was saved. {advice}")
+        newest = self.saved_step
+        if newest and are_weights_ruined and newest >= progress.step - progress.skipped_in_a_row:
+            if newest == self._loaded_step:  # It may be a changed setting that is at fault.
+                return DivergedError(
+                    f"{stopped} The checkpoint of step {newest:,} gives no finite loss with these settings. Undo any "
+                    f"change to them, or move it away to use the one before. {advice}"
+                )
+            self.store.set_aside(newest, "diverged")
+            stopped += f" The checkpoint of step {newest:,} had those weights, and is set aside."
+            newest = max((step for step in self.store.steps() if step < newest), default=0)
+        if not newest:
+            return DivergedError(f"{stopped} There is no checkpoint to resume from. {advice}")
         return DivergedError(
-            f"{stopped} The checkpoint of step {self.saved_step:,} is intact. {advice} If the run fails again straight "
+            f"{stopped} The checkpoint of step {newest:,} is intact. {advice} If the run fails again straight "
             "after it, the harm was done earlier: move it away to use the one before, or start a new run.dir."
         )
 
@@ -219,6 +251,7 @@ class Run:
             self._resume(steps)
         else:
             self._start_afresh()
+        self._loaded_step = self.saved_step
         self._record_changes(self.notices)
         self.must_reload = False
 
@@ -226,18 +259,25 @@ class Run:
         self.progress.changes += [f"after step {self.progress.step}, {line}" for line in lines]
 
     def _start_afresh(self) -> None:
-        setup = self.setup
         self.changes = []
         self._saved_progress = None
         with processes.together():
-            job = Job(self.config) if self.config.train.continue_job else None
+            start = starting.open_start(self.config) if self.config.model.init_from else None
+            job = Job(self.config, start) if self.config.train.continue_job else None
+        with protected(start):
+            if start:  # A live run may have saved another step between two processes' looks at it.
+                processes.check_same({"the step of model.init_from": start.job})
+            self._start_from(start, job)
+
+    def _start_from(self, start: ModelSource | None, job: Job | None) -> None:
+        setup = self.setup
         if job and job.checkpoint and self._scored_parts and not self._has_same_data(job.checkpoint):
             job.obstacle = job.obstacle or "its reference's scores are of other data"
         if job and job.checkpoint and not job.obstacle:
             with processes.together():
                 self._restore_arrays(job.checkpoint)
         else:
-            self._initialise()
+            self._initialise(start)
             if job:
                 with processes.together():
                     self.state = job.with_moments(self.state, setup)
@@ -246,12 +286,15 @@ class Run:
         self.progress = job.progress if job else Progress()
         self.notices = job.notices() if job else []
 
-    def _initialise(self) -> None:
-        """Makes the state from the weights of `model.init_from`, or else from random ones."""
+    def _initialise(self, start: ModelSource | None) -> None:
+        """Makes the state from the weights of `start`, or else from random ones."""
         setup = self.setup
         dtype = setup.compute.state_dtype
         with processes.together():
-            given, self._origins = starting.weights(self.config, setup.model, setup.layout, dtype)
+            given, pins = starting.weights(self.config, start, setup.model, setup.layout, dtype)
+            self.origins = Origins(pins, self.directory)
+            if start:
+                self.origins.note_start(start)
         self.state = init_state(setup.model, setup.optimizer, setup.layout, self.config.run.seed, dtype, given)
         jax.block_until_ready(self.state)  # A lack of memory should show here, and not in the first step.
         if self._scored_parts:
@@ -314,7 +357,8 @@ class Run:
 
     def _restore_arrays(self, checkpoint: Checkpoint) -> None:
         like = self.setup.abstract_state()
-        borrowed, self._origins = starting.borrowed(checkpoint, self.config, like.frozen)
+        self.origins = Origins(checkpoint.metadata["origins"], self.directory)
+        borrowed = self.origins.borrow(checkpoint, self.config.lora.base, like.frozen)
         saved = checkpoint.restore(self._as_saved(like))
         if self._scored_parts:
             restore_scores(self._scored_parts, np.asarray(saved.frozen.pop(_SCORES)))
@@ -326,7 +370,7 @@ class Run:
         Frozen arrays that a base model holds are left out, and a precomputed reference's scores are added. Any mean
         of the weights takes their place, so that whatever opens the checkpoint gets the weights that were validated.
         """
-        in_base = set(self._origins.get("base", {}).get("arrays", ()))
+        in_base = set(self.origins.pins.get("base", {}).get("arrays", ()))
         frozen = {name: array for name, array in state.frozen.items() if name not in in_base}
         if self._scored_parts:
             scores = gather_scores(self._scored_parts)

@@ -112,6 +112,6 @@ def test_a_wrong_name_or_a_missing_package_is_refused(config, monkeypatch):
 
 @pytest.mark.slow
 def test_the_curves_do_not_load_torch():
-    code = "from maxtrn.training.callbacks.recorders import _import_summary_writer as w; w()"
+    code = "from maxtrn.training.callbacks.recorders import _import_tensorboardx as w; w()"
     code += "; import sys; print('torch' in sys.modules)"
     assert python("-c", code).stdout == "False\n"
