@@ -35,7 +35,7 @@ def test_stored_run_and_cache_open_and_go_on(name, tmp_path, monkeypatch, capsys
     for metrics in trainer.steps():
         if metrics["step"] == 6 and trainer.config.train.budget_seconds:
             trainer.stop()
-    assert trainer.result().val_loss == pytest.approx(expected["val_loss"], 1e-4)
+    assert trainer.result().val_loss == (expected["val_loss"] and pytest.approx(expected["val_loss"], 1e-4))
     assert [row["loss"] for row in trainer.history()[:-1]] == pytest.approx(expected["losses"], 1e-4)
     log = capsys.readouterr().err
     assert "Tokenising" not in log and "Scoring" not in log

@@ -111,8 +111,10 @@ class RunDirectory:
         steps.check_outside_checkpoints(self.path, "run.dir")
         files = (self.config, self.metrics, self.summary, self.status)
         present = [path.name for path in files if self._newest(path).exists()]
-        has_our_config = {"run", "model", "optimizer", "mesh"} <= self._read_json(self.config).keys()
-        if present and not (has_our_config or self.read_status()):
+        config = self._read_json(self.config)
+        # If `config.json` is damaged, `status.json` still tells whose the folder is.
+        is_ours = {"run", "model", "optimizer", "mesh"} <= config.keys() if config else self.read_status()
+        if present and not is_ours:
             raise InputError(
                 f"{self.path} has a {present[0]} that maxtrn did not write. Set run.dir to another folder."
             )

@@ -44,7 +44,7 @@ class Origins:
 
         `moved_to` is `lora.base`.
         """
-        arrays = {}
+        arrays: Arrays = {}
         if pin := self.pins.get("base"):
             base = reopen(pin, moved_to, str(checkpoint.path))
             if lacking := set(pin["arrays"]) - like.keys():
