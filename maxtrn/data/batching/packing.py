@@ -88,8 +88,8 @@ class PackedRows:
         ids &= NOT_LEARNED - 1
         tokens = ids[:, :-1].copy()
         targets = ids[:, 1:].copy()
-        columns = np.arange(length, dtype=np.int32)
-        restarts = np.zeros_like(tokens) if self.attend_across_documents else is_start[:, :-1].astype(np.int32)
+        segments, positions = _number(np.zeros_like(is_token) if self.attend_across_documents else is_start[:, :-1])
+        segments[~is_token] = -1
         # Where one token both ends a document and opens the next, it is learned as the end.
         eos = self.tokenizer.eos
         is_learned = self.learn_document_starts or ~is_start[:, 1:] | ((targets == eos) & (tokens != eos))
@@ -99,8 +99,8 @@ class PackedRows:
         return {
             "tokens": tokens,
             "targets": targets,
-            "segments": np.where(is_token, restarts.cumsum(axis=1, dtype=np.int32), -1),
-            "positions": columns - np.maximum.accumulate(columns * restarts, axis=1),
+            "segments": segments,
+            "positions": positions,
             "weights": (is_token & is_learned & ~is_context[:, 1:]) * np.float32(self.weight),
             "target_bytes": target_bytes,
         }
@@ -114,3 +114,22 @@ class PackedRows:
             return Span(np.zeros(0, int), np.zeros(0, int), self.is_text)
         ids, starts = self.stream.read(start, min(start + self.seq_len + 1, self._tokens))
         return Span(ids, starts, self.is_text)
+
+
+def _number(restarts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each token's segment and its position in that, given where segments start. All are `[rows, seq_len]`.
+
+    A segment's number is the count of starts in its row so far. Segments are far fewer than tokens, so it is quicker
+    to work out each segment's values and repeat them than to accumulate along the rows.
+    """
+    is_first = restarts.copy()
+    is_first[:, 0] = True
+    firsts = np.flatnonzero(is_first)
+    lengths = np.diff(firsts, append=restarts.size)
+    rows, columns = np.divmod(firsts, restarts.shape[1])
+    numbers = np.arange(len(firsts)) - np.flatnonzero(columns == 0)[rows] + restarts[rows, 0]
+
+    def for_each_token(values: np.ndarray) -> np.ndarray:
+        return values.astype(np.int32).repeat(lengths).reshape(restarts.shape)
+
+    return for_each_token(numbers), np.arange(restarts.shape[1], dtype=np.int32) - for_each_token(columns)
