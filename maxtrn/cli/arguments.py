@@ -207,6 +207,19 @@ def at_least(minimum: int, kind: type[int] | type[float] = int) -> Callable[[str
     return parse
 
 
+def between(least: int, most: int, kind: type[int] | type[float] = int) -> Callable[[str], float]:
+    """Returns an argparse `type` that accepts a `kind` of number from `least` to `most`."""
+    parse_at_least = at_least(least, kind)
+
+    def parse(text: str) -> float:
+        value = parse_at_least(text)
+        if value > most:
+            raise argparse.ArgumentTypeError(f"must be at most {most:,}, not {text:.40}")
+        return value
+
+    return parse
+
+
 def printable(text: str, *, keep_controls: bool = False) -> str:
     """Replaces the characters that standard output cannot encode, and those that would control a terminal."""
     if not keep_controls:

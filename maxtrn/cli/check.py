@@ -5,16 +5,15 @@ import math
 import os
 from pathlib import Path
 
-from maxtrn.cli.arguments import add_overrides, at_least, printable, read_nodes
+from maxtrn.cli.arguments import add_overrides, between, printable, read_nodes
 from maxtrn.config.layouts import check_layout
+from maxtrn.config.limits import MAX_CPU_DEVICES
 from maxtrn.config.schema import Config
 from maxtrn.errors import InputError
 from maxtrn.hardware.chips import MACHINES, Machine, find_machine
 from maxtrn.hardware.environment import as_configured
 from maxtrn.storage.files import to_json
 from maxtrn.tools.check.inputs import read_to_check
-
-_MAX_DEVICES = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_overrides(parser, "as in mesh.tensor=4")
     parser.add_argument("--hardware", metavar="NAME", help=f"default: the devices here. {', '.join(MACHINES)}")
     parser.add_argument(
-        "--nodes", metavar="N", type=at_least(1), help="with --hardware; default: a YAML's own count, else 1"
+        "--nodes",
+        metavar="N",
+        type=between(1, MAX_CPU_DEVICES),
+        help="with --hardware; default: a YAML's own count, else 1",
     )
     parser.add_argument(
         "--compile", action="store_true", help="for an NVIDIA machine: also put the step through XLA's GPU compiler"
@@ -77,6 +79,6 @@ def run(arguments: argparse.Namespace) -> int:
 def _configure_machine(named: Machine, nodes: int, config: Config) -> Machine:
     machine = as_configured(named, os.environ, config.mesh.neuron_cores)
     devices = machine.devices * nodes
-    if devices > _MAX_DEVICES:
-        raise InputError(f"That is {devices:,} devices, and the limit is {_MAX_DEVICES:,}. Lower --nodes.")
+    if devices > MAX_CPU_DEVICES:
+        raise InputError(f"That is {devices:,} devices, and the limit is {MAX_CPU_DEVICES:,}. Lower --nodes.")
     return machine

@@ -3,7 +3,8 @@
 import argparse
 import json
 
-from maxtrn.cli.arguments import add_model, add_overrides, at_least, printable, read_model
+from maxtrn.cli.arguments import add_model, add_overrides, between, printable, read_model
+from maxtrn.config.limits import MAX_SEQ_LEN
 from maxtrn.errors import InputError
 from maxtrn.storage.files import to_json
 
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seq-len",
         metavar="N",
-        type=at_least(1),
+        type=between(1, MAX_SEQ_LEN),
         help="tokens in a row; default: the model's, which runs from it keep; for examples, the longest",
     )
     parser.add_argument("--reference", metavar="MODEL", help="for dpo; default: the one it was trained against")

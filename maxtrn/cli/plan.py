@@ -3,8 +3,9 @@
 import argparse
 import os
 
-from maxtrn.cli.arguments import add_config, at_least, read_config, read_nodes
+from maxtrn.cli.arguments import add_config, between, read_config, read_nodes
 from maxtrn.config.layouts import check_layout
+from maxtrn.config.limits import MAX_CPU_DEVICES, MAX_DEVICES
 from maxtrn.config.vendors import for_vendor
 from maxtrn.errors import InputError
 from maxtrn.hardware.chips import MACHINES, find_machine
@@ -13,8 +14,6 @@ from maxtrn.hardware.wiring import Wiring
 from maxtrn.logs import log
 from maxtrn.storage.files import to_json
 
-_MOST_DEVICES = 2**20
-_MOST_COMPILED = 4096
 _RANKED = 10
 _NO_FIT = "No remat or micro-batch fits on this mesh. --search tries the other meshes."
 
@@ -22,7 +21,9 @@ _NO_FIT = "No remat or micro-batch fits on this mesh. --search tries the other m
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument("--hardware", metavar="NAME", required=True, help=", ".join(MACHINES))
-    parser.add_argument("--nodes", metavar="N", type=at_least(1), help="default: a YAML's own count, else 1")
+    parser.add_argument(
+        "--nodes", metavar="N", type=between(1, MAX_DEVICES), help="default: a YAML's own count, else 1"
+    )
     parser.add_argument("--search", action="store_true", help="rank the mesh, remat and micro-batch choices that fit")
     parser.add_argument("--compile", action="store_true", help="also compile the step for that many virtual devices")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     config = for_vendor(config, machine.chip.vendor)
     arguments.nodes = read_nodes(arguments)
     devices = machine.devices * arguments.nodes
-    most = _MOST_COMPILED if arguments.compile else _MOST_DEVICES
+    most = MAX_CPU_DEVICES if arguments.compile else MAX_DEVICES
     if devices > most:
         raise InputError(f"That is {devices:,} devices, and the limit is {most:,}. Lower --nodes.")
     if not arguments.search:

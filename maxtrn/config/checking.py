@@ -14,6 +14,8 @@ from maxtrn.config.fields import SettingValues, check_value, rules_of
 from maxtrn.config.idle_keys import refuse_idle_keys
 from maxtrn.config.imports import import_parts
 from maxtrn.config.job_defaults import with_job_defaults
+from maxtrn.config.layouts import given_sizes
+from maxtrn.config.limits import MAX_BATCH_TOKENS, MAX_DEVICES, check_product
 from maxtrn.config.picking import check_budget, keys_to_pick, with_placeholders
 from maxtrn.config.presets import check_length, fill_sizes
 from maxtrn.config.schema import FIELDS, JOB_KEYS, ROW_FIELDS, SECTIONS, Config, DataConfig
@@ -111,7 +113,14 @@ def check_section(name: str, values: ConfigDict | Mapping[str, Any]) -> Any:
     if flat.get("mesh.fsdp") == 0:
         raise InputError("mesh.fsdp must be at least 1, or -1 for the devices left over.")
     checked = {FIELDS[key].name: check_value(key, FIELDS[key], value) for key, value in flat.items()}
-    return SECTIONS[name](**checked)
+    section = SECTIONS[name](**checked)
+    if name == "mesh":
+        check_product({f"mesh.{axis}": size for axis, size in given_sizes(section).items()}, MAX_DEVICES, "devices")
+    if name == "data":
+        for key in ("batch_size", "micro_batch_size"):
+            factors = {f"data.{key}": getattr(section, key) or 1, "data.seq_len": section.seq_len}
+            check_product(factors, MAX_BATCH_TOKENS, "tokens at once")
+    return section
 
 
 def complete(config: Config) -> Config:
@@ -126,10 +135,6 @@ def complete(config: Config) -> Config:
     _check_batches(config)
     _check_final_mix(config.data)
     check_budget(config)
-    for name in ("decay_fraction", "min_lr_ratio"):
-        fraction = getattr(config.optimizer, name)
-        if fraction > 1:
-            raise InputError(f"optimizer.{name} must be at most 1, not {fraction}.")
     for operation, backends in KERNELS.items():
         backend = getattr(config.kernels, operation)
         if backend != "auto" and backend not in backends:

@@ -55,6 +55,7 @@ class Rules:
     choices: Iterable[str] | None = None
     least: float | None = None  # An inclusive lower bound.
     above: float | None = None  # An exclusive lower bound.
+    most: float | None = None  # An inclusive upper bound. Every count and size has this or `below`.
     below: float | None = None  # An exclusive upper bound.
     awaits_pick: bool = False  # The value may be None until `train.pick` has filled it in.
     suits_job: bool = False  # The user's default is None, and `job_defaults.py` chooses the value.
@@ -106,9 +107,17 @@ def check_value(key: str, field: dataclasses.Field, value: object) -> Any:
         raise InputError(f"{key} must be at least {rules.least}, not {checked}.")
     if rules.above is not None and checked <= rules.above:
         raise InputError(f"{key} must be above {rules.above}, not {checked}.")
-    if rules.below is not None and checked >= rules.below:
-        raise InputError(f"{key} must be below {rules.below}, not {checked}.")
+    check_upper_limit(key, field, checked)
     return checked
+
+
+def check_upper_limit(key: str, field: dataclasses.Field, value: float) -> None:
+    """Refuse a value that is over the field's limit, if it has one."""
+    rules = rules_of(field)
+    if rules.most is not None and value > rules.most:
+        raise InputError(f"{key} must be at most {rules.most:,}, not {value}.")
+    if rules.below is not None and value >= rules.below:
+        raise InputError(f"{key} must be below {rules.below:,}, not {value}.")
 
 
 def _check_paths(key: str, paths: DataSpec) -> None:

@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from maxtrn.config.fields import Names
+from maxtrn.config.fields import Names, check_upper_limit
+from maxtrn.config.limits import MAX_PARAMETERS
 from maxtrn.config.rope import check_scaling, llama3_scaling
-from maxtrn.config.schema import ModelConfig
+from maxtrn.config.schema import FIELDS, ModelConfig
 from maxtrn.errors import InputError, listing, suggest
 from maxtrn.registry import MODELS
 
@@ -139,6 +140,7 @@ def fill_sizes(model: ModelConfig) -> ModelConfig:
         )
     implied = {"kv_heads": heads, "head_dim": width // heads, "embedding_dropout": sizes["dropout"]}
     sizes = {**implied, "mlp_width": (3 if sizes["activation"] == "swiglu" else 4) * width, **sizes}
+    _check_limits(sizes)
     if heads % sizes["kv_heads"]:
         raise InputError(f"model.heads={heads} must be a multiple of model.kv_heads={sizes['kv_heads']}.")
     if 0 < sizes["experts"] < model.experts_per_token:
@@ -164,9 +166,24 @@ def fill_sizes(model: ModelConfig) -> ModelConfig:
     return ModelConfig(**{**sizes, "rope_scaling": scaling, "labels": tuple(sizes["labels"])})
 
 
+def _check_limits(sizes: Mapping[str, Any]) -> None:
+    """Refuses a model that is too large. Sizes from another tool's files come here without having been checked."""
+    for name, size in sizes.items():
+        key = f"model.{name}"
+        if key in FIELDS and isinstance(size, int | float):
+            check_upper_limit(key, FIELDS[key], size)
+    attention = 2 * (sizes["heads"] + sizes["kv_heads"]) * sizes["head_dim"]
+    mlp = (3 if sizes["activation"] == "swiglu" else 2) * sizes["mlp_width"] * max(1, sizes["experts"])
+    parameters = sizes["layers"] * sizes["width"] * (attention + mlp)
+    if parameters > MAX_PARAMETERS:
+        raise InputError(
+            f"The model's layers have {parameters:,} parameters, and the limit is {MAX_PARAMETERS:,}. "
+            "Lower model.layers, model.width, model.mlp_width or model.experts."
+        )
+
+
 def _check_positions(sizes: Mapping[str, Any]) -> None:
-    if (fraction := sizes["rotary_fraction"]) > 1:
-        raise InputError(f"model.rotary_fraction must be at most 1, not {fraction}.")
+    fraction = sizes["rotary_fraction"]
     if fraction and ((rotated := int(sizes["head_dim"] * fraction)) % 2 or not rotated):
         raise InputError(
             f"Rotary positions need heads of even width, not {rotated}. "

@@ -3,14 +3,15 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from maxtrn.config.fields import DataSpec, Names, Options, PathName, default_of, kind_of, rules_of
+from maxtrn.config.fields import DataSpec, Names, Options, PathName, Rules, default_of, kind_of, rules_of
+from maxtrn.config.limits import MAX_BATCH_TOKENS, MAX_CPU_DEVICES, MAX_DEVICES, MAX_PARAMETERS
 from maxtrn.config.presets import PRESETS, fill_sizes, lookup
 from maxtrn.config.schema import SECTIONS, ModelConfig
 from maxtrn.registry import Registry
 
 _TYPE_NAMES = {PathName: "path", DataSpec: "data", Names: "list", Options: "mapping"}
 _PRESET_COLUMNS = "name layers width heads kv_heads mlp_width vocab_size rope_theta experts tie_embeddings"
-_INTRO = """\
+_INTRO = f"""\
 # Config reference
 
 <!-- Generated from maxtrn/config/schema.py by `make docs`. -->
@@ -35,6 +36,15 @@ A key that you set with an override, or in Python, either takes effect or is ref
 under any objective but `mlm`, say, or a `model.layers` that `model.init_from` contradicts. A recipe may hold keys that
 the job has no use for, so that one recipe can serve several jobs.
 
+A number that is outside its limits is refused at once. So are batches that this machine has too little memory to
+build, and these products:
+
+| Product | Limit |
+|---|---|
+| The tokens in a batch | {MAX_BATCH_TOKENS:,} |
+| The devices in a mesh | {MAX_DEVICES:,}, and {MAX_CPU_DEVICES:,} in one process |
+| The parameters in a model's layers | {MAX_PARAMETERS:,} |
+
 In the tables, the last column says what happens when you change the key and
 [run the command again](training.md#rerunning-a-command).
 """
@@ -46,6 +56,15 @@ def _markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str
     return "\n".join(lines)
 
 
+def _limits(rules: Rules, kind: object) -> str:
+    """Return the values that a number may have, as in "1 to 4,096" or "above 0, below 1"."""
+    most = rules.below - 1 if kind is int and rules.below is not None else rules.most
+    if rules.least is not None and most is not None:
+        return f"{rules.least:,} to {most:,}"
+    bounds = {"at least": rules.least, "above": rules.above, "at most": most, "below": rules.below}
+    return ", ".join(f"{words} {bound:,}" for words, bound in bounds.items() if bound is not None)
+
+
 def _setting_row(section: str, field: dataclasses.Field) -> list[str]:
     rules = rules_of(field)
     kind, _ = kind_of(field)
@@ -55,7 +74,7 @@ def _setting_row(section: str, field: dataclasses.Field) -> list[str]:
     if choices:
         meaning += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
     type_name = _TYPE_NAMES.get(kind) or kind.__name__
-    return [f"`{section}.{field.name}`", type_name, f"`{default!r}`", meaning, rules.resume.value]
+    return [f"`{section}.{field.name}`", type_name, f"`{default!r}`", _limits(rules, kind), meaning, rules.resume.value]
 
 
 def _preset_row(name: str) -> list[str]:
@@ -74,7 +93,7 @@ def render() -> str:
         blocks += [
             f"## {name}",
             section.__doc__,
-            _markdown_table(["Key", "Type", "Default", "Meaning", "Change"], rows),
+            _markdown_table(["Key", "Type", "Default", "Limits", "Meaning", "Change"], rows),
         ]
     blocks += ["## Model presets", _markdown_table([*_PRESET_COLUMNS.split(), "family"], map(_preset_row, PRESETS))]
     return "\n\n".join(blocks)

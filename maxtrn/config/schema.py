@@ -12,6 +12,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from maxtrn.config.fields import DataSpec, Names, Options, PathName, Resume, SettingValues, rules_of, setting
+from maxtrn.config.limits import (
+    MAX_COUNT,
+    MAX_CPU_DEVICES,
+    MAX_DEVICES,
+    MAX_EXPERTS,
+    MAX_HEADS,
+    MAX_LAYERS,
+    MAX_NEW_TOKENS,
+    MAX_POSITIONS,
+    MAX_ROWS,
+    MAX_SECONDS,
+    MAX_SEQ_LEN,
+    MAX_VOCABULARY,
+    MAX_WIDTH,
+)
 from maxtrn.redaction import redact_config
 from maxtrn.registry import KERNELS, OBJECTIVES, OPTIMIZERS, SCHEDULES, Needs
 
@@ -62,6 +77,7 @@ class RunConfig:
         None,
         "The peak TFLOP/s of one device, for MFU. Unset: taken from the table of chips, which has no CPUs.",
         above=0,
+        most=10**6,
     )
 
 
@@ -76,21 +92,28 @@ class ModelConfig:
         "Its shape and tokenizer replace the recipe's. An override that contradicts it is refused.",
         FIXED,
     )
-    layers: int | None = setting(None, "The number of transformer blocks.", FIXED, least=1)
-    width: int | None = setting(None, "The width of the residual stream.", FIXED, least=1)
-    heads: int | None = setting(None, "The number of query heads.", FIXED, least=1)
+    layers: int | None = setting(None, "The number of transformer blocks.", FIXED, least=1, most=MAX_LAYERS)
+    width: int | None = setting(None, "The width of the residual stream.", FIXED, least=1, most=MAX_WIDTH)
+    heads: int | None = setting(None, "The number of query heads.", FIXED, least=1, most=MAX_HEADS)
     kv_heads: int | None = setting(
-        None, "The number of key and value heads. If the preset has none: `heads`.", FIXED, least=1
+        None, "The number of key and value heads. If the preset has none: `heads`.", FIXED, least=1, most=MAX_HEADS
     )
-    head_dim: int | None = setting(None, "The width of one head. Unset: `width / heads`.", FIXED, least=2)
+    head_dim: int | None = setting(
+        None, "The width of one head. Unset: `width / heads`.", FIXED, least=2, most=MAX_WIDTH
+    )
     mlp_width: int | None = setting(
         None,
         "The hidden width of the MLP. If the preset has none: `3 * width` for SwiGLU, and otherwise `4 * width`.",
         FIXED,
         least=1,
+        most=2**21,
     )
     vocab_size: int | None = setting(
-        None, "The number of rows in the embedding. If the preset has none: the tokenizer's size.", FIXED, least=2
+        None,
+        "The number of rows in the embedding. If the preset has none: the tokenizer's size.",
+        FIXED,
+        least=2,
+        most=MAX_VOCABULARY,
     )
     tie_embeddings: bool | None = setting(None, "Use the embedding as the output head.", FIXED)
     rope_theta: float | None = setting(None, "The base of the rotary frequencies.", FIXED, above=0)
@@ -98,16 +121,17 @@ class ModelConfig:
         {}, "How the rotary frequencies are [scaled](models.md#positions), written as in Transformers.", FIXED
     )
     rotary_fraction: float | None = setting(
-        None, "The fraction of each head that is rotated. 0: positions are learned instead.", FIXED, least=0
+        None, "The fraction of each head that is rotated. 0: positions are learned instead.", FIXED, least=0, most=1
     )
     max_positions: int | None = setting(
         None,
         "The longest sequence that the model is meant for. Learned positions end there. 0: `data.seq_len`.",
         FIXED,
         least=0,
+        most=MAX_POSITIONS,
     )
     sliding_window: int | None = setting(
-        None, "How many tokens each token may attend to, itself included. 0: no limit.", FIXED, least=0
+        None, "How many tokens each token may attend to, itself included. 0: no limit.", FIXED, least=0, most=MAX_COUNT
     )
     window_pattern: str = setting(
         "S",
@@ -116,7 +140,7 @@ class ModelConfig:
         FIXED,
     )
     token_types: int | None = setting(
-        None, "The number of token types, which tell the two texts of a pair apart.", FIXED, least=0
+        None, "The number of token types, which tell the two texts of a pair apart.", FIXED, least=0, most=2**16
     )
     norm: str | None = setting(
         None, "The kind of normalisation: RMSNorm or LayerNorm.", FIXED, choices=("rms", "layer")
@@ -138,6 +162,7 @@ class ModelConfig:
         "The number of extra token embeddings that are added to attention's values. The layers use them in turn.",
         FIXED,
         least=0,
+        most=MAX_LAYERS,
     )
     ngrams: int = setting(
         1,
@@ -189,14 +214,19 @@ class ModelConfig:
     zero_init: bool = setting(
         False, "Initialise the output head, and the last matrix of each attention and MLP, to zero.", FIXED
     )
-    experts: int | None = setting(None, "The number of experts in each MLP. 0: a dense model.", FIXED, least=0)
-    experts_per_token: int = setting(2, "The number of experts that each token is routed to.", FIXED, least=1)
+    experts: int | None = setting(
+        None, "The number of experts in each MLP. 0: a dense model.", FIXED, least=0, most=MAX_EXPERTS
+    )
+    experts_per_token: int = setting(
+        2, "The number of experts that each token is routed to.", FIXED, least=1, most=MAX_EXPERTS
+    )
     capacity_factor: float | None = setting(
         None,
         "An expert takes up to this many times its even share of a row's tokens, and drops the rest. Unset: no token "
         "is dropped.",
         LEARNING,
         above=0,
+        most=MAX_EXPERTS,
     )
     balance_weight: float = setting(0.01, "The weight of the router's load-balancing loss.", LEARNING, least=0)
     router_z_weight: float = setting(0.001, "The weight of the router's z-loss.", LEARNING, least=0)
@@ -230,6 +260,7 @@ class DataConfig:
         "holds out the same text. With `split`, the most tokens that are scored.",
         FIXED,
         least=2,
+        most=MAX_COUNT,
     )
     format: str = setting(
         "auto",
@@ -280,7 +311,11 @@ class DataConfig:
         None, "A Jinja template that makes a plain prompt from `prompt`, `context`, `system` and `row`.", BY_CONTENT
     )
     max_examples: int | None = setting(
-        None, "Take only the first N dialogues, pairs or labelled texts of each input.", BY_CONTENT, least=1
+        None,
+        "Take only the first N dialogues, pairs or labelled texts of each input.",
+        BY_CONTENT,
+        least=1,
+        most=MAX_COUNT,
     )
     skip_bad_rows: bool = setting(
         False, "Count and leave out faulty dialogues, instead of stopping at the first.", BY_CONTENT
@@ -294,6 +329,7 @@ class DataConfig:
         f"{_SUITS_JOB}",
         FIXED,
         least=0,
+        most=MAX_COUNT,
         suits_job=True,
     )
     epoch_multiple: int = setting(
@@ -302,6 +338,7 @@ class DataConfig:
         "epochs, so that no step takes rows of two, and otherwise 1.",
         FIXED,
         least=1,
+        most=MAX_ROWS,
         suits_job=True,
     )
     mask_rate: float = setting(0.15, "For `mlm`: the fraction of the tokens to predict.", LEARNING, above=0, below=1)
@@ -322,16 +359,18 @@ class DataConfig:
         "The number of tokens in a row. None: enough for the longest example, up to the model's positions.",
         FIXED,
         least=1,
+        most=MAX_SEQ_LEN,
         awaits_pick=True,
     )
     batch_size: int = setting(
-        16, "The number of rows in one step, over all devices.", LEARNING, least=1, awaits_pick=True
+        16, "The number of rows in one step, over all devices.", LEARNING, least=1, most=MAX_ROWS, awaits_pick=True
     )
     micro_batch_size: int | None = setting(
         None,
         "The most rows that one replica computes at once. Gradients are accumulated over the rest. Unset: all its "
         "rows.",
         least=1,
+        most=MAX_ROWS,
     )
     ramp_stages: int = setting(
         1,
@@ -358,8 +397,8 @@ class DataConfig:
     learn_document_starts: bool = setting(
         False, "Also learn to predict a document's first token from the end of the document before it.", FIXED
     )
-    workers: int = setting(1, "The number of threads that build batches.", least=1)
-    prefetch: int = setting(4, "The number of batches that are kept ready.", least=1)
+    workers: int = setting(1, "The number of threads that build batches.", least=1, most=512)
+    prefetch: int = setting(4, "The number of batches that are kept ready.", least=1, most=2**12)
     options: Options = setting(
         {},
         "Keyword arguments for a registered source. A token or password among them is never written down.",
@@ -399,19 +438,28 @@ class TrainConfig:
         below=2**31,
     )
     epochs: float | None = setting(
-        None, "The number of passes over the data, rounded up to whole steps. It replaces `steps`.", LEARNING, above=0
+        None,
+        "The number of passes over the data, rounded up to whole steps. It replaces `steps`.",
+        LEARNING,
+        above=0,
+        most=10**9,
     )
     budget_seconds: float | None = setting(
-        None, "Train for [this many seconds](budget.md). It replaces `steps` and `epochs`.", LEARNING, above=0
+        None,
+        "Train for [this many seconds](budget.md). It replaces `steps` and `epochs`.",
+        LEARNING,
+        above=0,
+        most=MAX_SECONDS,
     )
     free_steps: int = setting(
-        5, "Start-up and this many first steps do not count against the time budget.", LEARNING, least=0
+        5, "Start-up and this many first steps do not count against the time budget.", LEARNING, least=0, most=MAX_COUNT
     )
     free_seconds: float = setting(
         900.0,
         "The most seconds of each start that do not count against the budget. 0: all time counts.",
         LEARNING,
         least=0,
+        most=MAX_SECONDS,
     )
     pick: Names = setting(
         (),
@@ -447,12 +495,16 @@ class TrainConfig:
         None,
         "Recompute only the first N layers; in a pipeline, the first N of each virtual stage. Unset: all.",
         least=0,
+        most=MAX_COUNT,
     )
     scan_layers: bool | None = setting(
         None, "Compile one block and loop over it. Unset: only on GPUs, with `remat=full`, or with `lora.dropout`."
     )
     log_every: int = setting(
-        10, "The number of steps between rows of `metrics.jsonl`. The last step is always logged.", least=1
+        10,
+        "The number of steps between rows of `metrics.jsonl`. The last step is always logged.",
+        least=1,
+        most=MAX_COUNT,
     )
     log_format: str = setting(
         "maxtrn",
@@ -463,22 +515,31 @@ class TrainConfig:
         0,
         f"The number of steps between validations. 0: only at the end, and at the start from a model. {_SUITS_JOB}",
         least=0,
+        most=MAX_COUNT,
         suits_job=True,
     )
     early_stopping: int = setting(
         0,
         "[Stop](training.md#stopping-early) after this many validations in a row with no lower loss. 0: never.",
         least=0,
+        most=MAX_COUNT,
     )
     max_nonfinite_steps: int = setting(
-        5, "A step whose loss or gradients are not finite is skipped. This many in a row stop the run.", least=1
+        5,
+        "A step whose loss or gradients are not finite is skipped. This many in a row stop the run.",
+        least=1,
+        most=MAX_COUNT,
     )
-    profile_start: int = setting(0, "The first step that the JAX profiler records. 0: no profile.", least=0)
-    profile_steps: int = setting(3, "The number of steps that the profiler records.", least=1)
+    profile_start: int = setting(
+        0, "The first step that the JAX profiler records. 0: no profile.", least=0, most=MAX_COUNT
+    )
+    profile_steps: int = setting(3, "The number of steps that the profiler records.", least=1, most=MAX_COUNT)
     tensorboard: bool = setting(True, "Write curves to `tensorboard/`.")
     trackers: Names = setting((), "Also send the curves to [`mlflow` or `wandb`](tracking.md), or to both.")
     sample_prompt: str = setting("", "The start of the sample that `maxtrn train` prints at the end.")
-    sample_tokens: int = setting(120, "The length of that sample, in tokens. 0: no sample.", least=0)
+    sample_tokens: int = setting(
+        120, "The length of that sample, in tokens. 0: no sample.", least=0, most=MAX_NEW_TOKENS
+    )
     options: Options = setting(
         {}, "Keyword arguments for the objective, such as [DPO's](finetuning.md#dpo-and-orpo).", LEARNING
     )
@@ -538,6 +599,7 @@ class OptimizerConfig:
         f"The number of steps over which the learning rate climbs to `lr`. {_SUITS_JOB}",
         LEARNING,
         least=0,
+        most=MAX_COUNT,
         suits_job=True,
     )
     decay_steps: int | None = setting(
@@ -545,6 +607,7 @@ class OptimizerConfig:
         "The step at which the decay ends. The rate then stays at its lowest. Unset: the last step.",
         LEARNING,
         least=0,
+        most=MAX_COUNT,
     )
     schedule_style: str = setting(
         "maxtrn",
@@ -554,9 +617,15 @@ class OptimizerConfig:
         choices=("maxtrn", "megatron", "nemo"),
     )
     decay_fraction: float = setting(
-        0.2, "For `wsd`: the fraction of the steps after warm-up during which the rate decays.", LEARNING, above=0
+        0.2,
+        "For `wsd`: the fraction of the steps after warm-up during which the rate decays.",
+        LEARNING,
+        above=0,
+        most=1,
     )
-    min_lr_ratio: float = setting(0.1, "The learning rate at the last step, as a fraction of `lr`.", LEARNING, least=0)
+    min_lr_ratio: float = setting(
+        0.1, "The learning rate at the last step, as a fraction of `lr`.", LEARNING, least=0, most=1
+    )
     options: Options = setting({}, "Keyword arguments for a registered optimizer.", LEARNING)
     schedule_options: Options = setting({}, "Keyword arguments for a registered schedule.", LEARNING)
 
@@ -569,15 +638,24 @@ class MeshConfig:
         None,
         "Data parallelism: replicas that each hold a whole copy of the model. Unset: the devices left over.",
         least=1,
+        most=MAX_DEVICES,
     )
     fsdp: int = setting(
-        1, "FSDP: replicas that shard one copy of the weights and optimizer state. -1: as many as possible.", least=-1
+        1,
+        "FSDP: replicas that shard one copy of the weights and optimizer state. -1: as many as possible.",
+        least=-1,
+        most=MAX_DEVICES,
     )
-    tensor: int = setting(1, "Tensor parallelism: devices that split the heads, the MLP and the vocabulary.", least=1)
-    context: int = setting(1, "Context parallelism: devices that split each row's tokens.", least=1)
-    stage: int = setting(1, "Pipeline parallelism: stages that split the layers.", least=1)
+    tensor: int = setting(
+        1, "Tensor parallelism: devices that split the heads, the MLP and the vocabulary.", least=1, most=MAX_DEVICES
+    )
+    context: int = setting(1, "Context parallelism: devices that split each row's tokens.", least=1, most=MAX_DEVICES)
+    stage: int = setting(1, "Pipeline parallelism: stages that split the layers.", least=1, most=MAX_LAYERS)
     expert: int = setting(
-        1, "Expert parallelism: replicas that split the experts. For other layers it acts as `data` does.", least=1
+        1,
+        "Expert parallelism: replicas that split the experts. For other layers it acts as `data` does.",
+        least=1,
+        most=MAX_EXPERTS,
     )
     sequence_parallel: bool = setting(False, "Between blocks, also shard the sequence over `tensor`.")
     zero1: bool = setting(False, "ZeRO-1: also shard the optimizer's state over `data`.")
@@ -586,17 +664,23 @@ class MeshConfig:
     )
     # The pipeline idles for a fraction (stage - 1) / (microbatches x stage_repeats + stage - 1) of each step.
     microbatches: int | None = setting(
-        None, "The number of micro-batches in one pass of the pipeline. Unset: up to `4 * stage`.", least=1
+        None,
+        "The number of micro-batches in one pass of the pipeline. Unset: up to `4 * stage`.",
+        least=1,
+        most=MAX_ROWS,
     )
     stage_repeats: int = setting(
-        1, "The number of virtual stages on each device: how often a micro-batch goes round the pipeline.", least=1
+        1,
+        "The number of virtual stages on each device: how often a micro-batch goes round the pipeline.",
+        least=1,
+        most=MAX_LAYERS,
     )
     cpu_devices: int | None = setting(
         None,
         "The number of virtual devices that each process splits its CPU into. Unset: as many as the cores, the mesh "
         "and the batch allow.",
         least=1,
-        below=4097,
+        most=MAX_CPU_DEVICES,
     )
     neuron_cores: int | None = setting(
         None,
@@ -639,9 +723,13 @@ class LoraConfig:
         None, "Where the frozen weights are now, if they have moved since the adapter or the run was saved."
     )
     new_rows: int = setting(
-        0, "How many rows of the embedding and the head are trained too. `model.add_tokens` sets it.", FIXED, least=0
+        0,
+        "How many rows of the embedding and the head are trained too. `model.add_tokens` sets it.",
+        FIXED,
+        least=0,
+        most=MAX_VOCABULARY,
     )
-    first_new_row: int = setting(0, "The token id of the first of those rows.", FIXED, least=0)
+    first_new_row: int = setting(0, "The token id of the first of those rows.", FIXED, least=0, most=MAX_VOCABULARY)
 
     @property
     def scale(self) -> float:
@@ -655,9 +743,12 @@ class CheckpointConfig:
     """When to save checkpoints. A run is also saved when it ends or is stopped."""
 
     every: int = setting(
-        100, "The number of steps between checkpoints. 0: save only when the run ends or is stopped.", least=0
+        100,
+        "The number of steps between checkpoints. 0: save only when the run ends or is stopped.",
+        least=0,
+        most=MAX_COUNT,
     )
-    keep: int = setting(2, "How many of the newest checkpoints to keep.", least=1)
+    keep: int = setting(2, "How many of the newest checkpoints to keep.", least=1, most=MAX_COUNT)
     keep_best: bool = setting(True, "Also save and keep the checkpoint with the lowest validation loss.")
 
 
@@ -678,6 +769,7 @@ class KernelsConfig:
         "Logits that take more than this many MiB on one device are computed in chunks. Unset: 128 on Trainium, and "
         "otherwise 512.",
         above=0,
+        most=MAX_COUNT,
     )
 
     def as_xla(self) -> "KernelsConfig":

@@ -22,6 +22,7 @@ from maxtrn.data.batching.packing import PackedRows
 from maxtrn.data.corpus import Corpus
 from maxtrn.data.parts import Part
 from maxtrn.errors import InputError
+from maxtrn.hardware import host
 from maxtrn.tokenizers.tokenizer import Tokenizer
 
 # Indexing any of these reads one row, and its `batch` makes the arrays of several rows that were read.
@@ -32,6 +33,17 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples fall evenly between 0 and 1, h
 # Small batches are built several at a time, since a trip to a thread and back costs as much as a few rows.
 _MAX_BATCHES_AT_ONCE = 8
 _TOKENS_AT_ONCE = 2**14
+_TOKEN_BYTES = 16  # Every kind of batch has at least four arrays of 4 bytes a token.
+
+
+def check_memory(rows: int, seq_len: int, advice: str) -> None:
+    """Refuses to build more rows at a time than this machine can hold. The system would kill the process."""
+    needed = rows * seq_len * _TOKEN_BYTES
+    if needed > host.memory_bytes():
+        raise InputError(
+            f"{rows:,} rows of {seq_len:,} tokens would be held at once. They take {needed / 2**30:,.1f} GiB, and the "
+            f"limit is this machine's memory, {host.memory_bytes() / 2**30:,.1f} GiB. {advice}"
+        )
 
 
 def rows_of(part: Part, tokenizer: Tokenizer, config: DataConfig, weight: float = 1.0) -> PartRows:
@@ -83,6 +95,12 @@ class TrainingData:
         self.real_rows = sum(map(len, parts))
         self.rows_per_epoch = math.ceil(self.real_rows / config.epoch_multiple) * config.epoch_multiple
         self.fill = sum(rows.fill * len(rows) for rows in parts if isinstance(rows, ReplyRows)) / self.real_rows
+
+    def check_memory(self) -> None:
+        """Refuses settings under which the batches that are built ahead would not fit in memory."""
+        config = self._config
+        rows = len(self._own_rows) * (1 + max(config.prefetch, config.workers))
+        check_memory(rows, config.seq_len, "Lower data.batch_size, data.seq_len, data.prefetch or data.workers.")
 
     def steps_for(self, epochs: float) -> int:
         """Returns the number of steps that `epochs` take, rounded up."""
@@ -173,6 +191,7 @@ def validation_batches(
     parts: Sequence[Part], tokenizer: Tokenizer, config: DataConfig, rows: int, own_rows: Sequence[int] | None = None
 ) -> Iterator[Batch]:
     """Yields every token of `parts` once, in batches of `rows`. Each part is weighted to count for its share."""
+    check_memory(len(own_rows or range(rows)), config.seq_len, "Lower data.micro_batch_size or data.seq_len.")
     total_size = sum(len(part.content) for part in parts)
     total_weight = sum(part.weight for part in parts)
     for part in parts:

@@ -97,6 +97,19 @@ def open_text(path: Path, encoding: str = "utf-8", errors: str = "strict") -> It
             ) from None
 
 
+def read_text(path: Path, limit: int, kind: str) -> str:
+    """Returns all the text of `path`, which is a `kind` of file that has at most `limit` characters once unpacked."""
+    parts = []
+    length = 0
+    with open_text(path) as file:
+        while part := file.read(2**20):
+            length += len(part)
+            if length > limit:
+                raise FileError(f"{path} holds over {limit:,} characters, the limit for {kind}. Check the path.")
+            parts.append(part)
+    return "".join(parts)
+
+
 def _undecodable_line(path: Path, encoding: str) -> int:
     """Returns the number, from 1, of the first line of `path` that is not valid in `encoding`.
 

@@ -4,16 +4,19 @@ from pathlib import Path
 
 import tokenizers
 
+from maxtrn.config.limits import MAX_VOCABULARY
 from maxtrn.errors import InputError
 from maxtrn.storage import hub
 from maxtrn.storage.files import JsonObject, read_optional_json
-from maxtrn.storage.text_files import open_text
+from maxtrn.storage.text_files import open_bytes, read_text
 from maxtrn.tokenizers.tiktoken_pickle import from_pickle, is_pickle
 from maxtrn.tokenizers.tiktoken_ranks import from_ranks
 from maxtrn.tokenizers.tokenizer import EOS, Conventions, SubwordTokenizer, special_id, spelling
 
 _FORMS = "Use bytes, bpe:SIZE, a tokenizer.json or tokenizer.pkl or its folder, a tiktoken rank file, or a hub name."
 _FILE_SUFFIXES = (".json", ".tiktoken", ".model", ".txt", ".pkl")
+MAX_TOKENIZER_CHARS = 2**27  # Published ones have up to about 60 million.
+MAX_TEMPLATE_CHARS = 2**20
 
 
 def read_tokenizer(name: str, pattern: str | None = None) -> SubwordTokenizer:
@@ -26,16 +29,18 @@ def read_tokenizer(name: str, pattern: str | None = None) -> SubwordTokenizer:
     path = _locate(name)
     if is_pickle(path):
         return from_pickle(path)
-    text = _read_text(path)
+    text = read_text(path, MAX_TOKENIZER_CHARS, "a tokenizer")
     if not text.lstrip().startswith("{"):
-        return _with_bos_and_eos(from_ranks(text, path, pattern), {})
+        return with_bos_and_eos(from_ranks(text, path, pattern), {})
     try:
         backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing narrower.
         raise InputError(f"{path} is not a tokenizer.json ({str(error)[:100]}). {_FORMS}") from None
+    if (largest := max(backend.get_vocab().values(), default=0)) >= MAX_VOCABULARY:
+        raise InputError(f"{path} has the token id {largest:,}, and the limit is {MAX_VOCABULARY - 1:,}. {_FORMS}")
     config = _read_config(path.parent)
     _add_listed_tokens(backend, config, path.parent)
-    return _with_bos_and_eos(backend, config)
+    return with_bos_and_eos(backend, config)
 
 
 def _add_listed_tokens(backend: tokenizers.Tokenizer, config: JsonObject, folder: Path) -> None:
@@ -63,7 +68,7 @@ def _add_listed_tokens(backend: tokenizers.Tokenizer, config: JsonObject, folder
     backend.add_special_tokens([text for text in special if backend.token_to_id(text) is None])
 
 
-def _with_bos_and_eos(backend: tokenizers.Tokenizer, config: JsonObject) -> SubwordTokenizer:
+def with_bos_and_eos(backend: tokenizers.Tokenizer, config: JsonObject) -> SubwordTokenizer:
     """Wraps `backend`. If it has only one of BOS and EOS, that serves as both. If it has neither, an EOS is added."""
     bos = special_id(backend, config, "bos_token")
     eos = special_id(backend, config, "eos_token")
@@ -75,9 +80,9 @@ def _with_bos_and_eos(backend: tokenizers.Tokenizer, config: JsonObject) -> Subw
     return SubwordTokenizer(backend, eos if bos is None else bos, eos, Conventions(config))
 
 
-def _read_text(path: Path) -> str:
-    with open_text(path) as file:
-        return file.read()
+def read_template_file(path: Path) -> str:
+    """Returns the text of a chat template's Jinja file."""
+    return read_text(path, MAX_TEMPLATE_CHARS, "a chat template")
 
 
 def _read_config(folder: Path) -> JsonObject:
@@ -88,9 +93,9 @@ def _read_config(folder: Path) -> JsonObject:
             config[key] = value
     templates = {}
     if (folder / "chat_template.jinja").exists():
-        templates["default"] = _read_text(folder / "chat_template.jinja")
+        templates["default"] = read_template_file(folder / "chat_template.jinja")
     for path in sorted(folder.glob("additional_chat_templates/*.jinja")):
-        templates[path.stem] = _read_text(path)
+        templates[path.stem] = read_template_file(path)
     if list(templates) == ["default"]:
         config["chat_template"] = templates["default"]
     elif templates:
@@ -110,6 +115,10 @@ def _locate(name: str) -> Path:
             raise InputError(f"data.tokenizer: the Hub's {name} has no tokenizer.json. {_FORMS}")
     if not path.is_file():
         raise InputError(f"data.tokenizer: {path} does not exist. {_FORMS}")
-    if path.suffix == ".model" and b"<unk>" in path.read_bytes()[:4096]:
-        raise InputError(f"{path} is a SentencePiece model. Set data.tokenizer to the tokenizer.json beside it.")
+    if path.suffix == ".model":
+        with open_bytes(path) as file:
+            if b"<unk>" in file.read(4096):
+                raise InputError(
+                    f"{path} is a SentencePiece model. Set data.tokenizer to the tokenizer.json beside it."
+                )
     return path

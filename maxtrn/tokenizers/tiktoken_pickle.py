@@ -34,7 +34,7 @@ def _read_encoding(path: Path) -> tuple[dict[bytes, int], str, dict[str, int]]:
     with open_bytes(path) as file:
         data = file.read(_MAX_BYTES + 1)
     if len(data) > _MAX_BYTES:
-        raise InputError(f"{path} is over {_MAX_BYTES >> 20} MiB, so it is no tokenizer. Check data.tokenizer.")
+        raise InputError(f"{path} is over {_MAX_BYTES >> 20} MiB, the limit for a tokenizer. Check data.tokenizer.")
     encoding = read_pickle(data, str(path), [_ENCODING])
     state = encoding.state if isinstance(encoding, StandIn) and encoding.name == _ENCODING else None
     if isinstance(state, str):

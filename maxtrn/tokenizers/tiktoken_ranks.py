@@ -31,6 +31,8 @@ _ATOM = re.compile(r"(\\[pP]\{[^}]*\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.)(\{[\d,]+
 
 
 def _read_ranks(text: str, path: Path) -> dict[bytes, int]:
+    if text.count("\n") > MAX_RANK:
+        raise InputError(f"{path} has over {MAX_RANK:,} lines, the limit for a tokenizer. Check data.tokenizer.")
     ranks = {}
     for number, line in enumerate(text.splitlines(), 1):
         if not line.strip():

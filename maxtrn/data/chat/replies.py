@@ -20,9 +20,9 @@ from maxtrn.data.unread import may_be_mask, texts_to_learn
 from maxtrn.errors import InputError, listing
 from maxtrn.storage.buckets import described_copy
 from maxtrn.storage.files import JsonObject, JsonValue
-from maxtrn.storage.text_files import open_text
 from maxtrn.tokenizers import template_edits
 from maxtrn.tokenizers.chat_templates import Renderer, TemplateFailure, chat_template
+from maxtrn.tokenizers.loading import read_template_file
 from maxtrn.tokenizers.template_edits import Gaps
 from maxtrn.tokenizers.tokenizer import Tokenizer, check_text
 
@@ -283,8 +283,7 @@ def read_template(setting: str) -> str:
     path = Path(described_copy(setting, "data.chat_template")).expanduser()
     if not path.is_file():
         raise InputError(f"data.chat_template: {path} does not exist. Give auto, none, or a Jinja file.")
-    with open_text(path, "utf-8") as file:
-        return file.read()
+    return read_template_file(path)
 
 
 def with_named_ends(tokenizer: Tokenizer) -> Tokenizer:
