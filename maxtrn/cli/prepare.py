@@ -7,11 +7,12 @@ import json
 import operator
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from maxtrn.cli.arguments import add_config, at_least, read_config
+from maxtrn.cli.arguments import add_config, between, read_config
 from maxtrn.config.checking import bpe_size
+from maxtrn.config.limits import MAX_COUNT, MAX_DEVICES
 from maxtrn.errors import InputError
 from maxtrn.logs import log
 from maxtrn.storage import s3
@@ -21,19 +22,24 @@ from maxtrn.storage.s3 import mirror
 if TYPE_CHECKING:  # `--help` should not wait for these.
     import numpy as np
 
+    from maxtrn.data.cache.token_file import TokenFile
     from maxtrn.data.corpus import Corpus
 
 
 def _shard(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)
+    match = re.fullmatch(r"([0-9]{1,99})/([0-9]{1,99})", text)
     if not match or int(match[1]) >= int(match[2]):
         raise argparse.ArgumentTypeError(f"expected I/N with I from 0 to N - 1, as in 0/4, not {text!r}")
+    if int(match[2]) > MAX_DEVICES:
+        raise argparse.ArgumentTypeError(f"the limit for N is {MAX_DEVICES:,}, not {match[2]}")
     return int(match[1]), int(match[2])
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
-    parser.add_argument("--show", metavar="N", type=at_least(0), help="print the first N examples as JSON lines")
+    parser.add_argument(
+        "--show", metavar="N", type=between(0, MAX_COUNT), help="print the first N examples as JSON lines"
+    )
     parser.add_argument("--shard", metavar="I/N", type=_shard, help="do only the I-th of N shares of the files, from 0")
     parser.add_argument("--output", metavar="PREFIX", help="also write Megatron's PREFIX.bin and PREFIX.idx")
 
@@ -62,6 +68,11 @@ def _write(corpus: "Corpus", prefix: str, with_tokenizer: bool) -> list[str]:
     return [setting.replace(str(folder), str(url.parent)) for setting in settings]
 
 
+def _verify(files: Sequence["TokenFile"]) -> None:
+    for file in files:
+        file.verify()
+
+
 def run(arguments: argparse.Namespace) -> None:
     if arguments.shard and (arguments.show is not None or arguments.output):
         raise InputError(f"{'--output' if arguments.output else '--show'} needs every file. Use it without --shard.")
@@ -77,9 +88,11 @@ def run(arguments: argparse.Namespace) -> None:
         tokenizer = starting.tokenizer(config)
     if arguments.shard:
         files = prepare_shard(config, *arguments.shard, tokenizer=tokenizer)
+        _verify(files)
         lines = [f"{file.name}: {file.footer.tokens:,} tokens" for file in files]
     else:
         corpus = prepare(config, tokenizer=tokenizer)
+        _verify(corpus.files)
         splits = (("train", corpus.train), ("valid", corpus.valid))
         lines = [f"{split}: {part.name}, {part.size}" for split, parts in splits for part in parts if part.files]
         if corpus.train[0].has_replies:

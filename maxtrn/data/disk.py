@@ -6,12 +6,15 @@ mapped one would crash the process.
 
 import array
 import dataclasses
+import errno
 import functools
 import os
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
+from maxtrn.data.streams import DataChangedError
 from maxtrn.errors import InputError
 from maxtrn.storage.files import reading
 
@@ -37,28 +40,78 @@ def sample_ranges(count: int, read_all_up_to: int) -> list[tuple[int, int]]:
     return [(start, start + _SAMPLE_LENGTH) for start in starts]
 
 
+def changed(name: Path | str) -> DataChangedError:
+    """Returns the error for a file that was written to, replaced or removed while it was in use."""
+    return DataChangedError(
+        f"{name} was changed or removed while it was being read. "
+        "Restore it, or let whatever writes it finish, and run the command again."
+    )
+
+
+def version_of(status: os.stat_result) -> tuple[int, int, int]:
+    """Returns what differs after any write to a file. A program can set `mtime` back, but not `ctime`."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class Bytes(Protocol):
+    """The content of a file, which any thread may read at any offset."""
+
+    path: Path
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Returns exactly `size` bytes from `offset` on."""
+
+
 class File:
-    """A file that any thread may read at any offset. A new `File` of the same path sees the file that is there then."""
+    """The `Bytes` of a file as it is now. Once it has changed, reading raises `DataChangedError`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._status: os.stat_result | None = None
+        self._version = (0, 0, 0)
         with reading(path):
-            self.size = os.fstat(_descriptor(self).number).st_size
+            _descriptor(self)
+        self.size = self._version[0]
 
-    def read(self, offset: int, size: int) -> bytes:
-        """Returns exactly `size` bytes from `offset` on, or raises `InputError`."""
+    def read(self, offset: int, size: int, refuse_change: bool = True) -> bytes:
+        """Returns exactly `size` bytes from `offset` on. A caller that has checksums can do without `refuse_change`."""
         try:
             descriptor = _descriptor(self)
             content = os.pread(descriptor.number, size, offset) if size else b""
             while len(content) < size:
                 more = os.pread(descriptor.number, size - len(content), offset + len(content))
                 if not more:
+                    self.check_unchanged(descriptor)
                     raise damaged(self.path, f"it ends before byte {offset + size:,}")
                 content += more
-        except OSError:
+            # The system stamps a file before it changes the content, so a look after the read misses nothing.
+            if refuse_change and version_of(os.fstat(descriptor.number)) != self._version:
+                self.check_unchanged(descriptor)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE):
+                raise changed(self.path) from None
             with reading(self.path):  # Entered only after a failure, because it costs more than a read.
                 raise
         return content
+
+    def check_unchanged(self, descriptor: "_Descriptor") -> None:
+        """Raises `DataChangedError` if the open file's content may differ from what it was when first opened."""
+        before = self._status
+        now = os.fstat(descriptor.number)
+        if before and version_of(now) != version_of(before) and not _only_access_differs(before, now):
+            raise changed(self.path)
+        self._status = now
+        self._version = version_of(now)
+
+
+def _only_access_differs(before: os.stat_result, now: os.stat_result) -> bool:
+    """Returns whether `chmod`, `chown` or a hard link explains why a file's `ctime` has moved."""
+
+    def differs(*names: str) -> bool:
+        return any(getattr(before, name) != getattr(now, name) for name in names)
+
+    is_same_file = now.st_nlink > 0 and not differs("st_ino", "st_size", "st_mtime_ns")
+    return is_same_file and differs("st_mode", "st_uid", "st_gid", "st_nlink")
 
 
 class _Descriptor:
@@ -75,14 +128,16 @@ class _Descriptor:
 # A corpus may have more files than a process may keep open.
 @functools.lru_cache(maxsize=128)
 def _descriptor(file: File) -> _Descriptor:
-    return _Descriptor(os.open(file.path, os.O_RDONLY))
+    descriptor = _Descriptor(os.open(file.path, os.O_RDONLY))
+    file.check_unchanged(descriptor)
+    return descriptor
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class DiskArray:
     """A flat array of `count` numbers, which starts at the byte `offset` of `file`."""
 
-    file: File
+    file: Bytes
     dtype: np.dtype
     offset: int
     count: int
@@ -105,15 +160,17 @@ class DiskArray:
 class SortedArray:
     """Binary search in a `DiskArray` whose numbers are in rising order.
 
-    Every search begins by probing the same few elements, so their values are remembered.
+    Every search begins by probing the same few elements, so their values are remembered. It ends by reading up to
+    `block` numbers.
     """
 
-    __slots__ = ("_probes", "numbers")
+    __slots__ = ("_block", "_probes", "numbers")
 
-    def __init__(self, numbers: DiskArray) -> None:
+    def __init__(self, numbers: DiskArray, block: int | None = None) -> None:
         self.numbers = numbers
+        self._block = block or _BLOCK
         # The search tree, laid out as a heap: node n has the children 2n and 2n + 1. A 0 is a value not yet read.
-        self._probes = array.array("q", bytes(8 * min(_MAX_PROBES, 2 * numbers.count // _BLOCK + 1)))
+        self._probes = array.array("q", bytes(8 * min(_MAX_PROBES, 2 * numbers.count // self._block + 1)))
 
     def between(self, least: int, below: int, margin: int = 0) -> tuple[int, np.ndarray]:
         """Returns the numbers with `least <= number < below`, after the index of the first that is returned.
@@ -132,13 +189,14 @@ class SortedArray:
         return low + first, block[first : stop + margin]
 
     def _narrow(self, value: int) -> tuple[int, int]:
-        """Returns a lower and an upper bound, at most `_BLOCK` apart, on how many numbers are below `value`."""
+        """Returns a lower and an upper bound, at most a block apart, on how many numbers are below `value`."""
         low = 0
         high = self.numbers.count
         node = 1
         probes = self._probes
         remembered = len(probes)
-        while high - low > _BLOCK:
+        block = self._block
+        while high - low > block:
             middle = (low + high) // 2
             probe = probes[node] if node < remembered else 0
             if not probe:

@@ -12,15 +12,17 @@ from typing import TypeVar
 from maxtrn.config.schema import DATA_VERSION, DataConfig
 from maxtrn.data import hub_datasets
 from maxtrn.data.discovery import find_files
+from maxtrn.data.disk import changed, version_of
 from maxtrn.data.formats import memory
 from maxtrn.data.formats.memory import Dataset
 from maxtrn.data.formats.records import ANY_COLUMN, ColumnChoice, NoTextColumn, Piece, Row
 from maxtrn.data.formats.table import FORMATS, format_of
-from maxtrn.data.streams import Stream
+from maxtrn.data.streams import DataChangedError, Stream
 from maxtrn.errors import InputError
 from maxtrn.registry import SOURCES
 from maxtrn.storage import s3
-from maxtrn.storage.files import cache_home, fingerprint, reading, write_text
+from maxtrn.storage.checked_files import read_checked, with_checksum
+from maxtrn.storage.files import cache_home, fingerprint, reading, replacing
 from maxtrn.storage.s3 import mirror
 from maxtrn.storage.text_files import EncodingError
 
@@ -41,6 +43,8 @@ class Source:
         may_be_empty: Whether it is no error for it to hold no text.
         open_ids: Returns its token ids, if they can be read where they lie.
         is_stored: Whether it is in files. `identify` then covers all its columns, and otherwise only its documents.
+        unchanged: Returns a context that raises `DataChangedError` unless whatever is read in it is the content that
+            `identify` stands for. Whatever goes into the cache is made in it.
     """
 
     name: str
@@ -51,6 +55,7 @@ class Source:
     may_be_empty: bool = False
     open_ids: Callable[[], Stream | None] = lambda: None
     is_stored: bool = False
+    unchanged: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
 
 def cache_folder(config: DataConfig) -> Path:
@@ -113,10 +118,27 @@ def _file_source(path: Path, config: DataConfig, is_one_of_many: bool, shown_as:
         )
 
     @functools.cache
+    def first_seen() -> tuple[tuple[int, int, int] | None, str]:
+        return _version(path), file_digest(path, cache_folder(config))
+
     def identify() -> str:
         # By content, so that a copy on another machine finds the same entry of the cache.
-        digest = file_digest(path, cache_folder(config))
-        return fingerprint(digest, format_name, config.encoding, config.text_field, *rules)
+        return fingerprint(first_seen()[1], format_name, config.encoding, config.text_field, *rules)
+
+    @contextlib.contextmanager
+    def unchanged() -> Iterator[None]:
+        first_version, digest = first_seen()
+        version = _version(path)
+        # A file that was only touched or copied again since then will do.
+        if version is None or (version != first_version and file_digest(path, cache_folder(config)) != digest):
+            raise changed(name)
+        try:
+            yield
+        except InputError:  # A file that is cut while it is read also seems to have a faulty row.
+            if _version(path) == version:
+                raise
+        if _version(path) != version:
+            raise changed(name)
 
     @functools.cache
     def open_ids() -> Stream | None:
@@ -124,7 +146,25 @@ def _file_source(path: Path, config: DataConfig, is_one_of_many: bool, shown_as:
 
     # Folders of notes or code have blank files, but a blank shard is a failed download.
     may_be_empty = is_one_of_many and format_name == "text"
-    return Source(name, read_documents, read_rows, identify, path.resolve(), may_be_empty, open_ids, is_stored=True)
+    return Source(
+        name,
+        read_documents,
+        read_rows,
+        identify,
+        path.resolve(),
+        may_be_empty,
+        open_ids,
+        is_stored=True,
+        unchanged=unchanged,
+    )
+
+
+def _version(path: Path) -> tuple[int, int, int] | None:
+    """Returns what differs after any write to `path`, or None if the file is out of reach."""
+    try:
+        return version_of(path.stat())
+    except OSError:
+        return None
 
 
 def _hub_sources(name: str, setting: str, config: DataConfig) -> list[Source]:
@@ -158,12 +198,39 @@ def _some_rows(files: Sequence[Source], split: hub_datasets.Split) -> Source:
     def identify() -> str:
         return fingerprint([file.identify() for file in files], split.bounds)
 
-    return Source(split.name, read_documents, read_rows, identify, is_stored=True)
+    def unchanged() -> contextlib.AbstractContextManager[None]:
+        return all_unchanged(files)
+
+    return Source(split.name, read_documents, read_rows, identify, is_stored=True, unchanged=unchanged)
+
+
+@contextlib.contextmanager
+def all_unchanged(sources: Sequence[Source]) -> Iterator[None]:
+    """Enters the context `unchanged` of each of `sources`."""
+    with contextlib.ExitStack() as stack:
+        for source in sources:
+            stack.enter_context(source.unchanged())
+        yield
 
 
 def _dataset_source(make_dataset: Callable[[], Dataset], name: str, config: DataConfig) -> Source:
+    first_sums: dict[str, int] = {}
+
+    def as_before(kind: str, items: Iterator[_Item], summary: Callable[[_Item], object]) -> Iterator[_Item]:
+        """Yields `items`, and at their end refuses them if they are not those of the first whole reading."""
+        total = 0
+        for item in items:
+            total += hash((summary(item),))
+            yield item
+        if first_sums.setdefault(kind, total) != total:
+            raise DataChangedError(f"{name} gave other rows when it was read again. It must give the same each time.")
+
     def read_documents() -> Iterator[Piece]:
-        return _blaming(name, memory.read_documents(make_dataset(), name, config))
+        pieces = _blaming(name, memory.read_documents(make_dataset(), name, config))
+        return as_before("documents", pieces, _content)
+
+    def read_rows(expected: ColumnChoice) -> Iterator[Row]:
+        return as_before("rows", memory.read_rows(make_dataset(), name), _texts)
 
     @functools.cache
     def identify() -> str:
@@ -173,7 +240,15 @@ def _dataset_source(make_dataset: Callable[[], Dataset], name: str, config: Data
             digest.update(f"{type(content).__name__} {last} {len(text)} {text}".encode(errors="surrogatepass"))
         return digest.hexdigest()
 
-    return Source(name, read_documents, lambda _: memory.read_rows(make_dataset(), name), identify)
+    return Source(name, read_documents, read_rows, identify)
+
+
+def _content(piece: Piece) -> str | bytes:
+    return piece.content if isinstance(piece.content, str) else piece.content.tobytes()
+
+
+def _texts(row: Row) -> tuple[str, ...]:
+    return tuple(value for value in row.values if isinstance(value, str))
 
 
 def _blaming(name: str, pieces: Iterator[Piece]) -> Iterator[Piece]:
@@ -192,12 +267,13 @@ def file_digest(path: Path, memos: Path) -> str:
         is_large = stat.st_size >= _REMEMBER_DIGEST_FROM_BYTES
         version = fingerprint(str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
         memo = memos / f"{version}.sha256"
-        if is_large and memo.exists() and len(digest := memo.read_text()) == 64:
-            return digest
+        if is_large and (remembered := read_checked(memo)):
+            return remembered.decode()
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
     if is_large:
-        with contextlib.suppress(OSError):  # A prepared cache may be read-only.
+        with contextlib.suppress(OSError):  # A prepared cache may be read-only, and a disk may be full.
             memos.mkdir(parents=True, exist_ok=True)
-            write_text(memo, digest)
+            with replacing(memo) as scratch:
+                scratch.write(with_checksum(memo, digest.encode()))
     return digest

@@ -8,6 +8,12 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from maxtrn.errors import TrainingError
+
+
+class DataChangedError(TrainingError):
+    """An input is no longer what it was when the work began. None of its new content has been used."""
+
 
 class Chunk(NamedTuple):
     """Consecutive tokens of a stream, and the indexes among them at which documents start."""

@@ -12,12 +12,13 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from maxtrn.config.limits import MAX_CPU_DEVICES
 from maxtrn.errors import InputError
-from maxtrn.hardware import environment, host
+from maxtrn.hardware import environment, host, program_cache
 from maxtrn.hardware.chips import Chip, Machine, find_chip
 from maxtrn.hardware.environment import RuntimeOptions
 from maxtrn.logs import log
-from maxtrn.storage.files import cache_home, make_folder
+from maxtrn.storage.files import cache_home
 
 Device = Any  # A JAX device or a `StandIn`. JAX exports no usable type for a device.
 
@@ -90,6 +91,11 @@ def start(cpu_devices: int = 1, options: RuntimeOptions | None = None) -> list[D
     On a CPU, a single process gets one virtual device for each core, and at least `cpu_devices`. JAX fixes that number
     when it first runs, so later calls return the same devices.
     """
+    if cpu_devices > MAX_CPU_DEVICES:
+        raise InputError(
+            f"The mesh takes {cpu_devices:,} devices in one process, and the limit is {MAX_CPU_DEVICES:,}. "
+            "Make the mesh smaller, or start more processes with `maxtrn launch`."
+        )
     accelerator = accelerator_in_use()
     if accelerator:
         options = options or RuntimeOptions()
@@ -194,8 +200,10 @@ def use_compile_cache(enabled: bool) -> None:
         enabled = False
         compilation_cache.reset_cache()  # JAX remembers whether it used the cache for its first program.
     jax.config.update("jax_enable_compilation_cache", enabled)
+    if enabled:
+        program_cache.install()
     if enabled and not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(make_folder(cache_home() / "compile", "MAXTRN_CACHE")))
+        jax.config.update("jax_compilation_cache_dir", str(cache_home() / "compile"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 

@@ -25,7 +25,10 @@ class BatchSource(Protocol):
         """The number of rows in one pass over the data."""
 
     def take(self, first_row: int, rows: int) -> Batch:
-        """Returns the batch for a step. It may start to build the following ones in the background."""
+        """Returns the batch for a step. It may start to build the following ones in the background.
+
+        Raises `TrainingError` if the batch cannot be had, as when the data has changed. The run can still be saved.
+        """
 
     def peek(self, first_row: int, rows: int) -> Batch:
         """Returns the same batch as `take`, for inspection, and changes nothing."""
@@ -44,6 +47,7 @@ class DatasetBatches:
     """The `BatchSource` of a corpus. Its order depends only on the seed, so it has no state to save."""
 
     def __init__(self, data: TrainingData, layout: Layout) -> None:
+        data.check_memory()
         self._data = data
         self._layout = layout
         self._prefetched: Generator[Batch, None, None] | None = None
@@ -57,8 +61,10 @@ class DatasetBatches:
         if self._prefetched is None or self._next != (first_row, rows):
             self.close()
             self._prefetched = self._data.batches(first_row, rows, self._layout.own_rows(rows))
+        self._next = None  # An error ends the generator.
+        batch = next(self._prefetched)
         self._next = (first_row + rows, rows)
-        return next(self._prefetched)
+        return batch
 
     def peek(self, first_row: int, rows: int) -> Batch:
         return self._data.batch(first_row, self._layout.own_rows(rows))

@@ -1,9 +1,12 @@
 """Fills the compile cache for a run that is yet to start, as `maxtrn train --compile-only` does."""
 
+from pathlib import Path
+
 import jax
 
 from maxtrn.config.schema import Config
-from maxtrn.hardware import runtime, watchdog
+from maxtrn.errors import TrainingError
+from maxtrn.hardware import program_cache, runtime, watchdog
 from maxtrn.training.run.run import all_finite
 from maxtrn.training.trainer import Trainer
 
@@ -13,10 +16,14 @@ def fill_compile_cache(config: Config) -> tuple[Trainer, str]:
     runtime.use_compile_cache(True)
     # A run does not store what compiles quickly, but it reads it if it is there.
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    program_cache.write_failures.clear()
     trainer = Trainer(config)
     with watchdog.phase("compile"):
         trainer.compile()
         if trainer.corpus.valid:
             trainer.evaluate(max_batches=1)
         all_finite(trainer.state.params)
-    return trainer, jax.config.values["jax_compilation_cache_dir"]
+    if reason := program_cache.write_failures.get(Path(folder)):
+        raise TrainingError(f"Cannot fill the compile cache {folder}: {reason}. Make room there, or move the cache.")
+    return trainer, folder

@@ -4,6 +4,7 @@ Each holds a run that was stopped at step 3. Its `expected.json` is what the rel
 """
 
 import json
+import re
 import shutil
 
 import pytest
@@ -13,7 +14,7 @@ from helpers import ROOT, cli
 from maxtrn.tools.sweep import runs
 
 STORED = ROOT / "tests" / "stored"
-SLOW = ("2-budget", "2-chat", "2-chat-data2", "2-classifier", "2-dpo")
+SLOW = ("2-budget", "2-chat", "2-chat-data2", "2-checked-cache", "2-classifier", "2-dpo")
 
 
 @pytest.mark.parametrize(
@@ -39,6 +40,11 @@ def test_stored_run_and_cache_open_and_go_on(name, tmp_path, monkeypatch, capsys
     assert [row["loss"] for row in trainer.history()[:-1]] == pytest.approx(expected["losses"], 1e-4)
     log = capsys.readouterr().err
     assert "Tokenising" not in log and "Scoring" not in log
+    # An entry of version 1 has no checksums. It is recognised, and made again with the same tokens.
+    for entry in (STORED / name / "cache").glob("*.tokens"):
+        digest = re.search(rb'"digest": "(\w+)"', entry.read_bytes())[1].decode()
+        assert digest in [file.footer.digest for file in trainer.corpus.files]
+        assert (f"{entry.name} is no longer used" in log) == (b'{"version": 1,' in entry.read_bytes())
 
 
 def test_stored_sweep_opens_and_runs_only_what_is_new(tmp_path, monkeypatch, capsys):

@@ -3,7 +3,9 @@
 import functools
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
+from typing import BinaryIO
 
 import numpy as np
 import tokenizers
@@ -11,20 +13,21 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from maxtrn.config.schema import DATA_VERSION, DataConfig
 from maxtrn.data.cache.documents import nonblank_pieces, piece_facts
-from maxtrn.data.cache.entries import building
+from maxtrn.data.cache.entries import find_or_build
 from maxtrn.data.cache.token_file import EXAMPLE_FACTS, PIECE_FACTS, Footer
 from maxtrn.data.chat.dialogues import Dialogue, DialogueReader
 from maxtrn.data.chat.pieces import turn_pieces
 from maxtrn.data.chat.tuning import dialogue_facts, identify_rows, read_dialogues
 from maxtrn.data.labelled import labelled_rows
 from maxtrn.data.parts import Input
-from maxtrn.data.sources import Source, cache_folder
+from maxtrn.data.sources import Source, all_unchanged, cache_folder
 from maxtrn.data.splits.holdout import Tails, draw_pieces, tail_of
 from maxtrn.data.splits.shares import split_ends
 from maxtrn.logs import log
 from maxtrn.registry import Rows
+from maxtrn.storage.checked_files import read_checked, with_checksum
 from maxtrn.storage.files import fingerprint
-from maxtrn.tokenizers.loading import read_tokenizer
+from maxtrn.tokenizers.loading import with_bos_and_eos
 from maxtrn.tokenizers.tokenizer import BOS, EOS, SubwordTokenizer, check_text
 
 SAMPLE_CHARS = 2**25  # More text hardly changes the merges, and this bounds time and memory.
@@ -41,12 +44,18 @@ def corpus_bpe(inputs: Sequence[Input], size: int, config: DataConfig, kind: Row
     contents = [source.identify() if kind.is_running_text else identify_rows(source, config) for source in sources]
     drawing = (config.holdout, config.holdout_max_tokens, config.split, [len(one.sources) for one in inputs])
     key = fingerprint(size, contents, kind, DATA_VERSION, drawing if holds_out else None)
-    path = cache_folder(config) / f"bpe-{key}.json"
-    with building(path, path.exists) as file:
-        if file:
-            log.info(f"Training a BPE tokenizer of {size:,} tokens")
-            file.write(_train(_sample(_readers(inputs, config, kind, holds_out)), size).to_str().encode())
-    tokenizer = read_tokenizer(str(path))
+    path = cache_folder(config) / f"bpe-{key}.checked"
+
+    def build(file: BinaryIO) -> None:
+        if os.path.exists(path):
+            log.warning(f"{path} is damaged, so it is made again.")
+        log.info(f"Training a BPE tokenizer of {size:,} tokens")
+        with all_unchanged(sources):
+            trained = _train(_sample(_readers(inputs, config, kind, holds_out)), size)
+        file.write(with_checksum(path, trained.to_str().encode()))
+
+    definition = find_or_build(path, lambda: read_checked(path), build)
+    tokenizer = with_bos_and_eos(tokenizers.Tokenizer.from_str(definition.decode()), {})
     if tokenizer.size < size:
         log.warning(f"The text has merges for only {tokenizer.size:,} of the {size:,} tokens asked for.")
     return tokenizer

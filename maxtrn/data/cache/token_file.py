@@ -1,7 +1,8 @@
 """One entry of the token cache.
 
-The file holds, in order: the tokens; zeros up to a multiple of 8 bytes; the index at which each document starts, as
-int64; any facts; a JSON footer; and the footer's length, as uint64. Numbers are little-endian.
+Its content is, in order: the tokens; zeros up to a multiple of 8 bytes; the index at which each document starts, as
+int64; any facts; a JSON footer; and the footer's length, as uint64. Numbers are little-endian. The file holds that
+content with the checksums that `blocks.py` describes.
 
 The facts are what the draw of validation data needs to know. They do not depend on the tokenizer, except for `start`.
 """
@@ -10,7 +11,6 @@ import dataclasses
 import functools
 import hashlib
 import json
-import os
 import shutil
 import tempfile
 from collections.abc import Iterable
@@ -19,10 +19,14 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from maxtrn.data.disk import DiskArray, File, SortedArray
+from maxtrn.data.cache.blocks import BlockReader, BlockWriter, Damaged
+from maxtrn.data.disk import Bytes, DiskArray, SortedArray
 from maxtrn.data.streams import Chunk
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_STARTS_AT_ONCE = 128  # So few mostly lie under one checksum.
+_STARTS_IN_MEMORY = 512  # Of running text. A corpus may have very many files.
+_CHECKED_AT_ONCE = 2**20  # Bytes.
 # For each piece of running text: a hash of it, its size in bytes or else in ids, and the token at which it starts.
 PIECE_FACTS = np.dtype([("hash", "<u8"), ("size", "<u8"), ("start", "<u8")])
 # For each example: a hash of its prompt, and one of its whole row.
@@ -109,78 +113,105 @@ class Footer:
         return (token_bytes + 7) // 8 * 8
 
 
-def write_tokens(file: BinaryIO, chunks: Iterable[Written], footer: Footer) -> None:
-    """Writes `chunks`, which all have one dtype, and then `footer` with its sizes and digest filled in."""
+def write_tokens(file: BinaryIO, path: Path, chunks: Iterable[Written], footer: Footer) -> None:
+    """Writes `chunks`, which all have one dtype, and then `footer` with its sizes and digest filled in.
+
+    `file` is to become the entry `path`.
+    """
+    blocks = BlockWriter(file, path)
     tokens_digest = hashlib.sha256()
     starts_digest = hashlib.sha256()
     # The starts and the facts wait on disk, so that memory does not grow with the number of documents.
-    with tempfile.SpooledTemporaryFile(2**22) as all_starts, tempfile.SpooledTemporaryFile(2**22) as all_facts:
+    spooled = functools.partial(tempfile.SpooledTemporaryFile, 2**22, dir=str(path.parent))
+    with spooled() as all_starts, spooled() as all_facts:
         for chunk, facts in chunks:
             footer.fact_bytes += all_facts.write(facts.tobytes())
             starts = chunk.starts + footer.tokens
-            file.write(chunk.tokens.tobytes())
+            blocks.write(chunk.tokens.tobytes())
             tokens_digest.update(chunk.tokens.data)
             all_starts.write(starts.tobytes())
             starts_digest.update(starts.data)
             footer.dtype = chunk.tokens.dtype.str
             footer.tokens += len(chunk.tokens)
             footer.documents += len(starts)
-        file.write(bytes(footer.starts_offset - file.tell()))
+        blocks.write(bytes(footer.starts_offset - footer.tokens * np.dtype(footer.dtype).itemsize))
         for waiting in (all_starts, all_facts):
             waiting.seek(0)
-            shutil.copyfileobj(waiting, file)
+            shutil.copyfileobj(waiting, blocks)
     footer.digest = tokens_digest.hexdigest()[:16] + starts_digest.hexdigest()[:16]
     encoded = json.dumps(dataclasses.asdict(footer)).encode()
-    file.write(encoded + len(encoded).to_bytes(8, "little"))
+    blocks.write(encoded + len(encoded).to_bytes(8, "little"))
+    blocks.finish()
 
 
-def read_footer(path: Path) -> Footer | None:
-    """Returns the footer of the entry `path`, or None if the file is missing or not whole."""
+def read_footer(blocks: BlockReader) -> Footer:
+    """Returns the footer of an entry. Raises `Damaged` if the entry is not whole."""
+    end = blocks.size - 8
+    length = int.from_bytes(blocks.read(end, 8), "little")
+    # In an entry that was cut between two blocks, the last 8 bytes are any number. So look before reading so much.
+    if blocks.read(end - length, 11) != b'{"version":':
+        raise Damaged
     try:
-        with path.open("rb") as file:
-            end = file.seek(-8, os.SEEK_END)
-            length = int.from_bytes(file.read(8), "little")
-            file.seek(end - length)
-            footer = Footer(**json.loads(file.read(length)))
-    except (OSError, ValueError, TypeError):
-        return None
-    return footer if footer.facts_offset + footer.fact_bytes == end - length else None
+        footer = Footer(**json.loads(blocks.read(end - length, length)))
+    except (ValueError, TypeError):
+        raise Damaged from None
+    if footer.facts_offset + footer.fact_bytes != end - length:
+        raise Damaged
+    return footer
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TokenFile:
-    """A `Stream` of the tokens in the entry `path`. `name` is that of the input that they came from."""
+    """A `Stream` of the tokens in the entry `path`. `name` is that of the input that they came from.
+
+    `content` reads the entry, and gives only bytes that have passed their checksums.
+    """
 
     path: Path
     footer: Footer
     name: str
+    content: Bytes | None = dataclasses.field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return self.footer.tokens
 
     def read(self, start: int, stop: int) -> Chunk:
         tokens, starts = self._arrays
-        return Chunk(tokens.read(start, stop), starts.between(start, stop)[1] - start)
+        if self.footer.documents > _STARTS_IN_MEMORY:
+            return Chunk(tokens.read(start, stop), starts.between(start, stop)[1] - start)
+        first, last = self._bounds[:-1].searchsorted((start, stop)).tolist()
+        return Chunk(tokens.read(start, stop), self._bounds[first:last] - start)
 
     def document(self, index: int) -> np.ndarray:
         """Returns the tokens of one document."""
-        tokens, starts = self._arrays
-        bounds = [*starts.numbers.read(index, index + 2).tolist(), tokens.count]
-        return tokens.read(bounds[0], bounds[1])
+        return self._arrays[0].read(*self._bounds[index : index + 2].tolist())
 
     def lengths(self) -> np.ndarray:
         """Returns the count of tokens in each document."""
-        _, starts = self._arrays
-        return np.diff(starts.numbers.read(0, self.footer.documents), append=self.footer.tokens)
+        return np.diff(self._bounds)
 
     def facts(self, dtype: np.dtype) -> DiskArray:
         """Returns the facts, which are `PIECE_FACTS` or `EXAMPLE_FACTS`."""
         file = self._arrays[0].file
         return DiskArray(file, dtype, self.footer.facts_offset, self.footer.fact_bytes // dtype.itemsize)
 
+    def verify(self) -> None:
+        """Reads the whole entry, so that any damage is mended now and not during a run."""
+        if self.content is None:
+            return
+        size = self.footer.facts_offset + self.footer.fact_bytes
+        for offset in range(0, size, _CHECKED_AT_ONCE):
+            self.content.read(offset, min(_CHECKED_AT_ONCE, size - offset))
+
+    @functools.cached_property
+    def _bounds(self) -> np.ndarray:
+        """The start of each document, and then the end of the last."""
+        return np.append(self._arrays[1].numbers.read(0, self.footer.documents), self.footer.tokens)
+
     @functools.cached_property
     def _arrays(self) -> tuple[DiskArray, SortedArray]:
         footer = self.footer
-        file = File(self.path)
+        file = self.content
+        assert file is not None, "A file that is read in place has only `read`."
         starts = DiskArray(file, np.dtype("<i8"), footer.starts_offset, footer.documents)
-        return DiskArray(file, np.dtype(footer.dtype), 0, footer.tokens), SortedArray(starts)
+        return DiskArray(file, np.dtype(footer.dtype), 0, footer.tokens), SortedArray(starts, _STARTS_AT_ONCE)

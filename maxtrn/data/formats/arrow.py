@@ -39,13 +39,13 @@ _END_OF_STREAM = _MESSAGE_START + bytes(4)
 
 
 def read_documents(path: Path, config: DataConfig) -> Iterator[Piece]:
-    with _open(path) as (_, schema, batches):
+    with _open(path) as (schema, batches):
         columns = document_columns(schema.names, config, path)
         yield from batch_documents(_small_batches(batch.select(columns) for batch in batches), config, path)
 
 
 def read_rows(path: Path, config: DataConfig, expected: ColumnChoice) -> Iterator[Row]:
-    with _open(path) as (_, _, batches):
+    with _open(path) as (_, batches):
         yield from batch_rows(_small_batches(batches), config, path)
 
 
@@ -99,8 +99,12 @@ def _small_batches(batches: Iterable["RecordBatch"]) -> Iterator["RecordBatch"]:
 
 
 @contextlib.contextmanager
-def _open(path: Path) -> Iterator[tuple["Buffer", "Schema", Iterator["RecordBatch"]]]:
-    """Yields the file mapped into memory, its schema, and its record batches, which point into it unless compressed."""
+def _open(path: Path, mapped: "Buffer | None" = None) -> Iterator[tuple["Schema", Iterator["RecordBatch"]]]:
+    """Yields the file's schema and its record batches.
+
+    If the file is `mapped` into memory, the batches point into that unless they are compressed. Otherwise each is
+    read, so that a file which is cut meanwhile raises an error and does not crash the process.
+    """
     import pyarrow
 
     file = File(path)
@@ -108,15 +112,15 @@ def _open(path: Path) -> Iterator[tuple["Buffer", "Schema", Iterator["RecordBatc
     # Arrow reads a stream that was cut between two batches without complaint.
     if head.startswith(_MESSAGE_START) and file.read(file.size - 8, 8) != _END_OF_STREAM:
         raise damaged(path, "its Arrow stream has no end")
-    with reading(path), pyarrow.memory_map(str(path)) as mapping:
+    with reading(path), pyarrow.OSFile(str(path)) as stream:
+        source = stream if mapped is None else mapped
         try:
-            mapped = mapping.read_buffer()
             if head.startswith(b"ARROW1"):
-                reader = pyarrow.ipc.open_file(mapped)
-                yield mapped, reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+                reader = pyarrow.ipc.open_file(source)
+                yield reader.schema, map(reader.get_batch, range(reader.num_record_batches))
             else:
-                reader = pyarrow.ipc.open_stream(mapped)
-                yield mapped, reader.schema, iter(reader)
+                reader = pyarrow.ipc.open_stream(source)
+                yield reader.schema, iter(reader)
         except (pyarrow.ArrowException, UnicodeError) as error:
             raise damaged(path, f"it is not a whole Arrow file ({str(error)[:120]})") from None
 
@@ -147,10 +151,14 @@ class _BatchIds:
 
 def open_ids(path: Path, config: DataConfig) -> Stream | None:
     """Returns the column of token ids as a stream. Returns None for text, compression, nulls or masked ids."""
-    from pyarrow import types
+    from pyarrow import memory_map, types
 
     streams: list[_BatchIds] = []
-    with _open(path) as (mapped, schema, batches):
+    file = File(path)
+    # Mapping finds where each batch's ids lie without reading them. Rows are later read from `file`.
+    with reading(path), memory_map(str(path)) as mapping:
+        mapped = mapping.read_buffer()
+    with _open(path, mapped) as (schema, batches):
         name = require_column(schema.names, config.text_field, str(path))
         list_type = schema.field(name).type
         is_fixed = types.is_fixed_size_list(list_type)
@@ -160,7 +168,6 @@ def open_ids(path: Path, config: DataConfig) -> Stream | None:
         sign = "i" if types.is_signed_integer(list_type.value_type) else "u"
         id_dtype = np.dtype(f"<{sign}{list_type.value_type.byte_width}")
         start_dtype = np.dtype("<i8" if types.is_large_list(list_type) else "<i4")
-        file = File(path)
         for batch in filter(len, batches):
             batch.validate()
             if any(_hides_ids(batch, name, mask) for mask in mask_columns(schema.names, config)):

@@ -17,6 +17,7 @@ from helpers import TEXTS, cli, learning, refused, sample_path, snapshot, write_
 from maxtrn.data import disk, megatron_writer
 from maxtrn.data.formats.megatron import IndexedTokens
 from maxtrn.data.loader import TrainingData
+from maxtrn.data.streams import DataChangedError
 from maxtrn.errors import InputError
 from maxtrn.pretrained.resolving import resolve
 from token_data import corpus_of, damaged, documents_of
@@ -242,7 +243,7 @@ def test_hundred_billion_tokens_open_at_once_in_flat_memory(tmp_path):
     with pytest.raises(InputError, match="sequence 1,400,001"):
         stream.read(7 * 10**10, 7 * 10**10 + 5)
     os.truncate(f"{prefix}.bin", 2**33)
-    with pytest.raises(InputError, match="cut short"):
+    with pytest.raises(DataChangedError, match="was changed"):
         stream.read(2**32 - 5, 2**32 + 5)
 
 
