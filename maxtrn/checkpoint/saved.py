@@ -220,19 +220,27 @@ class Checkpoint:
         return self._opened[name]
 
     def _read_into(self, reads: Sequence[_Read]) -> None:
-        """Does `reads` a chunk at a time, in threads."""
+        """Does `reads` a chunk at a time, in threads. A chunk that several of them need is fetched once."""
 
-        def read_chunk(read: _Read) -> None:
-            name, index, buffer = read
+        def read_chunk(parts: list[_Read]) -> None:
+            name, index, buffer = parts[0]
+            if len(parts) > 1:
+                axes = zip(*(part_index for _, part_index, _ in parts), strict=True)
+                index = tuple(slice(min(cut.start for cut in cuts), max(cut.stop for cut in cuts)) for cuts in axes)
+                buffer = np.empty([axis.stop - axis.start for axis in index], buffer.dtype)
             with self._reading(name):
                 self._items[item_of(name)].read(self._open(name), index, buffer)
+            if len(parts) > 1:
+                for _, part_index, target in parts:
+                    target[...] = buffer[chunks.relative_to(part_index, index)]
 
-        chunk_reads: list[_Read] = []
+        by_chunk: dict[tuple[str, tuple[int, ...]], list[_Read]] = {}
         for name, index, buffer in reads:
             chunk_shape = cast(Sequence[int], self._open(name).chunk_layout.read_chunk.shape or ())
             for in_array, in_buffer in chunks.split_into_chunks(index, chunk_shape):
-                chunk_reads.append((name, in_array, buffer[in_buffer]))
-        for_each(read_chunk, chunk_reads, chunks.concurrent_reads(self.path))
+                position = tuple(axis.start // size for axis, size in zip(in_array, chunk_shape, strict=True))
+                by_chunk.setdefault((name, position), []).append((name, in_array, buffer[in_buffer]))
+        for_each(read_chunk, by_chunk.values(), chunks.concurrent_reads(self.path))
 
     def _check_same_arrays(self, saved: Mapping[str, str], wanted: Mapping[str, ArrayLike]) -> None:
         described = {name: describe(array) for name, array in wanted.items()}

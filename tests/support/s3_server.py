@@ -29,6 +29,11 @@ class Proxy:
 
     def reset(self):
         self.fails, self.answer, self.failed, self.requests = lambda sent: False, b"", 0, []
+        self._cut_at = None
+
+    def cut_reply(self, trigger):
+        """The next reply that has `trigger` in its headers ends with them."""
+        self._cut_at = trigger
 
     def refuse(self, fails, status, code):
         """Answer as S3 does, in place of cutting the connection."""
@@ -69,6 +74,11 @@ class Proxy:
                     source.sendall(self.answer.partition(b"<")[0] if sent.startswith(b"HEAD") else self.answer)
                     while self.answer and source.recv(2**18):  # Closing with a body unread would lose the answer.
                         pass
+                    break
+                if not is_request and self._cut_at and self._cut_at in sent:
+                    self._cut_at = None
+                    self.failed += 1
+                    sink.sendall(sent.partition(b"\r\n\r\n")[0] + b"\r\n\r\n")
                     break
                 sink.sendall(sent)
         with contextlib.suppress(OSError):

@@ -6,7 +6,9 @@ and a lock that has not changed for `LEASE_SECONDS` may be taken over.
 
 import itertools
 import json
+import math
 import socket
+import threading
 import time
 
 from maxtrn.errors import InputError, TrainingError
@@ -17,6 +19,7 @@ from maxtrn.storage.s3.urls import Url
 
 BEAT_SECONDS = 5.0
 LEASE_SECONDS = 30.0
+_TRUSTED_SHARE = 1 / 3  # For this much of a lease after the lock was seen to be held, it is not read again.
 
 
 def in_use(folder: object, where: str = "") -> InputError:
@@ -41,6 +44,8 @@ class Lease:
         self._etag = ""
         self._local_lock_id = ""
         self._has_conditional_writes = True
+        self._held_at = -math.inf  # By the wall clock, which unlike the monotonic one runs on in a suspended machine.
+        self._check_lock = threading.Lock()
 
     def acquire(self, local_lock_id: str) -> None:
         """Takes the lock, or raises `InputError` if a live job has it.
@@ -76,6 +81,12 @@ class Lease:
 
     def renew(self) -> bool:
         """Rewrites the lock unless another job has written it since, and returns whether this job still holds it."""
+        began = time.time()
+        is_held = self._rewrite()
+        self._held_at = began if is_held else -math.inf
+        return is_held
+
+    def _rewrite(self) -> bool:
         holder = {
             "job": self._job,
             "host": socket.gethostname(),
@@ -95,7 +106,7 @@ class Lease:
             if not self._has_conditional_writes:
                 raise
             self._has_conditional_writes = False
-            return self.renew()
+            return self._rewrite()
         except (client.Conflict, FileNotFoundError):
             etag, found = self._read()  # A write whose answer was lost fails its own condition when it is sent again.
             if found.get("job") != self._job:
@@ -104,14 +115,25 @@ class Lease:
         return True
 
     def check(self) -> None:
-        """Raises `TrainingError` if this job has lost the lock, as it may when it is cut off for a whole lease."""
-        _, holder = self._read()
-        if holder.get("job") != self._job:
-            how = f"A job on {holder.get('host')!s:.80} has taken over" if holder else "The lock is gone from"
-            raise TrainingError(f"{how} {self._url.parent}, so this one stopped. Give each job its own run.dir.")
+        """Raises `TrainingError` if this job has lost the lock, as it may when it is cut off for a whole lease.
+
+        It seldom makes a request, so every retry of a save can call it, even while the store is overloaded.
+        """
+        with self._check_lock:
+            now = time.time()
+            if 0 <= now - self._held_at < _TRUSTED_SHARE * LEASE_SECONDS:
+                return
+            _, holder = self._read()
+            if holder.get("job") != self._job:
+                how = f"A job on {holder.get('host')!s:.80} has taken over" if holder else "The lock is gone from"
+                raise TrainingError(f"{how} {self._url.parent}, so this one stopped. Give each job its own run.dir.")
+            # Only a renewal proves that no takeover is near, so the process that renews and commits trusts no read.
+            if not self._etag:
+                self._held_at = now
 
     def release(self) -> None:
         """Deletes the lock, if it is still this job's."""
+        self._held_at = -math.inf
         if self._is_held():
             self._url.unlink()
 

@@ -6,17 +6,15 @@ import errno
 import io
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, Literal, NamedTuple, TypeVar
+from typing import BinaryIO, Literal, NamedTuple
 
 from maxtrn.errors import InputError
 from maxtrn.redaction import redact_urls
+from maxtrn.storage.s3 import transfers
 from maxtrn.storage.s3.client import Bucket, Response, connect
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from maxtrn.storage.s3.transfers import for_each as for_each
 
 _MAX_KEYS_TO_DELETE = 1000  # S3's limit for one request.
 
@@ -79,8 +77,8 @@ class Url:
         if not self.key:
             return None
         # Unlike a HEAD request, a listing says why it is refused.
-        items = self._list(self.key, MaxKeys=1).get("Contents", [])
-        return next((self._entry(item) for item in items if item["Key"] == self.key), None)
+        item = self._first(self.key)
+        return self._entry(item) if item and item["Key"] == self.key else None
 
     def stat(self) -> Entry:
         """Returns `entry()`, or raises `FileNotFoundError`."""
@@ -93,7 +91,7 @@ class Url:
         return self.entry() is not None
 
     def is_dir(self) -> bool:
-        return bool(self._list(self._prefix, MaxKeys=1).get("Contents"))
+        return self._first(self._prefix) is not None
 
     def is_symlink(self) -> bool:
         return False
@@ -133,13 +131,11 @@ class Url:
         self.connection.request("put_object", self.key, Key=self.key, Body=content)
 
     def download(self, path: Path) -> None:
-        bucket = self.connection
-        bucket.call(self.key, lambda: bucket.files.get_file(self._s3fs_path, str(path)))
+        transfers.download(self.connection, self.key, path)
 
     def upload(self, path: Path) -> None:
         """Replaces the object with the local file `path`, which is sent in parts if it is large."""
-        bucket = self.connection
-        bucket.call(self.key, lambda: bucket.files.put_file(str(path), self._s3fs_path))
+        transfers.upload(self.connection, self.key, path)
 
     def copy_to(self, other: "Url") -> None:
         """Copies the object inside the store, without downloading it."""
@@ -171,6 +167,10 @@ class Url:
 
     def _entry(self, item: Response) -> Entry:
         return Entry(Url(self.bucket, item["Key"]), item["Size"], item.get("ETag") or str(item["LastModified"]))
+
+    def _first(self, prefix: str) -> Response | None:
+        """Returns the first object whose key starts with `prefix`. Pages before it may be empty."""
+        return next((item for page in self._pages(prefix, MaxKeys=1) for item in page.get("Contents", [])), None)
 
     def _list(self, prefix: str, **options: object) -> Response:
         return connect(self.bucket, prefix).request("list_objects_v2", self.key, Prefix=prefix, **options)
@@ -221,12 +221,3 @@ def place(name: str | os.PathLike[str], setting: str = "path") -> Place:
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{1,253}[A-Za-z0-9]", bucket, re.A) or ".." in parts:
         raise InputError(f"{setting}={text} is not of the form s3://BUCKET/KEY, with a bucket's name and no '..'.")
     return Url(bucket, "/".join(part for part in parts if part not in ("", ".")))
-
-
-def for_each(work: Callable[[Item], Result], items: Iterable[Item], at_once: int = 16) -> list[Result]:
-    """Returns `work(item)` for each item, from `at_once` threads, since a request spends most of its time waiting.
-
-    The first failure is raised, and cancels the items that have not yet begun.
-    """
-    with ThreadPoolExecutor(at_once) as pool:
-        return list(pool.map(work, items))
