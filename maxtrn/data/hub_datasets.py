@@ -105,10 +105,9 @@ def download(name: str, setting: str, config: DataConfig) -> list[Split]:
             raise InputError(f"{setting}={name} has a split that cannot be read. {_FORM}")
         if not splits.get(match["name"]):
             raise InputError(f"{setting}={name} has no split {match['name']!r}, only {listing(splits)}. Name one.")
-        files = {
-            f"{_PREFIX}{address.repository}/{file}": hub.dataset_file(address.repository, repository.commit, file)
-            for file in splits[match["name"]]
-        }
+        names = splits[match["name"]]
+        paths = hub.dataset_files(address.repository, repository.commit, names)
+        files = {f"{_PREFIX}{address.repository}/{file}": path for file, path in zip(names, paths, strict=True)}
         bounds = (match["start"], match["stop"]) if match["start"] or match["stop"] else None
         found.append(Split(str(address._replace(revision=None, split=term)), files, bounds))
     return found
@@ -133,7 +132,7 @@ def _usual_split(address: _Address, splits: list[str], setting: str) -> str:
     return chosen
 
 
-def _files_by_split(address: _Address, repository: hub.DatasetListing, config: DataConfig) -> dict[str, list[str]]:
+def _files_by_split(address: _Address, repository: hub.Listing, config: DataConfig) -> dict[str, list[str]]:
     """Returns the data files of each split: as the dataset's card lists them, or else as their names tell."""
     suffixes = {suffix for file_format in allowed_formats(config) for suffix in file_format.suffixes}
     data = sorted(file for file in repository.files if not _NOT_DATA.search(file))

@@ -25,7 +25,7 @@ from maxtrn.pretrained.resized import Resized
 from maxtrn.pretrained.shards import DTYPES, Shards
 from maxtrn.pretrained.source import Index, ModelSource
 from maxtrn.pretrained.tensors import read_part, their_tensors
-from maxtrn.storage import buckets
+from maxtrn.storage import buckets, hub
 from maxtrn.storage.files import JsonObject, JsonValue, read_optional_json
 from maxtrn.tokenizers.loading import read_tokenizer
 from maxtrn.tokenizers.tokenizer import Tokenizer
@@ -39,13 +39,12 @@ _UNDERSTOOD = (
     *("peft_type", "task_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "base_model_name_or_path"),
     *("target_modules", "exclude_modules", "modules_to_save", "fan_in_fan_out", "inference_mode", "auto_mapping"),
     *("peft_version", "megatron_core", "qalora_group_size", "layers_pattern", "eva_config", "runtime_config"),
-    *("trainable_token_indices", "ensure_weight_tying"),
+    *("trainable_token_indices", "ensure_weight_tying", "revision"),
 )
 # The other ways to start an adapter also change its base.
 _ALLOWED: dict[str, list[JsonValue]] = {
     "bias": ["none"],
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
-    "revision": ["main"],
 }
 
 
@@ -206,7 +205,8 @@ def read_adapter(folder: Path, hub_name: str | None, open_base: Callable[[JsonVa
         settings = check_section("lora", given)
     except (KeyError, InputError) as error:
         raise InputError(f"{where}: r, lora_alpha or use_rslora is missing or wrong ({error}). Correct it.") from None
-    base = open_base(config.get("base_model_name_or_path"))
+    base_name = config.get("base_model_name_or_path")
+    base = open_base(hub.with_revision(base_name, config.get("revision")) if isinstance(base_name, str) else base_name)
     new_tokens = _new_tokens(config.get("trainable_token_indices"), where)
     files = _Files(folder, hub_name, base, config.get("task_type"), new_tokens)
     files.match(settings.rank)
@@ -286,10 +286,12 @@ def adapter_writer(model: AdaptedModel, precision: str) -> tuple[JsonObject, Cal
     # PEFT takes a list of the names' ends, or else one pattern.
     pattern = "|".join(re.escape(stem).replace(r"\{\}", r"\d+") for stem in sorted(stems))
     alpha = config.alpha or 2 * config.rank
+    base_name, revision = hub.split_name(base.location)
     adapter_config: JsonObject = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if shape.labels else "CAUSAL_LM" if definition.module_type.causal else None,
-        "base_model_name_or_path": base.location,
+        "base_model_name_or_path": base_name,
+        "revision": revision,
         "r": config.rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "lora_dropout": config.dropout,

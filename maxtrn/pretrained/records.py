@@ -12,12 +12,12 @@ from pathlib import Path
 
 from maxtrn.config.schema import DataConfig
 from maxtrn.errors import InputError
-from maxtrn.logs import log
+from maxtrn.logs import log, warn_once
 from maxtrn.pretrained.adapted import AdaptedModel
 from maxtrn.pretrained.source import ModelSource, Pin
 from maxtrn.redaction import redact_settings
 from maxtrn.registry import OBJECTIVES
-from maxtrn.storage import buckets
+from maxtrn.storage import buckets, hub
 from maxtrn.storage.files import JsonObject, read_optional_json
 from maxtrn.storage.s3 import Place
 from maxtrn.tokenizers.tokenizer import Tokenizer
@@ -27,6 +27,7 @@ SCORING = "maxtrn_scoring"  # Our own key of tokenizer_config.json.
 SCORING_KEYS = ("seq_len", "attend_across_documents", "learn_document_starts", "special_tokens", "mask_rate")
 LONGEST_EXAMPLE = "longest_example"
 RUN_FILE = "maxtrn_run.json"
+RUN_FILE_VERSION = 1
 
 _DEFAULT_SEQ_LEN = 2048  # For a model that maxtrn did not make, if it can take as many.
 _READING_KEYS = ("text_field", "pair_field", "label_field", "fields", "prompt_template")
@@ -71,23 +72,35 @@ class RunRecord:
 
 
 class ModelFolder(ModelSource):
-    """A Hugging Face or PEFT folder. With `hub_name`, it is a copy from the Hub or a bucket."""
+    """A Hugging Face or PEFT folder. With `hub_name`, it is a copy from the Hub or a bucket.
+
+    The `location` of a copy from the Hub names its commit, so that it opens the same model after a change there.
+    """
 
     def __init__(self, folder: Path, hub_name: str | None) -> None:
         self._folder = folder
         self._hub_name = hub_name
         self.name = hub_name or str(folder)
-        self.location = hub_name or str(folder.absolute())
+        self.location = hub.with_revision(hub_name, hub.commit_of(folder)) if hub_name else str(folder.absolute())
 
     def run_record(self) -> RunRecord:
         """Returns what `exported_record` wrote in the folder, with a reference's path made absolute."""
         # Only an export of ours can have the file, so no other model costs a request for it.
         if self._hub_name and SCORING in read_optional_json(self._folder / "tokenizer_config.json"):
-            buckets.add_files(self._hub_name, [RUN_FILE])
+            try:
+                buckets.add_files(self._hub_name, [RUN_FILE])
+            except (hub.OfflineError, hub.UnreachableError):  # Transformers downloads a model without this file.
+                warn_once(f"Any {RUN_FILE} of {self.name} is not downloaded, so its run's settings are not used.")
         stored = read_optional_json(self._folder / RUN_FILE)
+        version = stored.get("version", 1)
+        if type(version) is int and version > RUN_FILE_VERSION:
+            raise InputError(
+                f"{self.name}/{RUN_FILE} has version {version}, and this maxtrn reads up to {RUN_FILE_VERSION}. "
+                "Upgrade maxtrn."
+            )
         kinds = {"objective": str, "options": dict, "data": dict, "reference": dict, "reference_is_base": bool}
         known = {key: stored[key] for key in kinds if stored.get(key) is not None}
-        is_sound = all(isinstance(value, kinds[key]) for key, value in known.items())
+        is_sound = type(version) is int and all(isinstance(value, kinds[key]) for key, value in known.items())
         if not is_sound or "digest" not in known.get("reference", ["digest"]):
             raise InputError(f"{self.name}/{RUN_FILE} is not as maxtrn writes it. Copy it again, or remove it.")
         record = RunRecord(**known)
@@ -136,7 +149,7 @@ def exported_record(source: ModelSource, destination: Place, as_adapter: bool) -
     if location and not is_base:
         pin |= _shareable_location(location, destination)
     record = dataclasses.replace(record, reference=pin or None, reference_is_base=is_base)
-    return dataclasses.asdict(record) | {"options": redact_settings(record.options)}
+    return {"version": RUN_FILE_VERSION, **dataclasses.asdict(record), "options": redact_settings(record.options)}
 
 
 def _shareable_location(location: str, destination: Place) -> JsonObject:
