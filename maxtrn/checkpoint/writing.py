@@ -149,7 +149,7 @@ class CheckpointWriter:
         futures = []
         for name, array in arrays.items():
             shard_shape = array.sharding.shard_shape(array.shape) if isinstance(array, jax.Array) else array.shape
-            chunk = chunks.chunk_shape(array.shape, shard_shape, array.dtype.itemsize)
+            chunk = store.chunk_shape(array.shape, shard_shape, array.dtype.itemsize)
             stored, metadata = store.create(name, array.shape, array.dtype, chunk)
             if processes.is_first():
                 futures.append(self._queue(functools.partial(store.write_metadata, name, metadata)))

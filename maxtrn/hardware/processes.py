@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from maxtrn.errors import InputError, MaxtrnError
+from maxtrn.errors import InputError, MaxtrnError, TrainingError
 from maxtrn.hardware import deadlines, ranks
 from maxtrn.logs import log
 
@@ -122,11 +122,12 @@ def hosts() -> list[int]:
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """If this block refuses its input in one process, it does in all, so that none waits for ever."""
+    """If this block fails in one process, it does in all and with the same status, so that none waits for ever."""
     try:
         yield
-    except MaxtrnError:
-        gather(1)
+    except MaxtrnError as error:
+        gather(error.exit_status)
         raise
     if (failed := gather(0)[:, 0]).any():
-        raise InputError(f"Process {failed.argmax()} could not start; its own message says why.")
+        kind = InputError if failed.max() == InputError.exit_status else TrainingError
+        raise kind(f"Process {failed.argmax()} could not start; its own message says why.")

@@ -6,8 +6,9 @@ import re
 from maxtrn.config.checking import Settings, check_settings, complete
 from maxtrn.config.schema import Config
 from maxtrn.logs import warn_once
+from maxtrn.storage.hub import UnreachableError
 
-_MAY_BE_REMOTE = re.compile(r"\w[\w.-]*/[\w.-]+|s3://.*")  # A name on the Hugging Face Hub, or a bucket.
+_MAY_BE_REMOTE = re.compile(r"\w[\w.-]*/[\w.-]+(@.+)?|s3://.*")  # A name on the Hugging Face Hub, or a bucket.
 
 
 def resolve(settings: Settings) -> Config:
@@ -35,7 +36,7 @@ def _with_starting_shape(config: Config) -> Config:
 
         try:
             return with_shape(config)
-        except AbsentModel:
+        except (AbsentModel, UnreachableError):
             if not may_wait:
                 raise
     warn_once(f"model.init_from={name} is not on this machine. Training will need it; the shape is the config's.")

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from maxtrn.checkpoint import chunks
+from maxtrn.checkpoint.chunks import Bounds
 from maxtrn.config.presets import Shape
 from maxtrn.data.sources import file_digest
 from maxtrn.errors import InputError, listing
@@ -45,6 +48,16 @@ class Moments(NamedTuple):
     weights: "ModelSource"
 
 
+def _joined(shards: set[Bounds]) -> Bounds | None:
+    """Returns the block that `shards` make up together, or None if they leave gaps in it."""
+
+    def size(bounds: Bounds) -> int:
+        return math.prod(stop - start for start, stop in bounds)
+
+    block = tuple((min(axis)[0], max(axis)[1]) for axis in zip(*shards, strict=True))
+    return block if shards and size(block) == sum(map(size, shards)) else None
+
+
 class ModelSource(abc.ABC):
     """A stored model. Its arrays have our names and shapes, and are read a part at a time. Opening it reads no weights.
 
@@ -55,7 +68,7 @@ class ModelSource(abc.ABC):
         job: How far its training had come, if that is known.
         location: What opens it again from any working directory.
         files: The files that hold its weights.
-        origins: Of a run, the pins of its frozen `base` and of its `reference`.
+        origins: Of a run, the pins of its frozen `base`, its `reference`, and its `start` if that is on the Hub.
     """
 
     name: str
@@ -125,12 +138,20 @@ class ModelSource(abc.ABC):
         """
 
         def one(name: str, wanted: jax.ShapeDtypeStruct | jax.Array) -> jax.Array:
+            def bounds_of(index: Index | None) -> Bounds:
+                return chunks.bounds_of(index or (), wanted.shape)
+
             @functools.cache  # Replicas ask for the same part.
-            def part(bounds: tuple[tuple[int, ...], ...]) -> np.ndarray:
-                return self.read(name, tuple(slice(*pair) for pair in bounds)).astype(wanted.dtype, copy=False)
+            def part(bounds: Bounds) -> np.ndarray:
+                return self.read(name, chunks.index_of(bounds)).astype(wanted.dtype, copy=False)
+
+            own = {bounds_of(index) for index in wanted.sharding.addressable_devices_indices_map(wanted.shape).values()}
+            joined = _joined(own) if self.run else None  # A checkpoint's chunk may lie in several of these shards.
 
             def shard(index: Index | None) -> np.ndarray:
-                return part(tuple(cut.indices(size)[:2] for cut, size in zip(index or (), wanted.shape, strict=True)))
+                if joined is None:
+                    return part(bounds_of(index))
+                return part(joined)[chunks.relative_to(chunks.index_of(bounds_of(index)), chunks.index_of(joined))]
 
             return jax.block_until_ready(jax.make_array_from_callback(wanted.shape, wanted.sharding, shard))
 

@@ -1,5 +1,6 @@
 """Gives a run the shape, the tokenizer and the weights of `model.init_from`."""
 
+import contextlib
 import dataclasses
 
 from jax.typing import DTypeLike
@@ -19,8 +20,9 @@ from maxtrn.pretrained.opening import open_checkpoint, open_model
 from maxtrn.pretrained.resized import Resized
 from maxtrn.pretrained.shaping import with_shape_of
 from maxtrn.pretrained.source import ModelSource, Pin
-from maxtrn.storage import s3
+from maxtrn.storage import hub, s3
 from maxtrn.storage.buckets import described_copy
+from maxtrn.storage.files import fingerprint
 from maxtrn.tokenizers.loading import read_tokenizer
 from maxtrn.tokenizers.tokenizer import SubwordTokenizer, Tokenizer
 
@@ -94,15 +96,34 @@ def _extended(config: Config, source: ModelSource, own: Tokenizer) -> Tokenizer:
 def _stored_source(config: Config) -> ModelSource:
     """Opens `model.init_from`. A run that has a checkpoint goes on even if the model that it started from is gone."""
     try:
-        return open_model(str(config.model.init_from), config.lora.base, describe_recipe(config))
-    except InputError as error:
-        own = Checkpoint.newest(s3.place(config.run.dir, "run.dir") / "checkpoints")
-        if not own or own.metadata.get("config", {}).get("model", {}).get("init_from") != config.model.init_from:
+        return open_model(_at_its_commit(config), config.lora.base, describe_recipe(config))
+    except (InputError, hub.UnreachableError) as error:
+        own = _own_checkpoint(config)
+        if not own:
+            if isinstance(error, hub.UnreachableError):
+                raise
             raise AbsentModel(f"model.init_from: {error}") from None
         warn_once(f"{config.model.init_from} cannot be read, so its shape and tokenizer are the checkpoint's.")
         source = open_checkpoint(own, config.lora.base)
         source.settings = own.metadata["config"]["model"]
         return source
+
+
+def _own_checkpoint(config: Config) -> Checkpoint | None:
+    """Returns the run's newest checkpoint, if it has one that began with this `model.init_from`."""
+    own = Checkpoint.newest(s3.place(config.run.dir, "run.dir") / "checkpoints")
+    is_same = own and own.metadata.get("config", {}).get("model", {}).get("init_from") == config.model.init_from
+    return own if is_same else None
+
+
+def _at_its_commit(config: Config) -> str:
+    """Returns `model.init_from`. If the run began with that from the Hub, it names the commit that it had then."""
+    name = str(config.model.init_from)
+    if hub.is_name(name):
+        with contextlib.suppress(InputError, OSError):  # Only training needs `run.dir`, and it reports this itself.
+            if (own := _own_checkpoint(config)) and (start := own.metadata["origins"].get("start")):
+                return start["name"]
+    return name
 
 
 def with_shape(config: Config) -> Config:
@@ -177,7 +198,9 @@ def _origins(config: Config, start: ModelSource, frozen: list[str]) -> dict[str,
     adapters_own = start.own.arrays if isinstance(start, AdaptedModel) else {}
     from_base = [name for name in frozen if name.removeprefix(REFERENCE) not in adapters_own]
     left_out = [name for name in from_base if config.lora.rank or name.startswith(REFERENCE)]
-    origins = {}
+    origins: dict[str, Pin] = {}
+    if hub.is_name(start.location):  # It names a commit, which stands for the weights without their being read.
+        origins["start"] = {"name": start.location, "digest": fingerprint(start.location)}
     if base and left_out:
         origins["base"] = {**base.pin(), "arrays": left_out}
     reference = base if config.train.reference == "base" else start

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import maxtrn
-from helpers import assert_same
+from helpers import assert_same, cli, learning
 from hub_server import hub  # noqa: F401
 from maxtrn.pretrained.opening import open_model, reopen
 from maxtrn.tokenizers.loading import read_tokenizer
@@ -25,6 +25,32 @@ def versions(straight, tmp_path_factory):
     edit_config(new, rms_norm_eps=0.1)
     (new / "model.safetensors").write_bytes((old / "model.safetensors").read_bytes()[:-4] + bytes(4))
     return old, new
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", ["lora.rank=2", "train.objective=dpo", ""])
+def test_a_run_resumes_at_its_commit(more, hub, versions, tmp_path):
+    trainer(versions[0], tmp_path / "straight", more).fit()
+    hub.push_model(versions[0])
+    for metrics in trainer("us/tiny", tmp_path / "run", more).steps():
+        if metrics["step"] == 2:
+            break
+    hub.push_model(versions[1])
+    hub.restart("another machine")
+    trainer("us/tiny", tmp_path / "run", more).fit()
+    assert learning(tmp_path / "run") == learning(tmp_path / "straight")
+
+
+def test_a_deferred_model_is_opened_at_a_revision_and_left_without_a_network(hub, versions, capsys, monkeypatch):
+    job = "base", "model.init_from=us/tiny@v1", "run.defer_init=true"
+    hub.push_model(versions[0], "v1")
+    assert json.loads(cli(capsys, "config", "show", *job, "--json")[1])["model"]["width"] == 16
+    hub.restart("laptop")
+    monkeypatch.setattr("maxtrn.storage.hub._FIRST_CONTACT_SECONDS", 0)
+    hub.fails = lambda request: "cut"
+    for command in (["config", "show"], ["launch", "local", "--dry-run", "--", "train"]):
+        status, _, err = cli(capsys, *command, *job)
+        assert status == 0 and "model.init_from=us/tiny@v1" in err, err
 
 
 def test_a_pin_opens_its_commit_and_an_older_pin_the_newest(hub, versions):

@@ -16,6 +16,7 @@ import maxtrn
 from helpers import assert_same
 from maxtrn.checkpoint import chunks
 from maxtrn.errors import TrainingError
+from maxtrn.pretrained.opening import open_model
 from maxtrn.storage.outages import Service
 from maxtrn.storage.s3 import client, lease, transfers, urls
 from s3_server import KEY_ID, SECRET, s3, s3_server  # noqa: F401
@@ -129,6 +130,25 @@ def test_a_restore_on_another_mesh_fetches_each_chunk_once(s3):
     like = state(0, w=jax.device_put(0 * values, NamedSharding(mesh, PartitionSpec(None, "a"))))
     assert_same(store.restore(like).params["w"], values)
     assert list(collections.Counter(line for line in s3.proxy.requests if "params.w/c." in line).values()) == [1] * 8
+
+
+def test_a_run_as_a_model_fetches_each_chunk_once(s3, straight):
+    source = open_model(s3.sync_up(straight.directory.path, "run"))
+    table = straight.state.params["embedding.table"]
+    sharding = NamedSharding(Mesh(np.array(jax.devices()), ("a",)), PartitionSpec(None, "a"))
+    placed = source.place({"embedding.table": jax.ShapeDtypeStruct(table.shape, table.dtype, sharding=sharding)})
+    assert_same(placed["embedding.table"], table)
+    assert sum("embedding.table/c." in line for line in s3.proxy.requests) == 1
+
+
+def test_a_save_has_fewer_chunks_for_the_optimizer(s3, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 4)
+    values = {"w": np.arange(8, dtype="f4")}
+    saved = maxtrn.TrainState(np.int32(1), values, {}, values, np.uint32(0))
+    with maxtrn.CheckpointStore(f"{s3.url}/steps") as store:
+        store.save(saved)
+    assert [len(s3.names(f"steps/1/{array}.w/c.")) for array in ("model/params", "optimizer/opt_state")] == [8, 1]
+    assert_same(store.restore(saved), saved)
 
 
 def test_a_cut_download_repeats_one_part(s3, monkeypatch, tmp_path):

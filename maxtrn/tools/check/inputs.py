@@ -266,7 +266,7 @@ class _Reader:
             return False
         try:
             read(place.path)
-        except InputError as error:
+        except (InputError, hub.UnreachableError) as error:
             reason = place.if_missing or (self._why_ranks_may_download(setting, error) if is_on_hub else None)
             if not reason:
                 raise
@@ -276,7 +276,7 @@ class _Reader:
             self._leave(f"{setting}={name}", place.if_present)
         return True
 
-    def _why_ranks_may_download(self, setting: str, error: InputError) -> str | None:
+    def _why_ranks_may_download(self, setting: str, error: Exception) -> str | None:
         """Says why other machines may get from the Hub what this one did not, going by the words of `storage.hub`."""
         message = str(error)
         if not self.disks.is_remote:
