@@ -1,98 +1,270 @@
 """Recognises secrets, and hides them in text and settings before those are shown or stored.
 
-A secret is known in one of three ways: by its place in a URL, by the name that it goes under, or by being the value of
-a secret environment variable.
+One rule serves settings, variables, arguments and logs. A secret is known by the name that it goes under, by its place
+in a URL, by its form, or by being the value of a secret variable. No such rule finds them all, so every string of
+`data.options` is hidden besides: those open private data, and nothing that is stored needs them.
 """
 
+import ast
+import enum
+import functools
+import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 HIDDEN = "***"  # What is shown in place of a secret.
-SHORTEST_KEY = 16  # A shorter value is a stand-in for a real key, and may be an ordinary word.
-_SHORTEST_HIDDEN = 8  # Hiding a shorter value would garble a log, and give the value away by doing so.
+SOURCE_OPTIONS = "data.options"
+SHORTEST_KEY = 16  # A variable's value that is shorter is a stand-in for a real key, and may be an ordinary word.
+_SHORTEST_HIDDEN = 8  # Hiding a shorter value wherever it occurs would garble a log, and so give the value away.
 
-_KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "HF_TOKEN", "WANDB_API_KEY")
-
-_SECRET_WORDS = r"secret|password|(?:api|access|account)_?key"
-_SECRET_TOKENS = r"(?:hf|hub|auth|access|session|api)_token"
-_SECRET_NAME = re.compile(rf"{_SECRET_WORDS}|(?:^token|{_SECRET_TOKENS})$", re.IGNORECASE)
-# These endings count for variables only. Among settings, `eos_token` and `sort_key` are ordinary names.
-_SECRET_VARIABLE_ENDING = re.compile(r"(^|_)(TOKEN|PASSWD|KEY|KEY_ID|CREDENTIALS?)$", re.IGNORECASE)
-# `NAME=VALUE`, `NAME: VALUE` or Megatron's `NAME .... VALUE`; or a bare Hugging Face token.
-_PRINTED_SECRET = re.compile(
-    rf"((?:_TOKEN|(?i:{_SECRET_WORDS}|{_SECRET_TOKENS}))[\"']?(?:=|: | \.+ )[\"']?)[^\s\"',]{{8,}}"
-    r"|\bhf_[A-Za-z0-9]{30,}"
+# These three are matched against a name's words, in lower case and joined by underscores.
+_NAMES_A_PLACE = re.compile(r"_(file|path|dir|name|env|type|len|length|size)$")  # As `password_file` does.
+_NAMES_A_SECRET = re.compile(
+    r"secret(?!ar)|passw(or)?d|passphrase|credential|authori[sz]ation|connection_string"
+    r"|(api|access|account|private|priv|client|license|subscription|ssh|aws|wandb)_?key"
+    r"|(hf|hub|auth|access|session|api|refresh|bearer|sas|security|github|git)_?token"
+    r"|(^|_)(auth|bearer|cookies?|creds|jwt|pat|pw|sas)$|_pwd$|^(pass|token)$"
 )
+_MAY_NAME_A_SECRET = re.compile(r"(^|_)(token|key|key_id|pass|pwd|sig|signature)$")  # As do `eos_token` and `sort_key`.
+_ORDINARY_VALUE = re.compile(
+    r".{0,7}|[<\[].*[>\]]\s*"  # A tokenizer's token.
+    r"|[A-Z]?[a-z]{1,14}([_. -]?[A-Z][a-z]{1,14}|[_. -][a-z]{1,14})*+(_\d{1,2})?",  # Words, such as a column's name.
+    re.DOTALL,
+)
+_NO_VALUE = ("", "0", "1", "true", "false", "yes", "no", "none", "null", HIDDEN)  # As a switch has.
 
+# The forms in which well-known services issue their keys, and in which HTTP sends one.
+_KEY_FORMS = re.compile(
+    r"(?<![\w/-])(?:hf_[A-Za-z0-9]{30,}|(?:AKIA|ASIA)[A-Z0-9]{16}\b|(?:gh[pousr]_|github_pat_|glpat-|wandb_v1_)[\w-]{20,}"
+    r"|sk-[\w-]{32,}|xox[abp]-[\w-]{20,}|AIza[\w-]{35}|eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*)"
+    r"|(?<=\b[Bb]earer )(?![a-z]{1,15}\b(?![-=]))[\w.~+/=-]{8,}"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY-----[\w\s+/=:,\\-]*?(?:-----END [A-Z ]*PRIVATE KEY-----|(?![\w\s+/=:,\\-]))"
+)
 # The `USER:PASSWORD@` of a URL. An AWS secret key may contain a slash, so only a port number rules a match out.
-_URL_PASSWORD = re.compile(r"(?<=://)[^/\s:@]+:(?![0-9]+/)\S*@")
-_SIGNED_QUERY = re.compile(r"(://[^\s?]+\?)[^\s/]*(signature|credential|token|key|sig)=\S*", re.IGNORECASE)
+_URL_PASSWORD = re.compile(r"(?<=://)[^/\s:@]*:(?![0-9]+/)\S*@")
+# The `TOKEN@` of a URL. In the schemes that are left out, what comes before an @ is a name.
+_URL_TOKEN = re.compile(r"(?<=://)(?<!ssh://)(?<!sftp://)(?<!hf://)(?<!docker://)(?<!abfss://)[^/\s:@?#\"']+@")
+_SIGNED_QUERY = re.compile(
+    r"(://[^\s?]+\?)[^\s/]*(signature|credential|token|key|sig|passw(?:or)?d|pwd|secret|auth)=\S*", re.IGNORECASE
+)
 # Up to 4,000 characters, ending at white space where there is any.
-_LOG_PIECE = re.compile(r".{1,4000}(?:\s|\Z)|.{4000}", re.DOTALL)
+_PIECE = re.compile(r".{1,4000}(?:\s|\Z)|.{4000}", re.DOTALL)
+
+# What comes before the value in `NAME=VALUE`, `"NAME": VALUE`, Megatron's `NAME .... VALUE`, or `--NAME VALUE`.
+_PRINTED_NAME = re.compile(
+    r"""(?<![\w.-])(?:(?P<name>[\w.-]{2,200}+)\\?["']?(?: ?= ?|:[ \t]*| \.+ )"""
+    r"""|(?P<flag>--[\w.-]{2,200}+)(?:["'],)? +(?!-))"""
+)
+_PRINTED_VALUE = re.compile(
+    r"""\\?"(?P<double>[^"\n]*?)\\?"|'(?P<single>[^'\n]*)'"""
+    r"""|["']?(?P<bare>(?:(?i:bearer|basic|token|digest|apikey) +)?[^\s"',]+)"""
+)
+# A reference to a variable, the start of a collection, or a word of a sentence.
+_NOT_A_PRINTED_SECRET = re.compile(r"\$[{(]?\w.*|\$\(.*|<\w+>|[{\[].*|[a-z]{1,7}[.;:)]?")
+
+_remembered: set[str] = set()
 
 
 class Secret(str):
     """The value of an environment variable that is never shown, whatever the variable is called."""
 
 
-def redact_urls(text: str) -> str:
-    """Returns `text` with the password and the signed query of each URL hidden."""
-    text = _URL_PASSWORD.sub(f"{HIDDEN}@", text)
-    return _SIGNED_QUERY.sub(rf"\1{HIDDEN}", text)
+class _Name(enum.Enum):
+    """What a name says of its value."""
+
+    ORDINARY = enum.auto()
+    DOUBTFUL = enum.auto()  # The value decides.
+    SECRET = enum.auto()
 
 
-def has_secret_in_url(text: str) -> bool:
-    """Returns whether `text` contains a URL with a password or a signed query."""
-    return redact_urls(text) != text
+@functools.lru_cache(maxsize=4096)
+def _classify(name: str) -> _Name:
+    """Judges the last part of a dotted name, however its words are joined: `api_key`, `apiKey` or `X-Api-Key`."""
+    name = name.rpartition(".")[2]
+    words = "_".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
+    if _NAMES_A_PLACE.search(words) or name == "PWD":
+        return _Name.ORDINARY
+    if _NAMES_A_SECRET.search(words):
+        return _Name.SECRET
+    if _MAY_NAME_A_SECRET.search(words):
+        return _Name.SECRET if name.isupper() else _Name.DOUBTFUL  # No variable holds a tokenizer's token.
+    return _Name.ORDINARY
 
 
-def redact(text: str) -> str:
-    """Returns a message with the secrets in its URLs hidden, and this process's AWS, Hugging Face and W&B keys."""
-    text = redact_urls(text)
-    for name in _KEY_VARIABLES:
-        key = os.environ.get(name, "")
-        if len(key) >= SHORTEST_KEY:
-            text = text.replace(key, HIDDEN)
-    return text
+def is_secret_name(name: str) -> bool:
+    """Returns whether `name` alone shows that its value is a secret."""
+    return _classify(name) is _Name.SECRET
 
 
-def redact_log(text: str) -> str:
-    """Does what `redact` does to a text of any length, and also hides values printed after a secret's name.
-
-    Trainers print their arguments and their environment, so a log may hold keys that this machine has never seen.
-    """
-    text = _PRINTED_SECRET.sub(rf"\1{HIDDEN}", text)
-    # The search for URLs takes time in the square of a word's length, so it is given short pieces.
-    return _LOG_PIECE.sub(lambda piece: redact(piece[0]), text)
-
-
-def redact_settings(value: Any, name: str = "") -> Any:
-    """Returns a copy of nested JSON values in which each string that is named like a secret, or holds one, is hidden.
-
-    Args:
-        value: Dictionaries, lists and scalars, such as a config.
-        name: The key that `value` is stored under, if it has one.
-    """
-    if isinstance(value, dict):
-        return {key: redact_settings(item, key) for key, item in value.items()}
-    if isinstance(value, list):
-        return [redact_settings(item, name) for item in value]
-    if not isinstance(value, str):
-        return value
-    return HIDDEN if _SECRET_NAME.search(name) else redact(value)
+def _is_secret_by_name(name: str, value: str) -> bool:
+    kind = _classify(name)
+    if kind is _Name.ORDINARY or value.lower() in _NO_VALUE:
+        return False
+    if value.startswith(("/", "~/")) and os.path.exists(os.path.expanduser(value)):
+        return False  # It is the file that holds the key.
+    return kind is _Name.SECRET or not _ORDINARY_VALUE.fullmatch(value)
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Returns whether the value of the environment variable `name` must not be shown."""
-    if isinstance(value, Secret):
-        return True
-    is_switch = value.lower() in ("0", "1", "true", "false")  # As for HF_HUB_DISABLE_IMPLICIT_TOKEN.
-    is_key_file = value.startswith("/") and os.path.exists(value)
-    if is_switch or is_key_file:
+    """Returns whether `value`, of the variable or the setting `name`, is a secret or holds one."""
+    return isinstance(value, Secret) or _is_secret_by_name(name, value) or _hide_by_form(value) != value
+
+
+def looks_like_key(text: str) -> bool:
+    """Returns whether `text` is one long run of letters and digits, as a generated key is and a name or path is not."""
+    if not re.fullmatch(r"[\w+=-]{12,}", text, re.ASCII):
         return False
-    return bool(_SECRET_NAME.search(name) or _SECRET_VARIABLE_ENDING.search(name)) or has_secret_in_url(value)
+    changes = len(re.findall(r"[A-Za-z]\d|\d[A-Za-z]|[a-z][A-Z]", text))
+    return changes >= 4 or any(len(part) >= 12 and not part.isalpha() for part in re.split("[_-]", text))
+
+
+def redact_urls(text: str) -> str:
+    """Returns `text` with the password or token, and the signed query, of each URL hidden."""
+    text = _URL_PASSWORD.sub(f"{HIDDEN}@", text)
+    text = _URL_TOKEN.sub(f"{HIDDEN}@", text)
+    return _SIGNED_QUERY.sub(rf"\1{HIDDEN}", text)
+
+
+def _hide_by_form(text: str) -> str:
+    text = _KEY_FORMS.sub(HIDDEN, text)
+    if "://" not in text:
+        return text
+    # The search for URLs takes time in the square of a word's length, so it is given short pieces.
+    return _PIECE.sub(lambda piece: redact_urls(piece[0]), text)
+
+
+def known_keys() -> list[str]:
+    """Returns the secrets that this process holds, the longest first: its secret variables, and its config's."""
+    in_variables = [
+        value for name, value in os.environ.items() if len(value) >= SHORTEST_KEY and _is_secret_by_name(name, value)
+    ]
+    return sorted({*in_variables, *_remembered}, key=len, reverse=True)
+
+
+def redact(text: str, keys: Sequence[str] | None = None) -> str:
+    """Returns `text` without the secrets that are known by their form, by their place in a URL or by their value.
+
+    Args:
+        text: Any text.
+        keys: `known_keys()`, from a caller that has many texts.
+    """
+    if len(text) >= _SHORTEST_HIDDEN:
+        for key in known_keys() if keys is None else keys:
+            text = text.replace(key, HIDDEN)
+    return _hide_by_form(text)
+
+
+def redact_log(text: str, keys: Sequence[str] | None = None) -> str:
+    """Does what `redact` does, and also hides each value that is printed after a secret's name.
+
+    Trainers print their arguments and their environment, so a log may hold keys that this machine has never seen.
+    """
+    text = redact(text, keys)
+    pieces = []
+    copied = 0
+    for match in _PRINTED_NAME.finditer(text):
+        name = match["name"] or match["flag"]
+        if match.start() < copied or _classify(name) is _Name.ORDINARY:
+            continue
+        value = _PRINTED_VALUE.match(text, match.end(), match.end() + 10_000)
+        if value and value.lastgroup and _is_printed_secret(name, value[value.lastgroup]):
+            pieces += [text[copied : value.start(value.lastgroup)], HIDDEN]
+            copied = value.end(value.lastgroup)
+    return "".join([*pieces, text[copied:]])
+
+
+def _is_printed_secret(name: str, value: str) -> bool:
+    is_measurement = "pass" not in name.lower() and re.fullmatch(r"[-+.\de]{1,15}|\d+\.[-+\de]+", value)
+    names_a_variable = name == "--secret" and re.fullmatch(r"[A-Z_][A-Z\d_]*[.`]?", value)  # The flag of `launch`.
+    if is_measurement or names_a_variable or _NOT_A_PRINTED_SECRET.fullmatch(value):
+        return False
+    return _is_secret_by_name(name, value)
+
+
+def redact_settings(value: Any, key: str = "") -> Any:
+    """Returns a copy of nested JSON values with each secret hidden, and each string of `data.options`.
+
+    Args:
+        value: Dictionaries, lists and scalars, such as a config. It may be nested by section, or have dotted keys.
+        key: The dotted key that `value` is stored under, if it has one.
+    """
+    if isinstance(value, dict):
+        return {_hide_key(name): redact_settings(item, _joined(key, name)) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [redact_settings(item, key) for item in value]
+    is_source_option = f".{SOURCE_OPTIONS}." in f".{key}."
+    return HIDDEN if is_source_option and isinstance(value, str) else redact_setting(key, value)
+
+
+def redact_setting(key: str, value: Any) -> Any:
+    """Returns one string or number with what the rule recognises hidden. `data.options` is no exception to it here."""
+    if type(value) is int and re.search(r"(passw(or)?d|secret|\bpin)$", key, re.IGNORECASE):
+        return HIDDEN  # An override of digits alone is read as a number.
+    if not isinstance(value, str):
+        return value
+    parents = key.split(".")[:-1]
+    is_in_secret = any(is_secret_name(name) or name.lower().endswith("headers") for name in parents)
+    if is_in_secret or _is_secret_by_name(key, value):
+        return HIDDEN
+    # The schema's own settings say what to open again, so how they are stored must not depend on the environment.
+    return redact_log(value) if any(name.endswith("options") for name in parents) else _hide_by_form(value)
+
+
+def _joined(key: str, name: object) -> str:
+    return f"{key}.{name}" if key else str(name)
+
+
+def _hide_key(name: Any) -> Any:
+    return _hide_by_form(name) if isinstance(name, str) else name
+
+
+def redact_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a nested config as it may be written down. Doing so again changes nothing."""
+    return redact_settings(dict(config))
+
+
+def secrets_in(value: Any, key: str = "") -> Iterator[str]:
+    """Yields the secrets in nested settings: what the rule recognises, and what looks like a key in `data.options`."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from secrets_in(item, _joined(key, name))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from secrets_in(item, key)
+    elif redact_setting(key, value) != value:
+        yield str(value)
+    elif isinstance(value, str) and f".{SOURCE_OPTIONS}." in f".{key}." and looks_like_key(value):
+        yield value
+
+
+def remember_secrets(settings: Mapping[str, Any]) -> None:
+    """Has `redact` hide the secrets of `settings` from now on, since an error may quote one without its name."""
+    _remembered.update(secret for secret in secrets_in(dict(settings)) if len(secret) >= _SHORTEST_HIDDEN)
+
+
+def secret_arguments(arguments: Sequence[str]) -> Iterator[str]:
+    """Yields the name of each flag or override whose value holds a secret, as `--env=MY_TOKEN=...` does."""
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        if previous.startswith("--") and "=" not in previous and not argument.startswith("-"):
+            argument = f"{previous}={argument}"
+        # A name may follow a flag's own equals sign, or a comma.
+        for match in re.finditer(r"(?<![\w.-])([\w.-]++)=", argument):
+            takes_a_name = match[1] in ("--secret", "--key")  # Of a variable and of a file, in `launch`.
+            if not takes_a_name and any(secrets_in(_parse_literal(argument[match.end() :]), match[1])):
+                yield match[1]
+                break
+
+
+def _parse_literal(text: str) -> Any:
+    """Returns the collection or the number that an override spells, or else the text."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    return text
 
 
 def variable_redactor(environments: Iterable[Mapping[str, str]]) -> Callable[[str], str]:
@@ -108,8 +280,3 @@ def variable_redactor(environments: Iterable[Mapping[str, str]]) -> Callable[[st
     longest_first = sorted(names, key=len, reverse=True)
     pattern = re.compile("|".join(map(re.escape, longest_first)))
     return lambda text: pattern.sub(lambda found: f"<{names[found[0]]}>", text)
-
-
-def redact_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a nested config as it may be written down."""
-    return {**config, "data": {**config["data"], "options": redact_settings(config["data"]["options"])}}

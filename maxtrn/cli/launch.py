@@ -10,13 +10,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from maxtrn.cli.launch_flags import add_launchers
-from maxtrn.cli.launch_spec import check_job, spec_for_hosts, spec_for_pods
+from maxtrn.cli.launch_spec import check_job, spec_for_hosts, spec_for_pods, with_caches, with_needed_keys
+from maxtrn.cli.verbs import read_verb
 from maxtrn.errors import EXIT_STOPPED, InputError, MaxtrnError, listing
 from maxtrn.hardware import deadlines, ranks
 from maxtrn.logs import log
 from maxtrn.redaction import is_secret
 from maxtrn.storage.files import make_folder
-from maxtrn.tools.launch import host_tasks, kubernetes, slurm, variables
+from maxtrn.tools.launch import host_tasks, keys, kubernetes, sizes, slurm, variables
 from maxtrn.tools.launch.cluster_file import Cluster, read_cluster
 from maxtrn.tools.launch.commands import Command
 from maxtrn.tools.launch.hosts import LOCAL, Host, HostSettings, parse_host, parse_hosts
@@ -24,7 +25,6 @@ from maxtrn.tools.launch.spec import LaunchSpec
 from maxtrn.tools.launch.supervisor import Outcome, Output, supervise
 
 _RETRY_SECONDS = 5
-_MAX_PORT = 65534  # Neuron also uses the port after the coordinator's.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -34,8 +34,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(flags: Namespace) -> int:
     if not flags.command:
         raise InputError(f"Say what to start, as in `maxtrn launch {flags.launcher} -- train configs/base.py`.")
-    if flags.port and flags.port > _MAX_PORT:
-        raise InputError(f"--port {flags.port} is too high. Give one up to {_MAX_PORT}.")
     if flags.launcher in ("ssh", "slurm") and flags.min_nodes and flags.nodes and flags.min_nodes > flags.nodes:
         raise InputError(f"--min-nodes {flags.min_nodes} is more than --nodes {flags.nodes}. Lower it.")
     count = ranks.count(os.environ)
@@ -100,7 +98,9 @@ def _why_unusable(reasons: dict[Host, str]) -> str:
 
 def _launch_local(flags: Namespace) -> int:
     spec = spec_for_hosts(flags)
-    check_job(flags, spec, 1)
+    config = check_job(flags, spec, 1)
+    if spec.container:  # Other local ranks inherit all of this process's variables.
+        spec = with_needed_keys(flags, spec, config)
     if flags.dry_run:
         _print_commands(spec.commands([LOCAL]))
         return 0
@@ -145,8 +145,9 @@ def _launch_ssh(flags: Namespace) -> int:
         raise InputError("Name the hosts with either --hosts a,b or --cluster_file FILE.")
     cluster = _read_cluster(flags)
     coordinator_address = parse_host(flags.coordinator).name if flags.coordinator else None
-    spec = _defer_to_cluster_file(flags, spec_for_hosts(flags, cluster.container), cluster)
-    check_job(flags, spec, len(cluster.hosts[: flags.nodes]), host_env=cluster.hosts[0].env)
+    spec = _defer_to_cluster_file(flags, spec_for_hosts(flags, cluster), cluster)
+    config = check_job(flags, spec, len(cluster.hosts[: flags.nodes]), host_env=cluster.hosts[0].env)
+    spec = with_needed_keys(flags, spec, config)
 
     def list_hosts() -> list[Host]:
         hosts = list(_read_cluster(flags).hosts)
@@ -179,7 +180,8 @@ def _launch_slurm(flags: Namespace) -> int:
     if not slurm.job_id():
         _submit_batch_job(flags, spec)
         return 0
-    check_job(flags, spec, len(slurm.allocated_hosts()[: flags.nodes]) or 1)
+    config = check_job(flags, spec, len(slurm.allocated_hosts()[: flags.nodes]) or 1)
+    spec = with_needed_keys(flags, spec, config)
     if flags.dry_run:
         _print_commands(spec.commands(slurm.allocated_hosts()[: flags.nodes]))
         return 0
@@ -200,7 +202,9 @@ def _launch_slurm(flags: Namespace) -> int:
 
 def _submit_batch_job(flags: Namespace, spec: LaunchSpec) -> None:
     nodes = flags.nodes or flags.min_nodes or 1
-    check_job(flags, spec, nodes)
+    config = check_job(flags, spec, nodes)
+    spec = with_needed_keys(flags, spec, config)
+    warning = _warning_seconds(flags, sizes.seconds_to_save(config))
     options = {
         "job-name": flags.name,
         "nodes": f"{flags.min_nodes}-{nodes}" if flags.min_nodes else nodes,
@@ -217,16 +221,38 @@ def _submit_batch_job(flags: Namespace, spec: LaunchSpec) -> None:
     own_argv.append("--no-check")  # The job has been accepted, and is not judged again when its turn comes.
     if not flags.log_dir:
         own_argv.append(f"--log_dir={spec.logs}")
+    # Nor is it asked again which keys it needs. It has only those that are chosen here.
+    chosen = [name for name, value in spec.env.items() if keys.service_of(name, value)]
+    own_argv += [f"--secret={name}" for name in chosen if name not in flags.secret]
     argv = [sys.executable, "-m", "maxtrn", "launch", *own_argv, "--", *spec.arguments]
-    script = slurm.batch_script(argv, options, flags.sbatch, spec.logs, spec.grace)
+    script = slurm.batch_script(argv, options, flags.sbatch, spec.logs, warning)
     if flags.dry_run:
         print(script)
         _print_commands(spec.commands([Host(f"NODE{index}", via="srun") for index in range(nodes)]), prefix="# ")
         return
     (make_folder(spec.logs, "--log_dir") / "job.sbatch").write_bytes(os.fsencode(script))
-    number = slurm.submit(script)
+    number = slurm.submit(script, keys.only_for((), os.environ) | {name: spec.env[name] for name in chosen})
     log.info(f"Submitted job {number}. Its output will be in {spec.logs}/slurm-{number}.log.")
     print(number)
+
+
+def _warning_seconds(flags: Namespace, save_seconds: int) -> int:
+    """Returns how early Slurm is to signal the job. Warns wherever a save of `save_seconds` may be cut short."""
+    passed_on = dict(flag.partition("=")[::2] for flag in flags.sbatch)
+    warning = slurm.warning_seconds(passed_on.get("--time", flags.time), flags.grace, save_seconds)
+    estimate = f"By estimate, this model may take {save_seconds:,} s to save"
+    if flags.grace < save_seconds:
+        log.warning(f"{estimate}, and --grace allows {flags.grace:g}. Raise it.")
+    elif warning < save_seconds:
+        log.warning(f"{estimate}, which is over half of --time. Raise that.")
+    if save_seconds and not flags.dry_run:
+        allowed = slurm.seconds_after_preemption(passed_on.get("--partition", flags.partition))
+        if allowed is not None and allowed < save_seconds:
+            log.warning(
+                f"{estimate}, and a preemption leaves it {allowed}: the partition's GraceTime and Slurm's KillWait. "
+                "Ask the administrator for a longer GraceTime, or set checkpoint.every to the work that you can lose."
+            )
+    return warning
 
 
 def _parse_pairs(settings: Sequence[str], flag: str) -> dict[str, str]:
@@ -256,7 +282,11 @@ def _launch_kubernetes(flags: Namespace) -> int:
     spec = spec_for_pods(flags)
     if not flags.dry_run:
         kubernetes.check_installed()
-    check_job(flags, spec, pods.count, pods=pods)
+    config = check_job(flags, spec, pods.count, pods=pods)
+    spec, pods = with_caches(spec, pods, config)
+    if spec.arguments[0] == "train":
+        _, training = read_verb(list(spec.arguments))
+        pods = dataclasses.replace(pods, training=[training.config, *training.overrides])
     inherited = variables.passed_on(os.environ)
     withheld = ", ".join(name for name, value in inherited.items() if is_secret(name, value) and name not in spec.env)
     if withheld:

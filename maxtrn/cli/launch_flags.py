@@ -2,10 +2,20 @@
 
 from argparse import ArgumentParser
 
-from maxtrn.cli.arguments import at_least
+from maxtrn.cli.flag_limits import MAX_SECONDS, between
 from maxtrn.hardware.chips import MACHINES
 from maxtrn.hardware.deadlines import DEFAULTS
+from maxtrn.hardware.ranks import MAX_RANKS
 from maxtrn.tools.launch.containers import RUNTIMES
+
+# The greatest value of each count.
+_LIMITS = {
+    **dict.fromkeys(("--nodes", "--min-nodes"), MAX_RANKS),
+    **dict.fromkeys(("--processes", "--restart-processes", "--neuron", "--efa", "--gpus"), 1024),
+    "--restarts": 100_000,
+    "--cpus": 65_533,  # Slurm's own limit.
+    "--port": 65_534,  # Neuron also uses the port after the coordinator's.
+}
 
 
 def add_launchers(parser: ArgumentParser) -> None:
@@ -28,7 +38,7 @@ def add_launchers(parser: ArgumentParser) -> None:
 
 
 def _add_count(parser: ArgumentParser, *flags: str, help: str, default: int | None = None, minimum: int = 1) -> None:
-    parser.add_argument(*flags, metavar="N", type=at_least(minimum), default=default, help=help)
+    parser.add_argument(*flags, metavar="N", type=between(minimum, _LIMITS[flags[0]]), default=default, help=help)
 
 
 def _add_repeatable(parser: ArgumentParser, flag: str, metavar: str, help: str) -> None:
@@ -43,7 +53,13 @@ def _add_common(parser: ArgumentParser) -> None:
     _add_repeatable(
         parser, "--deadline", "PHASE=SECONDS", f"end a rank that takes longer; 0 is no limit. Default: {defaults}"
     )
-    add("--grace", metavar="SECONDS", type=at_least(1, float), default=600, help="to save after a signal; default: 600")
+    add(
+        "--grace",
+        metavar="SECONDS",
+        type=between(1, MAX_SECONDS, float),
+        default=600,
+        help="to save after a signal; default: 600",
+    )
     _add_repeatable(parser, "--env", "NAME[=VALUE]", "a variable for every rank; with no value, the one it has here")
     _add_repeatable(parser, "--secret", "NAME", "the same, for one whose value must never be shown")
     add("--python", metavar="PATH", help="the ranks' Python; default: this one, or python3 in an image")
@@ -73,7 +89,11 @@ def _add_elastic(parser: ArgumentParser) -> None:
     """Adds the flags that let a job go on with the hosts that are left."""
     _add_count(parser, "--min-nodes", help="go on without hosts that do not answer, if this many do")
     parser.add_argument(
-        "--patience", metavar="SECONDS", type=at_least(0, float), default=60, help="how long a restart waits for hosts"
+        "--patience",
+        metavar="SECONDS",
+        type=between(0, MAX_SECONDS, float),
+        default=60,
+        help="how long a restart waits for hosts",
     )
 
 

@@ -9,30 +9,35 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from maxtrn.cli.verbs import read_verb
+from maxtrn.config.schema import Config
 from maxtrn.errors import InputError
-from maxtrn.hardware import deadlines
+from maxtrn.hardware import deadlines, ranks
 from maxtrn.logs import log
-from maxtrn.redaction import SHORTEST_KEY, Secret, has_secret_in_url, is_secret, redact
+from maxtrn.redaction import SHORTEST_KEY, Secret, is_secret, is_secret_name, redact, redact_log, secret_arguments
 from maxtrn.storage.s3.restarts import is_restart
 from maxtrn.storage.s3.urls import is_url
 from maxtrn.tools.check.disks import Disks
 from maxtrn.tools.check.launching import Launch, check_launch
-from maxtrn.tools.launch import devices, slurm, variables
+from maxtrn.tools.launch import devices, keys, sizes, slurm, variables
+from maxtrn.tools.launch.cluster_file import Cluster
 from maxtrn.tools.launch.containers import Container, Mount
 from maxtrn.tools.launch.devices import CPU, Devices
-from maxtrn.tools.launch.kubernetes import Pods
+from maxtrn.tools.launch.kubernetes import DISK_RESOURCE, Pods
 from maxtrn.tools.launch.spec import LaunchSpec
 
 
-def spec_for_hosts(flags: Namespace, cluster_container: Container | None = None) -> LaunchSpec:
-    """Returns the spec of a local, SSH or Slurm launch. `cluster_container` is a cluster file's."""
+def spec_for_hosts(flags: Namespace, cluster: Cluster | None = None) -> LaunchSpec:
+    """Returns the spec of a local, SSH or Slurm launch. `cluster` is what a cluster file says."""
     env = _rank_variables(flags)
-    container = _container(flags, cluster_container)
+    container = _container(flags, cluster.container if cluster else None)
     cwd = os.path.abspath(flags.workdir or ".")
     if container:
         # The caches must outlast the container, so they are mounted, as the working directory is.
         env.setdefault("MAXTRN_CACHE", os.path.join(cwd, ".cache", "maxtrn"))
-        caches = [os.path.join(cwd, env[name]) for name in ("MAXTRN_CACHE", "HF_HOME") if env.get(name)]
+        caches = [os.path.join(cwd, env[name]) for name in ("MAXTRN_CACHE", *variables.HUB_CACHES) if env.get(name)]
+        if not any("huggingface" in mount.target for mount in container.parsed_mounts):
+            in_effect = {**env, **(cluster.hosts[0].env if cluster else {}), **container.env}
+            env |= variables.hub_caches(in_effect["MAXTRN_CACHE"], in_effect)
         caches_elsewhere = [cache for cache in caches if not Path(cache).is_relative_to(cwd)]
         container = dataclasses.replace(container, mounts=(cwd, *caches_elsewhere, *container.mounts))
     logs = flags.log_dir or f"runs/launches/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
@@ -79,13 +84,18 @@ def _rank_variables(flags: Namespace) -> dict[str, str]:
         variables.check_name(name)
         if not has_value:
             value = os.environ.get(name, "")
-        if name in flags.secret:
+        if name in flags.secret or (not has_value and is_secret_name(name)):
             value = Secret(value)
         if has_value and is_secret(name, value):
             raise InputError(f"{name} looks like a secret, so its value cannot be an argument. Use --secret {name}.")
         comes_from_cluster = in_pods and is_secret(name, value)
         if not (has_value or name in os.environ or comes_from_cluster):
             raise InputError(f"{name} is not set here, so it cannot be passed on. Export it first.")
+        if has_value and not value and is_secret_name(name):  # The hosts are to use their own.
+            service = next((service for service in keys.SERVICES if name.startswith(service)), None)
+            env = keys.only_for(keys.SERVICES - {service}, env)
+            if service:
+                continue
         env[name] = value
 
     inherited_limits = env.pop(deadlines.VARIABLE, os.environ.get(deadlines.VARIABLE, ""))
@@ -129,9 +139,59 @@ def _check_no_secret_in_arguments(flags: Namespace, spec: LaunchSpec) -> None:
         is_key = is_secret(name, value) and len(value) >= SHORTEST_KEY
         if is_key and any(value in argument for argument in (*flags.own_argv, *spec.arguments)):
             raise InputError(f"An argument holds the value of {name}, for anyone to see. Leave it to the variable.")
-    for argument in spec.arguments:
-        if has_secret_in_url(argument):
-            raise InputError(f"{redact(argument)} has a key in its URL, for anyone to see. Give it in a variable.")
+    arguments = [*flags.own_argv, *spec.arguments]
+    for argument in arguments:
+        if "://" in argument and redact(argument) != argument:
+            shown = redact_log(argument)
+            raise InputError(f"{shown} has a key in its URL, for anyone to see. Give it in a variable.")
+    if name := next(secret_arguments(flags.own_argv), None):
+        raise InputError(f"A flag gives {name} a secret, for anyone to see. Export it, and use --secret NAME instead.")
+    if name := next(secret_arguments(spec.arguments), None):
+        raise InputError(
+            f"The value of {name} looks like a secret, which anyone could see in the job's script and its processes. "
+            "Have the recipe read it from a variable, as os.environ[NAME], and pass that on with --secret NAME."
+        )
+
+
+def with_needed_keys(flags: Namespace, spec: LaunchSpec, config: Config | None) -> LaunchSpec:
+    """Drops the inherited keys of the services that the job does not use. One that a flag names is kept."""
+    if config:
+        services = keys.used_by_config(config, spec.arguments)
+    else:
+        _, arguments = read_verb(list(spec.arguments))
+        services = keys.used_by_command(spec.arguments, getattr(arguments, "config", None))
+    if any("s3://" in value for value in spec.env.values()):  # As a compile cache may be.
+        services.add(keys.S3)
+    named = {setting.partition("=")[0] for setting in [*flags.env, *flags.secret]}
+    needed = keys.only_for(services, spec.env)
+    env = {name: value for name, value in spec.env.items() if name in needed or name in named}
+    if withheld := [name for name in spec.env if name not in env]:
+        log.info(f"The job shows no need of {', '.join(withheld)}, so its hosts get none. --secret NAME sends one.")
+    if "AWS_SESSION_TOKEN" in env and "AWS_SESSION_TOKEN" not in named:
+        log.warning(
+            "The ranks get your temporary AWS keys, which may expire during the run. If the hosts have a role of "
+            "their own, add --env AWS_SESSION_TOKEN= to send no AWS key."
+        )
+    return dataclasses.replace(spec, env=env)
+
+
+def with_caches(spec: LaunchSpec, pods: Pods, config: Config | None) -> tuple[LaunchSpec, Pods]:
+    """Keeps the pods' caches, and the Hub's, on the run's volume. Failing that, asks for room on the node."""
+    env = dict(spec.env)
+    run_volume = _writable_mount(spec, config.run.dir, pods.mounts) if config and not is_url(config.run.dir) else None
+    if run_volume:
+        env.setdefault("MAXTRN_CACHE", os.path.join(run_volume.target, ".cache", "maxtrn"))
+    if env.get("MAXTRN_CACHE"):
+        env |= variables.hub_caches(env["MAXTRN_CACHE"], env)
+    hub_cache = env.get("HF_HUB_CACHE") or env.get("HF_HOME")
+    has_room = DISK_RESOURCE in pods.resources or (hub_cache and _writable_mount(spec, hub_cache, pods.mounts))
+    disk_gib = 0 if has_room else sizes.download_gib(config)
+    if disk_gib:
+        log.info(
+            f"Each pod downloads the model to its node's own disk, and waits for a node with {disk_gib} GiB free. To "
+            "download it once, add a --volume and --env MAXTRN_CACHE=FOLDER on it."
+        )
+    return dataclasses.replace(spec, env=env), dataclasses.replace(pods, disk_gib=disk_gib)
 
 
 def check_job(
@@ -141,10 +201,16 @@ def check_job(
     *,
     pods: Pods | None = None,
     host_env: Mapping[str, str] | None = None,
-) -> None:
-    """Refuses a training job that is doomed on `nodes`. `host_env` has the variables that a cluster file sets."""
+) -> Config | None:
+    """Refuses a job that is doomed on `nodes`, and returns its config if it trains and that was read.
+
+    `host_env` has the variables that a cluster file sets.
+    """
+    if nodes * spec.processes > ranks.MAX_RANKS:
+        count = nodes * spec.processes
+        raise InputError(f"That is {count:,} ranks, and the limit is {ranks.MAX_RANKS:,}. Lower --processes.")
     if spec.arguments[0] != "train" or flags.no_check or is_restart():
-        return
+        return None
     _, arguments = read_verb(list(spec.arguments))
     container = spec.container
     inherited = os.environ if flags.launcher == "local" and not container else {}
@@ -171,7 +237,7 @@ def check_job(
         if flags.launcher == "slurm" and slurm.job_id() and not flags.dry_run:
             # The nodes have been waited for, so the ranks may as well be the judges.
             log.warning(f"The job may fail: {error}")
-            return
+            return None
         is_certain = launch.devices.vendor == CPU and not (disks.is_remote or disks.has_other_python)
         advice = "" if is_certain else "\nIf the ranks will find otherwise, add --no-check."
         raise InputError(f"{error}{advice}") from None
@@ -180,6 +246,7 @@ def check_job(
     has_known_mounts = pods or (container and container.lifetime != "no_launch")
     if config and has_known_mounts and not is_url(config.run.dir) and not arguments.compile_only:
         _check_run_dir_is_mounted(flags, spec, config.run.dir, disks.mounts)
+    return config
 
 
 def _disks(flags: Namespace, spec: LaunchSpec, pods: Pods | None, env: Mapping[str, str]) -> Disks:
@@ -218,9 +285,14 @@ def _devices(flags: Namespace, nodes: int, pods: Pods | None, env: Mapping[str, 
     return asked.on(named, "--node-selector" if pods else "--constraint")
 
 
+def _writable_mount(spec: LaunchSpec, path: str, mounts: Sequence[Mount]) -> Mount | None:
+    folder = PurePosixPath(os.path.normpath(os.path.join(spec.cwd or "", path)))
+    holding = [mount for mount in mounts if folder.is_relative_to(mount.target) and mount.mode != "ro"]
+    return max(holding, key=lambda mount: len(mount.target), default=None)
+
+
 def _check_run_dir_is_mounted(flags: Namespace, spec: LaunchSpec, run_dir: str, mounts: Sequence[Mount]) -> None:
-    folder = PurePosixPath(os.path.normpath(os.path.join(spec.cwd or "", run_dir)))
-    if any(folder.is_relative_to(mount.target) and mount.mode != "ro" for mount in mounts):
+    if _writable_mount(spec, run_dir, mounts):
         return
     flag = "--volume" if flags.launcher == "k8s" else "--mount"
     problem = f"run.dir={run_dir} would be lost with its container. Put it under a {flag}, or on s3://."

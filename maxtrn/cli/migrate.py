@@ -1,7 +1,7 @@
 """`maxtrn migrate`."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from maxtrn.cli.arguments import add_overrides, printable, write_new
@@ -15,6 +15,7 @@ from maxtrn.hardware.chips import MACHINES
 from maxtrn.hardware.environment import as_configured
 from maxtrn.hardware.wiring import Wiring
 from maxtrn.pretrained.resolving import resolve
+from maxtrn.redaction import redact, redact_settings, secrets_in
 from maxtrn.storage.files import to_json
 
 _MORE = """more options:
@@ -58,6 +59,15 @@ def _routing_notes(config: Config, nodes: int) -> Iterator[str]:
             yield problem
 
 
+def _check_no_secret(settings: Mapping[str, object]) -> None:
+    for key, value in settings.items():
+        if any(secrets_in(value, key)) or redact(str(value)) != str(value):
+            raise InputError(
+                f"{key} holds a secret, which would be written into the recipe. Leave it out, and then have the recipe "
+                "read it from a variable, as os.environ[NAME]."
+            )
+
+
 def run(arguments: argparse.Namespace) -> None:
     if arguments.config.endswith(".py"):
         raise InputError(f"{arguments.config} is Python. Give a YAML of NxD Training, NeMo or Primus.")
@@ -71,8 +81,10 @@ def run(arguments: argparse.Namespace) -> None:
     config.model.init_from = None
     translation.notes.extend(_routing_notes(resolve(config), translation.nodes))
     if arguments.output:
+        _check_no_secret(changed)
         write_new(Path(arguments.output).expanduser(), report.recipe(translation, changed).encode())
     if arguments.json:
-        print(to_json({**report.as_json(translation), "settings": changed, "recipe": arguments.output}, indent=2))
+        account = {**report.as_json(translation), "settings": redact_settings(changed), "recipe": arguments.output}
+        print(to_json(account, indent=2))
     else:
         print(printable(report.account(translation) + (f"\n\nWrote {arguments.output}" if arguments.output else "")))

@@ -3,6 +3,7 @@
 import argparse
 
 from maxtrn.cli.arguments import add_config, at_least, printable
+from maxtrn.cli.flag_limits import MAX_SECONDS, between
 from maxtrn.cli.job import process_count
 from maxtrn.errors import EXIT_STOPPED, InputError, MaxtrnError
 from maxtrn.logs import log
@@ -47,7 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--minimize", False, "lower scores are better"),
     ):
         parser.add_argument(flag, dest="maximize", action="store_const", const=value, help=help)
-    parser.add_argument("--timeout", metavar="SECONDS", type=at_least(1, float), help="give up a run that takes longer")
+    parser.add_argument(
+        "--timeout", metavar="SECONDS", type=between(1, MAX_SECONDS, float), help="give up a run that takes longer"
+    )
     parser.add_argument("--retry", action="store_true", help="run again what failed before")
     parser.add_argument("--json", action="store_true", help="print the ledger as one JSON object")
 

@@ -8,9 +8,12 @@ import signal
 from pathlib import Path
 
 from maxtrn.cli.arguments import at_least, printable
+from maxtrn.cli.flag_limits import between
 from maxtrn.errors import InputError, suggest
 from maxtrn.hardware import signals
+from maxtrn.hardware.ranks import MAX_RANKS
 from maxtrn.logs import log, logging_to
+from maxtrn.redaction import redact_log
 from maxtrn.storage.files import make_folder
 from maxtrn.storage.s3 import is_url
 from maxtrn.tables import format_table
@@ -97,8 +100,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--log-file", "--log_file", metavar="FILE", help="also append the progress to this file")
     add("--dry-run", action="store_true", help="check the files, print what each cell would run, and start nothing")
     add = parser.add_argument_group("log").add_argument
-    for name in ("steps", "devices", "nodes"):
-        add(f"--{name}", metavar="N", type=at_least(1), help=f"the run's number of {name}, if the log does not say")
+    for name, limit in {"steps": 10**12, "devices": 10**7, "nodes": MAX_RANKS}.items():
+        help = f"the run's number of {name}, if the log does not say"
+        add(f"--{name}", metavar="N", type=between(1, limit), help=help)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -176,7 +180,7 @@ def _run_suite(words: list[str], arguments: argparse.Namespace) -> int:
     workspace = Path(arguments.workspace or default_workspace).expanduser().absolute()
     if arguments.dry_run:
         lines = formatting.dry_run_lines(Session(plan, workspace / request.suite))
-        print(printable("\n".join(lines).lstrip()))
+        print(printable(redact_log("\n".join(lines).lstrip())))
         return 0
     html = destination(arguments.html).html if arguments.html else None
     with contextlib.ExitStack() as stack:

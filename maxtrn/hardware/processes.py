@@ -2,9 +2,11 @@
 
 import concurrent.futures
 import contextlib
+import ipaddress
 import logging
 import math
 import os
+import resource
 import socket
 import zlib
 from collections.abc import Iterator, Mapping
@@ -19,6 +21,7 @@ from maxtrn.logs import log
 
 _JOIN_SECONDS = 300
 _LONGEST_JOIN = 10**6
+_BIND_VARIABLE = "JAX_COORDINATOR_BIND_ADDRESS"
 
 
 def join() -> int:
@@ -51,6 +54,7 @@ def _connect(address: str, count: str, rank: str) -> None:
         raise InputError(f"Several processes need a HOST:PORT, a count, and a rank below it. Found {found}.")
     if ranks.TETHERED in os.environ:  # Elsewhere the name may be still to come, as a pod's is.
         _check_known(host.strip("[]"))
+    _raise_memlock_limit()
     # gRPC would go by the web proxy that many clusters set, and wait there in vain.
     if any(os.environ.get(f"{kind}_proxy") for kind in ("grpc", "https", "http")):
         direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
@@ -67,12 +71,58 @@ def _connect(address: str, count: str, rank: str) -> None:
         local_device_ids=ranks.own_gpus(os.environ),
         cluster_detection_method="deactivate",
         initialization_timeout=math.ceil(patience),
-        coordinator_bind_address=address if host in ("localhost", "127.0.0.1", "[::1]") else None,
+        coordinator_bind_address=bind_address(host, port, os.environ) if int(rank) == 0 else None,
     )
     try:
         joining.result()
     except RuntimeError as error:
         raise MaxtrnError(f"Cannot join the processes at {address}: {error}") from None
+
+
+def _raise_memlock_limit() -> None:
+    """RDMA and EFA pin memory, and Slurm gives its tasks the login node's soft limit on that, often 8 MiB or less."""
+    _, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
+
+
+def bind_address(host: str, port: str, environ: ranks.Variables) -> str:
+    """Returns where the coordinator listens: at the address `host`, by which the others reach it, and at no other.
+
+    The coordinator asks for no password, and JAX's default is every interface.
+    """
+    if environ.get(_BIND_VARIABLE):
+        return environ[_BIND_VARIABLE]
+    name = host.strip("[]")
+    own = _own_addresses(name)
+    if not own and name.startswith(f"{socket.gethostname()}."):
+        own = _own_addresses(socket.gethostname())  # A pod knows its own address before the cluster's DNS does.
+    # Debian gives a host's own name a loopback address, which is not what that name means to other hosts.
+    if not (name == "localhost" or name in map(str, own) or ranks.is_on_one_host(environ)):
+        own = [address for address in own if not address.is_loopback]
+    if not own:
+        log.warning(
+            f"This host cannot tell which of its addresses the others know as {name}, so the coordinator listens on "
+            f"all. To close the rest, give that address as --coordinator or vpc_ip, or set {_BIND_VARIABLE}."
+        )
+        return f"[::]:{port}"
+    address = min(own, key=lambda address: address.version)
+    return f"{address}:{port}" if address.version == 4 else f"[{address}]:{port}"
+
+
+def _own_addresses(name: str) -> list[ipaddress.IPv4Address | ipaddress.IPv6Address]:
+    """Returns those addresses of `name` that this host can listen on. One that a gateway translates is not such."""
+    try:
+        found = socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM)
+    except socket.gaierror:
+        return []
+    own = []
+    for family, _, _, _, endpoint in found:
+        with contextlib.suppress(OSError), socket.socket(family) as probe:
+            probe.bind(endpoint)
+            own.append(ipaddress.ip_address(endpoint[0]))
+    # A host's own name often has link-local addresses too, which the others do not know it by.
+    return [address for address in own if address.version == 4 or not address.is_link_local]
 
 
 def _check_known(coordinator: str) -> None:

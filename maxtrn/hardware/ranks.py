@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import re
 import subprocess
 from collections.abc import Mapping
@@ -18,7 +19,8 @@ PORTS = range(20000, 30000, 2)
 TETHERED = "MAXTRN_TETHERED"
 _LOCAL_RANK = "MAXTRN_LOCAL_RANK"
 _LOCAL_PROCESSES = "MAXTRN_LOCAL_PROCESSES"
-_MOST_HOSTS = 100_000
+MAX_RANKS = 100_000  # Of a job, and so also its most hosts. An Indexed Job of Kubernetes has the same limit.
+_MAX_NAME_CHARACTERS = 300  # DNS allows 253, and a user and a port may come with those.
 
 
 def variables(address: str, count: int, rank: int, local_rank: int = 0, local_count: int = 1) -> dict[str, str]:
@@ -99,6 +101,11 @@ def share(devices: int, environ: Variables) -> range | None:
     return range(local_rank * per_process, (local_rank + 1) * per_process)
 
 
+def is_on_one_host(environ: Variables) -> bool:
+    """Return whether all the processes of this job are on this host."""
+    return int(environ.get(_LOCAL_PROCESSES) or 1) >= count(environ)
+
+
 def own_gpus(environ: Variables) -> list[int] | None:
     """Return which of the visible GPUs belong to this process. None means all, or that someone else assigns them."""
     accelerator = host.installed_accelerator()
@@ -126,23 +133,33 @@ def expand_hosts(text: str) -> list[str]:
     An IPv6 address in brackets is left as it is.
     """
     names: list[str] = []
-    for pattern in re.findall(r"(?:\[[^\]]*\]|[^,\s])+", text):
-        parts = re.split(r"\[(\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*)\]", pattern)
+    for match in re.finditer(r"(?:\[[^][]*+\]|[^,\s])++", text):
+        pattern = match[0]
+        if len(pattern) > 16 * MAX_RANKS:
+            raise InputError(
+                f"{pattern[:80]}... is far over the limit of {_MAX_NAME_CHARACTERS} characters for a host."
+            )
+        parts = re.split(r"\[(\d{1,18}(?:-\d{1,18})?(?:,\d{1,18}(?:-\d{1,18})?)*+)\]", pattern)
         # The odd parts are the ranges, and the even ones are the text between them.
-        choices = [_numbers(part) if index % 2 else [part] for index, part in enumerate(parts)]
-        names += map("".join, itertools.islice(itertools.product(*choices), _MOST_HOSTS + 1))
-        if len(names) > _MOST_HOSTS:
-            raise InputError(f"{pattern} names more than {_MOST_HOSTS:,} hosts. Check its ranges.")
+        length = sum(map(len, parts[::2])) + len(parts[1::2])
+        if length > _MAX_NAME_CHARACTERS:
+            raise InputError(f"{pattern[:80]}... is over {_MAX_NAME_CHARACTERS} characters, the limit for a host.")
+        spans = [_spans(part) for part in parts[1::2]]
+        if len(names) + math.prod(sum(len(span) for span, _ in choice) for choice in spans) > MAX_RANKS:
+            raise InputError(f"With {pattern[:80]} there are over {MAX_RANKS:,} hosts, which is the limit. Name fewer.")
+        choices = [[part] for part in parts]
+        choices[1::2] = [[str(number).zfill(digits) for span, digits in choice for number in span] for choice in spans]
+        names += map("".join, itertools.product(*choices))
     return names
 
 
-def _numbers(ranges: str) -> list[str]:
-    """Expand `01-03,7` to its numbers, keeping leading zeros."""
-    numbers = []
+def _spans(ranges: str) -> list[tuple[range, int]]:
+    """Parse `01-03,7` into each range, and the digits that its numbers are padded to."""
+    spans = []
     for part in ranges.split(","):
         first, _, last = part.partition("-")
         span = range(int(first), int(last or first) + 1)
         if not span:
             raise InputError(f"The range of hosts [{part}] runs backwards. Put the smaller number first.")
-        numbers += [str(number).zfill(len(first)) for number in span[: _MOST_HOSTS + 1]]
-    return numbers
+        spans.append((span, len(first)))
+    return spans

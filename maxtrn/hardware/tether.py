@@ -40,9 +40,11 @@ _follow() {
 """
 # The status is a note, as SSH's own is 255 for a signal and a lost host alike.
 # The shell leads a process group, which is cleared once it has gone.
+# RDMA pins memory, and the soft limit on that may be a login node's, which Slurm hands on.
 _KEEP = r"""
 _note() { printf '\036maxtrn %s\n' "$*" >&4; }
 exec 3<&0 4>&2 </dev/null 2>/dev/null
+ulimit -S -l "$(ulimit -H -l)"
 (exec "$@" 2>&4 3<&- 4>&-) & _pid=$!
 trap '_again=1; kill -TERM $_pid' INT TERM HUP
 trap '_again=1; kill -TERM $_pid; _note warned' USR1

@@ -47,7 +47,7 @@ def test_secrets_that_an_early_release_stored_are_hidden():
     early = stored("1")
     early["config"]["data"]["options"] = {"token": "hf_abcdefgh12345678", "split": "train"}
     options = upgrade(early, "run")["config"]["data"]["options"]
-    assert options["split"] == "train" and "abcdefgh" not in options["token"]
+    assert options == {"token": "***", "split": "***"}
 
 
 def test_a_users_own_metadata_is_not_taken_for_a_trainers():

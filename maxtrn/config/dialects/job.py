@@ -11,6 +11,7 @@ from maxtrn.config.dialects.rules import Kind, Rule, literal_keys, rule_for
 from maxtrn.config.fields import SettingValues, check_value, kind_of
 from maxtrn.config.schema import FIELDS
 from maxtrn.errors import nearest
+from maxtrn.redaction import known_keys, redact_log, redact_settings, remember_secrets
 
 
 class Fate(enum.StrEnum):
@@ -25,7 +26,7 @@ class Outcome(NamedTuple):
     """What became of one of the tool's keys."""
 
     key: str
-    value: object
+    value: object  # With any secret hidden.
     fate: Fate
     detail: str  # The settings that it became, or the reason why it became none.
     changes_learning: bool = False  # It is unsupported, and the user must accept that for the job to run.
@@ -53,6 +54,8 @@ class ForeignJob(Arguments):
         self, tool: str, path: Path, values: Mapping[str, Any], rules: Sequence[Rule], our_overrides: Mapping[str, str]
     ) -> None:
         super().__init__(values)
+        remember_secrets(values)  # Through `${...}`, any other key may hold one too.
+        self._secrets = known_keys()
         self.tool = tool
         self.path = path
         self.rules = rules
@@ -131,7 +134,10 @@ class ForeignJob(Arguments):
 
     def _outcome(self, key: str, fate: Fate, detail: str, changes_learning: bool = False) -> Outcome:
         value = self.values.get(key)
-        return Outcome(key, "???" if isinstance(value, Unresolved) else value, fate, detail, changes_learning)
+        shown = "???" if isinstance(value, Unresolved) else redact_settings(value, key)
+        if redact_log(str(shown), self._secrets) != str(shown):
+            shown = redact_log(str(shown), self._secrets)
+        return Outcome(key, shown, fate, redact_log(detail, self._secrets), changes_learning)
 
     def _outcome_by_rule(self, key: str) -> Outcome:
         value = self.values.get(key)

@@ -18,6 +18,7 @@ from maxtrn.config.fields import SettingValues
 from maxtrn.config.overrides import gather_flags, is_setting
 from maxtrn.config.schema import SECTIONS
 from maxtrn.errors import InputError, listing, nearest
+from maxtrn.redaction import redact_log
 
 _MOST_LISTED = 12
 
@@ -68,9 +69,9 @@ def translate(path: Path, overrides: Iterable[str] = ()) -> Translation:
         outcomes = job.outcomes()
         _check_accepted(outcomes, accepted)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(f"{path}: {redact_log(str(error))}") from None
 
-    notes = list(job.notes)
+    notes = [redact_log(note) for note in job.notes]
     notes += [f"Accepted, and left out: {_describe(outcome)}" for outcome in outcomes if outcome.changes_learning]
     nodes = unquoted(job.values.get("trainer.num_nodes"))
     if type(nodes) is not int or nodes < 1:

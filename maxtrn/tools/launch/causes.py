@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from maxtrn.hardware import error_reports
 from maxtrn.hardware.watchdog import WAITING
+from maxtrn.tools.launch.hosts import Host
 from maxtrn.tools.launch.running import Result
 
 JAX_ABORT = "JAX distributed service detected fatal errors"
@@ -46,6 +47,17 @@ def first_failure(results: Sequence[Result]) -> Result | None:
     return min(failed, key=lambda result: (result.ended_by_us, only_followed(result), result.seconds), default=None)
 
 
+def _untrusted_key(host: Host, message: str) -> str:
+    if "has changed" in message:
+        name = f"'[{host.name}]:{host.port}'" if host.port else host.name
+        return f"its host key has changed. If the host was rebuilt, have ssh forget the old key: ssh-keygen -R {name}"
+    return (
+        "ssh does not know its host key. Log in to it once and accept the key. To trust every new host, put "
+        "`StrictHostKeyChecking accept-new` in ~/.ssh/config, or give `launch` "
+        "--ssh-option=StrictHostKeyChecking=accept-new."
+    )
+
+
 def explain(result: Result, who: str | None = None) -> str:
     """Says how a command ended, followed by its own error message. `who` is the sentence's subject."""
     host = result.command.host
@@ -64,6 +76,8 @@ def explain(result: Result, who: str | None = None) -> str:
         ending = f"{who} exited with status {status}"
 
     message = error_message(result)
+    if host.via == "ssh" and not result.started and "Host key verification failed" in message:
+        return f"{ending}: {_untrusted_key(host, message)}"
     if not message:
         return f"{ending}."
     return f"{ending}:\n{message}" if "\n" in message else f"{ending}: {message}"

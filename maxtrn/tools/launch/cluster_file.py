@@ -6,21 +6,35 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, Unpack
 
-from maxtrn.errors import InputError, suggest
+from maxtrn.errors import InputError, listing, nearest, suggest
+from maxtrn.hardware.ranks import MAX_RANKS
+from maxtrn.logs import warn_once
+from maxtrn.redaction import secret_arguments
 from maxtrn.storage.files import JsonObject, parse_json, read_limited
 from maxtrn.storage.text_files import detect_encoding
 from maxtrn.tools.launch.containers import Container
-from maxtrn.tools.launch.hosts import Host, HostSettings, parse_host, parse_hosts
+from maxtrn.tools.launch.hosts import Host, HostSettings, parse_host, parse_host_file
 from maxtrn.tools.launch.variables import check_name
 
 _MAX_BYTES = 16 * 2**20
 _PLACEHOLDER = re.compile(r"<changeme>|\{[^{}]*(xx\.xx|hostname)[^{}]*\}", re.IGNORECASE)  # As in CVS's templates.
 _ORCHESTRATORS = ("baremetal", "container")
 _TYPE_NAMES = {dict: "an object", list: "a list", str: "a string"}
+# The keys of each object of a cluster file. A node's `bmc_ip` is in every one that CVS writes, and is not needed here.
+_KEYS = {
+    "": (
+        *("username", "priv_key_file", "ssh_options", "env_vars"),
+        *("node_dict", "head_node_dict", "orchestrator", "container"),
+    ),
+    "head_node_dict": ("mgmt_ip",),
+    "node_dict.NAME": ("vpc_ip", "port", "bmc_ip"),
+    "container": ("image", "image_tar", "name", "lifetime", "env", "runtime"),
+    "container.runtime": ("name", "args", "registry"),
+}
 
 _Value = TypeVar("_Value", str, list, dict)
 
@@ -51,8 +65,14 @@ def read_cluster(path: str | Path, **overrides: Unpack[HostSettings]) -> Cluster
     document = parse_json(text, str(path)) if is_json else None
     try:
         if document is None:
-            return Cluster(tuple(parse_hosts("\n".join(text.splitlines()), **overrides)))
-        return _parse_cluster(_preprocess(document), overrides)
+            return Cluster(tuple(parse_host_file(re.sub(r"\r\n?", "\n", text), **overrides)))
+        if len(_get(document, "node_dict", dict)) > MAX_RANKS:
+            raise InputError(f"It names over {MAX_RANKS:,} hosts, which is the limit. Name fewer.")
+        document = _preprocess(document)
+        cluster = _parse_cluster(document, overrides)
+        if unused := _unused_keys(document):
+            warn_once(f"{path} has keys that maxtrn does not use: {listing(unused)}.")
+        return cluster
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be a cluster file.") from None
     except InputError as error:
@@ -65,7 +85,7 @@ def _preprocess(value: Any) -> Any:
         return {key: _preprocess(item) for key, item in value.items() if not key.startswith("_")}
     if isinstance(value, list):
         return [_preprocess(item) for item in value]
-    if isinstance(value, str):
+    if isinstance(value, str) and "{user-id}" in value:
         return value.replace("{user-id}", getpass.getuser())
     return value
 
@@ -100,7 +120,33 @@ def _keys_and_values(block: Mapping[str, Any]) -> Iterator[str]:
             yield from _keys_and_values(value)
 
 
+def _unused_keys(document: JsonObject) -> list[str]:
+    """Returns the keys that have no effect, as some of CVS's have none here. One that is misspelt is refused."""
+    container = _get(document, "container", dict)
+    nodes = _get(document, "node_dict", dict)
+    blocks = {
+        "": document,
+        "head_node_dict": _get(document, "head_node_dict", dict),
+        "node_dict.NAME": {key: None for name in nodes for key in _get(nodes, name, dict)},
+        "container": container,
+        "container.runtime": _get(container, "runtime", dict),
+    }
+    unused = []
+    for where, block in blocks.items():
+        missing = [key for key in _KEYS[where] if key not in block]
+        for key in (key for key in block if key not in _KEYS[where]):
+            dotted = f"{where}.{key}".lstrip(".")
+            if len(unused) < 100 and (meant := nearest(key[:80].lower(), missing, cutoff=0.8)):
+                raise InputError(f"There is no key {dotted!r:.80}. Did you mean {meant}?")
+            unused.append(dotted)
+    return unused
+
+
 def _parse_variables(block: Mapping[str, Any]) -> dict[str, str]:
+    for name, value in block.items():
+        if value is None or isinstance(value, dict | list):
+            found = "null" if value is None else _TYPE_NAMES[type(value)]
+            raise InputError(f"The variable {name!r:.80} is {found}. Give it a string or a number, or remove it.")
     return {check_name(name): value if isinstance(value, str) else json.dumps(value) for name, value in block.items()}
 
 
@@ -115,11 +161,13 @@ def _parse_cluster(document: JsonObject, overrides: HostSettings) -> Cluster:
         env=_parse_variables(_get(document, "env_vars", dict)),
     )
     settings.update(overrides)
-    settings["options"] = (*overrides.get("options", ()), *map(str, _get(document, "ssh_options", list)))
+    options = tuple(map(str, _get(document, "ssh_options", list)))
+    _check_no_secret(options, "ssh_options", "env_vars")
+    settings["options"] = (*overrides.get("options", ()), *options)
     hosts = {name.strip(): _parse_node(name.strip(), _get(nodes, name, dict), settings) for name in nodes}
     # CVS also allows a head node that does no work, and so is not among the hosts.
     head = _get(_get(document, "head_node_dict", dict), "mgmt_ip", str)
-    head_first = sorted(hosts, key=lambda name: name != head)
+    head_first = sorted(hosts, key=lambda name: (name != head, head not in (hosts[name].name, hosts[name].address)))
 
     orchestrator = _get(document, "orchestrator", str).lower() or "baremetal"
     if orchestrator not in _ORCHESTRATORS:
@@ -159,10 +207,15 @@ def container_from(block: Mapping[str, Any]) -> Container:
     )
 
 
+def _check_no_secret(arguments: Sequence[str], key: str, better_key: str) -> None:
+    if name := next(secret_arguments(arguments), None):
+        raise InputError(f"{key} gives {name} a secret, which would be on a command line. Move it to {better_key}.")
+
+
 def _runtime_flags(arguments: JsonObject) -> tuple[str, ...]:
-    """Turns each of `runtime.args` into a flag. As in CVS, a container is privileged unless they say otherwise."""
+    """Turns each of `runtime.args` into a flag. Unlike in CVS, a container is privileged only if they say so."""
     flags = []
-    for key, value in {"privileged": True, **arguments}.items():
+    for key, value in arguments.items():
         if key in ("volumes", "devices", "registry", "env"):
             continue
         flag = "--" + key.replace("_", "-")
@@ -171,6 +224,7 @@ def _runtime_flags(arguments: JsonObject) -> tuple[str, ...]:
                 flags.append(flag)
             elif item is not False and item is not None:
                 flags.append(f"{flag}={item}")
+    _check_no_secret(flags, "runtime.args", "container.env")
     return tuple(flags)
 
 

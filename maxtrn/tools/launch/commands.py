@@ -1,6 +1,7 @@
 """Describes one command on one host, and builds the shell scripts that run it there, bare or in a container."""
 
 import dataclasses
+import os
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,8 +9,8 @@ from pathlib import Path
 from maxtrn.errors import InputError
 from maxtrn.hardware import tether
 from maxtrn.hardware.ranks import TETHERED
-from maxtrn.redaction import variable_redactor
-from maxtrn.tools.launch import variables
+from maxtrn.redaction import redact_log, variable_redactor
+from maxtrn.tools.launch import keys, variables
 from maxtrn.tools.launch.containers import Container
 from maxtrn.tools.launch.hosts import LOCAL, Host
 
@@ -62,6 +63,13 @@ class Command:
             return self.host.shell_argv(self.container.pyxis_flags())
         return self.host.shell_argv()
 
+    def shell_environment(self) -> dict[str, str] | None:
+        """Returns the variables of that local command, or None for this process's own.
+
+        `srun` copies all of its own to the node, so it gets no service's keys. Those in `env` still arrive.
+        """
+        return keys.only_for((), os.environ) if self.host.via == "srun" else None
+
     def shell_input(self) -> bytes:
         """Returns what that shell is sent: a line for the host's shell, and one for any container's."""
         scripts = self._scripts(for_display=False)
@@ -78,7 +86,7 @@ class Command:
         for depth, script in enumerate(scripts):
             lines += ["    " * depth + statement for statement in script]
         hide_secrets = variable_redactor(self.environments)
-        return hide_secrets("\n".join(lines))
+        return redact_log(hide_secrets("\n".join(lines)), keys=())
 
     def _scripts(self, *, for_display: bool) -> list[list[str]]:
         """Returns the statements that prepare each shell, the outermost first."""

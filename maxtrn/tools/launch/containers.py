@@ -14,6 +14,8 @@ LIFETIMES = ("per_run", "persistent", "no_launch")
 
 # Collectives need the host's network and shared memory, and RDMA pins memory. A user's own flag replaces ours.
 _DEFAULT_FLAGS = ("--network=host", "--ipc=host")
+# Podman allows a container 2,048 threads, and XLA, gRPC and TensorStore each start some for every core and device.
+_RUNTIME_FLAGS = {"docker": (), "podman": ("--pids-limit=-1",)}
 _RDMA_FLAGS = "--ulimit=memlock=-1 --cap-add=IPC_LOCK"
 _ROCM_FLAGS = "--device=/dev/kfd --device=/dev/dri --security-opt=seccomp=unconfined"
 _NVIDIA_FLAGS = {"docker": "--gpus=all", "podman": "--device=nvidia.com/gpu=all"}
@@ -108,7 +110,8 @@ class Container:
         user_flags = {option.partition("=")[0] for option in self.options}
         if "--net" in user_flags:
             user_flags.add("--network")
-        arguments = [flag for flag in _DEFAULT_FLAGS if flag.partition("=")[0] not in user_flags]
+        defaults = (*_DEFAULT_FLAGS, *_RUNTIME_FLAGS[self.runtime])
+        arguments = [flag for flag in defaults if flag.partition("=")[0] not in user_flags]
         arguments += [f"--volume={mount}" for mount in self.parsed_mounts]
         arguments += [f"--device={device}" for device in self.devices]
         arguments += [*self.options, f"--entrypoint={argv[0]}", self.image, *argv[1:]]

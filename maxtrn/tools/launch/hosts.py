@@ -1,19 +1,21 @@
 """Describes the machines of a job, and builds the command that opens a shell on each."""
 
 import dataclasses
+import ipaddress
 import re
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Literal, TypedDict, Unpack
 
 from maxtrn.errors import InputError
-from maxtrn.hardware.ranks import expand_hosts
+from maxtrn.hardware.ranks import MAX_RANKS, expand_hosts
 from maxtrn.hardware.tether import SHELL
+from maxtrn.redaction import redact_log
 
 # ssh takes the first value of an option, so the user's own go before these. A silent host is given up after a minute.
+# Whether to trust a host's key is left to ssh and the user's config.
 _SSH_OPTIONS = (
     "BatchMode=yes",
-    "StrictHostKeyChecking=accept-new",
     "ConnectTimeout=15",
     "ServerAliveInterval=15",
     "ServerAliveCountMax=4",
@@ -21,6 +23,8 @@ _SSH_OPTIONS = (
 )
 _HOST = re.compile(r"(?:(?P<user>\w[\w.@-]*)@)?(?:(?P<name>\w[\w.-]*)|\[(?P<v6>[\w:.%]+)\])(?::(?P<port>\d{1,5}))?")
 _COMMENTS_AND_SLOTS = re.compile(r"#.*|\b(max[-_])?slots *= *\d+")
+_LINE = re.compile(r"^[^\S\n]*+[^#\s].*", re.MULTILINE)  # One that is neither blank nor a comment.
+_HEADING = re.compile(r"(host|node|server|machine|worker)?[-_]?(name|ip|addr(ess)?|id)?(e?s)?", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,11 +102,20 @@ def _with_port(name: str, port: int) -> str:
     return f"[{name}]:{port}" if is_ipv6 else f"{name}:{port}"
 
 
+def _is_address(text: str) -> bool:
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return True
+
+
 def parse_host(text: str, **settings: Unpack[HostSettings]) -> Host:
     """Parses `[USER@]NAME[:PORT]`. A user in the text overrides the one in `settings`."""
     is_bare_ipv6 = text.count(":") > 1 and "[" not in text
     match = _HOST.fullmatch(f"[{text}]" if is_bare_ipv6 else text)
-    if not match or not 0 < int(match["port"] or 22) < 2**16:
+    is_host = match and (_is_address(match["v6"]) if match["v6"] else not match["name"].isdecimal())
+    if not (match and is_host and 0 < int(match["port"] or 22) < 2**16):
         raise InputError(f"{text[:80]!r} is not a host. Write NAME, USER@NAME:PORT, or a range such as node[1-4].")
     if match["user"]:
         settings["user"] = match["user"]
@@ -119,3 +132,45 @@ def parse_hosts(text: str, **settings: Unpack[HostSettings]) -> list[Host]:
     if not names:
         raise InputError("The list of hosts is empty. Name at least one.")
     return [parse_host(name, **settings) for name in dict.fromkeys(names)]
+
+
+def parse_host_file(text: str, **settings: Unpack[HostSettings]) -> list[Host]:
+    """Parses a file of hosts, and refuses one that says more about each, as /etc/hosts or a table does.
+
+    Read as a list, such a file would give each machine several ranks, and its headings some too.
+    """
+    rows = []  # Each line that names hosts, and those hosts.
+    count = 0
+    for line in _LINE.finditer(text):
+        try:
+            hosts = parse_hosts(line[0], **settings)
+        except InputError as error:
+            raise InputError(f"{_quote_line(text, line)}: {error}") from None
+        rows.append((line, hosts))
+        count += len(hosts)
+        if count > MAX_RANKS:
+            raise InputError(f"It names over {MAX_RANKS:,} hosts, which is the limit. Name fewer.")
+    if not rows:
+        raise InputError("The list of hosts is empty. Name at least one.")
+
+    # A range is one column, whatever commas it has.
+    entries = [re.sub(r"\[[^][]*\]", "[]", _COMMENTS_AND_SLOTS.sub("", line[0])).strip() for line, _ in rows]
+    columns = [len(re.findall(r"[^,\s]+", entry)) for entry in entries]
+    is_table = len(rows) > 1 and min(columns) == max(columns) > 1
+    for index, (line, hosts) in enumerate(rows):
+        bare_names = [host.name for host in hosts if not host.port]
+        if index == 0 and count > 1 and any(map(_HEADING.fullmatch, bare_names)):
+            problem = "looks like a heading. Remove it, and any other columns. Write a host of that name as NAME:22"
+        elif columns[index] > 1 and len(set(map(_is_address, bare_names))) > 1:
+            problem = "has an address and a name, as /etc/hosts does. Keep one of them, with one host on each line"
+        elif is_table or (len(rows) > 1 and re.search(r"[^,\s]\s+[^,\s]", entries[index])):
+            problem = "has several columns. Keep only the hosts, one on each line"
+        else:
+            continue
+        raise InputError(f"{_quote_line(text, line)}, {problem}.")
+    return list(dict.fromkeys(host for _, hosts in rows for host in hosts))
+
+
+def _quote_line(text: str, line: re.Match[str]) -> str:
+    number = text.count("\n", 0, line.start()) + 1
+    return f"line {number:,}, {redact_log(line[0].strip()[:80])!r}"

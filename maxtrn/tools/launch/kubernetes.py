@@ -10,7 +10,7 @@ from maxtrn.errors import EXIT_STOPPED, InputError
 from maxtrn.hardware import ranks
 from maxtrn.redaction import is_secret
 from maxtrn.storage.s3.restarts import FAILURES, STOPS
-from maxtrn.tools.launch import scheduler_commands
+from maxtrn.tools.launch import scheduler_commands, stalls
 from maxtrn.tools.launch.containers import Mount
 from maxtrn.tools.launch.spec import LaunchSpec
 
@@ -24,6 +24,9 @@ _ANNOTATIONS = {
     FAILURES: "batch.kubernetes.io/job-index-failure-count",
     STOPS: "batch.kubernetes.io/job-index-ignored-failure-count",
 }
+DISK_RESOURCE = "ephemeral-storage"
+_STALL_CHECK = "stall-check"  # The name of the init container.
+_MAIN_CONTAINER = {"kubectl.kubernetes.io/default-container": "maxtrn"}
 _IF_MISSING = "Install it, or add --dry-run to see the manifests."
 
 
@@ -41,6 +44,8 @@ class Pods:
         namespace: The namespace, if not kubectl's current one.
         service_account: The pods' service account, if not the default one.
         secret: The name of the Secret that holds the secret variables.
+        disk_gib: The room that each pod needs on its node's own disk, if that is known to be much.
+        training: The CONFIG and the overrides, if the pods train.
     """
 
     name: str
@@ -52,6 +57,8 @@ class Pods:
     namespace: str | None = None
     service_account: str | None = None
     secret: str = "maxtrn"
+    disk_gib: int = 0
+    training: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         # A pod's host name is the Job's name and the pod's index, and must be a DNS label.
@@ -108,17 +115,22 @@ def _volumes(pods: Pods) -> tuple[list[Manifest], list[Manifest]]:
 
 def _pod(spec: LaunchSpec, pods: Pods, port: int) -> Manifest:
     volumes, mounts = _volumes(pods)
+    # A request has the pod placed on a node with that much room. A limit would have it evicted for using more.
+    requests = {DISK_RESOURCE: f"{pods.disk_gib}Gi"} if pods.disk_gib else {}
     container: Manifest = {
         "name": "maxtrn",
         "image": pods.image,
         "command": [_escape(argument) for argument in spec.argv],
         "workingDir": spec.cwd,
         "env": _environment(spec, pods, port),
-        "resources": _without_empty({"limits": dict(pods.resources)}),
+        "resources": _without_empty({"limits": dict(pods.resources), "requests": requests}),
         "securityContext": {"capabilities": {"add": ["IPC_LOCK"]}} if EFA_RESOURCE in pods.resources else None,
         "volumeMounts": mounts,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
+    # It has the rank's resources, which a quota may demand of it. A pod is charged for the greater, not for the sum.
+    stall_argv = [spec.python, "-m", stalls.__name__, *pods.training]
+    stall_check = container | {"name": _STALL_CHECK, "command": [_escape(argument) for argument in stall_argv]}
     return _without_empty(
         {
             "subdomain": pods.name,
@@ -128,6 +140,7 @@ def _pod(spec: LaunchSpec, pods: Pods, port: int) -> Manifest:
             "nodeSelector": dict(pods.node_selector),
             # Nodes with accelerators are often tainted with the name of their resource.
             "tolerations": [{"key": name, "operator": "Exists"} for name in pods.resources if "/" in name],
+            "initContainers": [_without_empty(stall_check)],
             "containers": [_without_empty(container)],
             "volumes": volumes,
         }
@@ -139,7 +152,9 @@ def manifests(spec: LaunchSpec, pods: Pods, restarts: int) -> tuple[Manifest, Ma
     port = spec.port or ranks.PORTS[0]
     labels = {"app.kubernetes.io/name": "maxtrn", "maxtrn/job": pods.name}
     metadata = _without_empty({"name": pods.name, "namespace": pods.namespace, "labels": labels})
+    stalled = {"containerName": _STALL_CHECK, "operator": "In", "values": [stalls.EXIT_STALLED]}
     failure_rules = [
+        {"action": "FailJob", "onExitCodes": stalled},
         # When one pod is evicted, all save and stop, and all must come back. That does not count as a failure.
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
         {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [EXIT_STOPPED]}},
@@ -152,7 +167,7 @@ def manifests(spec: LaunchSpec, pods: Pods, restarts: int) -> tuple[Manifest, Ma
         "backoffLimitPerIndex": restarts,
         "maxFailedIndexes": 0,
         "podFailurePolicy": {"rules": failure_rules},
-        "template": {"metadata": {"labels": labels}, "spec": _pod(spec, pods, port)},
+        "template": {"metadata": {"labels": labels, "annotations": _MAIN_CONTAINER}, "spec": _pod(spec, pods, port)},
     }
     service = {
         "clusterIP": "None",

@@ -16,7 +16,7 @@ from typing import IO, Literal, cast
 
 from maxtrn.errors import InputError
 from maxtrn.hardware import error_reports, tether
-from maxtrn.redaction import variable_redactor
+from maxtrn.redaction import redact_log, variable_redactor
 from maxtrn.storage.files import make_folder
 from maxtrn.tools.launch.commands import Command
 
@@ -25,7 +25,9 @@ OnLine = Callable[[int, str, str], None]
 
 POLL_SECONDS = 0.02
 _KEPT_LINES = 20_000
-_MAX_LINE_BYTES = 2**20
+_KEPT_CHARACTERS = 2**13  # Of each of those lines.
+_PIECE_BYTES = 2**20  # A longer line is passed on in pieces.
+_MAX_LINE_BYTES = 2**23  # The rest of a longer line is left out.
 _QUIET_SECONDS = 5  # After this, a stream is taken to be held open by something that a finished command left running.
 _UNANSWERED_SECONDS = 20
 _SLOW_EXIT_SECONDS = 2
@@ -41,7 +43,7 @@ class Result:
         command: The command.
         status: Its exit status as a shell gives it, so 128 + N after signal N. It is None if the end was never
             reported, because the host or the container was lost or never reached.
-        stdout: The last 20,000 lines of its standard output. The command's log has them all.
+        stdout: The last 20,000 lines of its standard output, each cut to 8,192 characters. Its log has them all.
         stderr: The same, of its standard error.
         output: The same, of both streams together.
         seconds: How long it ran.
@@ -98,7 +100,12 @@ class Process:
         try:
             # It gets a session of its own, so that Ctrl-C reaches this process alone.
             self._child = subprocess.Popen(
-                argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True
+                argv,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=command.shell_environment(),
+                start_new_session=True,
             )
         except OSError as error:
             self._log.close()
@@ -189,35 +196,48 @@ class Process:
 
     def _copy_bytes(self, stream: io.BufferedReader, path: Path) -> None:
         with path.open("wb") as file:
-            while chunk := stream.read1(_MAX_LINE_BYTES):
+            while chunk := stream.read1(_PIECE_BYTES):
                 self._last_output_at = time.monotonic()
                 file.write(chunk)
 
     def _read_lines(self, name: str, stream: io.BufferedReader) -> None:
         interrupted = ""  # The start of a line in the middle of which a note arrived.
-        while chunk := stream.readline(_MAX_LINE_BYTES):
+        line_bytes = 0
+        while chunk := stream.readline(_PIECE_BYTES):
             self._last_output_at = time.monotonic()
+            is_left_out = line_bytes >= _MAX_LINE_BYTES
+            line_bytes += len(chunk)
             line = interrupted + chunk.decode(errors="replace")
             note = tether.NOTE.search(line) if name == "stderr" else None
             if note:
-                interrupted = line[: note.start()]
+                interrupted = "" if is_left_out else line[: note.start()]
+                line_bytes -= len(note[0])
                 self.last_note_at = self._last_output_at
                 self.notes[note[1]] = note[2]
             elif name == "stdout" or "exit" not in self.notes:  # After the exit, errors come only from srun or ssh.
                 interrupted = ""
-                self._record_line(name, line)
+                if not is_left_out:
+                    self._record_line(name, line)
+                if chunk.endswith(b"\n"):
+                    line_bytes = 0
+                    if is_left_out:
+                        self._record_line(name, f"[That line was cut, at its limit of {_MAX_LINE_BYTES >> 20} MiB.]\n")
         if interrupted:
             self._record_line(name, interrupted)
 
     def _record_line(self, name: str, line: str) -> None:
         line = self._hide_secrets(line)
         text = line.removesuffix("\n")
+        for_logs = redact_log(text, keys=())
+        if name == "stderr":  # Standard output is the command's result, such as a model's own text, and stays as it is.
+            line = for_logs + line[len(text) :]
+            text = for_logs
         with self._lock:
-            self._lines["output"].append(f"{text}\n")
-            self._lines[name].append(line)
+            self._lines["output"].append(f"{for_logs[:_KEPT_CHARACTERS]}\n")
+            self._lines[name].append(text[:_KEPT_CHARACTERS] + line[len(text) :])
             if self.command.log and not self._log.closed:
                 with contextlib.suppress(OSError):  # A full disk here must not stall the command.
-                    self._log.write(f"{text}\n")
+                    self._log.write(f"{for_logs}\n")
         if self._on_line:
             self._on_line(self.rank, name, text)
 

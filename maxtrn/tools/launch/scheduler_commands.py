@@ -3,7 +3,7 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from maxtrn.errors import InputError
 
@@ -26,10 +26,10 @@ def find(program: str, advice: str) -> str:
     return path
 
 
-def call(argv: Sequence[str], stdin: str, advice_if_missing: str) -> str:
+def call(argv: Sequence[str], stdin: str, advice_if_missing: str, env: Mapping[str, str] | None = None) -> str:
     """Runs `argv` with the input `stdin`, and returns what it prints. Raises `SchedulerError` if it fails."""
     program = find(argv[0], advice_if_missing)
-    process = subprocess.run([program, *argv[1:]], input=os.fsencode(stdin), capture_output=True)
+    process = subprocess.run([program, *argv[1:]], input=os.fsencode(stdin), capture_output=True, env=env)
     if process.returncode:
         raise SchedulerError(argv[0], process.returncode, process.stderr.decode(errors="replace"))
     return process.stdout.decode(errors="replace").strip()

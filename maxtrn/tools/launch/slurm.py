@@ -54,8 +54,39 @@ def parse_time_limit(limit: str) -> float:
     return seconds or math.inf  # To Slurm, 0 means no limit.
 
 
+def warning_seconds(limit: str | None, grace: float, save_seconds: int) -> int:
+    """Returns how long before the time `limit` a job is to be told to save, which takes it `save_seconds`.
+
+    The warning comes in the last quarter of the time, or with a short limit it would come before the first step. A
+    large save moves it forward, as far as the middle.
+    """
+    seconds = parse_time_limit(limit or "0")
+    needed = min(save_seconds + _REQUEUE_SECONDS, seconds / 2) if save_seconds else 0
+    return max(1, int(min(grace + _REQUEUE_SECONDS, max(seconds / 4, needed), _MAX_WARNING_SECONDS)))
+
+
+def seconds_after_preemption(partition: str | None) -> int | None:
+    """Returns the time to save that a job in `partition`, or in the default one, is sure of if it is preempted.
+
+    That is the partition's `GraceTime` and then the cluster's `KillWait`. It is None where no job is ended so.
+    """
+    try:
+        config = scheduler_commands.call(["scontrol", "show", "config"], "", "")
+        listed = scheduler_commands.call(["scontrol", "--oneliner", "show", "partition"], "", "")
+    except InputError:
+        return None
+    kill_wait = re.search(r"^KillWait *= *(\d+)", config, re.MULTILINE)
+    seconds = []
+    for line in listed.splitlines():
+        fields = dict(re.findall(r"(\w+)=(\S*)", line))
+        is_ours = fields.get("PartitionName") in partition.split(",") if partition else fields.get("Default") == "YES"
+        if kill_wait and is_ours and re.search("REQUEUE|CANCEL", fields.get("PreemptMode", "")):
+            seconds.append(int(fields.get("GraceTime", 0)) + int(kill_wait[1]))
+    return min(seconds, default=None)
+
+
 def batch_script(
-    argv: Sequence[str], options: Mapping[str, object], extra_flags: Sequence[str], logs: Path, grace: float
+    argv: Sequence[str], options: Mapping[str, object], extra_flags: Sequence[str], logs: Path, warning: int
 ) -> str:
     """Returns a batch script that runs `argv`, and is sent SIGUSR1 in time to save before its limit.
 
@@ -64,13 +95,10 @@ def batch_script(
         options: sbatch's options by name. None and False are left out, and True is a flag with no value.
         extra_flags: The user's own flags, as in "--reservation=mine".
         logs: The folder for the job's output.
-        grace: The seconds that the ranks need to save.
+        warning: How many seconds before the limit the signal comes.
     """
     if "\\" in str(logs):
         raise InputError(f"Slurm cannot write to {logs}, as it has a backslash. Give --log_dir another folder.")
-    limit = parse_time_limit(str(options.get("time") or 0))
-    # The warning comes in the last quarter of the time, or with a short limit it would come before the first step.
-    warning_seconds = max(1, int(min(grace + _REQUEUE_SECONDS, limit / 4, _MAX_WARNING_SECONDS)))
     required = {
         "ntasks-per-node": 1,
         "chdir": Path.cwd(),
@@ -78,7 +106,7 @@ def batch_script(
         "open-mode": "append",
         "export": "ALL",
         "requeue": True,
-        "signal": f"B:USR1@{warning_seconds}",
+        "signal": f"B:USR1@{warning}",
     }
     flags = []
     for name, value in {**options, **required}.items():
@@ -114,9 +142,9 @@ def check_installed() -> None:
     scheduler_commands.find("srun" if job_id() else "sbatch", _IF_MISSING)
 
 
-def submit(script: str) -> str:
-    """Submits a batch script, and returns the new job's number."""
-    output = scheduler_commands.call(["sbatch", "--parsable"], script, _IF_MISSING)
+def submit(script: str, env: Mapping[str, str]) -> str:
+    """Submits a batch script, which is to have the variables `env`, and returns the new job's number."""
+    output = scheduler_commands.call(["sbatch", "--parsable"], script, _IF_MISSING, env)
     number, _, _cluster = output.splitlines()[-1].partition(";")
     return number
 

@@ -15,6 +15,7 @@ from maxtrn.errors import EXIT_STOPPED, InputError, MaxtrnError
 from maxtrn.hardware import error_reports, signals
 from maxtrn.hardware.watchdog import PULSE_SECONDS
 from maxtrn.logs import log
+from maxtrn.redaction import redact_log
 from maxtrn.storage.s3.restarts import FAILURES, STOPS, is_restart
 from maxtrn.tools.launch import causes, running
 from maxtrn.tools.launch.commands import Command
@@ -74,7 +75,7 @@ class Output:
     def _write(self, line: str) -> None:
         if self._file:
             with self._lock, contextlib.suppress(OSError, ValueError):
-                self._file.write(f"{line}\n")
+                self._file.write(f"{redact_log(line, keys=())}\n")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Chooses the environment variables that a rank inherits, and writes variables as shell statements."""
 
+import os
 import re
 import shlex
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ _SERVICES = re.compile(
     r"(HF|WANDB|MLFLOW)_\w+|MAXTRN_(CACHE|DEADLINES|S3_PATIENCE)|AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|"
     r"(DEFAULT_)?REGION|ENDPOINT_URL(_S3)?|EC2_METADATA_DISABLED|\w+_CHECKSUM_\w+)"
 )
+HUB_CACHES = ("HF_HOME", "HF_HUB_CACHE")
 # Variables that describe one process, and would be wrong for any other.
 _PER_PROCESS = re.compile(
     r"\w*_VISIBLE_\w*|JAX_(COORDINATOR_\w+|NUM_PROCESSES|PROCESS_ID|LOCAL_DEVICE_IDS)|NEURON_PJRT_PROCESS_INDEX"
@@ -27,6 +29,18 @@ def passed_on(environ: Mapping[str, str]) -> dict[str, str]:
         for name in sorted(environ)
         if (TUNING.fullmatch(name) or _SERVICES.fullmatch(name)) and not _PER_PROCESS.fullmatch(name)
     }
+
+
+def hub_caches(cache: str, env: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variables that put the Hub's downloads under our `cache`, or none if `env` has a place for them.
+
+    In a container they would otherwise land on the node's own disk, and be lost with the container. `HF_HOME` is left
+    alone, because the Hub's token may lie under it.
+    """
+    if any(env.get(name) for name in HUB_CACHES):
+        return {}
+    folder = os.path.join(cache, "huggingface")
+    return {"HF_HUB_CACHE": os.path.join(folder, "hub"), "HF_XET_CACHE": env.get("HF_XET_CACHE") or f"{folder}/xet"}
 
 
 def check_name(name: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from markupsafe import escape
 
-from maxtrn.redaction import redact_log, redact_settings
+from maxtrn.redaction import known_keys, redact_log, redact_settings
 from maxtrn.tools.report.curves import downsample
 from maxtrn.tools.report.results import LOG_BYTES, Curve, Log, Results
 from maxtrn.tools.report.text import shortened, visible
@@ -45,7 +45,7 @@ def fit_to_page(results: Results, scale: float = 1.0) -> Results:
         )
         for cell in results.cells
     ]
-    return _redact_all_text(dataclasses.replace(results, stages=stages, cells=cells))
+    return _redact_all_text(dataclasses.replace(results, stages=stages, cells=cells), known_keys())
 
 
 def _fair_share(sizes: Sequence[int], total: int) -> int:
@@ -83,14 +83,14 @@ def _fit_logs(logs: Sequence[Log], room: int) -> dict[int, Log]:
     }
 
 
-def _redact_all_text(value: Any) -> Any:
+def _redact_all_text(value: Any, keys: Sequence[str]) -> Any:
     """Redacts every string in nested dataclasses, lists and dictionaries, since any of them may quote a log."""
     if isinstance(value, str):
-        return redact_log(value)
+        return redact_log(value, keys)
     if isinstance(value, list):
-        return [_redact_all_text(item) for item in value]
+        return [_redact_all_text(item, keys) for item in value]
     if isinstance(value, dict):
-        return {_redact_all_text(key): _redact_all_text(item) for key, item in value.items()}
+        return {_redact_all_text(key, keys): _redact_all_text(item, keys) for key, item in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, Curve | type):
-        return dataclasses.replace(value, **_redact_all_text(vars(value)))
+        return dataclasses.replace(value, **_redact_all_text(vars(value), keys))
     return value

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from maxtrn.tools.report.text import from_next_line
+
 # RECORD is the status of a measurement that has no limit to be judged by.
 Status = Literal["PASS", "FAIL", "SKIP", "RECORD"]
 
@@ -43,7 +45,7 @@ class Log:
                 else:
                     data = file.read(head) + f"\n[... {excess:,} bytes left out ...]\n".encode()
                     file.seek(head + excess)
-                    data += file.read(size - head)
+                    data += from_next_line(file.read(size - head).decode(errors="replace")).encode()
         except OSError as error:
             data = f"[Cannot read this log: {error.strerror or error}]".encode()
         return cls(name or path.name, data.decode("utf-8-sig", errors="replace"), str(path))

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from maxtrn.errors import InputError, counted, listing
+from maxtrn.redaction import redact_settings
 from maxtrn.storage.files import JsonError, JsonObject, read_optional_json
 from maxtrn.storage.metrics import METRICS_FILE
 from maxtrn.storage.s3.copies import on_disk
@@ -146,7 +147,7 @@ def _read_run(folder: Place, run_count: int, recorded: Run | None = None) -> Res
         recorded: A sweep's record of the run, which is still there if the directory has been deleted.
     """
     notices: list[str] = []
-    cell = Cell("", config=_read_optional_json(folder / "config.json", notices))
+    cell = Cell("", config=redact_settings(_read_optional_json(folder / "config.json", notices)))
     summary = _read_optional_json(folder / "summary.json", notices)
     if recorded and not summary:
         summary = recorded.summary

@@ -21,7 +21,13 @@ def shortened(text: str, length: int) -> str:
         return text
     head = length // 4
     tail = length - head
-    return f"{text[:head]}\n[... the middle is left out ...]\n{text[len(text) - tail :]}"
+    return f"{text[:head]}\n[... the middle is left out ...]\n{from_next_line(text[len(text) - tail :])}"
+
+
+def from_next_line(text: str) -> str:
+    """Drops the cut line that `text` starts with, in which a secret may have lost the name that it is known by."""
+    end = text.find("\n", 0, min(1000, len(text) // 2))
+    return text[end + 1 :]
 
 
 def one_line(message: str) -> str:

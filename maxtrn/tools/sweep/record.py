@@ -1,24 +1,26 @@
 """Keeps `sweep.json`, the record of every trial in a sweep's folder and of how each of its runs ended.
 
-The record holds no secrets. Settings are redacted as they enter it, and are compared in that form, so a sweep also goes
-on after one of its keys has been replaced.
+The record holds no secrets. Settings are hidden as they enter it, and are compared in that form: see `hiding.py`.
 """
 
 import contextlib
 import dataclasses
+import errno
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import filelock
 
 from maxtrn.config.schema import DATA_VERSION
-from maxtrn.errors import InputError, listing
+from maxtrn.errors import InputError, TrainingError, listing
 from maxtrn.redaction import redact, redact_settings
 from maxtrn.storage.files import FileError, JsonObject, make_folder, read_json, replacing, to_json
 from maxtrn.storage.s3.urls import Place
-from maxtrn.tools.sweep.settings import Point, Settings, format_value, redact_message, value_in
+from maxtrn.tools.sweep.hiding import Hider, redact_message
+from maxtrn.tools.sweep.settings import Point, Settings, format_value, value_in
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD_FILE = "sweep.json"
 LEDGER_FILE = "ledger.csv"
 
@@ -29,6 +31,9 @@ DIVERGED = "diverged"
 CRASHED = "crashed"
 REFUSED = "refused"
 TIMED_OUT = "timed out"
+_STATUSES = (DONE, UNFINISHED, DIVERGED, CRASHED, REFUSED, TIMED_OUT)
+
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 
 _MAX_RECORD_BYTES = 2**30  # The largest sweep has 100,000 runs, each with a summary.
 # A trial's settings leave out defaults. These were the defaults of the releases whose `data_version` is 1.
@@ -95,6 +100,7 @@ class Record:
         trials: The trials.
         numbered: The highest number that a trial has been given.
         data_version: The `data.version` of the sweep's first runs. A record without it is from when there was only 1.
+        hider: How its settings are hidden. Format 1 has none.
     """
 
     varied: list[str] = dataclasses.field(default_factory=list)
@@ -102,6 +108,7 @@ class Record:
     trials: list[Trial] = dataclasses.field(default_factory=list)
     numbered: int = 0
     data_version: int = DATA_VERSION
+    hider: Hider = dataclasses.field(default_factory=Hider)
 
     @classmethod
     def read(cls, folder: Place) -> "Record":
@@ -111,13 +118,21 @@ class Record:
             fields = read_json(path, limit=_MAX_RECORD_BYTES)
             if fields["version"] > FORMAT_VERSION:
                 raise InputError(f"A later release of maxtrn wrote {path}. Upgrade, or set another run.dir.")
-            trials = [_read_trial(trial) for trial in fields["trials"]]
+            trials = [_read_trial(trial) for trial in _checked(fields, "trials", list)]
+            varied = _checked(fields, "varied", list)
+            hider = Hider(**fields["hider"]) if fields["version"] > 1 else _hide_format_1(trials, varied)
+            _checked(vars(hider), "salt", str)
+            _checked(vars(hider), "tagged", list)
             data = _redact_keys(fields["data"])
             if fields.get("data_version", 1) == 1:
                 for trial in trials:
                     trial.settings = _FIRST_DEFAULTS | trial.settings
-            return cls(list(fields["varied"]), data, trials, int(fields["numbered"]), fields.get("data_version", 1))
-        except (FileError, ValueError, TypeError, KeyError) as error:
+            record = cls(varied, data, trials, _checked(fields, "numbered", int), fields.get("data_version", 1), hider)
+            _checked(vars(record), "data_version", int)
+            for trial in trials:
+                record.point(trial)  # It raises if a varied key is not one that the settings could have.
+            return record
+        except (FileError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise InputError(
                 f"{path} is damaged, or not a sweep's ({type(error).__name__}: {error}). "
                 "Restore it, or set another run.dir."
@@ -139,7 +154,7 @@ class Record:
         return {key: value_in(trial.settings, key) for key in self.varied}
 
     def get_or_add_trial(self, settings: Settings) -> Trial:
-        settings = redact_settings(settings)
+        settings = self.hider.hide(settings)
         for trial in self.trials:
             if trial.settings == settings:
                 return trial
@@ -160,7 +175,7 @@ class Record:
         all_varied = list(dict.fromkeys([*self.varied, *varied]))
         changes = [f"{name}: its files have changed" for name in data if self.data.get(name, data[name]) != data[name]]
         if self.trials:
-            changes += _differences(self.trials[0].settings, redact_settings(base), all_varied)
+            changes += _differences(self.trials[0].settings, self.hider.hide(base), all_varied)
 
         if not changes:
             self.varied = all_varied
@@ -177,6 +192,21 @@ class Record:
             self.varied = varied
             self.data = data
             self.data_version = DATA_VERSION
+
+
+@contextlib.contextmanager
+def reporting_write_errors(folder: Path) -> Iterator[None]:
+    """Turns a failure to write in a sweep's `folder` into one message. A full disk is never bad input."""
+    try:
+        yield
+    except (OSError, InputError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError) or (cause is not error and cause.errno not in FULL_DISK):
+            raise
+        fix = "Free some space" if cause.errno in FULL_DISK else "Mend that"
+        raise TrainingError(
+            f"The sweep in {folder} cannot go on: {cause.strerror or cause}. {fix}, and run the same command again."
+        ) from None
 
 
 @contextlib.contextmanager
@@ -206,13 +236,33 @@ def locked_record(folder: Path) -> Iterator[Record]:
         lock.release()
 
 
+def _checked(fields: JsonObject, name: str, kind: type) -> Any:
+    if not isinstance(fields[name], kind):
+        raise TypeError(f"its {name} cannot be {'null' if fields[name] is None else type(fields[name]).__name__}")
+    return fields[name]
+
+
 def _read_trial(fields: JsonObject) -> Trial:
-    """Reads a stored trial. Earlier releases stored secrets, so it is redacted here too."""
-    settings = {**fields["settings"]}
-    runs = [Run(**run) for run in fields["runs"]]
+    settings = _checked(fields, "settings", dict)
+    runs = [Run(**run) for run in _checked(fields, "runs", list)]
     for run in runs:
-        run.set_outcome(run.status, run.cause, run.summary, settings)
-    return Trial(fields["number"], redact_settings(settings), runs)
+        for name, kind in (("seed", int), ("commits", list), ("summary", dict)):
+            _checked(vars(run), name, kind)
+        if run.status not in _STATUSES or not all(isinstance(text, str) for text in (run.cause or "", *run.commits)):
+            raise ValueError(f"the run with the seed {run.seed} has no valid status, cause or commits")
+    return Trial(_checked(fields, "number", int), settings, runs)
+
+
+def _hide_format_1(trials: list[Trial], varied: list[str]) -> Hider:
+    """Hides what `trials` hold, since format 1 stored the strings of `data.options`, and at first every secret."""
+    hider = Hider()
+    for key in varied:
+        hider.tell_apart(key, (value_in(trial.settings, key) for trial in trials))
+    for trial in trials:
+        for run in trial.runs:
+            run.set_outcome(run.status, run.cause, run.summary, trial.settings)
+        trial.settings = hider.hide(trial.settings)
+    return hider
 
 
 def _redact_keys(digests: Mapping[str, str]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.metadata
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from maxtrn.hardware.error_reports import ErrorReport
 from maxtrn.logs import log
 from maxtrn.storage.files import FileError, JsonObject, make_folder, read_json
 from maxtrn.storage.metrics import METRICS_FILE, read_metrics
-from maxtrn.tools.sweep.record import CRASHED, DIVERGED, DONE, REFUSED, TIMED_OUT
+from maxtrn.tools.sweep.record import CRASHED, DIVERGED, DONE, FULL_DISK, REFUSED, TIMED_OUT
 
 OUTPUT_FILE = "output.log"
 # Weights can be ruined while they are still finite. For scale, guessing among a million tokens costs 14 nats.
@@ -53,6 +54,7 @@ def train(arguments: Sequence[str], run_dir: Path, timeout: float | None) -> Run
 
     Raises:
         KeyboardInterrupt: If the run or this process was told to stop. The run has saved by then.
+        OSError: If the disk is full. That is no fault of the trial's, so the run is not to be recorded as failed.
     """
     make_folder(run_dir, "run.dir")
     error_file = run_dir / ".error.json"
@@ -74,17 +76,24 @@ def train(arguments: Sequence[str], run_dir: Path, timeout: float | None) -> Run
         raise KeyboardInterrupt
     if status == 0 and (run_dir / "summary.json").exists():
         return _finished(run_dir)
-    return _failed(status, _take_error_report(error_file))
+    report = _take_error_report(error_file)
+    for number in FULL_DISK:
+        if report and os.strerror(number) in report.message:
+            raise OSError(number, os.strerror(number))
+    return _failed(status, report)
 
 
 def _finished(run_dir: Path) -> RunOutcome:
-    summary = read_json(run_dir / "summary.json")
+    try:
+        summary = read_json(run_dir / "summary.json")
+    except FileError as error:
+        return RunOutcome(CRASHED, str(error), {})
     # The summary has null both for a loss that is not finite and for one that was never measured.
-    rows = read_metrics(run_dir / METRICS_FILE) if summary["val_loss"] is None else []
+    rows = read_metrics(run_dir / METRICS_FILE) if summary.get("val_loss") is None else []
     if any(row.get("val_tokens", 0) != 0 for row in rows):  # A loss on pairs may count no tokens, and gives None.
         return RunOutcome(DIVERGED, "The validation loss is not finite.", summary)
-    is_language_model = summary["val_bpb"] is not None
-    if is_language_model and summary["val_loss"] > _RUINED_LOSS:
+    is_language_model = summary.get("val_bpb") is not None
+    if is_language_model and (summary.get("val_loss") or 0) > _RUINED_LOSS:
         return RunOutcome(DIVERGED, f"The validation loss is {summary['val_loss']:.4g}.", summary)
     return RunOutcome(DONE, None, summary)
 

@@ -3,14 +3,12 @@
 import functools
 import json
 import shlex
-from collections.abc import Iterator
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from maxtrn.config.checking import flatten
 from maxtrn.config.editable import default_config
-from maxtrn.redaction import redact_log, redact_settings
 
 # The JSON value of each key that differs from its default, as in {"optimizer.lr": 0.1, "train.options": {"beta": 1}}.
 Settings = dict[str, Any]
@@ -18,7 +16,6 @@ Settings = dict[str, Any]
 Point = dict[str, Any]
 
 _SET_FOR_EACH_RUN = ("run.dir", "run.seed")
-_SHORTEST_SECRET = 8  # Replacing a shorter value would garble a message.
 
 
 def flat_json(config: ConfigDict) -> Settings:
@@ -78,30 +75,5 @@ def overrides_of(point: Point) -> list[str]:
 
 
 def format_point(point: Point) -> str:
-    """Returns `point` as overrides that can be pasted into a shell, with any secret hidden."""
-    return shlex.join(overrides_of({key: redact_value(key, value) for key, value in point.items()}))
-
-
-def redact_value(key: str, value: object) -> object:
-    """Returns the value of a point's `key` as a sweep records it, with any secret hidden."""
-    return redact_settings(value, key.rpartition(".")[2])
-
-
-def redact_message(message: str, settings: Settings) -> str:
-    """Hides the secrets in an error message, which may quote those of `settings` without their names."""
-    for secret, shown in _secrets(settings, redact_settings(settings)):
-        if len(secret) >= _SHORTEST_SECRET:
-            message = message.replace(secret, shown)
-    return redact_log(message)
-
-
-def _secrets(value: Any, redacted: Any) -> Iterator[tuple[str, str]]:
-    """Yields each string in `value` that differs in its redacted copy, with what the copy has in its place."""
-    if isinstance(value, dict):
-        for key in value:
-            yield from _secrets(value[key], redacted[key])
-    elif isinstance(value, list):
-        for item, redacted_item in zip(value, redacted, strict=True):
-            yield from _secrets(item, redacted_item)
-    elif isinstance(value, str) and value != redacted:
-        yield value, redacted
+    """Returns `point` as overrides that can be pasted into a shell."""
+    return shlex.join(overrides_of(point))

@@ -12,9 +12,10 @@ from maxtrn.config.fields import kind_of
 from maxtrn.config.overrides import apply_overrides, shorten
 from maxtrn.config.schema import FIELDS
 from maxtrn.errors import InputError
-from maxtrn.redaction import redact_settings
-from maxtrn.tools.sweep.settings import Point, Settings, flat_json, format_value, redact_value, value_in, with_point
+from maxtrn.tools.sweep.hiding import Hider
+from maxtrn.tools.sweep.settings import Point, Settings, flat_json, format_value, value_in, with_point
 
+_MAX_VALUES = 1000
 _NUMBER = r"[-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _RANGE = re.compile(rf"(?P<low>{_NUMBER}):(?P<high>{_NUMBER})(?::(?P<spacing>.*))?")
 # An escaped comma, a quoted string inside a list or a mapping, or any one character.
@@ -89,12 +90,10 @@ def _parse_value(key: str, text: str) -> Any:
 
 def _parse_list(key: str, texts: list[str]) -> list[Any]:
     """Returns the distinct values of `texts`."""
+    if len(texts) > _MAX_VALUES:
+        raise InputError(f"{key} has {len(texts):,} values, and the limit is {_MAX_VALUES:,}. Give a range instead.")
     values = [_parse_value(key, text) for text in texts]
-    distinct = list({format_value(key, value): value for value in values}.values())
-    recorded = {format_value(key, redact_value(key, value)) for value in distinct}
-    if len(recorded) < len(distinct):
-        raise InputError(f"The values of {key} differ only in a secret, which a sweep does not record. Give just one.")
-    return distinct
+    return list({format_value(key, value): value for value in values}.values())
 
 
 def _parse_range(key: str, match: re.Match[str]) -> Range:
@@ -156,7 +155,7 @@ class Space:
             if len(parts) > 1:
                 parts = [part.strip() for part in parts]
                 if not all(parts):
-                    raise InputError(f"{override} has an empty value. Put no space or other comma after a comma.")
+                    raise InputError(f"{key} has an empty value. Put no space or other comma after a comma.")
                 axes[key] = _parse_list(key, parts)
             elif range_match:
                 axes[key] = _parse_range(key, range_match)
@@ -185,7 +184,7 @@ class Space:
         """Returns every combination of `grid_values`."""
         return [dict(zip(self.axes, values, strict=True)) for values in itertools.product(*self.grid_values.values())]
 
-    def point_of(self, recorded: Settings, base: Settings) -> Point | None:
+    def point_of(self, recorded: Settings, base: Settings, hider: Hider) -> Point | None:
         """Returns the point of this space that turns `base` into a recorded trial's settings, if there is one.
 
         The record hides secrets, so the point's values are taken from the space, which has them whole.
@@ -196,8 +195,8 @@ class Space:
             if isinstance(axis, Range):
                 matches = [value] if value in axis else []
             else:
-                matches = [choice for choice in axis if redact_value(key, choice) == value]
+                matches = [choice for choice in axis if hider.hide(choice, key) == value]
             if not matches:
                 return None
             point[key] = matches[0]
-        return point if redact_settings(with_point(base, point)) == recorded else None
+        return point if hider.hide(with_point(base, point)) == recorded else None

@@ -10,15 +10,25 @@ from maxtrn.config.loading import find_recipe
 from maxtrn.config.schema import DATA_VERSION
 from maxtrn.errors import InputError
 from maxtrn.logs import log
-from maxtrn.redaction import redact
+from maxtrn.redaction import redact, redact_settings
 from maxtrn.storage.files import replacing
 from maxtrn.storage.s3.urls import is_url
 from maxtrn.tools.sweep import runs
 from maxtrn.tools.sweep.ledger import Ledger, ledger_of
 from maxtrn.tools.sweep.ledger_text import format_score, ledger_csv
-from maxtrn.tools.sweep.record import DONE, LEDGER_FILE, RECORD_FILE, REFUSED, UNFINISHED, Run, Trial, locked_record
+from maxtrn.tools.sweep.record import (
+    DONE,
+    LEDGER_FILE,
+    RECORD_FILE,
+    REFUSED,
+    UNFINISHED,
+    Run,
+    Trial,
+    locked_record,
+    reporting_write_errors,
+)
 from maxtrn.tools.sweep.scores import Score
-from maxtrn.tools.sweep.settings import Point, format_point, format_value, overrides_of, redact_value, with_point
+from maxtrn.tools.sweep.settings import Point, format_point, format_value, overrides_of, with_point
 from maxtrn.tools.sweep.space import Space
 from maxtrn.tools.sweep.vetting import vet
 
@@ -92,8 +102,10 @@ class Sweep:
 
     def run(self) -> Ledger:
         """Trains every run that has not ended yet, one at a time, and returns the ledger."""
-        with locked_record(self._folder) as record:
+        with reporting_write_errors(self._folder), locked_record(self._folder) as record:
             self._record = record
+            for key, values in self._space.grid_values.items():
+                record.hider.tell_apart(key, values)
             self._first_defaults = record.first_defaults(self._base_settings)
             self._base_settings = with_point(self._base_settings, self._first_defaults)
             digests = {name: digest for check in self._checks for name, digest in check.data.items()}
@@ -103,6 +115,7 @@ class Sweep:
             kind = f"A search of {self._search_trials}" if self._search_trials else f"A grid of {len(self._points)}"
             varied = ", ".join(self._space.axes) or "nothing"
             log.info(f"{kind} in {self._folder}. Varied: {varied}. Seeds: {', '.join(map(str, self._seeds))}.")
+            self._explain_hidden_values()
             try:
                 if self._search_trials:
                     self._run_search(self._search_trials)
@@ -113,6 +126,13 @@ class Sweep:
             if self._skipped_failures:
                 log.info(f"Runs that failed before: {self._skipped_failures}. --retry runs them again.")
             return self._save()
+
+    def _explain_hidden_values(self) -> None:
+        for key, values in self._space.grid_values.items():
+            hidden = self._record.hider.hide(values, key)
+            if hidden != values:
+                shown = ", ".join(format_value(key, value) for value in hidden)
+                log.info(f"The values of {key} are not written down. In the order given, they appear as {shown}.")
 
     def _check_size(self, seed_count: int) -> None:
         trials = self._search_trials or self._space.grid_size
@@ -132,7 +152,7 @@ class Sweep:
             for value in values:
                 refusals = [check.refusal for point, check in checked_points if point[key] == value]
                 if all(refusals):
-                    shown = format_value(key, redact_value(key, value))
+                    shown = format_value(key, redact_settings(value, key))
                     raise InputError(f"No trial can have {key}={shown}. {refusals[0]}")
 
     def _choose_folder(self, run_dir: str) -> Path:
@@ -170,7 +190,8 @@ class Sweep:
 
     def _run_search(self, trial_count: int) -> None:
         """Finishes the recorded trials that lie in the space, and then adds trials until there are `trial_count`."""
-        recorded = [self._space.point_of(trial.settings, self._base_settings) for trial in self._record.trials]
+        hider = self._record.hider
+        recorded = [self._space.point_of(trial.settings, self._base_settings, hider) for trial in self._record.trials]
         earlier = [point for point in recorded if point is not None]
         trial_count = max(trial_count, len(earlier))
         tried: list[tuple[Point, float | None]] = []
@@ -210,7 +231,7 @@ class Sweep:
             return trial
 
         title = f"[{progress}] trial {trial.number}, seed {seed}"
-        log.info(f"{title}: {format_point(point)}" if point else title)
+        log.info(f"{title}: {format_point(self._record.hider.hide(point))}" if point else title)
         if refusal:
             run.set_outcome(REFUSED, refusal, {}, settings)
             log.info(f"  {run.status}: {run.cause}")

@@ -19,6 +19,7 @@ from maxtrn.config.schema import Config
 from maxtrn.errors import InputError, MaxtrnError
 from maxtrn.hardware import tether
 from maxtrn.pretrained.resolving import resolve
+from maxtrn.redaction import redact_log
 from maxtrn.registry import MODELS, OBJECTIVES, OPTIMIZERS, SCHEDULES
 from maxtrn.storage.files import fingerprint
 from maxtrn.tools.sweep.settings import Settings, settings_of
@@ -55,7 +56,7 @@ def vet(recipe: str, trials: Sequence[Sequence[str]], *, until_accepted: bool = 
         answer, errors = process.communicate(request.encode())
     if process.returncode or not answer:
         message = f"Reading {recipe} ended its process, with the status {process.returncode}."
-        raise MaxtrnError(f"{message}\n{errors.decode(errors='replace').strip()}".strip())
+        raise MaxtrnError(f"{message}\n{redact_log(errors.decode(errors='replace').strip())}".strip())
     return [TrialCheck(**fields) for fields in json.loads(answer)]
 
 
@@ -120,7 +121,7 @@ def vet_in_process(recipe: str, trials: Sequence[Sequence[str]], *, until_accept
         try:
             check = _check_trial(recipe, overrides, checked_data)
         except InputError as error:
-            check = TrialCheck(refusal=str(error))
+            check = TrialCheck(refusal=redact_log(str(error)))
         checks.append(check)
         if until_accepted and not check.refusal:
             break

@@ -87,7 +87,8 @@ class ConfigSection:
         return value.strip() if isinstance(value, str) else json.dumps(value)
 
     def text_mapping(self, key: str) -> dict[str, str]:
-        return {name: self.section(key).text(name, "") for name in self.mapping(key)}
+        section = self.section(key)
+        return {name: section.text(name) for name in self.mapping(key) if name in section}
 
     def text_list(self, key: str) -> list[str]:
         """Returns a list of strings. A single value counts as a list of one."""

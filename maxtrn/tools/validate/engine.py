@@ -18,6 +18,7 @@ from maxtrn.config.presets import lookup
 from maxtrn.config.schema import FIELDS, SYNTHETIC, Config
 from maxtrn.errors import InputError
 from maxtrn.pretrained.resolving import resolve
+from maxtrn.redaction import redact_settings
 from maxtrn.tools.validate.frameworks.base import ROWS_PER_DEVICE, Translation
 
 _MODEL_AXES = ("tensor", "stage", "context", "expert")
@@ -123,13 +124,20 @@ def make_workload(
         if key == "data.batch_size":
             rows_per_device = None
     after = flatten(config) | {ROWS_PER_DEVICE: rows_per_device}
-    changes = tuple(f"{key}={value}" for key, value in after.items() if value != before[key] and value is not None)
+    changed = {key: value for key, value in after.items() if value != before[key] and value is not None}
+    changes = tuple(f"{key}={_without_secrets(key, value)}" for key, value in changed.items())
 
     steps = config.train.steps or steps
     settings = _settings_for_hosts(config) | _FIXED_SETTINGS | {"train.steps": steps}
     workload = Workload(settings, rows_per_device, steps, changes=changes)
     check_layout(workload.config())
     return workload
+
+
+def _without_secrets(key: str, value: object) -> object:
+    if isinstance(value, ConfigDict):
+        value = value.to_dict()
+    return redact_settings(value, key) if isinstance(value, dict | str) else value
 
 
 def _editable_config(settings: Tree) -> ConfigDict:

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 
 from maxtrn.errors import counted
-from maxtrn.redaction import HIDDEN, is_secret
+from maxtrn.redaction import HIDDEN, SOURCE_OPTIONS, redact_log, redact_settings, secret_arguments
 from maxtrn.tables import format_table
 from maxtrn.tools.report.gauges import Gauge
 from maxtrn.tools.report.results import Cell, Node, Results
@@ -24,7 +24,8 @@ def command_line(request: SuiteRequest) -> str:
     words = ["maxtrn", "validate", "run", request.suite, *request.stages]
     for override in request.overrides:
         key, _, value = override.partition("=")
-        words.append(f"{key}={HIDDEN if is_secret(key.replace('.', '_'), value) else value}")
+        is_hidden = key.startswith(SOURCE_OPTIONS) or any(secret_arguments([override]))
+        words.append(f"{key}={HIDDEN if is_hidden else value}")
     words += [f"--cell={key}" for key in request.cells]
     if request.engine:
         words.append(f"--engine={request.engine}")
@@ -78,7 +79,7 @@ def dry_run_lines(session: Session) -> Iterator[str]:
 
 
 def _as_overrides(workload: Workload) -> str:
-    settings = dict(workload.settings)
+    settings = redact_settings(dict(workload.settings))
     if workload.rows_per_device:
         settings[ROWS_PER_DEVICE] = workload.rows_per_device
     texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in settings.items()}
@@ -114,4 +115,4 @@ def verdict(results: Results) -> str:
     for check in failed_stages or failures:
         title = f"{check.name}[{check.owner}]" if check.owner else check.name
         lines.append(f"  {title}: {check.message}".replace("\n", "\n    "))
-    return visible("\n".join(lines))
+    return redact_log(visible("\n".join(lines)))

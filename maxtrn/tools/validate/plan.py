@@ -2,6 +2,7 @@
 
 import dataclasses
 import getpass
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from maxtrn.config.schema import SECTIONS
 from maxtrn.errors import InputError, listing, suggest
 from maxtrn.hardware.host import installed_accelerator
 from maxtrn.storage import s3
-from maxtrn.tools.launch import slurm, variables
+from maxtrn.tools.launch import keys, slurm, variables
 from maxtrn.tools.launch.cluster_file import Cluster, container_from, read_cluster
 from maxtrn.tools.launch.containers import Container
 from maxtrn.tools.launch.hosts import LOCAL, Host
@@ -206,8 +207,14 @@ class SuitePlan:
         expected_hosts = self.framework.network.integer("nnodes", len(hosts))
         if expected_hosts != len(hosts):
             self.notices.append(f"The config is for {expected_hosts} hosts, and ran on {len(hosts)}.")
-        inherited = variables.passed_on(os.environ)
+        inherited = keys.only_for(self._services(), variables.passed_on(os.environ))
         return [dataclasses.replace(host, env={**inherited, **host.env, **env}) for host in hosts]
+
+    def _services(self) -> set[str]:
+        """Returns the services whose keys the hosts may need. On its generated text, maxtrn downloads nothing."""
+        texts = [json.dumps(self.config.values, ensure_ascii=False, default=str), *self._maxtrn_overrides]
+        may_download = not self.on_maxtrn or any(re.search(r'init_from|data\.train|"recipe"', text) for text in texts)
+        return keys.mentioned_in(texts) | ({keys.HUB} if may_download else set())
 
     def _choose_container(self, cluster: Cluster | None, env: dict[str, str]) -> Container | None:
         """Merges the config's container over the cluster file's, and `--image` over both."""
@@ -248,18 +255,18 @@ class SuitePlan:
     def _choose_stages_and_cells(self) -> tuple[list[str], list[CellConfig]]:
         """Returns the stages that the request names, and the cells that it names or else those that the config runs."""
         stages = []
-        keys = list(self.request.cells)
+        cell_keys = list(self.request.cells)
         for argument in self.request.stages:
             stage, key = self.suite.parse_stage(argument)
             stages.append(stage)
             if key:
-                keys.append(key)
+                cell_keys.append(key)
         declared = {normalize_key(cell.key): cell for cell in self.framework.declared_cells}
-        for key in keys:
+        for key in cell_keys:
             if normalize_key(key) not in declared:
                 choices = listing([cell.key for cell in declared.values()], 30)
                 raise InputError(f"{self.config_path} has no cell {key!r}. Choose from: {choices}.")
-        cells = [declared[key] for key in dict.fromkeys(map(normalize_key, keys))]
+        cells = [declared[key] for key in dict.fromkeys(map(normalize_key, cell_keys))]
         return stages, cells or self.framework.cells
 
     def _plan_cell(self, cell: CellConfig) -> PlannedCell:

@@ -10,6 +10,7 @@ from pathlib import Path
 from maxtrn.errors import MaxtrnError, listing
 from maxtrn.hardware import signals
 from maxtrn.logs import log
+from maxtrn.redaction import redact_log
 from maxtrn.tools.report.results import Log, Results, RunCard, Stage
 from maxtrn.tools.report.text import duration, visible
 from maxtrn.tools.report.writing import write_report
@@ -149,7 +150,8 @@ def _run_stage(session: Session, stage: Stage, function: Callable[[], str]) -> N
         for path, title in session.stage_logs.items():
             if path.exists() and path.stat().st_size:
                 stage.logs.append(Log.read(path, title))
-        log.info(visible(f"  {stage.status} in {duration(stage.seconds)}. {stage.message}").replace("\n", "\n    "))
+        outcome = redact_log(visible(f"  {stage.status} in {duration(stage.seconds)}. {stage.message}"))
+        log.info(outcome.replace("\n", "\n    "))
 
 
 def _calibrate(session: Session) -> None:

@@ -31,7 +31,7 @@ from maxtrn.tools.validate.plan import SuitePlan
 
 _QUIET_SECONDS_AFTER_ERROR = 120  # A job that has printed an error, and then nothing for this long, is hung.
 _MAX_UNSCANNED_LINES = 10_000  # Lines that are dropped here are not lost: the gates read the whole logs afterwards.
-_PRINT_FREE_PORT = "import socket; s = socket.socket(); s.bind(('', 0)); print('port', s.getsockname()[1])"
+_PRINT_FREE_PORT = "import socket; s = socket.socket(); s.bind(('127.0.0.1', 0)); print('port', s.getsockname()[1])"
 
 
 class StageSkipped(Exception):

@@ -145,7 +145,7 @@ def test_folders_are_made_before_pyxis_mounts_them(tmp_path, monkeypatch):
 
 
 def test_host_lists(tmp_path):
-    (tmp_path / "hosts").write_bytes("# mine\r\nn[08-10,3] slots=8\r\n\r\nme@h:22,[::1]:7 n08\r\n".encode("utf-8-sig"))
+    (tmp_path / "hosts").write_bytes("# mine\r\nn[08-10,3] slots=8\r\n\r\nme@h:22,[::1]:7, n08\r\n".encode("utf-8-sig"))
     hosts = read_cluster(tmp_path / "hosts", user="you").hosts
     assert [f"{host.user} {host}" for host in hosts] == [
         *(f"you n{number}" for number in ("08", "09", "10", "3")),

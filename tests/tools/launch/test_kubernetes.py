@@ -88,3 +88,17 @@ def test_job_is_accepted_and_its_pods_get_their_ranks_and_text(kubectl, capsys, 
     assert counts == [["0", ""], ["0", "1"]]
     end(first, 2)
     until(lambda: "exit code 2" in kubectl("get", "job", "mine", "--output=jsonpath={.status.conditions}"))
+
+
+def test_a_job_that_gets_nowhere_is_ended(kubectl, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert cli(capsys, "launch", "k8s", "--image=x", "--name=stalled", "--", "config", "list")[0] == 0
+    listing = "get", "pods", "--selector=job-name=stalled", "--output=json"
+    (pod,) = until(lambda: json.loads(kubectl(*listing))["items"])
+    (check,) = pod["spec"]["initContainers"]
+    code = subprocess.run([sys.executable, *check["command"][1:]], env=os.environ | {"MAXTRN_STOPS": "10"}).returncode
+    state = {"name": check["name"], "state": {"terminated": {"exitCode": code}}, "image": "x", "imageID": ""}
+    patch = json.dumps({"status": {"phase": "Failed", "initContainerStatuses": [state | {"ready": False}]}})
+    kubectl("patch", "pod", pod["metadata"]["name"], "--subresource=status", "--type=merge", f"--patch={patch}")
+    conditions = until(lambda: kubectl("get", "job", "stalled", "--output=jsonpath={.status.conditions}"))
+    assert "PodFailurePolicy" in conditions and "stall-check" in conditions

@@ -1,6 +1,7 @@
 """A real Slurm of two nodes."""
 
 import json
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 from faults import AWAIT_SIGNAL, Run, kill, lines, planned
 from helpers import cli, refused
+from maxtrn.tools.launch.slurm import seconds_after_preemption
 from servers import AWKWARD, SHOWING, TOKEN, output_of, until
 
 pytest_plugins = ["servers"]
@@ -71,6 +73,25 @@ def test_tasks_know_their_places_and_a_batch_script_is_alone(tmp_path):
     )
     until(lambda: not state(job.strip()))
     assert (tmp_path / "out").read_text() == "{}\n"
+
+
+def test_ranks_can_pin_memory_and_get_only_the_keys_that_they_need(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("HF_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, f"{name.lower()}-0123456789")
+    telling = 'echo "$(ulimit -l) $(ulimit -H -l) $HF_TOKEN,$WANDB_API_KEY,$AWS_SECRET_ACCESS_KEY" >>told'
+    flags = planned([telling], [telling])
+    limits = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (2**16, limits[1]))  # As on a login node.
+    try:
+        assert output_of("srun", "sh", "-c", "ulimit -l") == "64\n"
+        job = submitted(capsys, "--secret=WANDB_API_KEY", *flags)
+    finally:
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, limits)
+    until(lambda: not state(job))
+    (soft, hard, keys), _ = map(str.split, lines("told"))
+    assert soft == hard != "64" and keys == "hf_token-0123456789,wandb_api_key-0123456789,"
+    assert seconds_after_preemption(None) is None  # This cluster preempts no job.
 
 
 def test_ranks_of_a_cancelled_job_have_time_to_save(capsys, tmp_path, monkeypatch):

@@ -1,8 +1,11 @@
 import csv
+import functools
 import json
 import math
+import operator
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import maxtrn
-from helpers import cli, python, refused, snapshot, tiny, write_jsonl
+from helpers import ROOT, cli, python, refused, snapshot, tiny, write_jsonl
 from maxtrn.errors import InputError, TrainingError
 from maxtrn.hardware.error_reports import FILE_VARIABLE, DivergedError
 from maxtrn.tools.sweep import runs, scores, sweep, vetting
@@ -37,6 +40,8 @@ def get_config():
         os._exit(3)
     if "optimizer.lr=3.0" in sys.argv:
         raise ValueError("not today")
+    if "optimizer.lr=5.0" in sys.argv:
+        os.write(os.open("/dev/full", os.O_WRONLY), b"x")
     if "optimizer.lr=4.0" in sys.argv:
         print("asleep", flush=True)
         with contextlib.suppress(KeyboardInterrupt):  # As a library may.
@@ -383,7 +388,8 @@ def test_secrets_reach_the_runs_and_nothing_that_is_shown_or_stored(trained, cap
     assert all("hunter2" in run["train.sample_prompt"] for run in trained)
     sweep_with("hunter2-replaced", "--json")
     assert len(trained) == 4
-    assert "differ only in a secret" in refused(capsys, "sweep", "base", "data.options.api_key=hunter2-a,hunter2-b")
+    ledger = swept(capsys, "run.dir=keys", "data.options.api_key=hunter2-a,hunter2-b")
+    assert len(set(column(ledger, "data.options.api_key"))) == 2 and "hunter2" not in json.dumps(ledger)
 
 
 def test_secrets_that_an_earlier_release_stored_are_hidden_and_its_trials_kept(trained, capsys, tmp_path, monkeypatch):
@@ -393,9 +399,77 @@ def test_secrets_that_an_earlier_release_stored_are_hidden_and_its_trials_kept(t
     record = tmp_path / "runs/base-sweep/sweep.json"
     hidden = record.read_text()
     assert hidden.count("***") == 2
-    record.write_text(hidden.replace("***", "hunter2-key"))
+    record.write_text(as_format_1(hidden.replace("***", "hunter2-key")))
     assert swept(capsys, *command) == before and len(trained) == 2
-    assert record.read_text() == hidden
+    assert as_format_1(record.read_text()) == as_format_1(hidden)
+
+
+def as_format_1(text):
+    return json.dumps({key: value for key, value in json.loads(text).items() if key != "hider"} | {"version": 1})
+
+
+@pytest.mark.parametrize("name", ["split", "accessToken"])
+def test_trials_that_differ_in_a_hidden_string_are_told_apart(name, trained, capsys, tmp_path):
+    key = f"data.options.{name}"
+    first = swept(capsys, f"{key}=north,south", "data.options.shard=upper")
+    record = tmp_path / "runs/base-sweep/sweep.json"
+    text = record.read_text()
+    assert [json.loads(run[key]) for run in trained] == ["north", "south"]
+    assert not any(word in text + json.dumps(first) for word in ("north", "south", "upper"))
+    assert "data.options: " in refused(capsys, "sweep", "base", f"{key}=north,south", "data.options.shard=lower")
+    # A tag means nothing in another sweep.
+    assert not set(column(first, key)) & set(column(swept(capsys, "run.dir=other", f"{key}=north,south"), key))
+
+    stored = json.loads(as_format_1(text))
+    for trial, value in zip(stored["trials"], ("north", "south"), strict=True):
+        trial["settings"]["data.options"] = {name: value, "shard": "upper"}
+    for content in (text, json.dumps(stored)):
+        record.write_text(content)
+        trained.clear()
+        ledger = swept(capsys, f"{key}=east,south,north", "data.options.shard=upper", "--trials=3")
+        assert [run[key] for run in trained] == ['"east"'] and len(ledger["trials"]) == 3
+        assert "north" not in record.read_text()
+
+
+def test_a_stored_sweep_of_format_2_goes_on(trained, capsys, tmp_path):
+    shutil.copytree(ROOT / "tests/stored/2/tagged-sweep", tmp_path / "sweep")
+    overrides = "run.dir=sweep", "data.options.split=north,south,east", "data.options.api_key=replaced"
+    ledger = swept(capsys, *overrides, recipe="sweep/recipe.py")
+    assert [run["data.options.split"] for run in trained] == ['"east"'] and len(ledger["trials"]) == 3
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("trials.0.runs.0.summary", "trials.0.runs.0.commits", "trials.0.runs.0.status", "trials.0.runs.0.seed"),
+        *("trials.0.runs.0", "trials.0.settings", "trials.0.number", "varied.0", "hider.salt", "data_version"),
+    ],
+)
+def test_a_null_in_the_record_gives_one_message(path, trained, capsys, tmp_path):
+    swept(capsys, "optimizer.lr=0.1,0.01")
+    file = tmp_path / "runs/base-sweep/sweep.json"
+    record = json.loads(file.read_text())
+    *parents, last = (int(part) if part.isdigit() else part for part in path.split("."))
+    functools.reduce(operator.getitem, parents, record)[last] = None
+    file.write_text(json.dumps(record))
+    for command in (("sweep", "base", "optimizer.lr=0.1,0.01"), ("report", file.parent)):
+        assert "sweep.json is damaged" in refused(capsys, *command)
+
+
+@pytest.mark.parametrize("name", [".sweep.json.partial", ".ledger.csv.partial"])
+def test_a_full_disk_ends_the_sweep_with_one_message(name, trained, capsys, tmp_path):
+    (tmp_path / "sweep").mkdir()
+    (tmp_path / "sweep" / name).symlink_to("/dev/full")
+    status, _, err = cli(capsys, "sweep", "base", "run.dir=sweep", "optimizer.lr=0.1,0.01")
+    assert (status, err.count("error: ")) == (1, 1) and "No space left" in err and "Traceback" not in err
+    assert column(swept(capsys, "run.dir=sweep", "optimizer.lr=0.1,0.01"), "status") == ["done", "done"]
+
+
+def test_a_run_that_fills_the_disk_is_not_recorded_as_failed(faulty, capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr(sweep, "vet", vetting.vet_in_process)
+    status, _, err = cli(capsys, "sweep", faulty, "optimizer.lr=5,6", f"run.dir={tmp_path / 'sweep'}")
+    assert (status, err.count("error: ")) == (1, 1) and "Free some space" in err
+    assert [run.status for trial in Record.read(tmp_path / "sweep").trials for run in trial.runs] == ["unfinished"]
 
 
 def test_a_budget_recipe_keeps_picking_what_is_not_varied(trained, capsys):

@@ -74,7 +74,7 @@ class Aorta(Framework):
         docker = self.config.section("docker")
         arguments = {
             "network": docker.text("network_mode", "host"),
-            "privileged": docker.boolean("privileged", True),
+            "privileged": docker.boolean("privileged", False),
             "shm_size": docker.text("shm_size", "17G"),
             "volumes": [f"{self.host_path}:{self.root}"],
         }

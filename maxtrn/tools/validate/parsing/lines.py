@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from maxtrn.errors import InputError
 from maxtrn.storage.text_files import open_text
 from maxtrn.tools.report.text import ANSI
 
-_MAX_LINE_CHARACTERS = 2**16
+_PIECE_CHARACTERS = 2**16
+_MAX_LINE_CHARACTERS = 2**26
 _RANK_TAG = re.compile(
     r"\[(rank[ -]?\d+[^\]]{0,80}|(?:default)?\d{1,5}|\d+,\d+|[\w.-]+[:/ ]\d{1,5})\](?:<std...>)?:? ?"  # Launchers'.
     r"| *(\d{1,5}): "  # srun's.
@@ -18,19 +20,23 @@ _RANK_TAG = re.compile(
 def read_lines(path: Path) -> Iterator[tuple[str, bool]]:
     """Yields each line without its colours, and whether it is complete. Only a file's last line can be incomplete.
 
-    The file may be compressed. A very long line comes in pieces, so memory does not grow with it.
+    The file may be compressed. A long line comes in pieces, and one of over 64 Mi characters is refused.
     """
-    line = ""
     # A network file system leaves runs of NULs after a crash, which must not be taken for a sign of UTF-16 or UTF-32.
     # So an encoding is named that only a byte-order mark overrules. Without its NULs, unmarked UTF-16 reads as ASCII.
     with open_text(path, "utf-8-sig", errors="replace") as file:
-        while piece := file.readline(_MAX_LINE_CHARACTERS):
-            line += piece.replace("\0", "")
-            if line.endswith("\n") or len(line) >= _MAX_LINE_CHARACTERS:
-                yield _clean(line), True
-                line = ""
-    if line:
-        yield _clean(line), False
+        number = 0
+        while line := file.readline(_MAX_LINE_CHARACTERS + 1):
+            number += 1
+            if len(line) > _MAX_LINE_CHARACTERS:
+                raise InputError(
+                    f"{path}, line {number:,}, is over {_MAX_LINE_CHARACTERS:,} characters, which is the limit. Check "
+                    "that this is a log, or take that line out."
+                )
+            line = line.replace("\0", "")
+            for start in range(0, len(line), _PIECE_CHARACTERS):
+                piece = line[start : start + _PIECE_CHARACTERS]
+                yield _clean(piece), piece.endswith("\n") or len(piece) == _PIECE_CHARACTERS
 
 
 def _clean(line: str) -> str:
