@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import resource
 import socket
 import subprocess
 import sys
@@ -249,13 +248,9 @@ def test_every_count_has_a_stated_limit(command, capsys):
 
 @pytest.mark.slow
 def test_huge_input_is_refused_within_2_gib_and_10_seconds():
-    def capped():
-        resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))
-        resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
-
     def maxtrn(*arguments):
-        argv = [sys.executable, "-m", "maxtrn", *arguments]
-        return subprocess.run(argv, capture_output=True, text=True, preexec_fn=capped)
+        capped = "sh", "-c", f'ulimit -v {2**21}; ulimit -t 10; exec "$@"', "sh"  # The seconds are the CPU's.
+        return subprocess.run([*capped, sys.executable, "-m", "maxtrn", *arguments], capture_output=True, text=True)
 
     line = "head -c 1000000000 /dev/zero | tr '\\0' x"
     with open("log", "wb") as file:
