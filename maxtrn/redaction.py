@@ -241,7 +241,10 @@ def secrets_in(value: Any, key: str = "") -> Iterator[str]:
 
 def remember_secrets(settings: Mapping[str, Any]) -> None:
     """Has `redact` hide the secrets of `settings` from now on, since an error may quote one without its name."""
-    _remembered.update(secret for secret in secrets_in(dict(settings)) if len(secret) >= _SHORTEST_HIDDEN)
+    for secret in secrets_in(dict(settings)):
+        # A URL is known by its form, which leaves its host to be seen.
+        if len(secret) >= _SHORTEST_HIDDEN and _hide_by_form(secret) == secret:
+            _remembered.add(secret)
 
 
 def secret_arguments(arguments: Sequence[str]) -> Iterator[str]:

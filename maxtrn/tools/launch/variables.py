@@ -39,8 +39,8 @@ def hub_caches(cache: str, env: Mapping[str, str]) -> dict[str, str]:
     """
     if any(env.get(name) for name in HUB_CACHES):
         return {}
-    folder = os.path.join(cache, "huggingface")
-    return {"HF_HUB_CACHE": os.path.join(folder, "hub"), "HF_XET_CACHE": env.get("HF_XET_CACHE") or f"{folder}/xet"}
+    chunks = env.get("HF_XET_CACHE") or os.path.join(cache, "xet")
+    return {"HF_HUB_CACHE": os.path.join(cache, "hub"), "HF_XET_CACHE": chunks}
 
 
 def check_name(name: str) -> str:

@@ -168,7 +168,7 @@ def test_no_key_of_a_cluster_file_is_ignored_in_silence(capsys):
 def test_the_hubs_cache_outlasts_a_container(capsys, monkeypatch):
     monkeypatch.setenv("MAXTRN_CACHE", "/fsx/cache")
     command = "local", "--image=x", "--", "config", "list"
-    assert "HF_HUB_CACHE=/fsx/cache/huggingface/hub\n" in dry_run(capsys, *command)[0]
+    assert "HF_HUB_CACHE=/fsx/cache/hub\n" in dry_run(capsys, *command)[0]
     monkeypatch.setenv("HF_HUB_CACHE", "/mine")
     out, _ = dry_run(capsys, *command)
     assert "HF_HUB_CACHE=/mine\n" in out and "--volume=/mine:/mine" in out
@@ -187,7 +187,7 @@ def test_pods_keep_a_model_on_a_volume_or_ask_for_room(capsys, monkeypatch):
     monkeypatch.setattr(hub, "description", gated)
     write_jsonl(Path("corpus.jsonl"), TEXTS)
     env, requests = container("--volume=claim:/fsx", "run.dir=/fsx/run")
-    assert (env["HF_HUB_CACHE"], requests) == ("/fsx/.cache/maxtrn/huggingface/hub", None)
+    assert (env["HF_HUB_CACHE"], requests) == ("/fsx/.cache/maxtrn/hub", None)
     env, requests = container("run.dir=s3://bucket/run")
     assert "HF_HUB_CACHE" not in env and 15 < int(requests["ephemeral-storage"].removesuffix("Gi")) < 25
 

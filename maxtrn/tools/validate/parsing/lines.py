@@ -25,18 +25,29 @@ def read_lines(path: Path) -> Iterator[tuple[str, bool]]:
     # A network file system leaves runs of NULs after a crash, which must not be taken for a sign of UTF-16 or UTF-32.
     # So an encoding is named that only a byte-order mark overrules. Without its NULs, unmarked UTF-16 reads as ASCII.
     with open_text(path, "utf-8-sig", errors="replace") as file:
-        number = 0
-        while line := file.readline(_MAX_LINE_CHARACTERS + 1):
-            number += 1
-            if len(line) > _MAX_LINE_CHARACTERS:
+        number = 1
+        length = 0
+        pieces = []  # They wait for the line's end, so that a line over the limit is refused before it is searched.
+        while piece := file.readline(_PIECE_CHARACTERS):
+            length += len(piece)
+            if length > _MAX_LINE_CHARACTERS:
                 raise InputError(
                     f"{path}, line {number:,}, is over {_MAX_LINE_CHARACTERS:,} characters, which is the limit. Check "
                     "that this is a log, or take that line out."
                 )
-            line = line.replace("\0", "")
-            for start in range(0, len(line), _PIECE_CHARACTERS):
-                piece = line[start : start + _PIECE_CHARACTERS]
-                yield _clean(piece), piece.endswith("\n") or len(piece) == _PIECE_CHARACTERS
+            pieces.append(piece.replace("\0", ""))
+            if piece.endswith("\n"):
+                yield from _split("".join(pieces))
+                number += 1
+                length = 0
+                pieces.clear()
+        yield from _split("".join(pieces))
+
+
+def _split(line: str) -> Iterator[tuple[str, bool]]:
+    for start in range(0, len(line), _PIECE_CHARACTERS):
+        piece = line[start : start + _PIECE_CHARACTERS]
+        yield _clean(piece), piece.endswith("\n") or len(piece) == _PIECE_CHARACTERS
 
 
 def _clean(line: str) -> str:
