@@ -15,7 +15,7 @@ def between(minimum: int, maximum: int, kind: type[int] | type[float] = int) -> 
     def parse(text: str) -> float:
         value = parse_number(text)
         if value > maximum:
-            raise argparse.ArgumentTypeError(f"the limit is {maximum:,}, and {text:.40} is over it")
+            raise argparse.ArgumentTypeError(f"must be at most {maximum:,}, not {text:.40}")
         return value
 
     return parse

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -243,7 +244,7 @@ def test_slurm_leaves_time_for_a_large_save(capsys, monkeypatch, tmp_path):
 )
 def test_every_count_has_a_stated_limit(command, capsys):
     job = ["--dry-run", "--", "config", "list"] if command.startswith("launch") else []
-    assert "limit" in refused(capsys, *command.split(), *job)
+    assert re.search(r"(limit is|at most|over) \d", refused(capsys, *command.split(), *job))
 
 
 @pytest.mark.slow
