@@ -144,11 +144,11 @@ def _check_no_secret_in_arguments(flags: Namespace, spec: LaunchSpec) -> None:
         if "://" in argument and redact(argument) != argument:
             shown = redact_log(argument)
             raise InputError(f"{shown} has a key in its URL, for anyone to see. Give it in a variable.")
-    if name := next(secret_arguments(flags.own_argv), None):
-        raise InputError(f"A flag gives {name} a secret, for anyone to see. Export it, and use --secret NAME instead.")
-    if name := next(secret_arguments(spec.arguments), None):
+    if key := next(secret_arguments(flags.own_argv), None):
+        raise InputError(f"A flag gives {key} a secret, for anyone to see. Export it, and use --secret NAME instead.")
+    if key := next(secret_arguments(spec.arguments), None):
         raise InputError(
-            f"The value of {name} looks like a secret, which anyone could see in the job's script and its processes. "
+            f"The value of {key} looks like a secret, which anyone could see in the job's script and its processes. "
             "Have the recipe read it from a variable, as os.environ[NAME], and pass that on with --secret NAME."
         )
 

@@ -131,7 +131,7 @@ def _unused_keys(document: JsonObject) -> list[str]:
         "container": container,
         "container.runtime": _get(container, "runtime", dict),
     }
-    unused = []
+    unused: list[str] = []
     for where, block in blocks.items():
         missing = [key for key in _KEYS[where] if key not in block]
         for key in (key for key in block if key not in _KEYS[where]):
