@@ -20,7 +20,9 @@ SHORTEST_KEY = 16  # A variable's value that is shorter is a stand-in for a real
 _SHORTEST_HIDDEN = 8  # Hiding a shorter value wherever it occurs would garble a log, and so give the value away.
 
 # These three are matched against a name's words, in lower case and joined by underscores.
-_NAMES_A_PLACE = re.compile(r"_(file|path|dir|name|env|type|len|length|size)$")  # As `password_file` does.
+_NAMES_NO_SECRET = re.compile(
+    r"_(file|path|dir|name|env(_key)?|type|len|length|size)$|(^|_)per_"
+)  # As `password_file`.
 _NAMES_A_SECRET = re.compile(
     r"secret(?!ar)|passw(or)?d|passphrase|credential|authori[sz]ation|connection_string"
     r"|(api|access|account|private|priv|client|license|subscription|ssh|aws|wandb)_?key"
@@ -59,10 +61,11 @@ _PRINTED_NAME = re.compile(
 )
 _PRINTED_VALUE = re.compile(
     r"""\\?"(?P<double>[^"\n]*?)\\?"|'(?P<single>[^'\n]*)'"""
-    r"""|["']?(?P<bare>(?:(?i:bearer|basic|token|digest|apikey) +)?[^\s"',]+)"""
+    r"""|["']?(?P<bare>(?:(?i:bearer|basic|token|digest|apikey) +)?[^\s"',]*[^\s"',)}\]])"""
 )
 # A reference to a variable, the start of a collection, or a word of a sentence.
 _NOT_A_PRINTED_SECRET = re.compile(r"\$[{(]?\w.*|\$\(.*|<\w+>|[{\[].*|[a-z]{1,7}[.;:)]?")
+_MEASUREMENT = re.compile(r"-?(\d{1,15}+|\d+\.\d*+)(e[-+]?\d+)?(ms|s)?(?![\w+/=.-])")
 
 _remembered: set[str] = set()
 
@@ -84,7 +87,7 @@ def _classify(name: str) -> _Name:
     """Judges the last part of a dotted name, however its words are joined: `api_key`, `apiKey` or `X-Api-Key`."""
     name = name.rpartition(".")[2]
     words = "_".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
-    if _NAMES_A_PLACE.search(words) or name == "PWD":
+    if _NAMES_NO_SECRET.search(words) or name == "PWD":
         return _Name.ORDINARY
     if _NAMES_A_SECRET.search(words):
         return _Name.SECRET
@@ -176,7 +179,7 @@ def redact_log(text: str, keys: Sequence[str] | None = None) -> str:
 
 
 def _is_printed_secret(name: str, value: str) -> bool:
-    is_measurement = "pass" not in name.lower() and re.fullmatch(r"[-+.\de]{1,15}|\d+\.[-+\de]+", value)
+    is_measurement = "pass" not in name.lower() and _MEASUREMENT.match(value)
     names_a_variable = name == "--secret" and re.fullmatch(r"[A-Z_][A-Z\d_]*[.`]?", value)  # The flag of `launch`.
     if is_measurement or names_a_variable or _NOT_A_PRINTED_SECRET.fullmatch(value):
         return False

@@ -85,6 +85,7 @@ def test_a_log_loses_its_secrets(line):
     [
         "step 3 | tokens: 123456789 | time per token: 0.00012345678 | eos_token: <|endoftext|>",
         "  tokenizer_type .......... HuggingFaceTokenizer",
+        '{"flops_per_token": 1234567.0} {"token": 12345.678} {"hf_token": null} ms/token: 12.345678|loss: 2',
         "  hf_token ................ None",
         "KeyError: key: model.layers.weight",
         'export HF_TOKEN="$HF_TOKEN"; token <HF_TOKEN>',

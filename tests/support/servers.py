@@ -119,7 +119,7 @@ def ssh_cluster_file():
             stack.enter_context(serving(argv, folder / f"{port}.log", port))
             names.append(f"127.0.0.1:{port}")
             with (folder / "known").open("a") as known:
-                known.write(f"[127.0.0.1]:{port} {(folder / 'host.pub').read_text()}")
+                known.write(f"[127.0.0.1]:{port},[localhost]:{port} {(folder / 'host.pub').read_text()}")
         kept = r"MAXTRN_CACHE|JAX_\w+|XLA_FLAGS|OPENBLAS_NUM_THREADS|AWS_EC2_METADATA_DISABLED|PYTHONPATH"
         cluster = {
             "username": getpass.getuser(),
