@@ -20,9 +20,7 @@ SHORTEST_KEY = 16  # A variable's value that is shorter is a stand-in for a real
 _SHORTEST_HIDDEN = 8  # Hiding a shorter value wherever it occurs would garble a log, and so give the value away.
 
 # These three are matched against a name's words, in lower case and joined by underscores.
-_NAMES_NO_SECRET = re.compile(
-    r"_(file|path|dir|name|env(_key)?|type|len|length|size)$|(^|_)per_"
-)  # As `password_file`.
+_NAMES_NO_SECRET = re.compile(r"_(file|path|dir|name|env(_key)?|type|len|length|size)$|(^|_)per_")
 _NAMES_A_SECRET = re.compile(
     r"secret(?!ar)|passw(or)?d|passphrase|credential|authori[sz]ation|connection_string"
     r"|(api|access|account|private|priv|client|license|subscription|ssh|aws|wandb)_?key"
