@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from maxtrn.errors import InputError, suggest
+from maxtrn.redaction import HIDDEN
 
 Part = TypeVar("Part", bound=Callable[..., Any])
 _DEEPEST_HELPER = 3  # How many calls deep a part's digest follows its helpers.
@@ -104,6 +105,9 @@ class Registry:
     def bind(self, name: str, options: Mapping[str, Any], setting: str) -> Callable[..., Any]:
         """Returns the part with `options`, the value of the config key `setting`, as keyword arguments."""
         part = self.get(name)
+        hidden = [key for key, value in options.items() if HIDDEN in str(value)]
+        if hidden and setting in ("data.options", "train.options"):
+            raise InputError(f"The run did not store {setting}.{hidden[0]}. Give it again, with the other {setting}.")
         try:
             inspect.signature(part.__init__ if inspect.isclass(part) else part).bind_partial(**options)
         except TypeError as error:

@@ -101,7 +101,7 @@ def run(tmp_path_factory, capfd, monkeypatch):
 
 
 def test_no_secret_comes_out_of_any_command(run, corpus, monkeypatch):
-    job = run.job("run", "train.tensorboard=true", "train.trackers=mlflow")
+    job = run.job("run", "train.tensorboard=true", 'train.trackers=["mlflow","wandb"]')
     run("config", "show", *job)
     run("prepare", *job, "--show", 1)
     run("plan", *job, "--hardware=h100", "--json")
@@ -113,6 +113,11 @@ def test_no_secret_comes_out_of_any_command(run, corpus, monkeypatch):
     assert "'style': 'other'" in run("train", *job, "train.options.style=other", status=2)
     model = "run", f"--import={run.inputs}/parts.py"
     run("eval", *model, "--data", corpus, "--objective=lm", "--seq-len=16", "--json")
+    assert "Give it again" in run("eval", *model, "--data=planted", "--objective=lm", status=2)
+    again = f"data.options={json.dumps(SOURCE_OPTIONS)}", "train.options.api_key=zq7mark_again", "train.options.judge=a"
+    run("eval", *model, "--data=planted", "--seq-len=16", *again)
+    assert "The server refused ***" in run("train", *run.job("failed", "data.options.fail=true"), status=1)
+    run("plan", "base", "--api_key=zq7mark_unknown_flag", status=2)
     run("generate", *model, "--prompt=the", "--max-tokens=2")
     run("convert", "run", "export", model[1])
     run("prepare", "base", "data.train=https://zq7mark_data@host.invalid/a.jsonl", status=2)
@@ -161,6 +166,8 @@ def test_no_secret_comes_out_of_any_command(run, corpus, monkeypatch):
     (old / "train.log").write_text(LOG)
     run("report", "run", "sweep", old, "gated")
 
+    sys.modules["wandb"].teardown()
+    assert any(run.folder.glob("wandb/offline-run-*/*.wandb"))
     assert run.verbs >= set(VERBS)
     expected = ("run/tensorboard/*", "run/checkpoints/3/*", "mlflow.db", "export/config.json", "gated/junit.xml")
     assert all(any(run.folder.glob(pattern)) for pattern in expected)

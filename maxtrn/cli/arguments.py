@@ -20,6 +20,7 @@ from maxtrn.storage.files import make_folder
 if TYPE_CHECKING:
     from maxtrn.inference.model import Model
 
+MAX_SECONDS = 365 * 86_400  # For any flag that takes a time.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but tab and newline.
 
 

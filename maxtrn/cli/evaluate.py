@@ -10,7 +10,7 @@ from maxtrn.storage.files import to_json
 
 _DATA_KEYS = (
     *("text_field", "pair_field", "label_field", "format", "encoding"),
-    *("cache_dir", "micro_batch_size", "seq_len"),
+    *("cache_dir", "micro_batch_size", "seq_len", "options"),
     *("attend_across_documents", "learn_document_starts", "mask_rate"),
     *("fields", "chat_template", "prompt_template", "skip_bad_rows"),
     *("overlong", "special_tokens", "template_options", "template_date"),

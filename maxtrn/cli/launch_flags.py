@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser
 
-from maxtrn.cli.flag_limits import MAX_SECONDS, between
+from maxtrn.cli.arguments import MAX_SECONDS, between
 from maxtrn.hardware.chips import MACHINES
 from maxtrn.hardware.deadlines import DEFAULTS
 from maxtrn.hardware.ranks import MAX_RANKS

@@ -14,6 +14,7 @@ from maxtrn.errors import EXIT_STOPPED, InputError, MaxtrnError, is_disk_full, i
 from maxtrn.hardware import error_reports, signals
 from maxtrn.hardware.error_reports import ErrorReport
 from maxtrn.hardware.ranks import TETHERED
+from maxtrn.redaction import redact_log
 from maxtrn.storage import standard_streams
 from maxtrn.version import __version__
 
@@ -54,6 +55,7 @@ def _kind_of(error: MaxtrnError) -> str:
 
 
 def _report(kind: str, message: str) -> None:
+    message = redact_log(message)
     standard_streams.tell(f"error: {message}")
     error_reports.send(ErrorReport(kind, message))
 
@@ -69,8 +71,8 @@ def _report_unexpected(error: Exception) -> None:
         message = f"Lost another process of the job ({first_line[:200]}). Start them all again to resume."
         _report(error_reports.PEER_FAILED, message)
     else:
-        traceback.print_exception(error)
-        error_reports.send(ErrorReport(error_reports.OTHER, f"{type(error).__name__}: {first_line}"))
+        print(redact_log("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+        error_reports.send(ErrorReport(error_reports.OTHER, redact_log(f"{type(error).__name__}: {first_line}")))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,7 +8,7 @@ import signal
 from pathlib import Path
 
 from maxtrn.cli.arguments import at_least, printable
-from maxtrn.cli.flag_limits import between
+from maxtrn.cli.arguments import between
 from maxtrn.errors import InputError, suggest
 from maxtrn.hardware import signals
 from maxtrn.hardware.ranks import MAX_RANKS
@@ -79,7 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--margin",
         metavar="PCT",
-        type=at_least(0, float),
+        type=between(0, 10_000, float),
         default=DEFAULT_MARGIN_PCT,
         help="how much worse than this run the calibrated limits are. Default: 10",
     )

@@ -20,6 +20,7 @@ from maxtrn.config.picking import check_budget, keys_to_pick, with_placeholders
 from maxtrn.config.presets import check_length, fill_sizes
 from maxtrn.config.schema import FIELDS, JOB_KEYS, ROW_FIELDS, SECTIONS, Config, DataConfig
 from maxtrn.errors import InputError, suggest
+from maxtrn.redaction import remember_secrets
 from maxtrn.registry import KERNELS, Rows
 
 Settings: TypeAlias = Config | ConfigDict | Mapping[str, Any]  # A config in any of the forms that users may pass.
@@ -79,6 +80,7 @@ def check_settings(settings: Settings) -> Config:
         given = given_keys(settings)
         if flat.get("model.init_from") and not flat.get("train.continue_job"):
             flat |= dict.fromkeys(from_scratch_keys(settings))
+    remember_secrets({key: value.to_dict() if isinstance(value, ConfigDict) else value for key, value in flat.items()})
     import_parts(check_value("run.imports", FIELDS["run.imports"], flat.get("run.imports", ())))
     to_pick = keys_to_pick(flat, is_users_list="train.pick" in given)
     awaits_seq_len = flat.get("data.seq_len", 0) is None

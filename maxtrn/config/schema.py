@@ -401,7 +401,7 @@ class DataConfig:
     prefetch: int = setting(4, "The number of batches that are kept ready.", least=1, most=2**12)
     options: Options = setting(
         {},
-        "Keyword arguments for a registered source. A token or password among them is never written down.",
+        "Keyword arguments for a registered source. No string among them is written down.",
         BY_CONTENT,
     )
     version: int | None = setting(

@@ -29,6 +29,7 @@ from maxtrn.objectives.loss import Objective
 from maxtrn.objectives.matching import check_objective
 from maxtrn.pretrained.opening import Name
 from maxtrn.pretrained.records import LONGEST_EXAMPLE, SCORING_KEYS, RunRecord, run_record, scoring_settings
+from maxtrn.redaction import redact_settings
 from maxtrn.registry import OBJECTIVES, Rows
 from maxtrn.tokenizers.tokenizer import ByteTokenizer, Tokenizer
 
@@ -84,7 +85,7 @@ def evaluate(
         facts["reference"] = reference.name
     if model.source and model.source.run and model.source.job:
         facts["step"] = model.source.job.step
-    facts |= {f"train.options.{key}": value for key, value in options.items()}
+    facts |= redact_settings({f"train.options.{key}": value for key, value in options.items()})
     facts |= _unusual_settings(config)
     return {**scores, **{key: value for key, value in facts.items() if key not in scores}}
 

@@ -31,6 +31,7 @@ from maxtrn.kernels.operation import Call, KernelFunction, Shape
 from maxtrn.logs import log
 from maxtrn.parallel.layout import Layout
 from maxtrn.registry import KERNELS
+from maxtrn.storage.checked_files import read_checked, write_if_possible
 from maxtrn.storage.files import FileError, cache_home, fingerprint, make_folder, read_json, write_text
 
 # The largest error allowed, as a share of an array's norm and as a share of its largest value. The second catches one
@@ -67,12 +68,12 @@ def verify_once(call: Call, name: str) -> Verdict:
     check = _Verification(call, name)
 
     def read_or_verify() -> Verdict:
-        try:
-            verdict = Verdict(**read_json(path))
-        except (FileError, TypeError):
+        if stored := read_checked(path):
+            verdict = Verdict(**json.loads(stored))
+        else:
             log.info(f"Verifying the {call.operation.name} kernel {name!r} against XLA")
             verdict = check.run()
-            _write(path, verdict)
+            write_if_possible(path, json.dumps(verdict._asdict()).encode())
         # Processes that chose differently would run different programs, so one failure counts for all of them.
         has_failed = processes.gather(bool(verdict.fault))[:, 0]
         if has_failed.any() and not verdict.fault:
@@ -245,9 +246,6 @@ def _outside_trace(work: Callable[[], Verdict]) -> Verdict:
     return future.result()
 
 
-def _write(path: Path, verdict: Verdict) -> None:
-    make_folder(path.parent, "MAXTRN_CACHE")
-    write_text(path, json.dumps(verdict._asdict()))
 
 
 def _verdict_path(call: Call, name: str) -> Path:

@@ -3,8 +3,11 @@
 The first line is the SHA-256 of the file's name and of the rest, in hex.
 """
 
+import contextlib
 import hashlib
 from pathlib import Path
+
+from maxtrn.storage.files import replacing
 
 
 def with_checksum(path: Path, content: bytes) -> bytes:
@@ -25,3 +28,11 @@ def _checksum(path: Path, content: bytes) -> bytes:
     digest = hashlib.sha256(path.name.encode())
     digest.update(content)
     return digest.hexdigest().encode()
+
+
+def write_if_possible(path: Path, content: bytes) -> None:
+    """Stores `content` for `read_checked`. It only saves later work, so a full or read-only cache is no failure."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(with_checksum(path, content))

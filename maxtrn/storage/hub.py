@@ -4,6 +4,7 @@ A name is `OWNER/NAME`, with or without `@REVISION`. It is first resolved to a c
 """
 
 import contextlib
+import json
 import dataclasses
 import fnmatch
 import functools
@@ -17,6 +18,7 @@ from typing import NamedTuple, TypeVar
 
 from maxtrn.errors import InputError, MaxtrnError, TrainingError
 from maxtrn.logs import warn_once
+from maxtrn.storage.checked_files import read_checked, write_if_possible
 from maxtrn.storage.files import (
     FileError,
     JsonObject,
@@ -207,10 +209,8 @@ def _downloaded(repository: _Repository, revision: str) -> Path | None:
 
 
 def _kept_listing(repository: _Repository, commit: str) -> Listing | None:
-    try:
-        return Listing(**read_json(repository.memo(commit)))
-    except (FileError, TypeError):  # It is absent or damaged, and the Hub is asked again.
-        return None
+    stored = read_checked(repository.memo(commit))
+    return Listing(**json.loads(stored)) if stored else None
 
 
 def _listing(repository: _Repository, revision: str | None, *, may_wait: bool = True) -> Listing:
@@ -231,7 +231,7 @@ def _listing(repository: _Repository, revision: str | None, *, may_wait: bool = 
         return Listing(str(info.sha), [file.rfilename for file in getattr(info, "siblings", None) or ()], configs)
 
     found = _request(repository, ask) if may_wait else _request_once(repository, ask)
-    _write_if_possible(repository.memo(found.commit), to_json(found._asdict()))
+    write_if_possible(repository.memo(found.commit), to_json(found._asdict()).encode())
     return found
 
 

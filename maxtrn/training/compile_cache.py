@@ -23,6 +23,10 @@ def fill_compile_cache(config: Config) -> tuple[Trainer, str]:
         trainer.compile()
         if trainer.corpus.valid:
             trainer.evaluate(max_batches=1)
+        else:  # The run then scores one batch, to know that its last weights are sound.
+            rows = trainer.setup.rows_per_pass
+            batch = trainer.data.batch(0, trainer.layout.own_rows(rows))
+            trainer.setup.evaluate(trainer.state.params, trainer.state.frozen, [batch], rows)
         all_finite(trainer.state.params)
     if reason := program_cache.write_failures.get(Path(folder)):
         raise TrainingError(f"Cannot fill the compile cache {folder}: {reason}. Make room there, or move the cache.")

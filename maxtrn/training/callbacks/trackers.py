@@ -266,7 +266,7 @@ class WandB(Tracker):
         self.run_id = options.get("id") or os.environ.get("WANDB_RUN_ID")
 
     def open(self, name: str, config: JsonObject) -> None:
-        settings: JsonObject = {"console": "off"}
+        settings: JsonObject = {"console": "off", "x_disable_meta": True}  # Its metadata has the command line.
         # By default W&B keeps the process from exiting until its server has everything. Older releases have no limit.
         if "finish_timeout" in self._library.Settings.model_fields and "WANDB_FINISH_TIMEOUT" not in os.environ:
             settings["finish_timeout"] = self.closing_seconds
