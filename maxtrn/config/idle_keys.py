@@ -50,7 +50,7 @@ def _neutral_values(config: Config, key: str) -> list[object]:
     section, name = key.split(".")
     default = default_of(FIELDS[key])
     preset = lookup(config.model.name)[1].get(name, default) if section == "model" else default
-    return [default, preset, *[0] * (section != "optimizer")]
+    return [default, preset, *[0] * (section != "optimizer" and key != "data.pack")]
 
 
 def _of_model(config: Config) -> Iterator[_Condition]:
@@ -76,7 +76,8 @@ def _of_data(config: Config) -> Iterator[_Condition]:
     rows = config.train.needs.rows
     dialogues = "an objective on dialogues or pairs, such as sft"
     templates = "chat_template template_options template_date prompt_template"
-    yield "data", f"{templates} pack skip_bad_rows", rows.has_replies, dialogues
+    yield "data", f"{templates} skip_bad_rows", rows.has_replies, dialogues
+    yield "data", "pack", not rows.is_running_text, f"{dialogues}, since running text always fills its rows"
     yield "data", "step_examples", rows.has_replies and data.pack, f"{dialogues}, and data.pack"
     yield "data", "text_field", not rows.has_replies, "an objective on text; data.fields names a dialogue's columns"
     yield "data", "pair_field label_field", rows is Rows.LABELLED, "train.objective=classify"

@@ -203,7 +203,7 @@ def test_full_disk_costs_no_checkpoint(run, corpus, straight, tmp_path):
     overrides = *tiny(corpus, disk / "run"), "checkpoint.keep=1", "checkpoint.keep_best=false", "checkpoint.every=2"
     arguments = sys.executable, "-c", FULL, disk, run, "0 4096 20480 200000 2000000", *overrides
     done = python(*mounted[1:], *arguments, executable=mounted[0])
-    assert [line for line in done.stdout.splitlines() if line[:1].isdigit()] == [*["1 8"] * 4, "0 12"]
+    assert [line for line in done.stdout.splitlines() if line[:1].isdigit()] == [*["1 8 best"] * 4, "0 12 best"]
     assert done.stderr.count("error: Could not") == 4 and "Traceback" not in done.stderr, done.stderr
     assert "No space left on device. Earlier checkpoints are intact" in done.stderr
     assert learning(tmp_path / "after") == learning(straight.directory.path)

@@ -298,7 +298,7 @@ def test_twenty_steps_of_adamw_follow_pytorch(name, config, tmp_path, record_pro
 
     theirs = oracle(name, tmp_path / "start")
     without = (f"model.{kind}dropout=0" for kind in ("", "attention_", "embedding_"))
-    whole_rows = "data.attend_across_documents=true", "data.holdout=0", "train.steps=20"
+    whole_rows = "data.attend_across_documents=true", "data.holdout=0", "train.steps=20", "data.tokenizer=bytes"
     trainer = maxtrn.Trainer(config(f"model.init_from={tmp_path}/start", *whole_rows, *without))
     groups = [
         {
@@ -343,7 +343,14 @@ def test_the_documented_family_works_from_outside_the_package(corpus, tmp_path):
     theirs = oracle("mistral", tmp_path / "FOLDER", kind="Starcoder2ForCausalLM", bos_token_id=1, eos_token_id=2)
     assert "'starcoder2'" in python("-m", "maxtrn", "convert", "FOLDER", "x", status=2, cwd=tmp_path).stderr
     train, convert = (line.split() for line in re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].splitlines())
-    python("-m", *train, *tiny(corpus, "runs/code"), "train.steps=1", "optimizer.lr=0", cwd=tmp_path)
+    python(
+        "-m",
+        *train,
+        *tiny(corpus, "runs/code", "model.init_from=FOLDER", "data.tokenizer=bytes"),
+        "train.steps=1",
+        "optimizer.lr=0",
+        cwd=tmp_path,
+    )
     python("-m", *convert, cwd=tmp_path)
     expected, ids = their_logits(theirs).detach().numpy(), TOKENS.tolist()
     np.testing.assert_allclose(their_logits(reopened(tmp_path / "my_model")).detach(), expected, atol=1e-5)
