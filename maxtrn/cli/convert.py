@@ -11,11 +11,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("destination", metavar="DEST", help="a new or empty folder, or an s3:// URL")
     parser.add_argument("--merge", action="store_true", help="write an adapter and its base as one whole model")
     parser.add_argument(
-        "--shard-gb", metavar="GB", type=between(0, 10_000, float), default=5.0, help="the size of each file; default: 5"
+        "--shard-gb",
+        metavar="GB",
+        type=between(0, 10_000, float),
+        default=5.0,
+        help="the size of each file; default: 5",
     )
     add = parser.add_argument
     add("--format", default="hf", choices=("hf", "megatron"), help="Hugging Face's (default), or Megatron-LM's legacy")
-    add("--tensor", metavar="N", type=between(1, 1024), default=1, help="for megatron: tensor-parallel ranks; default: 1")
+    add(
+        "--tensor",
+        metavar="N",
+        type=between(1, 1024),
+        default=1,
+        help="for megatron: tensor-parallel ranks; default: 1",
+    )
     add("--stage", metavar="N", type=between(1, 1024), default=1, help="for megatron: pipeline stages; default: 1")
     add(
         "--transformer-impl",

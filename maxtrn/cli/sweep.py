@@ -2,8 +2,7 @@
 
 import argparse
 
-from maxtrn.cli.arguments import add_config, at_least, printable
-from maxtrn.cli.arguments import MAX_SECONDS, between
+from maxtrn.cli.arguments import MAX_SECONDS, add_config, at_least, between, printable
 from maxtrn.cli.job import process_count
 from maxtrn.errors import EXIT_STOPPED, InputError, MaxtrnError
 from maxtrn.logs import log

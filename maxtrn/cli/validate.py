@@ -7,8 +7,7 @@ import json
 import signal
 from pathlib import Path
 
-from maxtrn.cli.arguments import at_least, printable
-from maxtrn.cli.arguments import between
+from maxtrn.cli.arguments import between, printable
 from maxtrn.errors import InputError, suggest
 from maxtrn.hardware import signals
 from maxtrn.hardware.ranks import MAX_RANKS

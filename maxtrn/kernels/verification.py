@@ -32,7 +32,7 @@ from maxtrn.logs import log
 from maxtrn.parallel.layout import Layout
 from maxtrn.registry import KERNELS
 from maxtrn.storage.checked_files import read_checked, write_if_possible
-from maxtrn.storage.files import FileError, cache_home, fingerprint, make_folder, read_json, write_text
+from maxtrn.storage.files import cache_home, fingerprint
 
 # The largest error allowed, as a share of an array's norm and as a share of its largest value. The second catches one
 # bad row among thousands.
@@ -95,7 +95,7 @@ def verify(call: Call, name: str) -> Verdict:
     path = _verdict_path(call, name)
     verdict = _outside_trace(_Verification(call, name).run)
     _verdicts[path] = verdict
-    _write(path, verdict)
+    write_if_possible(path, json.dumps(verdict._asdict()).encode())
     return verdict
 
 
@@ -244,8 +244,6 @@ def _outside_trace(work: Callable[[], Verdict]) -> Verdict:
 
     threading.Thread(target=run, daemon=True).start()  # A daemon, so that Ctrl-C does not wait for a compiler.
     return future.result()
-
-
 
 
 def _verdict_path(call: Call, name: str) -> Path:

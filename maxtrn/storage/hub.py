@@ -4,10 +4,10 @@ A name is `OWNER/NAME`, with or without `@REVISION`. It is first resolved to a c
 """
 
 import contextlib
-import json
 import dataclasses
 import fnmatch
 import functools
+import json
 import os
 import re
 import shutil
@@ -20,12 +20,10 @@ from maxtrn.errors import InputError, MaxtrnError, TrainingError
 from maxtrn.logs import warn_once
 from maxtrn.storage.checked_files import read_checked, write_if_possible
 from maxtrn.storage.files import (
-    FileError,
     JsonObject,
     cache_home,
     fingerprint,
     make_folder,
-    read_json,
     to_json,
     write_text,
 )
