@@ -510,7 +510,7 @@ maxtrn.Compute: {is: class}
 maxtrn.Compute.__init__: {is: function, order: [precision, remat, scan_layers, kernels, remat_layers, packed], takes: [precision, remat, scan_layers, kernels, remat_layers, packed]}
 maxtrn.CheckpointStore: {is: class}
 maxtrn.CheckpointStore.__init__: {is: function, order: [directory], takes: [directory, keep, keep_best, check, before_commit], needs: [directory]}
-maxtrn.CheckpointStore.save: {is: function, order: [state], takes: [state, val_loss, score, tokenizer, metadata], needs: [state]}
+maxtrn.CheckpointStore.save: {is: function, order: [state], takes: [state, val_loss, score, tokenizer, metadata, proven], needs: [state]}
 maxtrn.CheckpointStore.restore: {is: function, order: [like, step], takes: [like, step], needs: [like]}
 maxtrn.CheckpointStore.steps: {is: function}
 maxtrn.CheckpointStore.wait: {is: function}
