@@ -90,7 +90,8 @@ def _classify(name: str) -> _Name:
     if _NAMES_A_SECRET.search(words):
         return _Name.SECRET
     if _MAY_NAME_A_SECRET.search(words):
-        return _Name.SECRET if name.isupper() else _Name.DOUBTFUL  # No variable holds a tokenizer's token.
+        # No variable holds a tokenizer's token. KEY alone is how our own messages write an override.
+        return _Name.SECRET if name.isupper() and name != "KEY" else _Name.DOUBTFUL
     return _Name.ORDINARY
 
 

@@ -244,8 +244,8 @@ def adapter_writer(model: AdaptedModel, precision: str) -> tuple[JsonObject, Cal
         raise InputError(f"A PEFT adapter cannot change {listing(odd)}. Use --merge.")
     if base.run is not None:
         log.warning(
-            f"The base is the checkpoint {base.location}. For PEFT, or to use the adapter after that is pruned, "
-            f"convert {base.name} too, and load the adapter onto it."
+            f"The base is the checkpoint {base.name}. For PEFT, or to use the adapter without that run, "
+            "convert the base too, and load the adapter onto it."
         )
     # PEFT adapts a fused tensor whole. The parts that were not adapted get a second factor of 0.
     stems = {_stem(theirs[name]) for name in model.targets}
@@ -289,7 +289,8 @@ def adapter_writer(model: AdaptedModel, precision: str) -> tuple[JsonObject, Cal
     # PEFT takes a list of the names' ends, or else one pattern.
     pattern = "|".join(re.escape(stem).replace(r"\{\}", r"\d+") for stem in sorted(stems))
     alpha = config.alpha or 2 * config.rank
-    base_name, revision = hub.split_name(base.location)
+    # A checkpoint's name is that of the copy that the run holds, which is never pruned as the original may be.
+    base_name, revision = hub.split_name(base.name if base.run else base.location)
     adapter_config: JsonObject = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if shape.labels else "CAUSAL_LM" if definition.module_type.causal else None,

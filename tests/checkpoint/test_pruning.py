@@ -49,11 +49,12 @@ def test_an_adapter_outlives_its_base_and_a_move(base, corpus, tmp_path):
     assert chunk.samefile(base / "checkpoints/12" / chunk.relative_to(held))
     expected = maxtrn.load(tmp_path / "run").params
     adapter = maxtrn.convert(tmp_path / "run", tmp_path / "adapter") / "adapter_config.json"
-    assert json.loads(adapter.read_text())["base_model_name_or_path"] == str(base / "checkpoints/12")
+    assert json.loads(adapter.read_text())["base_model_name_or_path"] == str(held)
 
     save_next(base)
     assert steps.saved_steps(base / "checkpoints") == [14]
     shutil.rmtree(base)
+    assert_same(maxtrn.load(adapter.parent).params, expected)
     moved = (tmp_path / "run").rename(tmp_path / "moved")
     assert_same(maxtrn.load(moved).params, expected)
     assert_same(maxtrn.load(maxtrn.convert(moved, tmp_path / "later adapter")).params, expected)

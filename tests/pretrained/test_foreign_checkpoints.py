@@ -26,6 +26,7 @@ from helpers import assert_close, assert_same, cli, learning, python, refused, s
 from maxtrn.errors import InputError
 from maxtrn.pretrained.opening import open_model
 from maxtrn.pretrained.resolving import resolve
+from maxtrn.pretrained.starting import open_start
 from maxtrn.training.run.continuing import Job
 from oracles import TOKENS, add_tokenizer, oracle
 
@@ -372,7 +373,7 @@ def test_the_jobs_own_yaml_describes_and_continues_its_checkpoint(made, tmp_path
     (path := tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
     assert_is(tag, folder, model_config=path)
     config = resolve(maxtrn.load_config(path, [f"exp_manager.resume_from_checkpoint='{tag}'"]))
-    progress = Job(config).progress
+    progress = Job(config, open_start(config)).progress
     assert (progress.step, progress.rows) == (5, 160)
 
 

@@ -172,7 +172,7 @@ def with_tensor(name, array):
         (changed(rope_theta=10_000), "rope_parameters.rope_theta is 500.0 but rope_theta is 10000.0"),
         (changed(hidden_size="32"), "hidden_size must be a whole number"),
         (changed(hidden_size=None), "hidden_size is missing"),
-        (changed(num_hidden_layers=10**9), "1,000,000,000 layers"),
+        (changed(num_hidden_layers=10**9), "num_hidden_layers must be at most 4,096"),
         (changed(tie_word_embeddings=False), "lacks 'lm_head.weight'"),
         (changed(num_hidden_layers=1), "has 'model.layers.1.input_layernorm.weight'"),
         (

@@ -93,7 +93,10 @@ def test_half_sent_checkpoint_never_counts_and_costs_no_old_one(s3, monkeypatch,
         assert store.steps() == [1]
     assert folders(s3, "steps/") == ["1", "3"]
     assert_same(store.restore(state(0)), state(1))
-    assert_same(maxtrn.CheckpointStore(s3.sync_down("steps", tmp_path / "copy")).restore(state(0)), state(1))
+    copied = maxtrn.CheckpointStore(s3.sync_down("steps", tmp_path / "copy"))
+    with pytest.raises(maxtrn.InputError, match=r"or ask for .*copy/1 in its place"):  # On a disk it looks like damage.
+        copied.restore(state(0))
+    assert_same(copied.restore(state(0), step=1), state(1))
     with store:
         store.save(state(4))
     assert folders(s3, "steps/") == ["4"]
@@ -285,7 +288,9 @@ def test_adapter_keeps_its_base_in_the_bucket(s3, straight, config, own_disk):
     assert_same(trainer.state.frozen, straight.state.params)
     merged = maxtrn.load(f"{s3.url}/lora", base=straight.directory.path).params
     assert_same(maxtrn.load(maxtrn.convert(f"{s3.url}/lora", f"{s3.url}/peft")).params, merged)
-    assert json.loads(s3.get("peft/adapter_config.json"))["base_model_name_or_path"] == f"{base}/checkpoints/12"
+    assert json.loads(s3.get("peft/adapter_config.json"))["base_model_name_or_path"].startswith(
+        f"{s3.url}/lora/origins/"
+    )
     held = [key for key in s3.names("lora/origins/") if "/metadata/" not in key]
     assert held and all("/model/" in key for key in held)
     for key in s3.names("base/"):

@@ -157,7 +157,7 @@ def test_a_rounded_value_is_near_and_is_read_back(low, ratio, share, log):
         ("optimizer.lr=0:1:log", "must start above 0"),
         ("optimizer.lr=0:1:lin", "must end in :log"),
         ("optimizer.beta1=0.5:1", "must be below 1"),
-        ("optimizer.decay_fraction=0.5:2", "No trial can have optimizer.decay_fraction=2.0"),
+        ("optimizer.decay_fraction=0.5:2", "optimizer.decay_fraction must be at most 1, not 2.0"),
         ("model.layers=1:4:0.5", "its step must be one too"),
         ("optimizer.name=adamw,moun", "Did you mean muon?"),
         ("optimizer.options.nestrov=1,2", "optimizer.options does not suit"),
