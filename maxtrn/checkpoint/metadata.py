@@ -39,6 +39,7 @@ class StoredProgress(TypedDict):
     best_val_loss: float | None
     best_score: float | None
     best_step: int | None
+    best_validation: JsonObject
     first_validation: JsonObject
     rewarm_after: int
     rewarm_steps: int
@@ -154,6 +155,7 @@ def _upgrade_progress(stored: JsonObject, callbacks: JsonObject) -> JsonObject:
         "spent_budget": 0.0,
         "best_score": stored["best_val_loss"],
         "best_step": None,
+        "best_validation": {},
         "first_validation": {},
         "rewarm_after": 0,
         "rewarm_steps": 0,

@@ -139,7 +139,9 @@ class Checkpoint:
         if path.name == BEST and saved_steps(path.parent):
             if best := cls.best(path.parent):
                 return best
-            raise InputError(f"No checkpoint in {path.parent} has been validated, so none is the best. Name a step.")
+            raise InputError(
+                f"{path.parent} has no best checkpoint: none was validated, or it was not kept. Name a step."
+            )
         if (path / METADATA).parent.is_dir() and (path / "model").is_dir():
             return cls(path)
         last = cls._last(path / "checkpoints")
@@ -164,7 +166,7 @@ class Checkpoint:
 
     @classmethod
     def best(cls, folder: Place) -> "Checkpoint | None":
-        """Returns the checkpoint in `folder` with the best score, if any has one. A tie goes to the first.
+        """Returns the checkpoint in `folder` with the best score, if that was kept. A tie goes to the first.
 
         Raises:
             DamageError: If one whose score cannot be read may be the best.
@@ -187,6 +189,9 @@ class Checkpoint:
             later = [found for found in sound if found.step > step and is_from_trainer(found.metadata)]
             if not later or later[-1].metadata["progress"]["best_step"] in (step, None):
                 raise _naming_another(error, best or (sound[-1] if sound else None))
+        if best and is_from_trainer(sound[-1].metadata):
+            # Under `checkpoint.keep_best=false`, the best of those that are left may not be the run's best.
+            return best if sound[-1].metadata["progress"]["best_step"] in (best.step, None) else None
         return best
 
     @classmethod

@@ -168,7 +168,7 @@ class CheckpointStore:
             with self._reporting_failure():
                 self._check()
                 steps.set_aside(self.directory / str(step), fault)
-                steps.link_best(self.directory, self._best_of(self.steps()))
+                steps.link_best(self.directory, self._best_of(self.steps()) if self._keep_best else None)
 
     def amend(
         self, step: int, *, val_loss: float | None, metadata: Mapping[str, object], score: float | None = None
@@ -189,7 +189,7 @@ class CheckpointStore:
                 write_text(path, text)
             else:
                 path.write_bytes(text.encode())
-            steps.link_best(self.directory, self._best_of(self.steps()))
+            steps.link_best(self.directory, self._best_of(self.steps()) if self._keep_best else None)
 
     def restore(self, like: Tree, step: int | None = None) -> Tree:
         """Returns a saved state.
@@ -263,7 +263,7 @@ class CheckpointStore:
     def _remove_old(self) -> None:
         saved = self.steps()
         kept = saved[-self._keep :]
-        best_step = self._best_of(saved if self._keep_best else kept)
+        best_step = self._best_of(saved) if self._keep_best else None
         steps.link_best(self.directory, best_step)
         fallback = [] if self._is_newest_proven else saved[-2:]
         for step in saved:

@@ -88,7 +88,7 @@ def _report(trainer: "Trainer", result: "Result", sample: str | None) -> None:
     for name, value in figures.items():
         if value is not None:
             print(f"{name}: {value:.4f}")
-    for line in before_and_after(trainer.progress):
+    for line in before_and_after(trainer.progress, trainer.config):
         print(line)
     if train.budget_seconds:
         charged = result.train_seconds

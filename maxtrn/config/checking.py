@@ -17,11 +17,11 @@ from maxtrn.config.job_defaults import with_job_defaults
 from maxtrn.config.layouts import given_sizes
 from maxtrn.config.limits import MAX_BATCH_TOKENS, MAX_DEVICES, check_product
 from maxtrn.config.picking import check_budget, keys_to_pick, with_placeholders
-from maxtrn.config.presets import check_length, fill_sizes
+from maxtrn.config.presets import check_length, fill_sizes, lookup
 from maxtrn.config.schema import FIELDS, JOB_KEYS, ROW_FIELDS, SECTIONS, Config, DataConfig
 from maxtrn.errors import InputError, suggest
 from maxtrn.redaction import remember_secrets
-from maxtrn.registry import KERNELS, Rows
+from maxtrn.registry import KERNELS, MODELS, OBJECTIVES, OPTIMIZERS, SCHEDULES, Rows
 
 Settings: TypeAlias = Config | ConfigDict | Mapping[str, Any]  # A config in any of the forms that users may pass.
 MIN_BPE_SIZE = 259  # The 256 bytes, two special tokens and one merge.
@@ -135,6 +135,7 @@ def complete(config: Config) -> Config:
     check_length(config.model, config.data.seq_len, "data.seq_len")
     _check_objective(config)
     _check_batches(config)
+    _check_early_stopping(config)
     _check_final_mix(config.data)
     check_budget(config)
     for operation, backends in KERNELS.items():
@@ -145,6 +146,18 @@ def complete(config: Config) -> Config:
     config = dataclasses.replace(config, given=given)
     refuse_idle_keys(config)
     return with_job_defaults(config)
+
+
+def check_options(config: Config) -> None:
+    """Refuse options that the model, the objective, the optimizer or the schedule does not take. It may load JAX."""
+    for registry, name, options, key in (
+        (MODELS, lookup(config.model.name)[0], config.model.options, "model.options"),
+        (OBJECTIVES, config.train.objective, config.train.options, "train.options"),
+        (OPTIMIZERS, config.optimizer.name, config.optimizer.options, "optimizer.options"),
+        (SCHEDULES, config.optimizer.schedule, config.optimizer.schedule_options, "optimizer.schedule_options"),
+    ):
+        if options:
+            registry.bind(name, options, key)
 
 
 def bpe_size(tokenizer: str) -> int | None:
@@ -207,6 +220,20 @@ def _check_batches(config: Config) -> None:
         raise InputError(f"data.sampling={data.sampling} is for running text, not examples. Set it to fixed.")
     if data.ramp_stages > 1 and train.counts_epochs:
         raise InputError("With data.ramp_stages a step has no one size. Give train.steps in place of train.epochs.")
+
+
+def _check_early_stopping(config: Config) -> None:
+    data = config.data
+    train = config.train
+    if not train.early_stopping:
+        return
+    if not config.checkpoint.keep_best:
+        raise InputError("train.early_stopping goes back to the best checkpoint. Set checkpoint.keep_best=true.")
+    has_interval = train.eval_every or ("train.eval_every" in config.unset and not train.budget_seconds)
+    if not has_interval or not (data.valid or data.holdout or data.split):
+        raise InputError(
+            "train.early_stopping needs validations. Set train.eval_every, and data.valid or data.holdout."
+        )
 
 
 def _check_final_mix(data: DataConfig) -> None:

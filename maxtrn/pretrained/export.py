@@ -15,6 +15,7 @@ from maxtrn.checkpoint.steps import check_outside_checkpoints
 from maxtrn.config.presets import Shape
 from maxtrn.errors import InputError, TrainingError, listing
 from maxtrn.logs import log
+from maxtrn.models.base import LanguageModel
 from maxtrn.models.definition import ModelDef
 from maxtrn.models.mapping import Architecture
 from maxtrn.pretrained import configs, peft
@@ -26,6 +27,7 @@ from maxtrn.pretrained.saved_run import log_step, protected
 from maxtrn.pretrained.shards import DTYPES, write_shards
 from maxtrn.pretrained.source import MEGATRON_TRACKER, ModelSource
 from maxtrn.pretrained.tensors import their_tensors
+from maxtrn.registry import MODELS
 from maxtrn.storage import s3
 from maxtrn.storage.files import JsonObject, cache_home, make_folder, to_json, write_text
 from maxtrn.storage.s3 import Place, Url, mirror
@@ -96,6 +98,7 @@ def _to_hugging_face(
     shape = model.shape
     if (form := vars(definition.module_type.exported_as(shape)).get("hugging_face")) is None:
         raise InputError(f"The model {shape.name!r} has no Hugging Face form. Give its class a `hugging_face`.")
+    _check_same_forward_pass(definition.module_type, form.model_type)
     tokenizer = model.tokenizer()
     generation = _generation_config(tokenizer, shape) if tokenizer else model.generation()
     # Another program's adapter that was saved with its base has no base apart to name.
@@ -250,3 +253,17 @@ def _moved_to(folder: Path) -> Iterator[Path]:
             scratch.rename(folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _check_same_forward_pass(family: type[LanguageModel], model_type: str) -> None:
+    """Refuses to write a user's own forward pass under a built-in family's name, which would open as that family."""
+    for built_in in map(MODELS.get, MODELS.built_in):
+        form = vars(built_in).get("hugging_face")
+        if form is None or form.model_type != model_type or family.__module__.startswith("maxtrn."):
+            continue
+        methods = ("__call__", "hidden_states", "embed", "blocks", "apply_head", "block")
+        if changed := [name for name in methods if getattr(family, name, None) is not getattr(built_in, name)]:
+            raise InputError(
+                f"{family.__name__} has its own {listing(changed)}, which a {model_type} model lacks, so the export "
+                "would compute something else. Give its `hugging_face` the model_type of a model that has the change."
+            )

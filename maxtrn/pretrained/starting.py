@@ -11,7 +11,7 @@ from maxtrn.config.schema import Config
 from maxtrn.errors import InputError, listing
 from maxtrn.logs import log, warn_once
 from maxtrn.models.definition import Arrays, ModelDef
-from maxtrn.models.lora import NEW_ROWS, is_factor
+from maxtrn.models.lora import NEW_ROWS, is_factor, vocabulary_arrays
 from maxtrn.models.tuned import REFERENCE
 from maxtrn.parallel.layout import Layout
 from maxtrn.pretrained.adapted import AdaptedModel, Unmerged
@@ -183,6 +183,10 @@ def weights(
             f"{source.name} lacks {listing(stuck)}, which adapters or train.freeze would leave random. "
             "Start from a model with an output head, or train all the weights."
         )
+    if isinstance(source, Resized) and config.train.freeze:
+        tables = vocabulary_arrays(ModelDef.from_config(source.shape))
+        if held := [name for name in tables if not {name, name + NEW_ROWS} & model.params.keys()]:
+            log.warning(f"train.freeze also holds the new tokens' rows of {listing(held)}, which are untrained.")
     log.info(f"Reading the weights of {source.name}")
     if unused:
         log.info(f"Not used, as it is for another task: {listing(sorted(unused))}")

@@ -139,6 +139,7 @@ class BetweenSteps:
             return False
         progress.best_score = score
         progress.best_step = progress.step
+        progress.best_validation = dict(progress.validation)
         return True
 
     def _validation_batches(self) -> Iterator[Batch]:

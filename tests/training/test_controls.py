@@ -119,7 +119,9 @@ def test_a_run_that_stopped_early_stands_for_its_best_checkpoint(tmp_path, capsy
     assert [score("run"), score("run/checkpoints/best")] == pytest.approx([losses[best]] * 2, rel=1e-5)
     assert score(f"run/checkpoints/{summary['steps']}") == pytest.approx(losses[summary["steps"]], rel=1e-5)
 
-    assert cli(capsys, *command, f"train.steps={summary['steps'] + 1}", "train.early_stopping=0")[0] == 0
+    assert cli(capsys, *command, "train.early_stopping=3")[0] == 0
+    assert learning(tmp_path / "run")[-1]["step"] == best + 3 * 5
+    assert cli(capsys, *command, f"train.steps={best + 16}", "train.early_stopping=0")[0] == 0
     assert (
         score("run")
         == pytest.approx(learning(tmp_path / "run")[-1]["val_loss"], rel=1e-5)
@@ -137,6 +139,25 @@ def test_early_stopping_goes_by_the_metrics_own_direction(config, tmp_path):
     result = maxtrn.Trainer(config("train.eval_every=1", "checkpoint.keep=1"), [Scripted(), stopper]).fit()
     assert (result.steps, result.best_step) == (4, 2)
     assert maxtrn.load(result.run_dir).source.job.step == 2
+
+
+@pytest.mark.slow
+def test_a_best_checkpoint_that_was_not_kept_has_no_stand_in(config):
+    class Scripted(maxtrn.Callback):
+        def on_eval_end(self, trainer, metrics):
+            metrics["val_error"] = trainer.step
+
+    settings = config("train.eval_every=1", "checkpoint.keep_best=false")
+    result = maxtrn.Trainer(settings, [Scripted(), maxtrn.EarlyStopping(1, monitor="val_error")]).fit()
+    assert (result.best_step, maxtrn.load(result.run_dir).source.job.step) == (1, 2)
+    with pytest.raises(maxtrn.InputError, match="it was not kept"):
+        maxtrn.load(result.run_dir / "checkpoints/best")
+
+
+@pytest.mark.parametrize("override", ["checkpoint.keep_best=false", "train.eval_every=0", "data.holdout=0"])
+def test_early_stopping_that_cannot_work_is_refused_by_the_config(override):
+    with pytest.raises(maxtrn.InputError, match=f"train.early_stopping.*{override.partition('=')[0]}"):
+        maxtrn.load_config("base", ["train.early_stopping=2", override])
 
 
 def test_a_metric_of_no_known_direction_needs_a_mode():

@@ -23,6 +23,8 @@ ON_TEXT = "train.objective=lm data.seq_len=32"
 
 @maxtrn.register_model("cooled")
 class Cooled(Llama):
+    hugging_face = Llama.hugging_face
+
     def __call__(self, tokens, positions, segments):
         return super().__call__(tokens, positions, segments)[..., ::-1] / 8
 
@@ -63,6 +65,8 @@ def test_the_users_own_forward_pass_is_trained_validated_scored_and_sampled(star
         assert token == model.logits([ids])[0, -1, :258].argmax()
         ids.append(token)
     assert len(ids) > 3
+    with pytest.raises(maxtrn.InputError, match="has its own '__call__', which a llama model lacks"):
+        maxtrn.convert(tmp_path, tmp_path / "export")
 
 
 def test_a_class_with_other_parameters_is_refused(start, tmp_path):

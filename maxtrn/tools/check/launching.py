@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 
+from maxtrn.config.checking import check_options
 from maxtrn.config.schema import Config
 from maxtrn.errors import InputError, counted
 from maxtrn.hardware.ranks import Variables
@@ -59,12 +60,24 @@ def check_launch(launch: Launch) -> Config | None:
         devices = _check_has_accelerators(launch, job.config)
         unchecked = job.unchecked
         if job.config:
+            _check_parts(job.config, job.has_shape)
             allocation = Allocation(job.config, job.has_shape, devices, launch.env, launch.launcher == "slurm")
             _check_sizes(launch, allocation)
             unchecked = [*unchecked, *filter(None, [allocation.unchecked(launch.processes)])]
     for line in unchecked:
         log.warning(f"Unchecked: {line}")
     return job.config
+
+
+def _check_parts(config: Config, has_shape: bool) -> None:
+    """Refuses options that a part does not take, and patterns that match nothing in the model."""
+    check_options(config)
+    if has_shape and (config.train.freeze or config.lora.targets):
+        from maxtrn.models.tuned import model_to_train  # These load JAX, which other jobs do without.
+        from maxtrn.planning.plan import with_vocabulary
+
+        # No name of a parameter depends on the vocabulary, so the tokenizer need not be read.
+        model_to_train(with_vocabulary(config.replace("model", vocab_size=config.model.vocab_size or 2)), "fp32")
 
 
 @contextlib.contextmanager

@@ -11,16 +11,14 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from maxtrn.config.checking import bpe_size
+from maxtrn.config.checking import bpe_size, check_options
 from maxtrn.config.layouts import check_layout
 from maxtrn.config.loading import load_config
-from maxtrn.config.presets import lookup
 from maxtrn.config.schema import Config
 from maxtrn.errors import InputError, MaxtrnError
 from maxtrn.hardware import tether
 from maxtrn.pretrained.resolving import resolve
 from maxtrn.redaction import redact_log
-from maxtrn.registry import MODELS, OBJECTIVES, OPTIMIZERS, SCHEDULES
 from maxtrn.storage.files import fingerprint
 from maxtrn.tools.sweep.settings import Settings, settings_of
 
@@ -91,14 +89,7 @@ def _check_trial(recipe: str, overrides: Sequence[str], checked_data: dict[str, 
     unresolved = load_config(recipe, overrides)
     config = resolve(unresolved)
     check_layout(config, config.mesh.cpu_devices)
-    for registry, name, options, key in (
-        (MODELS, lookup(config.model.name)[0], config.model.options, "model.options"),
-        (OBJECTIVES, config.train.objective, config.train.options, "train.options"),
-        (OPTIMIZERS, config.optimizer.name, config.optimizer.options, "optimizer.options"),
-        (SCHEDULES, config.optimizer.schedule, config.optimizer.schedule_options, "optimizer.schedule_options"),
-    ):
-        if options:
-            registry.bind(name, options, key)
+    check_options(config)
 
     data = config.data
     data_key = str((data.train, data.valid, data.format, data.options, data.tokenizer, data.tokenizer_pattern))

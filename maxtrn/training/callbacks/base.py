@@ -127,6 +127,8 @@ class EarlyStopping(Callback):
             raise InputError(
                 "Early stopping needs validations to watch. Set train.eval_every, and give validation data."
             )
+        if self.waited >= self.patience and not trainer.progress.stopped_early:
+            self.waited = 0  # The run was stopped, and has been extended.
 
     def on_eval_end(self, trainer: TrainerView, metrics: Row) -> None:
         score = metrics.get(self.monitor)

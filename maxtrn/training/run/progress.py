@@ -85,6 +85,7 @@ class Progress:
     best_val_loss: float | None = None
     best_score: float | None = None  # The lowest `Ranking.score` of the trained steps.
     best_step: int | None = None  # The step that had it.
+    best_validation: Row = dataclasses.field(default_factory=dict)  # And its row of metrics.
     first_validation: Row = dataclasses.field(default_factory=dict)  # That of `model.init_from`, before any step.
     # A job that was taken over without its optimizer's state warms up again after this step, over so many.
     rewarm_after: int = 0

@@ -68,7 +68,8 @@ def check_resumable(
         raise refusal("was trained with another model, data or settings", refused, "Undo the change to resume it")
 
     progress = Progress.from_stored(metadata["progress"])
-    if any(key in changes for key in _LENGTH_KEYS):
+    has_other_patience = progress.stopped_early and "train.early_stopping" in changes
+    if has_other_patience or any(key in changes for key in _LENGTH_KEYS):
         progress.stopped = progress.stopped_early = False
     changed_code = list(_changed_code(metadata["code"], code))
     affecting_learning = changes_that_are(Resume.LEARNING) + changed_code

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import jax
 
+from maxtrn.config.schema import Config
 from maxtrn.data.chat.tuning import describe_reading
 from maxtrn.data.corpus import Corpus
 from maxtrn.data.loader import TrainingData
@@ -78,20 +79,24 @@ def already_finished(run: Run) -> str:
     )
 
 
-def before_and_after(progress: Progress) -> list[str]:
-    """Returns the closing lines that compare the run's validations with each other, and with its starting model's."""
+def before_and_after(progress: Progress, config: Config) -> list[str]:
+    """Returns the closing lines that compare the model that a run stands for with the one that it started from."""
     first = progress.first_validation
-    last = progress.validation
+    best = progress.best_validation
+    is_best_kept = config.checkpoint.keep_best
+    last = best if progress.stopped_early and is_best_kept else progress.validation
+    metrics = {"validation loss": "val_loss"}
+    if not config.train.needs.reference:  # A model ties with its own reference on every pair, which is no accuracy.
+        metrics["accuracy"] = "val_accuracy"
     lines = []
-    for name, metric in {"validation loss": "val_loss", "accuracy": "val_accuracy"}.items():
+    for name, metric in metrics.items():
         if first.get(metric) is not None and last.get(metric) is not None:
             before, after = (f"{row[metric]:.4f} at step {row['step']:,}" for row in (first, last))
             lines.append(f"Before and after, {name}: {before}, {after}")
-    if progress.best_step and progress.best_step != progress.step:
+    if best and best["step"] != progress.step:
         meaning = "The run directory stands for it" if progress.stopped_early else "checkpoints/best names it"
-        lines.append(
-            f"Best step: {progress.best_step:,} (lowest validation loss {progress.best_val_loss:.4f}). {meaning}."
-        )
+        meaning = meaning if is_best_kept else "checkpoint.keep_best=false does not keep it"
+        lines.append(f"Best step: {best['step']:,}, with a validation loss of {best['val_loss']:.4f}. {meaning}.")
     return lines
 
 
