@@ -20,7 +20,7 @@ from maxtrn.models.definition import ModelDef
 from maxtrn.models.mapping import Weight
 from maxtrn.pretrained.adapted import AdaptedModel
 from maxtrn.pretrained.finite import CheckedSource
-from maxtrn.pretrained.records import ModelFolder, scoring_settings, with_scoring
+from maxtrn.pretrained.records import ModelFolder, check_base, scoring_settings, with_scoring
 from maxtrn.pretrained.resized import Resized
 from maxtrn.pretrained.shards import DTYPES, Shards
 from maxtrn.pretrained.source import Index, ModelSource
@@ -209,6 +209,7 @@ def read_adapter(folder: Path, hub_name: str | None, open_base: Callable[[JsonVa
     base = open_base(hub.with_revision(base_name, config.get("revision")) if isinstance(base_name, str) else base_name)
     new_tokens = _new_tokens(config.get("trainable_token_indices"), where)
     files = _Files(folder, hub_name, base, config.get("task_type"), new_tokens)
+    check_base(files, base)
     files.match(settings.rank)
     if files.shape.vocab_size != base.shape.vocab_size:
         grown = set(lora.vocabulary_arrays(ModelDef.from_config(files.shape)))

@@ -10,6 +10,7 @@ import dataclasses
 import os
 from pathlib import Path
 
+from maxtrn.checkpoint.held import ORIGINS
 from maxtrn.config.schema import DataConfig
 from maxtrn.errors import InputError
 from maxtrn.logs import log, warn_once
@@ -27,7 +28,7 @@ SCORING = "maxtrn_scoring"  # Our own key of tokenizer_config.json.
 SCORING_KEYS = ("seq_len", "attend_across_documents", "learn_document_starts", "special_tokens", "mask_rate")
 LONGEST_EXAMPLE = "longest_example"
 RUN_FILE = "maxtrn_run.json"
-RUN_FILE_VERSION = 1
+RUN_FILE_VERSION = 2
 
 _DEFAULT_SEQ_LEN = 2048  # For a model that maxtrn did not make, if it can take as many.
 _READING_KEYS = ("text_field", "pair_field", "label_field", "fields", "prompt_template")
@@ -54,7 +55,7 @@ def with_scoring(tokenizer: Tokenizer, settings: JsonObject) -> Tokenizer:
 
 @dataclasses.dataclass(frozen=True)
 class RunRecord:
-    """What `eval` takes from the run that made a model. A model from elsewhere has the defaults.
+    """What is known of the run that made a model. A model from elsewhere has the defaults.
 
     Attributes:
         objective: `train.objective`.
@@ -62,6 +63,8 @@ class RunRecord:
         data: The `data.*` settings that say which columns are read, and how they become a prompt.
         reference: The pin of the model that the objective compared with. In an export it may have no `name`.
         reference_is_base: Whether that model is the adapter's base.
+        checkpoint: In the export of a whole model, the digest of the checkpoint that it was converted from.
+        base: In the export of an adapter, the digest of its base. If that was an export too, it is its `checkpoint`.
     """
 
     objective: str | None = None
@@ -69,6 +72,8 @@ class RunRecord:
     data: JsonObject = dataclasses.field(default_factory=dict)
     reference: Pin | None = None
     reference_is_base: bool = False
+    checkpoint: str | None = None
+    base: str | None = None
 
 
 class ModelFolder(ModelSource):
@@ -99,6 +104,7 @@ class ModelFolder(ModelSource):
                 "Upgrade maxtrn."
             )
         kinds = {"objective": str, "options": dict, "data": dict, "reference": dict, "reference_is_base": bool}
+        kinds |= {"checkpoint": str, "base": str}
         known = {key: stored[key] for key in kinds if stored.get(key) is not None}
         is_sound = type(version) is int and all(isinstance(value, kinds[key]) for key, value in known.items())
         if not is_sound or "digest" not in known.get("reference", ["digest"]):
@@ -120,6 +126,26 @@ def run_record(source: ModelSource) -> RunRecord:
     base = source.origins.get("base") if isinstance(source, AdaptedModel) else None
     is_base = bool(reference and base and reference["digest"] == base["digest"])
     return RunRecord(train["objective"], train["options"], _reading_settings(source.run["data"]), reference, is_base)
+
+
+def _checkpoint_digest(source: ModelSource) -> str | None:
+    """Returns the digest of the checkpoint that `source` is or was converted from, or None if that is unknown."""
+    return source.pin()["digest"] if source.run else run_record(source).checkpoint
+
+
+def check_base(adapter: ModelFolder, base: ModelSource) -> None:
+    """Refuses a checkpoint, or an export of one, that the exported `adapter` was not trained on.
+
+    Any other folder is taken on trust, since the same weights may be stored in other shards or another precision.
+    """
+    wanted = adapter.run_record().base
+    if not wanted or _checkpoint_digest(base) in (None, wanted) or base.pin()["digest"] == wanted:
+        return
+    raise InputError(
+        f"The adapter {adapter.name} was trained on other weights than those of {base.name}. Say where its own base "
+        "is: lora.base=MODEL to train, else --base MODEL. If that was a checkpoint, the adapter's run has a copy, "
+        f"in {ORIGINS}/{wanted}."
+    )
 
 
 def _reading_settings(data: JsonObject) -> JsonObject:
@@ -149,6 +175,10 @@ def exported_record(source: ModelSource, destination: Place, as_adapter: bool) -
     if location and not is_base:
         pin |= _shareable_location(location, destination)
     record = dataclasses.replace(record, reference=pin or None, reference_is_base=is_base)
+    if not as_adapter:
+        record = dataclasses.replace(record, checkpoint=_checkpoint_digest(source), base=None)
+    elif source.run and isinstance(source, AdaptedModel) and source.base:
+        record = dataclasses.replace(record, base=_checkpoint_digest(source.base) or source.origins["base"]["digest"])
     return {"version": RUN_FILE_VERSION, **dataclasses.asdict(record), "options": redact_settings(record.options)}
 
 
