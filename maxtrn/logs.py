@@ -46,15 +46,26 @@ class _StandardError(logging.Handler):
 
 
 class _File(logging.FileHandler):
-    """On a full disk the line is lost from the file alone. The run's own next write says what is wrong."""
+    """A line that cannot be written is lost from the file alone. The work goes on, after one warning."""
+
+    _has_warned = False
 
     def handleError(self, record: logging.LogRecord) -> None:
-        if not isinstance(sys.exception(), OSError):
+        if isinstance(error := sys.exception(), OSError):
+            self._warn(error)
+        else:
             super().handleError(record)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
+        try:
             super().close()
+        except OSError as error:
+            self._warn(error)
+
+    def _warn(self, error: OSError) -> None:
+        if not self._has_warned:
+            self._has_warned = True  # Set first, since the warning comes to this handler too.
+            log.warning(f"Could not write to {self.baseFilename}: {error.strerror}. That log will lack lines.")
 
 
 log = logging.getLogger("maxtrn")

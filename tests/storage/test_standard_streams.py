@@ -49,3 +49,12 @@ def test_a_run_does_not_wait_for_a_pipe_that_nobody_reads(tmp_path, monkeypatch)
         logs.log.info("again")
         assert unread.read(999).decode().endswith(f"only train.log has {2000 - shown:,} lines.\nagain\n")
     assert len((tmp_path / "log").read_text().splitlines()) == 2001
+
+
+def test_a_log_that_cannot_be_written_is_mentioned_once(tmp_path, capsys):
+    (path := tmp_path / "train.log").symlink_to("/dev/full")
+    with logs.logging_to(path):
+        logs.log.info("one")
+        logs.log.info("two")
+    warning = f"warning: Could not write to {path}: No space left on device. That log will lack lines."
+    assert capsys.readouterr().err.splitlines() == ["one", warning, "two"]
