@@ -33,6 +33,13 @@ _ORDINARY_VALUE = re.compile(
     r"|[A-Z]?[a-z]{1,14}([_. -]?[A-Z][a-z]{1,14}|[_. -][a-z]{1,14})*+(_\d{1,2})?",  # Words, such as a column's name.
     re.DOTALL,
 )
+# A weight, a column or a path, which is also called a key: a word or a date, and then more words or small numbers.
+_LOOKUP_KEY = re.compile(
+    r"(?:[A-Za-z][a-z]{0,14}\d{0,4}|\d{4}-\d\d(?=-\d\d))"
+    r"(?:[_./-]++(?:[A-Za-z][a-z]{0,14}(?:[A-Z][a-z]{1,14})*+\d{0,5}|\d{1,8}[a-z]?|\*++)(?![^_./-]))++[./]?"
+)
+# A folder that is named in Hive's style, as in `data/key=2024-01-05/`.
+_PARTITION = re.compile(r"(?<=/)(?:\w+_)?(?:key|token)=(?P<value>[^/\s\"',]*)")
 _NO_VALUE = ("", "0", "1", "true", "false", "yes", "no", "none", "null", HIDDEN)  # As a switch has.
 
 # The forms in which well-known services issue their keys, and in which HTTP sends one.
@@ -61,11 +68,24 @@ _PRINTED_VALUE = re.compile(
     r"""\\?"(?P<double>[^"\n]*?)\\?"|'(?P<single>[^'\n]*)'"""
     r"""|["']?(?P<bare>(?:(?i:bearer|basic|token|digest|apikey) +)?[^\s"',]*[^\s"',)}\]])"""
 )
-# A reference to a variable, the start of a collection, or a word of a sentence.
-_NOT_A_PRINTED_SECRET = re.compile(r"\$[{(]?\w.*|\$\(.*|<\w+>|[{\[].*|[a-z]{1,7}[.;:)]?")
+# A reference to a variable, the start of a collection, a word of a sentence, or a mark that a parser did not expect.
+_NOT_A_PRINTED_SECRET = re.compile(r"\$[{(]?\w.*|\$\(.*|<\w+>|[{\[].*|[a-z]{1,7}[.;:)]?|\W{1,3}")
+# A subscript or a call in a traceback's source line, as in `key: list[str]` or `token = os.environ["NAME"]`.
+_CODE = re.compile(r"""[A-Za-z][a-z_.]{2,80}+[\[(](?:["']|[A-Za-z_.,=|\[( ]{0,200}+[\])](?!\w))""")
+_PASSED_TESTS = re.compile(r"\d{1,3}(?![^\s,;|)}])|\d+\W{1,4}(?i:fail)")
 _MEASUREMENT = re.compile(r"-?(\d{1,15}+|\d+\.\d*+)(e[-+]?\d+)?(ms|s)?(?![\w+/=.-])")
 
+# A curl command with its continuation lines, and the login in it. Other programs' `-u` takes no password.
+_CURL = re.compile(r"\bcurl\b(?:\\\r?\n|.)*+")
+_CURL_LOGIN = re.compile(
+    r"""(?<![\w-])(?P<flag>--(?:proxy-)?user(?:["'],)?[ =]+|-[fgiIkLNsSv]*[uU](?:["'],)? *)(?P<quote>\\?["'])?"""
+    r"""(?![^\s:]{0,200}:["']?\$[{(A-Za-z_])"""  # The password is left to a variable.
+    r"""(?(quote)[^\n:"']{0,200}:.{0,1000}?(?=(?P=quote)|$)|[^\s:]{0,200}:(?:"[^"\n]*"|'[^'\n]*'|\S*))""",
+    re.MULTILINE,
+)
+
 _remembered: set[str] = set()
+_source_strings: set[str] = set()  # Those of `data.options`. They are hidden in messages, and need not be secrets.
 
 
 class Secret(str):
@@ -106,7 +126,18 @@ def _is_secret_by_name(name: str, value: str) -> bool:
         return False
     if value.startswith(("/", "~/")) and os.path.exists(os.path.expanduser(value)):
         return False  # It is the file that holds the key.
-    return kind is _Name.SECRET or not _ORDINARY_VALUE.fullmatch(value)
+    if kind is _Name.SECRET:
+        return True
+    return not (_ORDINARY_VALUE.fullmatch(value) or (name.lower().endswith("key") and _LOOKUP_KEY.fullmatch(value)))
+
+
+def _is_partition(text: str, start: int) -> bool:
+    """Returns whether the `NAME=VALUE` at `start` in `text` is only a folder's name."""
+    folder = _PARTITION.match(text, start, start + 1000)
+    if not folder or looks_like_key(folder["value"]):
+        return False
+    name = folder[0].partition("=")[0]
+    return name == "token" or not is_secret_name(name)
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -150,12 +181,46 @@ def redact(text: str, keys: Sequence[str] | None = None) -> str:
 
     Args:
         text: Any text.
-        keys: `known_keys()`, from a caller that has many texts.
+        keys: The values to hide. By default they are `known_keys()` and the strings of `data.options`, which an error
+            may quote. A caller that asks whether `text` holds a secret gives `known_keys()` alone.
     """
-    if len(text) >= _SHORTEST_HIDDEN:
-        for key in known_keys() if keys is None else keys:
+    if keys is None:
+        keys = known_keys()
+        text = hide_source_strings(text, _source_strings)
+    for key in keys:
+        if len(key) >= _SHORTEST_HIDDEN:
             text = text.replace(key, HIDDEN)
+        elif key in text:
+            text = re.sub(rf"(?<![A-Za-z\d]){re.escape(key)}(?![A-Za-z\d])", HIDDEN, text)
     return _hide_by_form(text)
+
+
+def source_strings(value: Any, key: str = "") -> Iterator[str]:
+    """Yields each string of `data.options` in nested settings, in every spelling in which an error may quote it."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from source_strings(item, _joined(key, name))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from source_strings(item, key)
+    elif isinstance(value, str) and _is_source_option(key) and value.lower() not in _NO_VALUE:
+        yield from (value, repr(value)[1:-1], json.dumps(value)[1:-1])
+        # A client takes a URL or a path apart, and names only a piece of it.
+        yield from filter(looks_like_key, re.findall(r"[\w+-]+", value))
+
+
+def hide_source_strings(text: str, strings: Iterable[str]) -> str:
+    """Returns `text` without `strings`. A short one or a plain word, such as `train`, is hidden only in quotes."""
+    for string in sorted(strings, key=len, reverse=True):
+        if len(string) < _SHORTEST_HIDDEN or re.fullmatch("[a-z]{1,14}", string):
+            text = text.replace(f"'{string}'", f"'{HIDDEN}'").replace(f'"{string}"', f'"{HIDDEN}"')
+        else:
+            text = text.replace(string, HIDDEN)
+    return text
+
+
+def _is_source_option(key: str) -> bool:
+    return f".{SOURCE_OPTIONS}." in f".{key}."
 
 
 def redact_log(text: str, keys: Sequence[str] | None = None) -> str:
@@ -164,24 +229,30 @@ def redact_log(text: str, keys: Sequence[str] | None = None) -> str:
     Trainers print their arguments and their environment, so a log may hold keys that this machine has never seen.
     """
     text = redact(text, keys)
+    text = _CURL.sub(lambda command: _CURL_LOGIN.sub(rf"\g<flag>\g<quote>{HIDDEN}", command[0]), text)
     pieces = []
     copied = 0
     for match in _PRINTED_NAME.finditer(text):
         name = match["name"] or match["flag"]
-        if match.start() < copied or _classify(name) is _Name.ORDINARY:
+        if match.start() < copied or _classify(name) is _Name.ORDINARY or _is_partition(text, match.start()):
             continue
         value = _PRINTED_VALUE.match(text, match.end(), match.end() + 10_000)
-        if value and value.lastgroup and _is_printed_secret(name, value[value.lastgroup]):
+        if value and value.lastgroup and _is_printed_secret(name, value[value.lastgroup], match):
             pieces += [text[copied : value.start(value.lastgroup)], HIDDEN]
             copied = value.end(value.lastgroup)
     return "".join([*pieces, text[copied:]])
 
 
-def _is_printed_secret(name: str, value: str) -> bool:
+def _is_printed_secret(name: str, value: str, label: re.Match[str]) -> bool:
+    """Returns whether `value` is a secret. `label` is where its `name` was found in the log."""
+    text = label.string
     is_measurement = "pass" not in name.lower() and _MEASUREMENT.match(value)
-    names_a_variable = name == "--secret" and re.fullmatch(r"[A-Z_][A-Z\d_]*[.`]?", value)  # The flag of `launch`.
-    if is_measurement or names_a_variable or _NOT_A_PRINTED_SECRET.fullmatch(value):
+    is_count = name.lower() == "pass" and _PASSED_TESTS.match(text, label.end())
+    if is_measurement or is_count or _CODE.match(text, label.end()) or _NOT_A_PRINTED_SECRET.fullmatch(value):
         return False
+    if name == "--secret" and (variable := value.rstrip(".`")).isidentifier():  # `launch` takes a variable's name.
+        is_advice = text.endswith("Use ", 0, label.start())
+        return not (variable.isupper() or variable in os.environ or is_advice)
     return _is_secret_by_name(name, value)
 
 
@@ -196,8 +267,7 @@ def redact_settings(value: Any, key: str = "") -> Any:
         return {_hide_key(name): redact_settings(item, _joined(key, name)) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [redact_settings(item, key) for item in value]
-    is_source_option = f".{SOURCE_OPTIONS}." in f".{key}."
-    return HIDDEN if is_source_option and isinstance(value, str) else redact_setting(key, value)
+    return HIDDEN if _is_source_option(key) and isinstance(value, str) else redact_setting(key, value)
 
 
 def redact_setting(key: str, value: Any) -> Any:
@@ -211,7 +281,8 @@ def redact_setting(key: str, value: Any) -> Any:
     if is_in_secret or _is_secret_by_name(key, value):
         return HIDDEN
     # The schema's own settings say what to open again, so how they are stored must not depend on the environment.
-    return redact_log(value) if any(name.endswith("options") for name in parents) else _hide_by_form(value)
+    is_option = any(name.endswith("options") for name in parents)
+    return redact_log(value, known_keys()) if is_option else _hide_by_form(value)
 
 
 def _joined(key: str, name: object) -> str:
@@ -237,16 +308,24 @@ def secrets_in(value: Any, key: str = "") -> Iterator[str]:
             yield from secrets_in(item, key)
     elif redact_setting(key, value) != value:
         yield str(value)
-    elif isinstance(value, str) and f".{SOURCE_OPTIONS}." in f".{key}." and looks_like_key(value):
+    elif isinstance(value, str) and _is_source_option(key) and looks_like_key(value):
         yield value
 
 
 def remember_secrets(settings: Mapping[str, Any]) -> None:
-    """Has `redact` hide the secrets of `settings` from now on, since an error may quote one without its name."""
+    """Has `redact` hide the secrets and the `data.options` of `settings` from now on, since an error may quote one."""
+    _source_strings.update(source_strings(dict(settings)))
     for secret in secrets_in(dict(settings)):
         # A URL is known by its form, which leaves its host to be seen.
         if len(secret) >= _SHORTEST_HIDDEN and _hide_by_form(secret) == secret:
             _remembered.add(secret)
+
+
+def remember_variables(text: str) -> None:
+    """Has `redact` hide from now on the value of each secret variable that `text` names, however short it is."""
+    for name in os.environ.keys() & set(re.findall(r"\w+", text)):
+        if _is_secret_by_name(name, os.environ[name]):
+            _remembered.add(os.environ[name])
 
 
 def secret_arguments(arguments: Sequence[str]) -> Iterator[str]:
@@ -257,13 +336,15 @@ def secret_arguments(arguments: Sequence[str]) -> Iterator[str]:
         # A name may follow a flag's own equals sign, or a comma.
         for match in re.finditer(r"(?<![\w.-])([\w.-]++)=", argument):
             takes_a_name = match[1] in ("--secret", "--key")  # Of a variable and of a file, in `launch`.
-            if not takes_a_name and any(secrets_in(_parse_literal(argument[match.end() :]), match[1])):
+            if takes_a_name or _is_partition(argument, match.start()):
+                continue
+            if any(secrets_in(parse_literal(argument[match.end() :]), match[1])):
                 yield match[1]
                 break
 
 
-def _parse_literal(text: str) -> Any:
-    """Returns the collection or the number that an override spells, or else the text."""
+def parse_literal(text: str) -> object:
+    """Returns what an override's `text` spells as JSON, or else as a Python literal, or else the text itself."""
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(text)

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maxtrn.redaction import is_secret, redact_config, redact_log, redact_settings, secret_arguments
+from maxtrn import redaction
+from maxtrn.redaction import is_secret, redact, redact_config, redact_log, redact_settings, secret_arguments
 
 KEY = "Zq7marked4Kx"
 NAMES = """token api_key apiKey API-KEY accessToken access_token refresh_token private_key privateKey passwd password
@@ -33,6 +34,8 @@ HARMLESS = {
     "max_tokens": 512,
     "token_dropout": "linear",
     "sort_key": "created_at",
+    "group_key": "col_2024a",
+    "table": "data/key=2024-01-05/p.txt",
     "reward_key": "humanScore",
     "key_dim": 64,
     "password_file": "~/mine",
@@ -74,6 +77,16 @@ def test_no_string_of_a_sources_options_is_kept(value):
         f'"{{\\"apiKey\\": \\"{KEY}\\"}}"',
         f"  wandb_api_key ................ {KEY}",
         f"token = '{KEY}'",
+        f"curl -u me:{KEY} https://host.invalid",
+        f"curl -sSume:{KEY} --proxy-user=me:{KEY} --user 'me:two {KEY}' -U me:\"two {KEY}\"",
+        f"curl https://host.invalid \\\n  -u {KEY}:",
+        f"['curl', '-u', 'me:{KEY}', '--user', 'me:{KEY}']",
+        f'"curl -u \\"me:{KEY}\\""',
+        f"train.py --secret {KEY}",
+        f"GET /v1/key={KEY}/rows",
+        f"key: prod-{KEY}",
+        f"pass: 3{KEY}",
+        f"password: abc({KEY})",
     ],
 )
 def test_a_log_loses_its_secrets(line):
@@ -92,6 +105,14 @@ def test_a_log_loses_its_secrets(line):
         "--secret takes a name only. Use --secret MY_TOKEN.",
         "me@host: Permission denied (publickey,password). ssh://git@host.invalid/a",
         "the bearer of this letter",
+        "https_proxy looks like a secret, so its value cannot be an argument. Use --secret https_proxy.",
+        "data/key=2024-01-05/part0.txt does not exist, nor s3://bucket/user_key=A17B/x, nor ./token=bpe4096",
+        "    key: list[object] = [source.identify(), tokenizer.fingerprint]",
+        '    token = os.environ["MY_TOKEN"] or read(password=getpass.getpass())',
+        "missing key: model.layers.0.self_attn.q_proj.weight, unexpected key: bert.layer.11.LayerNorm.lora_A.bias",
+        "SyntaxError: Unexpected token: '}' at line 3",
+        "pass: 3 fail: 0; pass: 12345, fail: 1",
+        'docker run -u 1000:1000 x; curl -u "me:$PASSWORD" --user-agent a:b -u me https://host.invalid:80',
     ],
 )
 def test_a_log_keeps_the_rest(line):
@@ -103,6 +124,31 @@ def test_variables_and_arguments():
     assert not any(is_secret(name, "/nowhere") for name in ("PWD", "OLDPWD", "HF_TOKEN_PATH", "SSH_AUTH_SOCK_DIR"))
     harmless = ["--secret", "MY_TOKEN", "--key=keys/id_ed25519", "--ssh-option=PasswordAuthentication=no"]
     harmless += ["data.options.split=train", "data.options.name=wikitext-103-raw-v1", "train.options.eos_token=</s>"]
+    harmless += [
+        "data.train=data/key=2024-01-05/p.txt",
+        "data.valid=key=2024-01-05/*",
+        "model.init_from=./token=bpe4096",
+    ]
+    harmless += ["data.options.sort_key=col_2024a", "data.options.path=data/key=2024-01-05/p.txt"]
     assert list(secret_arguments(harmless)) == []
     given = ["--hf_token", "abc", f"data.options.any={KEY}", "train.options={'a': {'passwd': 1234}}"]
     assert list(secret_arguments(given)) == ["--hf_token", "data.options.any", "train.options"]
+    assert list(secret_arguments([f"data.train=data/key={KEY}/p.txt", "a/api_key=plain"])) == ["key", "api_key"]
+
+
+def test_a_sources_strings_are_hidden_in_messages_and_are_no_secrets_elsewhere(monkeypatch):
+    monkeypatch.setattr(redaction, "_remembered", set())
+    monkeypatch.setattr(redaction, "_source_strings", set())
+    options = {
+        "url": f"https://host.invalid/hooks/{KEY}",
+        "pin": "4821",
+        "split": "validation",
+        "more": ["a\\b c\nd e"],
+    }
+    redaction.remember_secrets({"data.options": options})
+    hidden = "{'url': '***', 'pin': '***', 'split': '***', 'more': ['***']}"
+    assert redact(str(options)) == hidden and redact(json.dumps(options)) == hidden.replace("'", '"')
+    assert redact(f"No answer for /hooks/{KEY}.") == "No answer for /hooks/***."
+    assert redact("The validation loss at step 4821") == "The validation loss at step 4821"
+    same = {"train": {"options": {"url": options["url"]}}}  # A resume compares these.
+    assert redact_config(same) == same

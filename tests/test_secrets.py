@@ -15,6 +15,7 @@ from maxtrn.cli.main import main
 from maxtrn.cli.verbs import VERBS
 from maxtrn.registry import OBJECTIVES, SOURCES
 from maxtrn.tools.sweep import runs, sweep, vetting
+from maxtrn.training.batches import DatasetBatches
 from suites import SMALL
 
 pytestmark = pytest.mark.slow
@@ -29,6 +30,8 @@ def source(**options):
     assert "***" not in str(options), "A stand-in for a hidden option reached the source."
     if options.get("fail"):
         raise RuntimeError(f"The server refused {{options['accessToken']}} at {{options['url']}}.")
+    if "path" in options:
+        open(options["path"])
     return {TEXTS!r}
 
 @maxtrn.register_objective("planted", data="text")
@@ -68,6 +71,7 @@ class Commands:
     def __call__(self, *arguments, status=0):
         self.monkeypatch.setattr(sys, "argv", ["maxtrn", *map(str, arguments)])
         self.monkeypatch.setattr(redaction, "_remembered", set())  # As in a new process.
+        self.monkeypatch.setattr(redaction, "_source_strings", set())
         found, out, err = cli(self.capfd, *arguments)
         assert found == status, out + err
         self.verbs.add(arguments[0])
@@ -171,4 +175,21 @@ def test_no_secret_comes_out_of_any_command(run, corpus, monkeypatch):
     assert run.verbs >= set(VERBS)
     expected = ("run/tensorboard/*", "run/checkpoints/3/*", "mlflow.db", "export/config.json", "gated/junit.xml")
     assert all(any(run.folder.glob(pattern)) for pattern in expected)
+    assert run.leaks() == {}
+
+
+def test_no_error_gives_away_a_string_of_a_sources_options(run, monkeypatch):
+    job = "base", *tiny("planted", "run", f"run.imports={run.inputs}/parts.py", "data.options.path=/a/zq7mark/b")
+    assert "No such file or directory: '***'" in run("train", *job, status=1)
+    run("sweep", *job, "run.dir=sweep", "optimizer.lr=0.1,0.2", "--trials=1", status=1)
+    run("report", "sweep", "--html=report/page.html")
+    for name in ("sweep/sweep.json", "sweep/ledger.csv", "report/results.json"):
+        assert "No such file or directory: '***'" in Path(name).read_text()
+
+    def fail(*arguments):  # As a source does that is read again to mend the cache, once the run has begun.
+        raise RuntimeError("Lost /a/zq7mark/b")
+
+    monkeypatch.setattr(DatasetBatches, "take", fail)
+    run("train", *job[:-1], "data.options.place=/a/zq7mark/b", "run.dir=late", status=1)
+    assert all("Lost ***" in Path("late", name).read_text() for name in ("status.json", "train.log"))
     assert run.leaks() == {}

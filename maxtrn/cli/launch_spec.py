@@ -13,7 +13,16 @@ from maxtrn.config.schema import Config
 from maxtrn.errors import InputError
 from maxtrn.hardware import deadlines, ranks
 from maxtrn.logs import log
-from maxtrn.redaction import SHORTEST_KEY, Secret, is_secret, is_secret_name, redact, redact_log, secret_arguments
+from maxtrn.redaction import (
+    SHORTEST_KEY,
+    Secret,
+    is_secret,
+    is_secret_name,
+    known_keys,
+    redact,
+    redact_log,
+    secret_arguments,
+)
 from maxtrn.storage.s3.restarts import is_restart
 from maxtrn.storage.s3.urls import is_url
 from maxtrn.tools.check.disks import Disks
@@ -141,7 +150,7 @@ def _check_no_secret_in_arguments(flags: Namespace, spec: LaunchSpec) -> None:
             raise InputError(f"An argument holds the value of {name}, for anyone to see. Leave it to the variable.")
     arguments = [*flags.own_argv, *spec.arguments]
     for argument in arguments:
-        if "://" in argument and redact(argument) != argument:
+        if "://" in argument and redact(argument, known_keys()) != argument:
             shown = redact_log(argument)
             raise InputError(f"{shown} has a key in its URL, for anyone to see. Give it in a variable.")
     if key := next(secret_arguments(flags.own_argv), None):

@@ -15,7 +15,7 @@ from maxtrn.hardware.chips import MACHINES
 from maxtrn.hardware.environment import as_configured
 from maxtrn.hardware.wiring import Wiring
 from maxtrn.pretrained.resolving import resolve
-from maxtrn.redaction import redact, redact_settings, secrets_in
+from maxtrn.redaction import HIDDEN, known_keys, redact, redact_settings, secrets_in
 from maxtrn.storage.files import to_json
 
 _MORE = """more options:
@@ -59,9 +59,13 @@ def _routing_notes(config: Config, nodes: int) -> Iterator[str]:
             yield problem
 
 
+def _holds_known_key(value: object) -> bool:
+    return redact(str(value), known_keys()) != str(value)
+
+
 def _check_no_secret(settings: Mapping[str, object]) -> None:
     for key, value in settings.items():
-        if any(secrets_in(value, key)) or redact(str(value)) != str(value):
+        if any(secrets_in(value, key)) or _holds_known_key(value):
             raise InputError(
                 f"{key} holds a secret, which would be written into the recipe. Leave it out, and then have the recipe "
                 "read it from a variable, as os.environ[NAME]."
@@ -84,7 +88,8 @@ def run(arguments: argparse.Namespace) -> None:
         _check_no_secret(changed)
         write_new(Path(arguments.output).expanduser(), report.recipe(translation, changed).encode())
     if arguments.json:
-        account = {**report.as_json(translation), "settings": redact_settings(changed), "recipe": arguments.output}
+        shown = {key: HIDDEN if _holds_known_key(value) else value for key, value in redact_settings(changed).items()}
+        account = {**report.as_json(translation), "settings": shown, "recipe": arguments.output}
         print(to_json(account, indent=2))
     else:
         print(printable(report.account(translation) + (f"\n\nWrote {arguments.output}" if arguments.output else "")))

@@ -1,7 +1,5 @@
 """Parses overrides from the command line, as ml-collections flags (`--config.KEY=VALUE`) or as `KEY=VALUE`."""
 
-import ast
-import json
 import re
 from collections.abc import Iterable, Sequence
 
@@ -11,6 +9,7 @@ from maxtrn.config.checking import unknown_key
 from maxtrn.config.fields import DataSpec, Names, Options, PathName, check_value, kind_of
 from maxtrn.config.schema import FIELDS
 from maxtrn.errors import InputError
+from maxtrn.redaction import parse_literal
 
 _BOOLEANS = {"true": True, "t": True, "yes": True, "1": True, "false": False, "f": False, "no": False, "0": False}
 _FLAG_OR_OVERRIDE = re.compile(r"--|[+~]*[\w.]+=")  # The start of an argument that is not a value of the flag before.
@@ -80,7 +79,7 @@ def apply_overrides(config: ConfigDict, overrides: Iterable[str]) -> None:
             section, name, entry = key.split(".")
             parent = f"{section}.{name}"
             mapping = check_value(parent, FIELDS[parent], config[section][name])
-            assign(config, parent, {**mapping, entry: _parse_literal(text)})
+            assign(config, parent, {**mapping, entry: parse_literal(text)})
         elif key in FIELDS:
             assign(config, key, _parse_value(key, text))
         else:
@@ -104,19 +103,9 @@ def _parse_value(key: str, text: str) -> object:
         return _BOOLEANS.get(text.lower(), text)
     if kind in (str, PathName):
         return text
-    value = _parse_literal(text)
+    value = parse_literal(text)
     if kind in (DataSpec, Names):
         # Without brackets the text is one path or name, even if it spells a number or has commas.
         is_collection = isinstance(value, list | tuple | dict) and text[0] in "[({"
         return value if is_collection else text
     return value
-
-
-def _parse_literal(text: str) -> object:
-    """Parse `text` as JSON, or else as a Python literal. If it is neither, return it as it is."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(text)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return text

@@ -19,6 +19,7 @@ from maxtrn.data.formats.records import ANY_COLUMN, ColumnChoice, NoTextColumn, 
 from maxtrn.data.formats.table import FORMATS, format_of
 from maxtrn.data.streams import DataChangedError, Stream
 from maxtrn.errors import InputError
+from maxtrn.redaction import SOURCE_OPTIONS, remember_secrets
 from maxtrn.registry import SOURCES
 from maxtrn.storage import s3
 from maxtrn.storage.checked_files import read_checked, with_checksum
@@ -68,6 +69,7 @@ def cache_folder(config: DataConfig) -> Path:
 def find_sources(name: str, setting: str, config: DataConfig) -> list[Source]:
     """Returns the inputs that one name in `setting` stands for: a registered source, or files."""
     if name in SOURCES:
+        remember_secrets({SOURCE_OPTIONS: dict(config.options)})  # The source's errors may quote them.
         make_dataset = SOURCES.bind(name, {} if name == "stdlib" else config.options, "data.options")
         return [_dataset_source(make_dataset, name, config)]
     if hub_datasets.is_dataset(name):

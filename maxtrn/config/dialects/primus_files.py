@@ -15,6 +15,7 @@ from maxtrn.config.dialects.places import exists, local_path
 from maxtrn.config.dialects.primus_presets import MODELS, MODULES
 from maxtrn.config.dialects.yaml_files import Include, Tree, compose, leaves
 from maxtrn.errors import InputError, listing, suggest
+from maxtrn.redaction import remember_variables
 
 _VARIABLE = re.compile(r"\$\{([^:{}]+)(?::([^}]*))?\}")
 # The only keys that Primus reads outside a module's `overrides`.
@@ -103,6 +104,7 @@ def _fill_variables(value: Any, path: Path) -> Any:
 
 def _find_extended(path: Path, tree: Tree) -> list[Include | Tree]:
     """Return the files in a file's `extends`, and then its own values."""
+    remember_variables(str(tree))
     tree = _fill_variables(tree, path)
     names = tree.pop("extends", None) or []
     if not isinstance(names, list):

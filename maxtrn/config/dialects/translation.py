@@ -18,7 +18,7 @@ from maxtrn.config.fields import SettingValues
 from maxtrn.config.overrides import gather_flags, is_setting
 from maxtrn.config.schema import SECTIONS
 from maxtrn.errors import InputError, listing, nearest
-from maxtrn.redaction import redact_log
+from maxtrn.redaction import redact_log, remember_variables
 
 _MOST_LISTED = 12
 
@@ -58,6 +58,7 @@ def translate(path: Path, overrides: Iterable[str] = ()) -> Translation:
         else:
             words.append(word)
 
+    remember_variables(" ".join(words))
     tree = read_tree(path)
     try:
         # The tool is identified before anything is interpolated, since `${...}` differs between Primus and Hydra.
@@ -96,6 +97,7 @@ def _translate_hydra(path: Path, words: Sequence[str]) -> tuple[ForeignJob, list
             f"(modules). Its keys are {listing(tree)}."
         )
     tool = nxdt if is_nxdt else nemo
+    remember_variables(str(tree))
     written = dict(leaves(tree))
     theirs, ours = _split_overrides(words, tool.RULES, written, takes_flags=False)
     values = syntax.interpolate(syntax.apply_overrides(tree, theirs))

@@ -8,7 +8,14 @@ import secrets
 from collections.abc import Iterable
 from typing import Any
 
-from maxtrn.redaction import redact_log, redact_setting, redact_settings, secrets_in
+from maxtrn.redaction import (
+    hide_source_strings,
+    redact_log,
+    redact_setting,
+    redact_settings,
+    secrets_in,
+    source_strings,
+)
 from maxtrn.tools.sweep.settings import Settings
 
 _SHORTEST_SECRET = 8  # Replacing a shorter value would garble a message.
@@ -54,6 +61,7 @@ class Hider:
 
 
 def redact_message(message: str, settings: Settings) -> str:
-    """Hides the secrets in an error message, which may quote those of `settings` without their names."""
+    """Hides the secrets in an error message, which may also quote those of `settings`, or their `data.options`."""
+    message = hide_source_strings(message, source_strings(settings))
     keys = sorted((key for key in secrets_in(settings) if len(key) >= _SHORTEST_SECRET), key=len, reverse=True)
     return redact_log(redact_log(message, keys))

@@ -14,7 +14,7 @@ import filelock
 
 from maxtrn.config.schema import DATA_VERSION
 from maxtrn.errors import InputError, TrainingError, listing
-from maxtrn.redaction import redact, redact_settings
+from maxtrn.redaction import known_keys, redact, redact_settings
 from maxtrn.storage.files import FileError, JsonObject, make_folder, read_json, replacing, to_json
 from maxtrn.storage.s3.urls import Place
 from maxtrn.tools.sweep.hiding import Hider, redact_message
@@ -33,7 +33,12 @@ REFUSED = "refused"
 TIMED_OUT = "timed out"
 _STATUSES = (DONE, UNFINISHED, DIVERGED, CRASHED, REFUSED, TIMED_OUT)
 
-FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
+# The errors that mean there is no room to write, each with its fix.
+FULL_DISK = {
+    errno.ENOSPC: "Free some space",
+    errno.EDQUOT: "Free some space",
+    errno.EFBIG: "Allow larger files (see `ulimit -f`)",
+}
 
 _MAX_RECORD_BYTES = 2**30  # The largest sweep has 100,000 runs, each with a summary.
 # A trial's settings leave out defaults. These were the defaults of the releases whose `data_version` is 1.
@@ -203,7 +208,7 @@ def reporting_write_errors(folder: Path) -> Iterator[None]:
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError) or (cause is not error and cause.errno not in FULL_DISK):
             raise
-        fix = "Free some space" if cause.errno in FULL_DISK else "Mend that"
+        fix = FULL_DISK.get(cause.errno or 0, "Mend that")
         raise TrainingError(
             f"The sweep in {folder} cannot go on: {cause.strerror or cause}. {fix}, and run the same command again."
         ) from None
@@ -266,7 +271,7 @@ def _hide_format_1(trials: list[Trial], varied: list[str]) -> Hider:
 
 
 def _redact_keys(digests: Mapping[str, str]) -> dict[str, str]:
-    return {redact(name): digest for name, digest in {**digests}.items()}
+    return {redact(name, known_keys()): digest for name, digest in {**digests}.items()}
 
 
 def _differences(before: Settings, now: Settings, varied: list[str]) -> list[str]:

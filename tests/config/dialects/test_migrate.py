@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import maxtrn
 from foreign_jobs import sample, samples, shrunk
 from helpers import ROOT, cli, learning, python, refused, sample_path
+from maxtrn import redaction
 from maxtrn.config.dialects import report
 from maxtrn.config.loading import load_foreign
 from maxtrn.optim.schedules import make_schedule
@@ -472,3 +473,25 @@ def test_a_hyperpod_recipe_gives_the_settings_of_its_plain_job(tmp_path):
     job["run"] = {"name": "job", "results_dir": "${base_results_dir}/${.name}", "time_limit": "0-02:00:00"}
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
     assert maxtrn.load_config(tmp_path / "job.yaml").to_dict() == expected.to_dict()
+
+
+@pytest.mark.parametrize("value", ["MARKkey002", "Zq7"])
+def test_the_value_of_a_secret_variable_is_hidden_however_short(value, capsys, tmp_path, monkeypatch):
+    monkeypatch.setattr(redaction, "_remembered", set())
+    monkeypatch.setenv("MY_API_KEY", value)
+    hydra, primus = tmp_path / "hydra.yaml", tmp_path / "primus.yaml"
+    hydra.write_text(sample(LLAMA).read_text() + "\nmything: ${oc.env:MY_API_KEY}\n")
+    tree = yaml.safe_load(sample(PRIMUS).read_text())
+    tree["modules"]["pre_trainer"]["overrides"]["mything"] = "${MY_API_KEY}"
+    primus.write_text(yaml.safe_dump(tree))
+    for path in (hydra, primus):
+        redaction._remembered.clear()
+        recipe = path.with_suffix(".py")
+        status, out, err = cli(capsys, "migrate", path, NO_START, "--accept=all", "--output", recipe)
+        assert status == 0 and "mything=***" in out and value not in out + err + recipe.read_text()
+
+    redaction._remembered.clear()
+    carried = "migrate", sample(LLAMA), NO_START, "data.train_dir=/data/${oc.env:MY_API_KEY}"
+    status, out, err = cli(capsys, *carried, "--json")
+    assert status == 0 and value not in out + err and json.loads(out)["settings"]["data.train"] == "***"
+    assert "data.train holds a secret" in refused(capsys, *carried, "--output", tmp_path / "other.py")

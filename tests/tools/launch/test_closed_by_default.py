@@ -275,3 +275,12 @@ def test_huge_input_is_refused_within_2_gib_and_10_seconds():
     done = maxtrn("launch", "local", "--python=./rank", "--log_dir=logs", "--", "config", "list")
     assert done.returncode == 0 and done.stdout.endswith("at its limit of 8 MiB.]\nafter\n"), done.stderr
     assert Path("logs/rank0.log").stat().st_size < 2**24
+
+
+def test_harmless_arguments_are_launched_and_advice_is_readable(capsys):
+    flags = "launch", "slurm", "--nodes=2", "--dry-run", "--no-check"
+    harmless = "data.train=data/key=2024-01-05/p.txt", "data.options.sort_key=col_2024a"
+    status, out, err = cli(capsys, *flags, "--", "train", "base", *harmless)
+    assert status == 0 and all(argument in out for argument in harmless), err
+    message = refused(capsys, *flags, "--env=https_proxy=http://me:MARKsecret01@p.invalid", "--", "train", "base")
+    assert "Use --secret https_proxy." in message and "MARK" not in message

@@ -29,7 +29,7 @@ from maxtrn.tools.sweep.space import Range, Space
 
 # What a run does with it depends on its rate, and is over before JAX loads.
 FAULTY = """
-import contextlib, os, signal, sys, time
+import contextlib, os, resource, signal, sys, time
 import maxtrn
 
 def get_config():
@@ -42,6 +42,9 @@ def get_config():
         raise ValueError("not today")
     if "optimizer.lr=5.0" in sys.argv:
         os.write(os.open("/dev/full", os.O_WRONLY), b"x")
+    if "optimizer.lr=7.0" in sys.argv:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
+        os.pwrite(os.open(__file__ + ".large", os.O_WRONLY | os.O_CREAT), b"x", 2**20)
     if "optimizer.lr=4.0" in sys.argv:
         print("asleep", flush=True)
         with contextlib.suppress(KeyboardInterrupt):  # As a library may.
@@ -465,10 +468,11 @@ def test_a_full_disk_ends_the_sweep_with_one_message(name, trained, capsys, tmp_
     assert column(swept(capsys, "run.dir=sweep", "optimizer.lr=0.1,0.01"), "status") == ["done", "done"]
 
 
-def test_a_run_that_fills_the_disk_is_not_recorded_as_failed(faulty, capsys, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("rate", "fix"), [(5, "Free some space"), (7, "ulimit -f")])
+def test_a_run_that_fills_the_disk_is_not_recorded_as_failed(rate, fix, faulty, capsys, tmp_path, monkeypatch):
     monkeypatch.setattr(sweep, "vet", vetting.vet_in_process)
-    status, _, err = cli(capsys, "sweep", faulty, "optimizer.lr=5,6", f"run.dir={tmp_path / 'sweep'}")
-    assert (status, err.count("error: ")) == (1, 1) and "Free some space" in err
+    status, _, err = cli(capsys, "sweep", faulty, f"optimizer.lr={rate},6", f"run.dir={tmp_path / 'sweep'}")
+    assert (status, err.count("error: ")) == (1, 1) and fix in err
     assert [run.status for trial in Record.read(tmp_path / "sweep").trials for run in trial.runs] == ["unfinished"]
 
 
