@@ -33,8 +33,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """Returns whether `error` says that a disk or a quota has no room. That is failed work, and not bad input."""
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    """Returns whether `error` says that a disk, a quota or a file has no room. That is failed work, not bad input."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -44,7 +44,8 @@ def changed(name: Path | str) -> DataChangedError:
     """Returns the error for a file that was written to, replaced or removed while it was in use."""
     return DataChangedError(
         f"{name} was changed or removed while it was being read. "
-        "Restore it, or let whatever writes it finish, and run the command again."
+        "Restore it, and run the command again. To use its new content instead, let whatever writes it finish first, "
+        "and set another run.dir if a run has already trained on the old."
     )
 
 

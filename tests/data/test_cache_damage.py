@@ -327,8 +327,11 @@ def test_a_run_whose_token_file_is_rewritten_saves_and_stops(tmp_path):
 
     maxtrn.Trainer(config("straight")).fit()
     trainer = maxtrn.Trainer(config("run"), [Rewrite()])
-    with pytest.raises(DataChangedError):
+    with pytest.raises(DataChangedError, match=r"Restore it, and run the command again.* set another run\.dir"):
         trainer.fit()
+    with pytest.raises(maxtrn.InputError, match="another model, data or settings"):
+        maxtrn.Trainer(config("run"))
+    assert not maxtrn.Trainer(config("another")).fit().interrupted
     path.write_bytes(whole)
     resumed = maxtrn.Trainer(config("run"))
     assert 2 <= resumed.step == trainer.step < 60
