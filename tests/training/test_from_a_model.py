@@ -23,8 +23,6 @@ ON_TEXT = "train.objective=lm data.seq_len=32"
 
 @maxtrn.register_model("cooled")
 class Cooled(Llama):
-    hugging_face = Llama.hugging_face
-
     def __call__(self, tokens, positions, segments):
         return super().__call__(tokens, positions, segments)[..., ::-1] / 8
 
@@ -44,7 +42,7 @@ def start(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_the_users_own_forward_pass_is_trained_validated_scored_and_sampled(start, tmp_path):
+def test_the_users_own_forward_pass_is_trained_validated_scored_and_sampled(start, tmp_path, monkeypatch):
     run = trainer(
         start, tmp_path, ON_TEXT, "model.name=cooled optimizer.lr=0 train.steps=1", data=TEXTS, valid=["Other text."]
     )
@@ -65,6 +63,7 @@ def test_the_users_own_forward_pass_is_trained_validated_scored_and_sampled(star
         assert token == model.logits([ids])[0, -1, :258].argmax()
         ids.append(token)
     assert len(ids) > 3
+    monkeypatch.setattr(Cooled, "hugging_face", Llama.hugging_face)
     with pytest.raises(maxtrn.InputError, match="has its own '__call__', which a llama model lacks"):
         maxtrn.convert(tmp_path, tmp_path / "export")
 
