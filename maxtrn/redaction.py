@@ -195,18 +195,25 @@ def redact(text: str, keys: Sequence[str] | None = None) -> str:
     return _hide_by_form(text)
 
 
-def source_strings(value: Any, key: str = "") -> Iterator[str]:
-    """Yields each string of `data.options` in nested settings, in every spelling in which an error may quote it."""
+def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    """Yields each scalar in nested settings with its dotted key. The items of a list share the list's key."""
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from source_strings(item, _joined(key, name))
+            yield from _leaves(item, _joined(key, name))
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from source_strings(item, key)
-    elif isinstance(value, str) and _is_source_option(key) and value.lower() not in _NO_VALUE:
-        yield from (value, repr(value)[1:-1], json.dumps(value)[1:-1])
-        # A client takes a URL or a path apart, and names only a piece of it.
-        yield from filter(looks_like_key, re.findall(r"[\w+-]+", value))
+            yield from _leaves(item, key)
+    else:
+        yield key, value
+
+
+def source_strings(value: Any, key: str = "") -> Iterator[str]:
+    """Yields each string of `data.options` in nested settings, in every spelling in which an error may quote it."""
+    for name, leaf in _leaves(value, key):
+        if isinstance(leaf, str) and _is_source_option(name) and leaf.lower() not in _NO_VALUE:
+            yield from (leaf, repr(leaf)[1:-1], json.dumps(leaf)[1:-1])
+            # A client takes a URL or a path apart, and names only a piece of it.
+            yield from filter(looks_like_key, re.findall(r"[\w+-]+", leaf))
 
 
 def hide_source_strings(text: str, strings: Iterable[str]) -> str:
@@ -300,16 +307,11 @@ def redact_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def secrets_in(value: Any, key: str = "") -> Iterator[str]:
     """Yields the secrets in nested settings: what the rule recognises, and what looks like a key in `data.options`."""
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from secrets_in(item, _joined(key, name))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from secrets_in(item, key)
-    elif redact_setting(key, value) != value:
-        yield str(value)
-    elif isinstance(value, str) and _is_source_option(key) and looks_like_key(value):
-        yield value
+    for name, leaf in _leaves(value, key):
+        if redact_setting(name, leaf) != leaf:
+            yield str(leaf)
+        elif isinstance(leaf, str) and _is_source_option(name) and looks_like_key(leaf):
+            yield leaf
 
 
 def remember_secrets(settings: Mapping[str, Any]) -> None:

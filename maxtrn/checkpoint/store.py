@@ -168,7 +168,7 @@ class CheckpointStore:
             with self._reporting_failure():
                 self._check()
                 steps.set_aside(self.directory / str(step), fault)
-                steps.link_best(self.directory, self._best_of(self.steps()) if self._keep_best else None)
+                self._link_best(self.steps())
 
     def amend(
         self, step: int, *, val_loss: float | None, metadata: Mapping[str, object], score: float | None = None
@@ -189,7 +189,7 @@ class CheckpointStore:
                 write_text(path, text)
             else:
                 path.write_bytes(text.encode())
-            steps.link_best(self.directory, self._best_of(self.steps()) if self._keep_best else None)
+            self._link_best(self.steps())
 
     def restore(self, like: Tree, step: int | None = None) -> Tree:
         """Returns a saved state.
@@ -263,8 +263,7 @@ class CheckpointStore:
     def _remove_old(self) -> None:
         saved = self.steps()
         kept = saved[-self._keep :]
-        best_step = self._best_of(saved) if self._keep_best else None
-        steps.link_best(self.directory, best_step)
+        best_step = self._link_best(saved)
         fallback = [] if self._is_newest_proven else saved[-2:]
         for step in saved:
             path = self.directory / str(step)
@@ -274,6 +273,12 @@ class CheckpointStore:
                 log.warning(f"{path} is damaged, so it is set aside as {steps.set_aside(path).name}.")
             else:
                 steps.remove(path)
+
+    def _link_best(self, saved: list[int]) -> int | None:
+        """Points `best` at the best of the steps `saved`, and returns that step. Without `keep_best` there is none."""
+        best_step = self._best_of(saved) if self._keep_best else None
+        steps.link_best(self.directory, best_step)
+        return best_step
 
     def _best_of(self, saved: list[int]) -> int | None:
         for step in set(saved) - self._scores.keys():

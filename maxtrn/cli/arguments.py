@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from maxtrn.config.editable import default_config
 from maxtrn.config.imports import import_parts
-from maxtrn.config.loading import default_config, is_foreign, load_config, load_foreign
+from maxtrn.config.loading import is_foreign, load_config, load_foreign
 from maxtrn.config.overrides import apply_overrides, gather_flags, shorten
 from maxtrn.config.schema import Config
 from maxtrn.errors import InputError

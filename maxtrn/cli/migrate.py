@@ -7,8 +7,9 @@ from pathlib import Path
 from maxtrn.cli.arguments import add_overrides, printable, write_new
 from maxtrn.config.checking import flatten
 from maxtrn.config.dialects import report
+from maxtrn.config.editable import default_config
 from maxtrn.config.layouts import check_layout, nearest_layouts
-from maxtrn.config.loading import default_config, load_foreign
+from maxtrn.config.loading import load_foreign
 from maxtrn.config.schema import Config
 from maxtrn.errors import InputError
 from maxtrn.hardware.chips import MACHINES

@@ -27,10 +27,8 @@ _LONGEST_INTERVAL = 1000
 
 def with_job_defaults(config: Config) -> Config:
     """Return `config` with the unset keys filled in as far as its length is known. They stay in `config.unset`."""
-    chosen = _filled(
-        config, {"optimizer.lr": peak_rate(config), **_by_length(config, validation_steps=0.0, stops_early=False)}
-    )
-    return dataclasses.replace(chosen, unset=config.unset, given=config.given)
+    chosen = with_length_known(config, validation_rows=0, stops_early=False)
+    return dataclasses.replace(chosen, unset=config.unset)
 
 
 def awaiting_data(config: Config) -> frozenset[str]:
@@ -54,7 +52,7 @@ def with_batches_for(config: Config, examples: int) -> Config:
 
 
 def with_length_known(config: Config, validation_rows: int, stops_early: bool) -> Config:
-    """Return `config`, whose `train.steps` is final, with no key left unset."""
+    """Return `config` with the rate, the warm-up and the validation interval that suit its `train.steps`."""
     # A row costs a validation one forward pass, and a training step three times as much.
     validation_steps = validation_rows / config.data.batch_size / 3
     return _filled(config, {"optimizer.lr": peak_rate(config), **_by_length(config, validation_steps, stops_early)})

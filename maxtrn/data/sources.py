@@ -22,8 +22,8 @@ from maxtrn.errors import InputError
 from maxtrn.redaction import SOURCE_OPTIONS, remember_secrets
 from maxtrn.registry import SOURCES
 from maxtrn.storage import s3
-from maxtrn.storage.checked_files import read_checked, with_checksum
-from maxtrn.storage.files import cache_home, fingerprint, reading, replacing
+from maxtrn.storage.checked_files import read_checked, write_if_possible
+from maxtrn.storage.files import cache_home, fingerprint, reading
 from maxtrn.storage.s3 import mirror
 from maxtrn.storage.text_files import EncodingError
 
@@ -274,8 +274,5 @@ def file_digest(path: Path, memos: Path) -> str:
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
     if is_large:
-        with contextlib.suppress(OSError):  # A prepared cache may be read-only, and a disk may be full.
-            memos.mkdir(parents=True, exist_ok=True)
-            with replacing(memo) as scratch:
-                scratch.write(with_checksum(memo, digest.encode()))
+        write_if_possible(memo, digest.encode())
     return digest

@@ -1,7 +1,6 @@
 """Builds what a checked config describes: the layout, model, objective, optimizer and step. No weights are made."""
 
 import dataclasses
-import operator
 from collections.abc import Callable, Sequence
 
 import jax
@@ -89,7 +88,7 @@ def _check_same_settings(config: Config) -> None:
     settings = {}
     for key, field in FIELDS.items():
         if key not in _PATH_KEYS and field.metadata["rules"].resume is not Resume.BY_CONTENT:
-            settings[key] = operator.attrgetter(key)(config)
+            settings[key] = config.value(key)
     processes.check_same(settings)
 
 

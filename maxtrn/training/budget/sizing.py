@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import operator
 from collections.abc import Iterator
 
 import numpy as np
@@ -55,7 +54,7 @@ def pick(config: Config, corpus: Corpus, layout: Layout, checkpoints: Place) -> 
         why = "as when the run began"
     else:
         config, why = _pick_for_machine(config, corpus, layout)
-    picked = " ".join(f"{key}={operator.attrgetter(key)(config)}" for key in config.train.pick)
+    picked = " ".join(f"{key}={config.value(key)}" for key in config.train.pick)
     return config, f"{picked}, {why}"
 
 
