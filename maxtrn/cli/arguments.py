@@ -138,7 +138,9 @@ def add_model(parser: argparse.ArgumentParser, name: str = "MODEL", more: tuple[
     parser.add_argument(
         "--model-config", metavar="FILE", help="for a checkpoint that holds no shape: its config.json, YAML or recipe"
     )
-    parser.add_argument("--precision", default="fp32", choices=("fp32", "bf16", *more), help="default: fp32")
+    parser.add_argument(
+        "--precision", default="fp32", type=str.lower, choices=("fp32", "bf16", *more), help="default: fp32"
+    )
     parser.add_argument("--base", metavar="MODEL", help="where an adapter's base is now, if not where it says")
     parser.add_argument(
         "--import",

@@ -7,8 +7,8 @@ from maxtrn.config.imports import import_parts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser, "SOURCE", more=())
-    parser.add_argument("destination", metavar="DEST", help="a new or empty folder, or an s3:// URL")
+    add_model(parser, "SOURCE", more=("q8_0",))
+    parser.add_argument("destination", metavar="DEST", help="a new or empty folder, or a new .gguf file; here or on S3")
     parser.add_argument("--merge", action="store_true", help="write an adapter and its base as one whole model")
     parser.add_argument(
         "--shard-gb",
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the size of each file; default: 5",
     )
     add = parser.add_argument
-    add("--format", default="hf", choices=("hf", "megatron"), help="Hugging Face's (default), or Megatron-LM's legacy")
+    add("--format", choices=("hf", "gguf", "megatron"), help="default: gguf for a DEST.gguf, and otherwise hf")
     add(
         "--tensor",
         metavar="N",

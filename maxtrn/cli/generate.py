@@ -1,77 +1,68 @@
-"""`maxtrn generate`: continues prompts with a model."""
+"""`maxtrn generate`: continues prompts with a model, from the command line or from a file."""
 
 import argparse
 import json
 import sys
+from pathlib import Path
 
 from maxtrn.cli.arguments import add_model, add_overrides, between, printable, read_model
-from maxtrn.config.limits import MAX_NEW_TOKENS, MAX_ROWS, MAX_VOCABULARY
+from maxtrn.cli.sampling_flags import add_sampling_flags, read_sampling_flags
+from maxtrn.config.checking import check_section
+from maxtrn.config.limits import MAX_ROWS
 from maxtrn.errors import InputError
+from maxtrn.storage import s3
+from maxtrn.storage.files import fingerprint
 
-_MAX_FACTOR = 10**6  # Of a temperature or a penalty.
+_FILE_KEYS = ("data.fields", "data.format", "data.encoding", "data.template_options", "data.template_date")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    add_overrides(parser, "kernels.*, or mesh.* for a model too large for one device")
+    add_overrides(parser, f"kernels.*, mesh.* for a model too large for one device, or {', '.join(_FILE_KEYS)}")
+    given = parser.add_mutually_exclusive_group(required=True).add_argument
+    given("--prompt", metavar="TEXT", action="append", help="the text to continue; repeat it for a batch")
+    given("--prompts", metavar="FILE", help="a table of texts or dialogues, or a text file with one on each line")
     add = parser.add_argument
-    add("--prompt", metavar="TEXT", action="append", required=True, help="the text to continue; repeat it for a batch")
+    add("--output", metavar="FILE", help="for --prompts: gets a JSON line for each row; the same command resumes it")
     add("--chat", action="store_true", help="send each prompt as a user's turn, through the chat template")
     add("--system", metavar="TEXT", help="a system turn to come first; it implies --chat")
-    add("--max-tokens", metavar="N", type=between(0, MAX_NEW_TOKENS), default=128, help="default: 128")
-    add(
-        "--temperature",
-        metavar="T",
-        type=between(0, _MAX_FACTOR, float),
-        help="0 is greedy; default: the model's, else 0.8",
-    )
-    add(
-        "--top-k",
-        metavar="K",
-        type=between(0, MAX_VOCABULARY),
-        help="draw from the K likeliest tokens; default: the model's, else all",
-    )
-    add("--top-p", metavar="P", type=between(0, 1, float), help="then from the fewest whose probabilities sum to P")
-    add(
-        "--min-p", metavar="P", type=between(0, 1, float), help="then from those at least P times as likely as the best"
-    )
-    add(
-        "--repetition-penalty",
-        metavar="R",
-        type=between(0, _MAX_FACTOR, float),
-        help="above 1, tokens that have occurred are less likely; default: the model's, else 1",
-    )
-    add("--ignore", metavar="KEY", action="append", default=[], help="a key of the generation config not to follow")
-    add("--stop", metavar="TEXT", action="append", default=[], help="a text or special token to stop at; repeatable")
-    add("--seed", metavar="N", type=between(0, 2**64 - 1), default=0, help="default: 0")
+    add("--tools", metavar="FILE", help="a JSON list of the tools that the model may call; it implies --chat")
+    add_sampling_flags(parser, max_tokens=128)
     add("--batch-size", metavar="N", type=between(1, MAX_ROWS), default=16, help="prompts to run at once; default: 16")
     add("--json", action="store_true", help="print a JSON line for each prompt, as is always done for several")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.top_p == 0:
-        raise InputError(f"--top-p must be above 0 and at most 1, not {arguments.top_p}.")
-    if arguments.repetition_penalty == 0:
-        raise InputError("--repetition-penalty must be above 0. For no penalty, give 1.")
-    prompts = arguments.prompt
-    if arguments.chat or arguments.system is not None:
-        system_turn = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
-        prompts = [[*system_turn, {"role": "user", "content": prompt}] for prompt in prompts]
-    model, _ = read_model(arguments)
-    continuations = model.generate(
-        prompts,
-        max_tokens=arguments.max_tokens,
-        temperature=arguments.temperature,
-        seed=arguments.seed,
-        top_k=arguments.top_k,
-        top_p=arguments.top_p,
-        min_p=arguments.min_p,
-        repetition_penalty=arguments.repetition_penalty,
-        stop=arguments.stop,
-        ignore=arguments.ignore,
-        batch_size=arguments.batch_size,
-        details=True,
+    sampling = read_sampling_flags(arguments)
+    if (arguments.prompts is None) != (arguments.output is None):
+        raise InputError("--prompts and --output go together. Give both, or give --prompt TEXT to print the result.")
+    if s3.is_url(arguments.output):
+        raise InputError("--output is appended to, which S3 cannot do. Give a local file, and copy it afterwards.")
+    from maxtrn.data.chat.dialogues import Dialogue
+    from maxtrn.inference.completion_files import complete_file
+    from maxtrn.inference.generation import Generator
+    from maxtrn.inference.prompt_files import Framing, PromptEncoder, PromptFile, read_tools_file
+
+    tools = read_tools_file(arguments.tools) if arguments.tools else None
+    framing = Framing(arguments.chat, arguments.system, tools)
+    model, given = read_model(arguments, () if arguments.prompts is None else _FILE_KEYS)
+    generator = Generator(model, **sampling)
+    data = check_section("data", given["data"])
+    encode = PromptEncoder(generator, model.text_tokenizer(), framing, data)
+
+    if arguments.prompts is not None:
+        assert model.source is not None
+        weights = {"model": model.source.pin()["digest"], "precision": arguments.precision}
+        reading = fingerprint(data.columns, sorted(data.ignored), dict(data.template_options), data.template_date)
+        settings = weights | sampling | framing._asdict() | {"data": reading}
+        output = Path(arguments.output).expanduser()
+        complete_file(generator, PromptFile(arguments.prompts, encode, data), output, arguments.batch_size, settings)
+        return
+
+    dialogues = (
+        Dialogue([{"role": "user", "content": text}], [], "strings", None, "--prompt") for text in arguments.prompt
     )
+    continuations = generator.continue_all(list(map(encode, dialogues)), arguments.batch_size)
     for prompt, one in zip(arguments.prompt, continuations, strict=True):
         if arguments.json or len(continuations) > 1:
             print(json.dumps({"prompt": prompt, "text": one.text, "finish_reason": one.finish_reason}))

@@ -22,9 +22,10 @@ class Verb(NamedTuple):
 VERBS = {
     "train": Verb("train", "Train; continue if the run directory holds a checkpoint."),
     "prepare": Verb("prepare", "Build the token cache, and show what is trained on."),
-    "eval": Verb("evaluate", "Score a model on a file: loss, bits per byte, perplexity or accuracy."),
-    "generate": Verb("generate", "Print a model's continuation of a prompt, or its reply in a chat."),
-    "convert": Verb("convert", "Write a run as a Hugging Face folder."),
+    "eval": Verb("evaluate", "Score a model on a file, or on benchmarks such as CORE and lm-eval's tasks."),
+    "generate": Verb("generate", "Continue a prompt, or every row of a file of prompts."),
+    "chat": Verb("chat", "Talk to a model in the terminal."),
+    "convert": Verb("convert", "Write a run as a Hugging Face folder, or as a GGUF file for llama.cpp."),
     "plan": Verb("plan", "Say what a config needs on a named machine, and search for the best mesh."),
     "check": Verb("check", "Say whether a config will run, here or on a named machine."),
     "migrate": Verb("migrate", "Write an NxD Training, NeMo or Primus YAML as a recipe, and account for every key."),

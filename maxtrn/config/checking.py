@@ -259,10 +259,11 @@ def _check_early_stopping(config: Config) -> None:
 
 
 def check_validation_data(config: Config) -> None:
-    """Refuse early stopping with no data to validate on. It is for a job that is given no such rows in Python."""
+    """Refuse what happens at a validation, if there is no data for one. It is for a job given no such rows in Python."""
     data = config.data
-    if config.train.early_stopping and not (data.valid or data.holdout or data.split):
-        raise InputError("train.early_stopping needs validation data. Set data.valid or data.holdout.")
+    for key in ("train.early_stopping", "train.eval_tasks"):
+        if config.value(key) and not (data.valid or data.holdout or data.split):
+            raise InputError(f"{key} needs validation data. Set data.valid or data.holdout.")
 
 
 def _check_final_mix(data: DataConfig) -> None:

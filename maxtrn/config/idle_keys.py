@@ -104,6 +104,7 @@ def _of_training(config: Config) -> Iterator[_Condition]:
     yield "train", "reference", config.has_reference, "an objective with a reference model, such as dpo"
     yield "train", "teacher distill_on", train.needs.teacher, "train.objective=distill"
     yield "train", "remat_layers", train.remat != "none", "a train.remat other than none"
+    yield "train", "eval_task_limit eval_task_shots eval_task_chat", train.eval_tasks, "train.eval_tasks"
     yield "train", "profile_steps", train.profile_start, "train.profile_start"
 
 

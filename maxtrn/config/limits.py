@@ -16,6 +16,7 @@ MAX_POSITIONS = 2**30
 MAX_SEQ_LEN = 2**24
 MAX_ROWS = 2**20
 MAX_NEW_TOKENS = 2**20  # That are generated for one prompt.
+MAX_SHOTS = 2**10  # The solved examples before a benchmark's question.
 MAX_DEVICES = 2**20
 MAX_CPU_DEVICES = 2**12  # In one process. Each has threads of its own.
 

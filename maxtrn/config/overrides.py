@@ -12,6 +12,7 @@ from maxtrn.errors import InputError
 from maxtrn.redaction import parse_literal
 
 _BOOLEANS = {"true": True, "t": True, "yes": True, "1": True, "false": False, "f": False, "no": False, "0": False}
+_WITH_COMMAS = ("rl.rewards", "train.eval_tasks")  # The lists that may be given as `a,b`.
 _FLAG_OR_OVERRIDE = re.compile(r"--|[+~]*[\w.]+=")  # The start of an argument that is not a value of the flag before.
 
 
@@ -108,7 +109,7 @@ def _parse_value(key: str, text: str) -> object:
     if kind in (DataSpec, Names):
         # Without brackets the text is one path or name, even if it spells a number or has commas.
         is_collection = isinstance(value, list | tuple | dict) and text[0] in "[({"
-        if key == "rl.rewards" and not is_collection:  # As `a,b`, or as the `[a,b]` that a shell leaves of ["a","b"].
+        if key in _WITH_COMMAS and not is_collection:  # As `a,b`, or as the `[a,b]` that a shell leaves of ["a","b"].
             return [name.strip() for name in text.removeprefix("[").removesuffix("]").split(",")]
         return value if is_collection else text
     return value

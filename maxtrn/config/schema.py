@@ -23,6 +23,7 @@ from maxtrn.config.limits import (
     MAX_ROWS,
     MAX_SECONDS,
     MAX_SEQ_LEN,
+    MAX_SHOTS,
     MAX_VOCABULARY,
 )
 from maxtrn.config.model.settings import ModelConfig
@@ -383,6 +384,12 @@ class TrainConfig:
         most=MAX_COUNT,
         suits_job=True,
     )
+    eval_tasks: Names = setting((), "[Benchmarks](evaluation.md#during-training) to score at each validation.")
+    eval_task_limit: int = setting(500, "The most rows of each of `eval_tasks`. 0: all.", least=0, most=MAX_COUNT)
+    eval_task_shots: int | None = setting(
+        None, "The solved examples before each row of `eval_tasks`. Unset: each task's own.", least=0, most=MAX_SHOTS
+    )
+    eval_task_chat: bool = setting(False, "Put the prompts of lm-eval's `eval_tasks` through the chat template.")
     early_stopping: int = setting(
         0,
         "[Stop](training.md#stopping-early) after this many validations in a row with no lower loss. 0: never.",

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,7 +20,8 @@ from maxtrn.hardware import runtime
 from maxtrn.inference.evaluation import Data, Evaluation, evaluate
 from maxtrn.inference.generation import Continuations, Generator, Prompts
 from maxtrn.inference.placed import PlacedModel, place
-from maxtrn.inference.sampler import Sampler
+from maxtrn.inference.tasks.suite import Suite
+from maxtrn.inference.tasks.task import TaskOptions
 from maxtrn.kernels.compute import Compute, running
 from maxtrn.models.base import whole_rows
 from maxtrn.models.definition import Arrays, ModelDef
@@ -28,7 +30,8 @@ from maxtrn.parallel.layout import Layout
 from maxtrn.pretrained.opening import Name, open_model
 from maxtrn.pretrained.records import default_seq_len
 from maxtrn.pretrained.saved_run import log_step, protected
-from maxtrn.registry import OBJECTIVES, Rows
+from maxtrn.registry import OBJECTIVES
+from maxtrn.storage.files import JsonObject
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -107,22 +110,9 @@ class Model(PlacedModel):
             details: Return, for each prompt, an object with `text`, `token_ids` and `finish_reason`, which is "stop"
                 or "length".
         """
-        rows = rows_for(self.definition, self.shape.labels)
-        if rows is not Rows.TEXT:
-            objective = OBJECTIVES.usual(rows)
-            raise InputError(f"This model is for {objective}, so it cannot continue a text. Score it with eval.")
-        sampler = Sampler(self.definition, self.layout, self.compute, self.shape)
-        sample = functools.partial(sampler.sample, (self.params, self.frozen))
-        context = max(self.shape.max_positions, self.config["data"]["seq_len"])
-        generator = Generator(sample, self.text_tokenizer(), self.shape.vocab_size, context, stop, ignore)
-        asked = {
-            "temperature": temperature,
-            "top_k": top_k,
-            "top_p": top_p,
-            "min_p": min_p,
-            "repetition_penalty": repetition_penalty,
-        }
-        return generator.generate(prompt, max_tokens, asked, seed, batch_size, details)
+        asked = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "repetition_penalty": repetition_penalty}
+        generator = Generator(self, max_tokens, seed, stop, ignore, temperature=temperature, **asked)
+        return generator.generate(prompt, batch_size, details)
 
     def evaluate(
         self,
@@ -147,6 +137,37 @@ class Model(PlacedModel):
             **settings: `data.*` keys, such as `seq_len` or `text_field`.
         """
         return evaluate(self, data, objective, reference, objective_options or {}, settings)
+
+    def evaluate_tasks(
+        self,
+        tasks: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+        *,
+        shots: int | None = None,
+        limit: int | None = None,
+        delimiter: str | None = None,
+        chat: bool = False,
+        system: str | None = None,
+        allow_code: bool = False,
+        on_answer: Callable[[JsonObject], None] | None = None,
+    ) -> JsonObject:
+        """Scores benchmarks, and returns what `maxtrn eval --tasks ... --json` prints.
+
+        Args:
+            tasks: Files in CORE's forms, a bundle's folder, and names or YAML files of lm-evaluation-harness.
+            shots: The solved examples before each question. The default is each task's own.
+            limit: The most rows of each task.
+            delimiter: For a file in CORE's forms, the text between a question and its answer.
+            chat: For the harness's tasks, whether prompts go through the chat template.
+            system: For the harness's tasks, an instruction that comes before each prompt.
+            allow_code: Whether the harness may run the code that the model writes, as HumanEval needs.
+            on_answer: Is given each row's answer.
+
+        Example:
+            >>> model.evaluate_tasks(["piqa.jsonl"], limit=100)["tasks"]["piqa"]["accuracy"]
+        """
+        names = [tasks] if isinstance(tasks, str | os.PathLike) else tasks
+        options = TaskOptions(shots, limit, delimiter, chat, system, allow_code)
+        return Suite([os.fspath(name) for name in names], options).report(self, on_answer)
 
 
 @despite_pruning

@@ -11,9 +11,11 @@ from maxtrn.config.presets import Shape
 from maxtrn.errors import InputError
 from maxtrn.kernels.compute import Compute
 from maxtrn.models.definition import Arrays, ModelDef
+from maxtrn.objectives.matching import rows_for
 from maxtrn.parallel.layout import Layout
 from maxtrn.pretrained.finite import CheckedSource
 from maxtrn.pretrained.source import ModelSource
+from maxtrn.registry import OBJECTIVES, Rows
 from maxtrn.tokenizers.tokenizer import Tokenizer
 
 
@@ -34,6 +36,23 @@ class PlacedModel:
     def shape(self) -> Shape:
         """The model's sizes, such as `vocab_size` and `width`."""
         return Shape.of(self.config["model"])
+
+    @property
+    def context(self) -> int:
+        """The most tokens that the model sees at once."""
+        return max(self.shape.max_positions, self.config["data"]["seq_len"])
+
+    @property
+    def weights(self) -> tuple[Arrays, Arrays]:
+        return self.params, self.frozen
+
+    def check_predicts_text(self) -> None:
+        """Refuses an encoder or a classifier."""
+        rows = rows_for(self.definition, self.shape.labels)
+        if rows is not Rows.TEXT:
+            raise InputError(
+                f"This model is for {OBJECTIVES.usual(rows)}, so it cannot continue a text. Score it with eval --data."
+            )
 
     def text_tokenizer(self) -> Tokenizer:
         """Returns the tokenizer, or refuses a model that has none."""

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxtrn.errors import InputError
-from maxtrn.kernels import blockwise, compute
+from maxtrn.kernels import blockwise, branches, compute
 from maxtrn.kernels.dispatch import choose
 from maxtrn.kernels.matmul import product
 from maxtrn.kernels.operation import Backend, Operation, Option, Passes, Shape
@@ -87,6 +87,8 @@ def attention(
         options["scale"] = scale
 
     def on_one_device(*arrays: jax.Array) -> jax.Array:
+        if branches.branching.value:
+            return branches.attention(*arrays, window=window, scale=_factor(scale, q))
         if is_context_parallel:
             return _by_passes(_plan_context_parallelism(arrays, options), *arrays)
         return choose(ATTENTION, *arrays, passes_for=None, **options)(*arrays, **options)

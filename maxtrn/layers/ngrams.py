@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from maxtrn.kernels.branches import of_previous_token
 from maxtrn.layers.linear import Embedding, Linear
 from maxtrn.parallel.layout import constrain
 
@@ -37,13 +38,13 @@ class NGrams(nnx.Module):
         self.tables = nnx.List([Embedding(rows, table_width, rngs=rngs, std=0.0) for _ in range(1, longest)])
         self.up = Linear(table_width * (longest - 1), width, (None, "embed"), rngs=rngs, std=table_width**-0.5)
 
-    def hashes(self, tokens: jax.Array, positions: jax.Array) -> list[jax.Array]:
+    def hashes(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array) -> list[jax.Array]:
         """Returns the row of each of `tokens` `[batch, length]` in each table. No hash looks back past position 0."""
         hashes = []
         running_hash = tokens % self.rows
         earlier_tokens = tokens + 1  # 0 stands for no token.
         for distance in range(1, len(self.tables) + 1):
-            earlier_tokens = jnp.pad(earlier_tokens, ((0, 0), (1, 0)))[:, :-1]
+            earlier_tokens = of_previous_token(earlier_tokens, segments)
             in_document = jnp.where(positions >= distance, earlier_tokens, 0)
             running_hash = (running_hash * self.multiplier + in_document) % self.rows
             # Each token looks at those before it, so the row is divided among devices only after this.

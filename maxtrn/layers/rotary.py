@@ -79,16 +79,16 @@ class RotaryConfig:
 
         `longrope` depends on the length of each document, which `segments` tell. Without them, a row is one document.
         """
-        frequencies: jax.Array | np.ndarray = self._frequencies()
+        frequencies: jax.Array | np.ndarray = self.frequencies()
         if self.scaling_type == "longrope":
             segments = jnp.zeros_like(positions) if segments is None else segments
             is_long = _in_longer_document(positions, segments, dict(self.scaling_numbers)[ORIGINAL_LENGTH])
-            frequencies = jnp.where(is_long[:, :, None, None], self._frequencies(is_long=True), frequencies)
+            frequencies = jnp.where(is_long[:, :, None, None], self.frequencies(is_long=True), frequencies)
         angles = positions[:, :, None, None] * frequencies
         gain = self._gain()
         return Rotation(compute.once(gain * jnp.cos(angles)), compute.once(gain * jnp.sin(angles)), self.interleaved)
 
-    def _frequencies(self, is_long: bool = False) -> np.ndarray:
+    def frequencies(self, is_long: bool = False) -> np.ndarray:
         """Returns the radians by which each pair turns from one position to the next, `[width / 2]`.
 
         Most scaling divides the low frequencies by `factor`. Those that turn many times within the original context

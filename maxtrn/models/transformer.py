@@ -230,7 +230,7 @@ class Transformer(LanguageModel):
         inputs = Tokens(tokens, start[:, None] + offsets, segments=jnp.where(offsets <= last[:, None], 0, -1))
         all_tokens = write_tokens(cache.tokens, tokens, start)
         if self.ngrams is not None:  # An n-gram may begin among the tokens of an earlier call.
-            hashes = self.ngrams.hashes(all_tokens, whole_rows(all_tokens)[0])
+            hashes = self.ngrams.hashes(all_tokens, *whole_rows(all_tokens))
             inputs = inputs._replace(ngram_hashes=[in_each_row(table, inputs.positions) for table in hashes])
         hidden, caches = self.blocks(self.embed(inputs), inputs, cache.layers)
         return hidden, DecodingCache(caches, all_tokens)
@@ -246,7 +246,7 @@ class Transformer(LanguageModel):
     def hidden_states(self, tokens: Tokens) -> jax.Array:
         """Returns the input of the head, `[batch, length, width]`. Under `mesh.context` it is in zigzag order."""
         if self.ngrams is not None:
-            tokens = tokens._replace(ngram_hashes=self.ngrams.hashes(tokens.ids, tokens.positions))
+            tokens = tokens._replace(ngram_hashes=self.ngrams.hashes(tokens.ids, tokens.positions, tokens.segments))
         tokens = jax.tree.map(to_zigzag, tokens)
         hidden, _ = self.blocks(self.embed(tokens), tokens)
         return hidden

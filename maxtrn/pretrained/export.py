@@ -1,4 +1,4 @@
-"""Writes a model as a folder that Transformers, PEFT or Megatron-LM loads."""
+"""Writes a model as a folder that Transformers, PEFT or Megatron-LM loads, or as a file for llama.cpp."""
 
 import contextlib
 import json
@@ -17,6 +17,7 @@ from maxtrn.errors import InputError, TrainingError, listing
 from maxtrn.logs import log
 from maxtrn.models.base import LanguageModel
 from maxtrn.models.definition import ModelDef
+from maxtrn.models.lora import their_architecture
 from maxtrn.models.mapping import Architecture
 from maxtrn.pretrained import configs, peft
 from maxtrn.pretrained.adapted import AdaptedModel
@@ -33,6 +34,8 @@ from maxtrn.storage.files import JsonObject, cache_home, make_folder, to_json, w
 from maxtrn.storage.s3 import Place, Url, mirror
 from maxtrn.tokenizers.tokenizer import Tokenizer, spelling
 
+_FORMATS = ("hf", "gguf", "megatron")
+_SHARD_GB = 5.0
 _SCRATCH = ".partial-"
 _LAST = ("config.json", peft.CONFIG, MEGATRON_TRACKER)  # Written last: without one, a folder is no model.
 
@@ -43,28 +46,30 @@ def convert(
     destination: str | os.PathLike[str],
     *,
     precision: str = "fp32",
-    shard_gb: float = 5.0,
+    shard_gb: float = _SHARD_GB,
     merge: bool = False,
     base: str | os.PathLike[str] | None = None,
     model_config: str | os.PathLike[str] | None = None,
-    format: str = "hf",
+    format: str | None = None,
     tensor: int = 1,
     stage: int = 1,
     transformer_impl: str = "local",
 ) -> Place:
-    """Writes a model as a Hugging Face folder, and returns that folder. Only one tensor is held at a time.
+    """Writes a model as a Hugging Face folder or a GGUF file, and returns that. Only one tensor is held at a time.
 
     Weights that are not finite raise a `TrainingError`, and nothing is written.
 
     Args:
         source: Anything that `maxtrn.load` opens.
-        destination: A folder or an S3 prefix that is empty or does not exist. It is written whole or not at all.
-        precision: "fp32" or "bf16".
+        destination: A folder or an S3 prefix that is empty or does not exist, or for GGUF a new file. It is
+            written whole or not at all.
+        precision: "fp32" or "bf16", or for GGUF also "q8_0".
         shard_gb: The largest size of a safetensors file.
         merge: Whether to add an adapter to its base. Otherwise an adapter is written for PEFT.
         base: Where an adapter's base is now, if it has moved.
         model_config: Describes another trainer's checkpoint that holds no shape: a `config.json`, a YAML or a recipe.
-        format: "hf", or "megatron" for a legacy checkpoint of Megatron-LM.
+        format: "hf"; "gguf" for llama.cpp, which always merges; or "megatron" for a legacy checkpoint of Megatron-LM.
+            The default is "gguf" if `destination` ends in `.gguf`, and otherwise "hf".
         tensor: For Megatron-LM, the number of tensor-parallel ranks.
         stage: For Megatron-LM, the number of pipeline stages.
         transformer_impl: For Megatron-LM, "local" or "transformer_engine".
@@ -74,12 +79,19 @@ def convert(
     """
     folder = s3.place(destination, "DEST")
     folder = folder.resolve() if isinstance(folder, Path) else folder
-    if precision not in DTYPES:
-        raise InputError(f"precision cannot be {precision!r}. Choose from: {', '.join(DTYPES)}.")
-    if format not in ("hf", "megatron"):
-        raise InputError(f"format cannot be {format!r}. Choose from: hf, megatron.")
-    if format == "hf" and (tensor, stage, transformer_impl) != (1, 1, "local"):
+    format = format or ("gguf" if folder.name.lower().endswith(".gguf") else "hf")
+    if format not in _FORMATS:
+        raise InputError(f"format cannot be {format!r}. Choose from: {', '.join(_FORMATS)}.")
+    if precision not in (precisions := (*DTYPES, *["q8_0"] * (format == "gguf"))):
+        raise InputError(
+            f"precision cannot be {precision!r} in the format {format}. Choose from: {', '.join(precisions)}."
+        )
+    if format != "megatron" and (tensor, stage, transformer_impl) != (1, 1, "local"):
         raise InputError("--tensor, --stage and --transformer-impl are for Megatron-LM. Add --format megatron.")
+    if format == "gguf" and shard_gb != _SHARD_GB:
+        raise InputError("GGUF is written as one file. Leave --shard-gb out, and split it with llama-gguf-split.")
+    if format == "gguf" and folder.exists():
+        raise InputError(f"{folder} exists. Give the name of a new file, such as model.gguf, or delete it.")
     if folder.exists() and (not folder.is_dir() or any(_SCRATCH not in path.name for path in folder.iterdir())):
         raise InputError(f"{folder} exists, and is not an empty folder. Choose another, or delete it.")
     check_outside_checkpoints(folder, "DEST")
@@ -87,6 +99,8 @@ def convert(
     with protected(model):
         log_step(model)
         definition = model.whole()
+        if format == "gguf":
+            return _to_gguf(model, definition, folder, precision)
         if format == "megatron":
             return _to_megatron(model, definition, folder, precision, tensor, stage, transformer_impl)
         return _to_hugging_face(model, definition, folder, precision, shard_gb, merge)
@@ -96,7 +110,7 @@ def _to_hugging_face(
     model: ModelSource, definition: ModelDef, folder: Place, precision: str, shard_gb: float, merge: bool
 ) -> Place:
     shape = model.shape
-    if (form := vars(definition.module_type.exported_as(shape)).get("hugging_face")) is None:
+    if (form := their_architecture(definition, shape)) is None:
         raise InputError(f"The model {shape.name!r} has no Hugging Face form. Give its class a `hugging_face`.")
     _check_same_forward_pass(definition.module_type, form.model_type)
     tokenizer = model.tokenizer()
@@ -158,6 +172,27 @@ def _advise_on_stop_tokens(model: AdaptedModel, generation: JsonObject, folder: 
         )
 
 
+def _to_gguf(model: ModelSource, definition: ModelDef, file: Place, precision: str) -> Place:
+    from maxtrn.pretrained.gguf.writing import check_family, gguf_writer
+
+    form = check_family(model, their_architecture(definition, model.shape))
+    _check_same_forward_pass(definition.module_type, form.model_type)
+    try:
+        configs.write_config(model.shape, form)  # What Transformers' model cannot hold, llama.cpp's cannot either.
+    except InputError as error:
+        raise InputError(f"GGUF is written only for a model that has a Hugging Face form. {error}") from None
+    tokenizer = model.tokenizer()
+    generation = _generation_config(tokenizer, model.shape) if tokenizer else {}
+    checked = CheckedSource(model, definition, DTYPES.get(precision, DTYPES["fp32"])[1])
+    tensors = _tensors_of(definition, form, model.shape)
+    write = gguf_writer(checked, definition, form, tensors, generation, precision, Path(file.name).stem)
+    merged = ", with its adapter added to its base" if isinstance(model, AdaptedModel) else ""
+    log.info(f"Writing {model.name} for llama.cpp{merged}, in {precision}")
+    with _whole_or_absent(file, is_file=True) as scratch:
+        write(scratch / file.name)
+    return file
+
+
 def _to_megatron(
     model: ModelSource, definition: ModelDef, folder: Place, precision: str, tensor: int, stage: int, layers: str
 ) -> Place:
@@ -193,12 +228,7 @@ def _model_writer(
     """Returns its `config.json`, and a function that writes its tensors in a folder."""
     dtype = DTYPES[precision][1].name
     config = configs.write_config(model.shape, form) | {"dtype": dtype, "torch_dtype": dtype}
-    weights = form.weights(model.shape)
-    shapes = {name: info.shape for name, info in (definition.params | definition.frozen).items()}
-    if unmapped := shapes.keys() - {weight.ours for weight in weights}:
-        raise InputError(f"Transformers' {form.stem} has no place for {listing(sorted(unmapped))}.")
-    # Layer by layer, as other programs read them.
-    tensors = sorted(their_tensors(weights, shapes), key=lambda tensor: tensor.at)
+    tensors = _tensors_of(definition, form, model.shape)
     checked = CheckedSource(model, definition, DTYPES[precision][1])
 
     def precision_of(tensor: Tensor) -> str:
@@ -210,6 +240,15 @@ def _model_writer(
         checked.verify()
 
     return config, write
+
+
+def _tensors_of(definition: ModelDef, form: Architecture, shape: Shape) -> list[Tensor]:
+    """Returns the model's tensors in Transformers, layer by layer, as other programs read them."""
+    weights = form.weights(shape)
+    shapes = {name: info.shape for name, info in (definition.params | definition.frozen).items()}
+    if unmapped := shapes.keys() - {weight.ours for weight in weights}:
+        raise InputError(f"Transformers' {form.stem} has no place for {listing(sorted(unmapped))}.")
+    return sorted(their_tensors(weights, shapes), key=lambda tensor: tensor.at)
 
 
 def _generation_config(tokenizer: Tokenizer, shape: Shape) -> JsonObject:
@@ -247,14 +286,20 @@ def _tokenizer_config(tokenizer: Tokenizer, shape: Shape, generation: JsonObject
 
 
 @contextlib.contextmanager
-def _whole_or_absent(folder: Place) -> Iterator[Path]:
-    """Yields a scratch folder whose files become `folder`'s if the block ends well, and are otherwise removed."""
+def _whole_or_absent(folder: Place, is_file: bool = False) -> Iterator[Path]:
+    """Yields a scratch folder whose files become `folder`'s if the block ends well, and are otherwise removed.
+
+    With `is_file`, `folder` is the one file to be written, under the same name in the scratch folder.
+    """
+    target = folder.parent if is_file else folder
     try:
-        with _sent_to(folder) if isinstance(folder, Url) else _moved_to(folder) as scratch:
+        with _sent_to(target) if isinstance(target, Url) else _moved_to(target) as scratch:
             yield scratch
     except OSError as error:
         where = f", staged in {cache_home()}" if isinstance(folder, Url) else ""
-        raise TrainingError(f"Could not write {folder}{where}: {error.strerror}. Nothing was left there.") from None
+        raise TrainingError(
+            f"Could not write {folder}{where}: {error.strerror or error}. Nothing was left there."
+        ) from None
 
 
 @contextlib.contextmanager

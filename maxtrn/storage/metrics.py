@@ -9,15 +9,32 @@ from maxtrn.storage.files import JsonObject, JsonValue
 from maxtrn.storage.text_files import detect_encoding
 
 METRICS_FILE = "metrics.jsonl"
-COMPLETIONS_FILE = (
-    "completions.jsonl"  # Some of the samples of a run that learns from them. It is read in the same way.
-)
+# Some of the samples of a run that learns from them. It is read in the same way.
+COMPLETIONS_FILE = "completions.jsonl"
+# The metrics of `train.eval_tasks` are this, the task's name, a slash, and a figure such as `accuracy` or `rows`.
+TASK_PREFIX = "val_tasks/"
 
 Row = JsonObject  # `step` is an int. Objectives and callbacks may add any JSON value.
 
 _MAX_LINE_CHARACTERS = 2**20
 _MAX_DEPTH = 32  # Of lists and objects. The parser takes more than the code that walks a row could.
 _MAX_STEP = 2**53  # Above this a float, which is what charts hold, cannot tell one step from the next.
+
+
+def is_task_score(name: str) -> bool:
+    """Returns whether the metric `name` is a benchmark's score, and not its standard error or its count of rows."""
+    return name.startswith(TASK_PREFIX) and not name.endswith(("_stderr", "/rows"))
+
+
+def is_task_accuracy(name: str) -> bool:
+    """Returns whether the metric `name` is a benchmark's accuracy, or a bundle's mean. More of those is better."""
+    return name.startswith(TASK_PREFIX) and name.endswith(("/accuracy", "/acc_norm", "/score"))
+
+
+def describe_task_score(row: Row, name: str) -> str:
+    """Returns the score `name` of a validation's `row` with its standard error, as in "0.6230 +- 0.0113"."""
+    error = row.get(f"{name}_stderr")
+    return f"{row[name]:.4f}" + ("" if error is None else f" +- {error:.4f}")
 
 
 def read_metrics(path: Path, on_damaged: Callable[[int], object] | None = None) -> Iterator[Row]:

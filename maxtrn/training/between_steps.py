@@ -128,6 +128,11 @@ class BetweenSteps:
             row = run.evaluate(self._validation_batches())
         if self._stop.signal or not self._pace.has_time("rest of the validation"):
             return False
+        if run.tasks:
+            with self._pace.off_the_clock():
+                row |= run.tasks(self._stop.exchange)
+            if self._stop.signal:
+                return False
 
         progress.validation = dict(row)
         if not progress.has_trained:  # These weights are the starting model's, and so cannot be this run's best.

@@ -29,6 +29,9 @@ class Pace(Protocol):
     def timing(self, task: Task) -> contextlib.AbstractContextManager[None]:
         """Times `task`, to know how much the next one will need."""
 
+    def off_the_clock(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps the time of a block out of the run's, so that the work in it cannot change the training."""
+
 
 class StepPace:
     """The `Pace` of `train.steps`. There is always time, and only the steps themselves count as training time."""
@@ -52,4 +55,7 @@ class StepPace:
         return True
 
     def timing(self, task: Task) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def off_the_clock(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

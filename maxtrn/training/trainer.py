@@ -26,7 +26,6 @@ from maxtrn.data.loader import TrainingData, rows_of
 from maxtrn.errors import EXIT_STOPPED, InputError
 from maxtrn.hardware import processes, watchdog
 from maxtrn.inference.generation import Continuations
-from maxtrn.inference.model import Model
 from maxtrn.kernels.dispatch import recording_choices
 from maxtrn.logs import log
 from maxtrn.models.definition import Arrays
@@ -267,13 +266,14 @@ class Trainer:
         """Returns `step`, `val_loss`, `val_bpb` and the objective's own metrics, for the present weights.
 
         Args:
-            max_batches: Score only so many batches. The default is all the validation data.
+            max_batches: Score only so many batches. The default is all the validation data, and `train.eval_tasks`.
         """
         if not self.corpus.valid:
             raise InputError("There is nothing to validate on. Set data.valid or data.holdout.")
         if max_batches is not None and max_batches < 1:
             raise InputError(f"max_batches must be at least 1, not {max_batches}. Leave it out to score all the data.")
-        return self._run.evaluate(itertools.islice(self._run.validation_batches(), max_batches))
+        row = self._run.evaluate(itertools.islice(self._run.validation_batches(), max_batches))
+        return row | self._run.tasks() if self._run.tasks and max_batches is None else row
 
     def time_validation(self) -> float:
         """Returns about how many seconds `evaluate()` takes, from the time of one batch."""
@@ -285,11 +285,7 @@ class Trainer:
 
     def generate(self, *arguments: Any, **options: Any) -> Continuations:
         """Continues a prompt with the present weights. It takes the arguments of a loaded model's `generate`."""
-        state = self.state.averaged()
-        setup = self.setup
-        config = self.config.to_dict()
-        model = Model(config, self.tokenizer, setup.model, state.params, state.frozen, self.layout, setup.compute)
-        return model.generate(*arguments, **options)
+        return dataclasses.replace(self._run.model(), compute=self.setup.compute).generate(*arguments, **options)
 
     def next_batch(self) -> Batch:
         """Returns the batch that the next step will take. With several processes, it has this one's rows."""

@@ -128,7 +128,7 @@ def test_generating_from_a_cache_gives_the_logits_of_the_whole_row():
 @pytest.mark.parametrize("rows", [388, 389, 778])
 def test_a_hash_tells_the_last_token_whatever_the_count_of_rows(rows):
     pairs = np.stack([np.full(99, 7), np.arange(99)], 1)
-    (hashes,) = NGrams(2, rows, 16, rngs=nnx.Rngs(0)).hashes(pairs, np.arange(2))
+    (hashes,) = NGrams(2, rows, 16, rngs=nnx.Rngs(0)).hashes(pairs, np.arange(2), np.zeros_like(pairs))
     assert len(set(hashes[:, 1].tolist())) == 99
 
 

@@ -40,6 +40,7 @@ class BadRow(InputError):
     def __init__(self, where: str, kind: str, fault: str, fix: str = "Correct or remove the row") -> None:
         super().__init__(f"{where}: {fault}. {fix}, or set data.skip_bad_rows=True.")
         self.kind = kind
+        self.without_skipping = f"{where}: {fault}. {fix}."  # For a command that must answer every row.
 
 
 def to_plain(value: Cell) -> JsonValue:

@@ -138,9 +138,7 @@ class Programs:
 
         Returns the copies of the weights that `decode` takes, the state, and each row's first token.
         """
-        # A scan compiles much sooner. But stages hold a layer each, and Neuron's compiler does better without it.
-        scans = self._layout.device.platform != "neuron" and self._layout.size(["stage"]) == 1
-        with running(self._layout, dataclasses.replace(self._compute, scan_layers=scans)):
+        with running(self._layout, dataclasses.replace(self._compute, scan_layers=scans_prompts(self._layout))):
             tokens, last = constrain(tokens, "batch", None), constrain(last, "batch")
             logits, cache = self._model.bind(*weights)._filled(tokens, last, self._capacity)
             cache = self.cache.hold(self.cache.repeated(cache, copies, self._rows))
@@ -194,6 +192,14 @@ class Programs:
 
 
 programs_for = functools.lru_cache(maxsize=32)(Programs)
+
+
+def scans_prompts(layout: Layout) -> bool:
+    """Returns whether to scan the layers in a forward pass over whole prompts.
+
+    A scan compiles much sooner. But stages hold a layer each, and Neuron's compiler does better without it.
+    """
+    return layout.device.platform != "neuron" and layout.size(["stage"]) == 1
 
 
 def _stored(model: ModelDef, layout: Layout, dtypes: dict[str, DTypeLike]) -> dict[str, jax.ShapeDtypeStruct]:

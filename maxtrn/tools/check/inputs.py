@@ -68,6 +68,8 @@ def read_job(recipe: str, overrides: Sequence[str], disks: Disks, vendor: str | 
     if config.train.needs.rows is Rows.PROMPTS:
         for entry in config.rl.rewards:
             reader.check_reward(entry)
+    for name in config.train.eval_tasks:
+        reader.check_task(name, config)
     if vendor:
         config = for_vendor(config, vendor)
     # `run.defer_init` says that the recipe's own shape is the model's.
@@ -273,6 +275,22 @@ class _Reader:
 
             s3.place(name, "data.chat_template")  # This refuses a URL that no one could read.
             self._try("data.chat_template", name, read_template, self.disks.locate(name))
+
+    def check_task(self, name: str, config: Config) -> None:
+        """Reads an entry of `train.eval_tasks`, if it is a file or a bundle."""
+        from maxtrn.inference.tasks.suite import is_harness_name, open_task  # It loads JAX.
+        from maxtrn.training.task_scores import task_options
+
+        def read(path: str) -> object:
+            return open_task(path, "train.eval_tasks", task_options(config))
+
+        place = self.disks.locate(name)
+        if name.lower().endswith((".yaml", ".yml")) or (
+            is_harness_name(name) and not os.path.exists(place.path or name)
+        ):
+            self._leave(f"train.eval_tasks={name}", "lm-evaluation-harness loads its data when the run starts.")
+        else:
+            self._try("train.eval_tasks", name, read, place)
 
     def check_reward(self, entry: str) -> None:
         """Checks an entry of `rl.rewards`. A function's file is run, and a model's weights are not read."""

@@ -8,6 +8,7 @@ from maxtrn.config.presets import Shape
 from maxtrn.errors import InputError
 from maxtrn.hardware import runtime
 from maxtrn.hardware.programs import Program
+from maxtrn.inference.likelihoods.scorer import Scorer
 from maxtrn.inference.logit_rules import LogitRules
 from maxtrn.inference.sampler import Drawing, Sampler
 from maxtrn.inference.scoring import make_eval_step
@@ -77,6 +78,12 @@ def _traced_programs(setup: Setup) -> dict[str, Program]:
         del programs["evaluation step"]  # Its validations only sample.
     if setup.config.train.needs.rows is Rows.PROMPTS:
         programs |= sampling_programs(setup)
+    if setup.config.train.eval_tasks:
+        shape = Shape(**vars(setup.config.model))
+        context = max(shape.max_positions, setup.config.data.seq_len)
+        programs |= Scorer(setup.model, setup.layout, setup.eval_compute, shape, context).programs(
+            (state.params, state.frozen)
+        )
     for program in programs.values():
         program.trace()
     return programs

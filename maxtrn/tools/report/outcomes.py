@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from maxtrn.storage.files import JsonObject
+from maxtrn.storage.metrics import is_task_accuracy, is_task_score
 from maxtrn.storage.status import RunStatus, divergence
 from maxtrn.tools.report.results import Cell, Metric, Ranking, Results
 from maxtrn.tools.sweep.ledger import comparability_warnings
@@ -63,13 +64,24 @@ def scores(cell: Cell, summary: JsonObject, status: RunStatus | None, ranked_by:
         found.pop("best_val_loss", None)
 
     metrics = []
-    for name in dict.fromkeys([*_UNITS, ranked_by]):
+    for name in dict.fromkeys([*_UNITS, *filter(is_task_score, found), ranked_by]):
         actual, step = found.get(name, (None, None))
         if isinstance(actual, int | float):
             metrics.append(Metric(name, actual, unit=_UNITS.get(name, ""), step=step))
             if name in (*LOWER_IS_BETTER, *HIGHER_IS_BETTER, "reward") and name not in _SIZES:
                 metrics[-1].better = "lower" if name in LOWER_IS_BETTER else "higher"
+            if is_task_score(name):
+                metrics[-1].unit = _uncertainty(name, found)
+                metrics[-1].better = "higher" if is_task_accuracy(name) else ""
     return metrics
+
+
+def _uncertainty(name: str, found: Mapping[str, tuple[object, int | None]]) -> str:
+    """Returns the words that follow a benchmark's score: its standard error, and its count of rows."""
+    error, _ = found.get(f"{name}_stderr", (None, None))
+    rows, _ = found.get(f"{name.rpartition('/')[0]}/rows", (None, None))
+    spread = f"± {error:.3g} " if isinstance(error, int | float) else ""
+    return f"{spread}on {rows:,.0f} rows" if isinstance(rows, int | float) else spread.strip()
 
 
 def ending(

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 
 from maxtrn.errors import InputError, suggest
+from maxtrn.storage.metrics import TASK_PREFIX, is_task_accuracy
 from maxtrn.tools.sweep.record import DONE, Run, Trial
 
 CONFIDENCE = 0.95
@@ -57,7 +58,7 @@ class Score:
             usual = ("val_bpb", "val_loss", "val_reward")
             firsts = {next((one for one in usual if one in numbers), usual[0]) for numbers in map(_numbers, runs)}
             name = max(firsts, key=usual.index, default=usual[0])
-        return cls(name, name in HIGHER_IS_BETTER if maximize is None else maximize)
+        return cls(name, (name in HIGHER_IS_BETTER or is_task_accuracy(name)) if maximize is None else maximize)
 
     @classmethod
     def choose(cls, name: str | None, maximize: bool | None, trials: Sequence[Trial]) -> "Score":
@@ -65,7 +66,8 @@ class Score:
         runs = [run for trial in trials for run in trial.runs]
         score = cls.named(name, maximize, runs)
         known = {key for run in runs for key in _numbers(run)} or {*LOWER_IS_BETTER, *HIGHER_IS_BETTER}
-        if score.name not in known:
+        is_still_to_come = score.name.startswith(TASK_PREFIX) and not any(map(_numbers, runs))
+        if score.name not in known and not is_still_to_come:
             problem = f"--score {score.name} is not a figure in these runs' summary.json."
             raise InputError(f"{problem} {suggest(score.name, known)}")
         return score

@@ -101,6 +101,13 @@ class ClockPace:
         yield
         self._longest[task] = max(self._read() - began, self._longest.get(task, 0))
 
+    @contextlib.contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        began = self._read()
+        yield
+        self._launched_at += self._read() - began
+        self._last_reading = began
+
     @property
     def _min_steps(self) -> int:
         return _MIN_CHARGED_STEPS + (self._train.free_steps if self._free_left else 0)

@@ -8,7 +8,7 @@ import sys
 import time
 
 from maxtrn.logs import FILE_ONLY, log
-from maxtrn.storage.metrics import Row
+from maxtrn.storage.metrics import TASK_PREFIX, Row, describe_task_score, is_task_score
 from maxtrn.training.callbacks.base import Callback
 from maxtrn.training.callbacks.step_lines import StepLines
 from maxtrn.training.callbacks.view import TrainerView
@@ -49,6 +49,10 @@ class ProgressDisplay(Callback):
             log.info(_validation_text(row))
         else:
             log.info(self._step_text(trainer), extra=FILE_ONLY if self._bar else None)
+        for name in filter(is_task_score, row):
+            count = row.get(f"{name.rpartition('/')[0]}/rows")
+            score = f"{name.removeprefix(TASK_PREFIX)} {describe_task_score(row, name)}"
+            log.info(f"step {row['step']}  {score}, on {count} rows")
 
     def on_fit_end(self, trainer: TrainerView) -> None:
         bar = self._bar

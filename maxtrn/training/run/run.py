@@ -18,6 +18,7 @@ from maxtrn.data.corpus import Corpus
 from maxtrn.errors import InputError
 from maxtrn.hardware import processes
 from maxtrn.hardware.error_reports import DivergedError
+from maxtrn.inference.model import Model
 from maxtrn.logs import log
 from maxtrn.models.definition import Arrays
 from maxtrn.models.teacher import WithTeacher, without_teacher
@@ -37,6 +38,7 @@ from maxtrn.training.run.progress import Progress, Ranking
 from maxtrn.training.run.resuming import check_resumable, check_same_checkpoints, code_digests, data_contents
 from maxtrn.training.setup import Setup
 from maxtrn.training.state import TrainState, init_state
+from maxtrn.training.task_scores import TaskScores
 
 _SCORES = f"{REFERENCE}scores"  # A precomputed reference's scores are stored among the frozen arrays, under this name.
 
@@ -79,6 +81,7 @@ class Run:
         origins: A base, a reference model or a teacher that the checkpoints leave out.
         changes: A line for each setting that differs from the checkpoint's, until `begin` records them.
         notices: What is unusual about where the state came from, until it has a checkpoint of its own.
+        tasks: Scores `train.eval_tasks`, if there are any.
         must_reload: Whether `state` and `progress` cannot be trusted, so that only a checkpoint can.
     """
 
@@ -124,6 +127,10 @@ class Run:
             with processes.together():
                 teaching.check_tokenizer(teaching.open_teacher(config), corpus.tokenizer, corpus.vocab_size)
         self._load()
+        self.tasks = None
+        if config.train.eval_tasks:
+            with processes.together():
+                self.tasks = TaskScores(config, self.model)
 
     @property
     def is_finished(self) -> bool:
@@ -152,6 +159,13 @@ class Run:
         # A start that died before its first checkpoint may have logged the first validation, which is still to come.
         is_logged = self.progress.has_trained or self.progress.validation
         self.directory.begin(self.config.to_dict(), self.progress.step, self.progress.step if is_logged else -1)
+
+    def model(self) -> Model:
+        """Returns the model with the weights that a validation would score. The next step consumes them."""
+        state = self.state.averaged()
+        setup = self.setup
+        parts = setup.model, state.params, state.frozen, setup.layout, setup.eval_compute
+        return Model(self.config.to_dict(), self.corpus.tokenizer, *parts)
 
     def validation_batches(self) -> Iterator[ValidationBatch]:
         return self._batches.validation_batches()

@@ -25,6 +25,7 @@ from maxtrn.models.tuned import WithReference
 from maxtrn.parallel.layout import Layout
 from maxtrn.registry import OBJECTIVES, Rows
 from maxtrn.storage.files import JsonObject
+from maxtrn.storage.metrics import TASK_PREFIX, describe_task_score, is_task_score
 from maxtrn.training.run.progress import Progress, Ranking, length_key
 from maxtrn.training.run.run import Run
 from maxtrn.training.setup import Setup
@@ -99,6 +100,10 @@ def before_and_after(progress: Progress, config: Config) -> list[str]:
         if first.get(metric) is not None and last.get(metric) is not None:
             before, after = (f"{row[metric]:.4f} at step {row['step']:,}" for row in (first, last))
             lines.append(f"Before and after, {name}: {before}, {after}")
+    for name in filter(is_task_score, last):
+        rows = [row for row in (first, last) if row.get(name) is not None]
+        scores = ", ".join(f"{describe_task_score(row, name)} at step {row['step']:,}" for row in rows)
+        lines.append(f"{'Before and after' if len(rows) > 1 else 'Task'}, {name.removeprefix(TASK_PREFIX)}: {scores}")
     if best.get(ranking.metric) is not None and best["step"] != progress.step:
         meaning = "The run directory stands for it" if progress.stopped_early else "checkpoints/best names it"
         meaning = meaning if is_best_kept else "checkpoint.keep_best=false does not keep it"
@@ -133,6 +138,7 @@ def summary(run: Run, startup_seconds: float) -> JsonObject:
         "train_seconds": result.train_seconds,
         "tokens_per_second": result.tokens_per_second,
         **{name: progress.validation[name] for name in _OPTIONAL_SCORES if name in progress.validation},
+        **{name: value for name, value in progress.validation.items() if name.startswith(TASK_PREFIX)},
         "startup_seconds": progress.free_seconds if run.config.train.budget_seconds else startup_seconds,
         "tokens": progress.rows * run.config.data.seq_len,
         "parameters": run.setup.model.parameter_count,

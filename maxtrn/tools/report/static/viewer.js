@@ -26,6 +26,7 @@ const KNOWN_CURVES = new Map([
 const FIRST_CHARTS = 6;
 const FIRST_CELLS = 10; // There are ten colours.
 
+const isTaskScore = (name) => /^val_tasks\/.*\/(accuracy|score)$/.test(name);
 const titleOf = (name) => KNOWN_CURVES.get(name) ?? [name, ""];
 
 /** The panel of curves: its charts, and the controls that they share. */
@@ -35,6 +36,7 @@ class Viewer {
     this.names = [...new Set([...KNOWN_CURVES.keys(), ...found])].filter((name) => found.has(name));
     const repeats = (name) => name === "tokens_per_second_per_device" && found.has("tokens_per_second");
     this.chosen = new Set(this.names.filter((name) => !repeats(name)).slice(0, FIRST_CHARTS));
+    for (const name of this.names.filter(isTaskScore).slice(-FIRST_CHARTS)) this.chosen.add(name);
     this.zoomed = null;
     this.switched = new Map(); // Whether the reader has switched a cell on or off, by its index.
     const actions = { zoom: this.zoom.bind(this), stretch: this.stretch.bind(this), reset: this.reset.bind(this) };

@@ -1,0 +1,1 @@
+"""How likely a model finds given continuations: the rows that hold them, and the programs that score those."""

@@ -1,0 +1,1 @@
+"""Writes a model as one GGUF file, which llama.cpp and the programs built on it load."""
