@@ -1,5 +1,6 @@
 """The two tutorials, as they are written, and every sample file."""
 
+import io
 import json
 import re
 import shlex
@@ -10,6 +11,7 @@ import pytest
 
 import maxtrn
 from helpers import ROOT, cli, python, sample_path
+from servers import needs, output_of
 from tuning import chat_model, trainer
 
 pytestmark = pytest.mark.slow
@@ -59,7 +61,9 @@ def test_the_fine_tuning_tutorial_runs_at_a_small_size(tmp_path, monkeypatch, ca
     for name, sample in (("chats", "sgd_chat"), ("pairs", "preference")):
         lines = sample_path(f"finetune/{sample}.jsonl").read_text().splitlines(keepends=True)
         (tmp_path / f"{name}.jsonl").write_text("".join(lines[:3]))
+    (tmp_path / "quiz.jsonl").write_text("\n".join(sample_path("benchmarks/copa.jsonl").read_text().splitlines()[:5]))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.stdin", io.StringIO("Say hello.\n"))
     shrink(maxtrn.load_config("sft").model.init_from)
     opening = (ROOT / "docs/finetuning.md").read_text().partition("## Data")[0]
     blocks = dict(re.findall(r"```(sh|python)\n(.*?)```", opening, re.DOTALL))
@@ -70,10 +74,14 @@ def test_the_fine_tuning_tutorial_runs_at_a_small_size(tmp_path, monkeypatch, ca
         "optimizer.warmup_steps=0",
     ]
     said = {}
-    for _, verb, *words in filter(None, (shlex.split(line, comments=True) for line in blocks["sh"].splitlines())):
+    *commands, llama_cpp = filter(None, (shlex.split(line, comments=True) for line in blocks["sh"].splitlines()))
+    for _, verb, *words in commands:
         more = {"train": small, "eval": ["--json"]}.get(verb, [])
         status, said[verb], err = cli(capsys, verb, *words, *more)
         assert status == 0, err
+        assert "--tasks" not in words or json.loads(said[verb])["tasks"]["quiz"]["rows"] == 5
+    assert said["chat"] == said["generate"] and len(said["chat"]) > 20
+    assert said["chat"].strip()[:20] in output_of(needs(llama_cpp[0]), *llama_cpp[1:])
     assert json.loads(said["eval"])["margin"] > 0
     exec(blocks["python"], made := {})
     chat = made["tokenizer"].apply_chat_template(

@@ -259,7 +259,7 @@ def _check_early_stopping(config: Config) -> None:
 
 
 def check_validation_data(config: Config) -> None:
-    """Refuse what happens at a validation, if there is no data for one. It is for a job given no such rows in Python."""
+    """Refuse what happens at a validation if there is no data for one. It is for a job given none in Python."""
     data = config.data
     for key in ("train.early_stopping", "train.eval_tasks"):
         if config.value(key) and not (data.valid or data.holdout or data.split):

@@ -94,7 +94,7 @@ def _opened(output: Path) -> Iterator[BinaryIO]:
 
 
 def _resume(file: BinaryIO, output: Path, prompts: PromptFile, settings: JsonObject) -> int:
-    """Returns how many rows `output` has, once they are known to be this command's, and drops a last one that is cut."""
+    """Returns how many rows `output` has, once they are known to be this command's. A cut last row is dropped."""
     record = output.with_name(f".{output.name}.settings.json")
     settings = json.loads(to_json({"version": _SETTINGS_VERSION, **settings}))
     stored = read_json(record, missing_ok=True)

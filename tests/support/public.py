@@ -22,7 +22,7 @@ PUBLIC = {
         "step state config layout tokenizer store",
         "Trainer.fit()": "steps loss val_loss val_bpb tokens_per_second train_seconds run_dir interrupted val_reward",
         "load": "",
-        "load()": "logits generate evaluate config shape",
+        "load()": "logits generate evaluate evaluate_tasks config shape",
         "convert": "",
         "Report": "__init__ save results",
         "InputError": "",
@@ -48,6 +48,7 @@ PUBLIC = {
         "Compute": "__init__",
         "CheckpointStore": "__init__ save restore steps wait",
     },
+    "maxtrn.lm_eval": {"MaxtrnLM": "__init__"},
     "maxtrn.objectives.pairs": {"reply_scores": "", "reply_lengths": "", "reference_scores": ""},
     "maxtrn.objectives.completions": {"completion_log_probabilities": ""},
     "maxtrn.layers": {

@@ -95,7 +95,7 @@ class CoreTask:
         for row, start in zip(rows, examples, strict=True):
             strings = [start + self._delimiter.join(option) for option in row.options]
             if self._form == LANGUAGE_MODELING:
-                strings.append((start + row.options[0][0] + self._delimiter).strip())
+                strings.append((start + row.options[0][0] + self._delimiter).rstrip())
             ids = [np.insert(one.astype(np.int32), 0, tokenizer.bos) for one in tokenizer.encode(strings)]
             texts = self._with_scored_counts(row, ids)
             if (most := max(text.scored for text in texts)) >= context:

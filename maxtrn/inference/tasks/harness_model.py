@@ -152,8 +152,9 @@ class HarnessModel(TemplateLM):
         room = self.max_length - max_tokens
         if room < 1:
             raise InputError(
-                f"{self._label} generates up to {max_tokens:,} tokens, which leaves no room for a prompt in the model's "
-                f"context of {self.max_length:,}. Give a YAML file that includes the task, with a lower max_gen_toks."
+                f"{self._label} generates up to {max_tokens:,} tokens, which leaves no room for a prompt in the "
+                f"model's context of {self.max_length:,}. Give a YAML file that includes the task, with a lower "
+                "max_gen_toks."
             )
         generator = Generator(self._candidate.model, max_tokens, _SEED, stops, **asked)
         encoded = {index: self.tok_encode(text) or [self.prefix_token_id] for index, text in contexts.items()}

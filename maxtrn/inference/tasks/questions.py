@@ -126,6 +126,7 @@ def _question(form: str, cells: dict[str, JsonValue], where: str) -> Question:
     indexes = {spelling: index for index in range(len(options)) for spelling in (str(index), f"{index}.0")}
     if isinstance(gold, bool) or str(gold).strip() not in indexes:
         raise InputError(
-            f"{where}: 'gold' must be the index of the right option, from 0 to {len(options) - 1}, not {gold!r:.60}. {_FIX}"
+            f"{where}: 'gold' must be the index of the right option, from 0 to {len(options) - 1}, "
+            f"not {gold!r:.60}. {_FIX}"
         )
     return Question(options, indexes[str(gold).strip()], where)

@@ -86,7 +86,11 @@ class Suite:
 def is_harness_name(name: str) -> bool:
     """Returns whether `name` is one of the harness's own, and not a path. It is told by its spelling alone."""
     suffix = plain_suffix(PurePath(name))
-    return os.sep not in name and suffix not in (*_TABLE_SUFFIXES, ".yaml", ".yml", ".zip")
+    return (
+        os.sep not in name
+        and name not in (".", "..", "~")
+        and suffix not in (*_TABLE_SUFFIXES, ".yaml", ".yml", ".zip")
+    )
 
 
 def open_task(name: str, setting: str, options: TaskOptions) -> Task:

@@ -4,13 +4,11 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from maxtrn.errors import InputError
+from maxtrn.inference.tasks.candidate import Candidate
 from maxtrn.storage.files import JsonObject
-
-if TYPE_CHECKING:
-    from maxtrn.inference.tasks.candidate import Candidate
 
 OnAnswer = Callable[[JsonObject], None]
 
@@ -42,10 +40,10 @@ class Task(Protocol):
     @property
     def names(self) -> Sequence[str]: ...
 
-    def check(self, candidate: "Candidate") -> None:
+    def check(self, candidate: Candidate) -> None:
         """Refuses a model that cannot take the task, without running it."""
 
-    def score(self, candidate: "Candidate", on_answer: OnAnswer | None) -> dict[str, JsonObject]:
+    def score(self, candidate: Candidate, on_answer: OnAnswer | None) -> dict[str, JsonObject]:
         """Returns the scores by name. Each has `accuracy`, `stderr`, `rows`, `total_rows` and `shots`."""
 
 
