@@ -185,7 +185,7 @@ def _to_gguf(model: ModelSource, definition: ModelDef, file: Place, precision: s
     generation = _generation_config(tokenizer, model.shape) if tokenizer else {}
     checked = CheckedSource(model, definition, DTYPES.get(precision, DTYPES["fp32"])[1])
     tensors = _tensors_of(definition, form, model.shape)
-    write = gguf_writer(checked, definition, form, tensors, generation, precision, Path(file.name).stem)
+    write = gguf_writer(checked, definition, form, tensors, generation, precision)
     merged = ", with its adapter added to its base" if isinstance(model, AdaptedModel) else ""
     log.info(f"Writing {model.name} for llama.cpp{merged}, in {precision}")
     with _whole_or_absent(file, is_file=True) as scratch:
@@ -292,6 +292,8 @@ def _whole_or_absent(folder: Place, is_file: bool = False) -> Iterator[Path]:
     With `is_file`, `folder` is the one file to be written, under the same name in the scratch folder.
     """
     target = folder.parent if is_file else folder
+    if is_file and isinstance(target, Path):
+        make_folder(target, "DEST")  # Other files may be on their way there, so it is filled and never replaced.
     try:
         with _sent_to(target) if isinstance(target, Url) else _moved_to(target) as scratch:
             yield scratch

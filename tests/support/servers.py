@@ -22,7 +22,9 @@ import pytest
 from maxtrn.tools.launch.cluster_file import read_cluster
 from maxtrn.tools.launch.hosts import Host
 
-_PROGRAMS = Path(os.environ.get("MAXTRN_TEST_SERVERS") or Path(__file__).parents[2] / "build" / "servers") / "bin"
+_BUILD = Path(__file__).parents[2] / "build"
+_PROGRAMS = Path(os.environ.get("MAXTRN_TEST_SERVERS") or _BUILD / "servers") / "bin"
+_LLAMA_CPP = Path(os.environ.get("MAXTRN_TEST_LLAMA_CPP") or _BUILD / "llama.cpp") / "bin"
 
 AWKWARD = 'a b it\'s "q" $HOME $(VALUE) $$ `id` \\n %j #x é\n#SBATCH --nodes=9\r\n#PBS -q x'
 TOKEN = "hf_0123456789abcdefghij"
@@ -40,7 +42,8 @@ def get_config():
 
 def needs(name, *, root=False):
     """The path of a program. Without it the test skips, except in CI."""
-    path = shutil.which(name, path=f"{_PROGRAMS}:{os.environ['PATH']}:/usr/sbin")
+    installed = _LLAMA_CPP if name.startswith("llama-") else _PROGRAMS
+    path = shutil.which(name, path=f"{installed}:{os.environ['PATH']}:/usr/sbin")
     if not path or (root and os.geteuid()):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}{' as root' * root}; see .ci/servers")
     return path

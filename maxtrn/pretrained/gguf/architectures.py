@@ -47,6 +47,8 @@ class Description:
             raise self._unsupported(f"model.activation={shape.activation}")
         if shape.attention_bias and self.architecture is not gguf.MODEL_ARCH.LLAMA:
             raise self._unsupported("model.attention_bias")
+        if self.architecture is gguf.MODEL_ARCH.QWEN2 and shape.head_dim * shape.heads != shape.width:
+            raise self._unsupported(f"model.head_dim={shape.head_dim}, but only model.width / model.heads")
         writer.add_vocab_size(shape.vocab_size)
         writer.add_block_count(shape.layers)
         writer.add_embedding_length(shape.width)
@@ -117,7 +119,9 @@ class Description:
         has_window = [bool(layer.window) for layer in self.layers]
         if not any(has_window):
             return
-        period = [*has_window, False].index(False) + 1
+        if all(has_window):  # llama.cpp would load the file, and then abort.
+            raise self._unsupported("model.window_pattern that gives every layer a window")
+        period = has_window.index(False) + 1
         if has_window != [(index + 1) % period != 0 for index in range(len(has_window))]:
             raise self._unsupported(f"model.window_pattern={self.shape.window_pattern}")
         writer.add_sliding_window(self.shape.sliding_window)

@@ -10,8 +10,8 @@ import gguf
 
 from maxtrn.errors import InputError, listing
 from maxtrn.logs import log
+from maxtrn.pretrained.gguf.templates import add_templates, start_of_chat
 from maxtrn.storage.files import JsonObject
-from maxtrn.tokenizers.chat_templates import chat_template
 from maxtrn.tokenizers.tiktoken_ranks import PATTERNS
 from maxtrn.tokenizers.tokenizer import Tokenizer
 
@@ -39,27 +39,29 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, vocab_size: in
     model = definition["model"]
     if model["type"] != "BPE" or model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         raise _unsupported(f"is a {model['type']} with no counterpart there")
-    if max(model["vocab"].values()) >= vocab_size:
+    if max(*model["vocab"].values(), tokenizer.bos, tokenizer.eos) >= vocab_size:
         raise _unsupported(f"has more tokens than the model's {vocab_size:,}")
+    if any("\0" in text and len(text) > 1 for text in model["vocab"]):  # llama.cpp would cut it off there.
+        raise _unsupported("has a NUL within a token")
+    added = definition["added_tokens"]
+    if fussy := [token["content"] for token in added if token["lstrip"] or token["rstrip"] or token["single_word"]]:
+        raise _unsupported(f"has lstrip, rstrip or single_word on {listing(fussy)}")
+    chat = start_of_chat(tokenizer)
+    chat_needs_space = False
     if model.get("byte_fallback"):
-        _add_sentencepiece(writer, definition, tokenizer, vocab_size)
+        prefix = _space_prefix(definition)
+        _add_sentencepiece(writer, model, vocab_size)
+        _add_space_prefix(writer, prefix, has_chats=chat is not None)
+        if prefix == "first" and chat is not None:
+            chat_needs_space = not chat.startswith((" ", *(token["content"] for token in added)))
     else:
         _add_byte_level(writer, definition)
     _add_tokens(writer, definition, vocab_size)
-
-    framed = tokenizer.framing.encode("").ids
-    if framed not in ([], [tokenizer.bos], [tokenizer.bos, tokenizer.eos]):
-        raise _unsupported("puts other tokens than BOS and EOS around a text")
-    writer.add_add_bos_token(bool(framed))
-    writer.add_add_eos_token(len(framed) == 2)
-    writer.add_bos_token_id(tokenizer.bos)
+    _add_framing(writer, tokenizer, chat)
     if (pad := tokenizer.special("pad_token")) is not None and pad < vocab_size:
         writer.add_pad_token_id(pad)
     _add_stops(writer, tokenizer, stops)
-    if template := chat_template(tokenizer):
-        for_tools = chat_template(tokenizer, with_tools=True)
-        named = {"default": template} | ({"tool_use": for_tools} if for_tools and for_tools != template else {})
-        writer.add_chat_template([{"name": name, "template": text} for name, text in named.items()])
+    add_templates(writer, tokenizer, chat_needs_space)
 
 
 def _unsupported(reason: str) -> InputError:
@@ -72,7 +74,8 @@ def _steps(stage: JsonObject | None) -> list[JsonObject]:
         return []
     if stage["type"] != "Sequence":
         return [stage]
-    return [step for part in stage.get("normalizers", stage.get("pretokenizers", [])) for step in _steps(part)]
+    parts = stage["normalizers" if "normalizers" in stage else "pretokenizers"]
+    return [step for part in parts for step in _steps(part)]
 
 
 def _add_byte_level(writer: gguf.GGUFWriter, definition: JsonObject) -> None:
@@ -90,6 +93,8 @@ def _add_byte_level(writer: gguf.GGUFWriter, definition: JsonObject) -> None:
     splitter = _SPLITTERS.get((tuple(patterns), definition["model"]["ignore_merges"])) if merges else "gpt-2"
     if splitter is None:
         raise _unsupported("splits text by a pattern of its own")
+    if splitter in ("gpt-4o", "tekken"):
+        log.info("llama.cpp approximates this tokenizer's pattern. Text with combining marks may get other ids there.")
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(splitter)
     writer.add_token_merges(merges or ["never merged"])  # The list must not be empty. No byte spells these two.
@@ -103,13 +108,18 @@ def _pattern_of(step: JsonObject) -> str:
     return step["pattern"].get("Regex", "") if step["type"] == "Split" and keeps_matches else step["type"]
 
 
-def _add_sentencepiece(writer: gguf.GGUFWriter, definition: JsonObject, tokenizer: Tokenizer, vocab_size: int) -> None:
+def _space_prefix(definition: JsonObject) -> str:
+    """Returns where a SentencePiece tokenizer puts a space before text, or refuses one that does anything else to it.
+
+    That is "never"; "first", at the very start; "always", also after each special token; or "regardless", which is
+    "always" even for text that begins with a space.
+    """
     marks_spaces = False
-    prefix = "never"  # Where a space is put before the text: "always" is also after each special token.
+    prefix = "never"
     for step in _steps(definition["normalizer"]) + _steps(definition["pre_tokenizer"]):
         is_on_spaces = step.get("pattern") == {"String": " "}
         if step["type"] == "Prepend" and step["prepend"] == _SPACE:
-            prefix = "always"
+            prefix = "regardless"
         elif step["type"] == "Replace" and is_on_spaces and step["content"] == _SPACE:
             marks_spaces = True
         elif step["type"] == "Metaspace" and step["replacement"] == _SPACE and not step["split"]:
@@ -119,26 +129,34 @@ def _add_sentencepiece(writer: gguf.GGUFWriter, definition: JsonObject, tokenize
             raise _unsupported(f"has the step {step['type']}")
     if not marks_spaces:
         raise _unsupported("is neither byte-level nor SentencePiece's")
-    adds_space = prefix == "always" or (prefix == "first" and not chat_template(tokenizer))
-    if prefix == "first":
-        differs = (
-            "Text after a special token gets one too"
-            if adds_space
-            else "Chats are exact, so begin a plain prompt with one"
-        )
-        log.info(f"This tokenizer puts a space before a text's very start alone, which llama.cpp cannot do. {differs}.")
+    return prefix
 
-    # It makes the merge whose result has the highest score first, and the list of merges is in that order.
-    vocabulary = definition["model"]["vocab"]
-    merges = definition["model"]["merges"]
+
+def _add_space_prefix(writer: gguf.GGUFWriter, prefix: str, has_chats: bool) -> None:
+    """llama.cpp has only "never" and "regardless". For the others, this says which texts get other ids."""
+    if prefix == "first" and has_chats:
+        writer.add_add_space_prefix(False)
+        log.info(
+            "llama.cpp cannot put a space before a text's start alone. Chats are exact. Begin other text with one."
+        )
+        return
+    writer.add_add_space_prefix(prefix != "never")
+    if prefix in ("first", "always"):
+        also = ", and before text that follows a special token" if prefix == "first" else ""
+        log.info(f"Unlike this tokenizer, llama.cpp puts a space before text that begins with one{also}.")
+
+
+def _add_sentencepiece(writer: gguf.GGUFWriter, model: JsonObject, vocab_size: int) -> None:
+    # llama.cpp makes the merge whose result has the highest score first, and the list of merges is in that order.
+    vocabulary = model["vocab"]
+    merges = model["merges"]
     scores = [-float(len(merges))] * vocab_size
     for rank, pair in reversed(list(enumerate(merges))):
         scores[vocabulary["".join(pair)]] = -float(rank)
     writer.add_tokenizer_model("llama")
     writer.add_tokenizer_pre("default")
     writer.add_token_scores(scores)
-    writer.add_add_space_prefix(adds_space)
-    if (unknown := vocabulary.get(definition["model"].get("unk_token"))) is not None:
+    if (unknown := vocabulary.get(model.get("unk_token"))) is not None:
         writer.add_unk_token_id(unknown)
 
 
@@ -159,6 +177,22 @@ def _add_tokens(writer: gguf.GGUFWriter, definition: JsonObject, vocab_size: int
             )
     writer.add_token_list([text for text, _ in tokens.values()])
     writer.add_token_types([kind for _, kind in tokens.values()])
+
+
+def _add_framing(writer: gguf.GGUFWriter, tokenizer: Tokenizer, chat: str | None) -> None:
+    """Says which tokens go around a text. llama.cpp puts them around a chat too, so `chat` has the last word."""
+    framed = tokenizer.framing.encode("").ids
+    if framed not in ([], [tokenizer.bos], [tokenizer.bos, tokenizer.eos]):
+        raise _unsupported("puts other tokens than BOS and EOS around a text")
+    kept = framed
+    if chat is not None:
+        kept = framed[:1] if chat.startswith(str(tokenizer.framing.id_to_token(tokenizer.bos))) else []
+    if left_out := framed[len(kept) :]:
+        names = listing(map(tokenizer.framing.id_to_token, left_out))
+        log.info(f"llama.cpp will not add {names} to a text, since a chat must not get it. Write it in plain prompts.")
+    writer.add_bos_token_id(tokenizer.bos)
+    writer.add_add_bos_token(bool(kept))
+    writer.add_add_eos_token(len(kept) == 2)
 
 
 def _add_stops(writer: gguf.GGUFWriter, tokenizer: Tokenizer, stops: list[int]) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from maxtrn.errors import InputError
+from maxtrn.errors import InputError, listing
 from maxtrn.layers import AttentionConfig
 from maxtrn.logs import log
 from maxtrn.models.definition import ModelDef
@@ -26,6 +26,15 @@ PRECISIONS = {
     "fp32": (_Type.F32, gguf.LlamaFileType.ALL_F32),
     "bf16": (_Type.BF16, gguf.LlamaFileType.MOSTLY_BF16),
     "q8_0": (_Type.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
+}
+# The keys of a generation config that maxtrn follows and a file cannot hold, each with the value that asks for nothing.
+_UNWRITTEN = {
+    "typical_p": 1,
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size", "min_length", "min_new_tokens"), 0),
+    **dict.fromkeys(
+        ("stop_strings", "sequence_bias", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"), None
+    ),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"), None),
 }
 
 
@@ -47,7 +56,6 @@ def gguf_writer(
     tensors: list[Tensor],
     generation: JsonObject,
     precision: str,
-    name: str,
 ) -> Callable[[Path], None]:
     """Returns a function that writes the file. Whatever llama.cpp could not run as maxtrn does is refused first.
 
@@ -58,7 +66,6 @@ def gguf_writer(
         tensors: Its tensors there.
         generation: Its generation config.
         precision: A key of `PRECISIONS`.
-        name: What the file calls the model.
     """
     shape = checked.shape
     tokenizer = checked.tokenizer()
@@ -70,14 +77,14 @@ def gguf_writer(
     )
     matrix_type, file_type = PRECISIONS[precision]
     writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[description.architecture])
+    # The model gets no name. If that held a word such as "phi3", llama.cpp would change its tokenizer.
     writer.add_type(gguf.GGUFType.MODEL)
-    writer.add_name(name)
     writer.add_file_type(file_type)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     description.add_settings(writer)
     stops = [index for index in np.ravel(generation.get("eos_token_id") or []).tolist() if index < shape.vocab_size]
     add_vocabulary(writer, tokenizer, shape.vocab_size, stops)
-    _add_sampling(writer, generation)
+    _add_sampling(writer, generation, shape.max_positions)
 
     computed = description.computed_tensors()
     for key, values in computed.items():
@@ -123,7 +130,7 @@ def _type_of(tensor: Tensor, matrix_type: gguf.GGMLQuantizationType) -> gguf.GGM
     return matrix_type if len(tensor.shape) > 1 and tensor.shape[-1] % block == 0 else _Type.F32
 
 
-def _add_sampling(writer: gguf.GGUFWriter, generation: JsonObject) -> None:
+def _add_sampling(writer: gguf.GGUFWriter, generation: JsonObject, context: int) -> None:
     """Adds those of the generation config's settings that llama.cpp takes from a file as its defaults."""
     settings = {
         "temperature": (writer.add_sampling_temp, float),
@@ -137,3 +144,7 @@ def _add_sampling(writer: gguf.GGUFWriter, generation: JsonObject) -> None:
     for key, (add, kind) in settings.items():
         if isinstance(generation.get(key), int | float):
             add(kind(generation[key]))
+    if generation.get("repetition_penalty") not in (None, 1):
+        writer.add_sampling_penalty_last_n(context)  # Otherwise only the last 64 tokens count.
+    if unwritten := [key for key, neutral in _UNWRITTEN.items() if generation.get(key) not in (None, [], neutral)]:
+        log.warning(f"A GGUF file cannot hold the generation config's {listing(unwritten)}, so it is written without.")
