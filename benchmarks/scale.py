@@ -97,7 +97,7 @@ def loader(scratch: Path) -> None:
         "mix of three": [f"data.train=5 {text}/[01].jsonl 3 {text}/2.jsonl 2 {text}/3.jsonl"],
         "Megatron": [f"data.train={scratch}/pair", GPT2],
         "token shards": [f"data.train={write_shards(scratch / 'shards', 4, 100_000)}", GPT2],
-        "fine-tuning, packed": [f"data.train={replies}", "train.objective=sft"],
+        "fine-tuning, packed": [f"data.train={replies}", "train.objective=sft", "data.overlong=truncate"],
     }
     print("Millions of tokens a second, in batches of 8 rows; in brackets, for a second of CPU time")
     print(f"{'Tokens a row':<24}" + "".join(f"{length:>16,}" for length in (256, 4096, 8192)))
