@@ -10,7 +10,6 @@ from typing import Any
 
 import grain
 import numpy as np
-from grain.experimental import index_shuffle
 
 from maxtrn.config.schema import DataConfig
 from maxtrn.data.batching.batch import Batch
@@ -21,6 +20,7 @@ from maxtrn.data.batching.masking import Masker
 from maxtrn.data.batching.mixing import MovingMix
 from maxtrn.data.batching.packing import PackedRows
 from maxtrn.data.batching.prompt_rows import PromptRows
+from maxtrn.data.batching.shuffling import Shuffle
 from maxtrn.data.corpus import Corpus
 from maxtrn.data.parts import Part
 from maxtrn.errors import InputError
@@ -33,8 +33,8 @@ _ReadRow = Any  # What indexing gives. Only the `batch` of the same class looks 
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # Its multiples fall evenly between 0 and 1, however few there are.
 # Small batches are built several at a time, since a trip to a thread and back costs as much as a few rows.
-_MAX_BATCHES_AT_ONCE = 8
-_TOKENS_AT_ONCE = 2**14
+_MAX_BATCHES_AT_ONCE = 16
+_TOKENS_AT_ONCE = 2**15
 _TOKEN_BYTES = 16  # Every kind of batch has at least four arrays of 4 bytes a token.
 
 
@@ -180,13 +180,14 @@ class _Epochs(grain.MapDataset):
         self._count = len(rows)
         self._sampling = sampling
         self._first_seed = seed
+        self._shuffle = Shuffle(self._count, seed)
 
     def __len__(self) -> int:
         return sys.maxsize
 
     def __getitem__(self, index: int) -> Callable[[], _ReadRow]:  # type: ignore[override]
         epoch, position = divmod(int(index), self._count)
-        row = index_shuffle(position, self._count - 1, (self._first_seed + epoch) % 2**32, 4)
+        row = self._shuffle.row(epoch, position)
         if self._sampling == "fixed" or not isinstance(self._rows, PackedRows):
             return functools.partial(self._rows.__getitem__, row)
         shift = (self._first_seed / 2**32 + epoch * _GOLDEN_RATIO) % 1

@@ -163,7 +163,10 @@ class Tokenizer(abc.ABC):
         """Returns how many of `ids` a decoder's classifier reads in Transformers, which takes a last EOS for padding
         if the two are the same token.
         """
-        return int(np.flatnonzero(np.asarray(ids) != self.classifier_pad).max(initial=0)) + 1
+        length = len(ids)
+        while length and ids[length - 1] == self.classifier_pad:
+            length -= 1
+        return max(1, length)
 
     def under(self, conventions: Conventions) -> "Tokenizer":
         """Returns a copy that has these conventions."""

@@ -10,6 +10,7 @@ import numpy as np
 from maxtrn.data.batching.batch import Batch, pairs_in_a_row
 from maxtrn.data.batching.best_fit import pack_rows
 from maxtrn.data.batching.examples import Example, Examples
+from maxtrn.data.batching.text_layout import lay_out
 from maxtrn.tokenizers.tokenizer import Tokenizer
 
 
@@ -71,28 +72,18 @@ def _pack(examples: Examples, seq_len: int, most: int) -> Packing:
     return pack(lengths, seq_len, min(most, pairs_in_a_row(seq_len)) if examples.paired else most)
 
 
-def lay_out(rows: Sequence[Sequence[Example]], seq_len: int) -> Batch:
-    """Returns `tokens`, `targets`, `positions`, `segments` and `replies` `[rows, seq_len]`. Each text is a segment."""
-    tokens, targets, positions, segments, replies = np.zeros((5, len(rows), seq_len), np.int32)
-    segments[:] = -1
-    for row, examples in enumerate(rows):
-        start = 0
-        for segment, (ids, marks) in enumerate(side for example in examples for side in example.sides()):
-            stop = start + len(ids) - 1
-            tokens[row, start:stop] = ids[:-1]
-            targets[row, start:stop] = ids[1:]
-            replies[row, start:stop] = marks[1:]
-            positions[row, start:stop] = np.arange(stop - start)
-            segments[row, start:stop] = segment
-            start = stop
-    return {"tokens": tokens, "targets": targets, "positions": positions, "segments": segments, "replies": replies}
+@dataclasses.dataclass(slots=True)
+class ReplyRow:
+    """One row's texts and values, as `Examples.texts` gives them, and for pairs the reference's scores `[pairs, 2]`."""
+
+    texts: list[bytes]
+    values: list[float]
+    scores: np.ndarray | None = None
 
 
-class ReplyRow(NamedTuple):
-    """One row's examples, and for pairs the reference model's scores `[pairs, 2]`."""
-
-    examples: list[Example]
-    scores: np.ndarray | None
+def filled_places(counts: Sequence[int], places: int) -> np.ndarray:
+    """Returns which of each row's places hold an example, as `[rows, places]`, given the count in each row."""
+    return np.arange(places) < np.array(counts)[:, None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,8 +109,10 @@ class ReplyRows:
     def __getitem__(self, index: int) -> ReplyRow:
         members = self.members(index)
         examples = self.examples
-        scores = None if examples.scores is None else examples.scores[examples.file_indexes(members)]
-        return ReplyRow([examples[member] for member in members.tolist()], scores)
+        texts, values = examples.texts(members)
+        if examples.scores is None:
+            return ReplyRow(texts, values)
+        return ReplyRow(texts, values, examples.scores.take(examples.file_indexes(members), axis=0))
 
     @property
     def fill(self) -> float:
@@ -129,21 +122,20 @@ class ReplyRows:
     def members(self, index: int) -> np.ndarray:
         """Returns the indexes of the examples in a row. A row past the end has none, and fills out a last batch."""
         order, starts, _ = self._packing
-        return order[starts[index] : starts[index + 1]] if index < len(self) else order[:0]
+        return order[starts.item(index) : starts.item(index + 1)] if index + 1 < len(starts) else order[:0]
 
     def batch(self, rows: Sequence[ReplyRow]) -> Batch:
-        by_token = lay_out([examples for examples, _ in rows], self.seq_len)
+        by_token = lay_out([row.texts for row in rows], self.seq_len)
         replies = by_token.pop("replies")
         if not self.examples.paired:
             weights = replies.astype(np.float32) * np.float32(self.weight)
             target_bytes = self.tokenizer.token_bytes.take(by_token["targets"]).astype(np.int32, copy=False)
             return {**by_token, "weights": weights, "target_bytes": target_bytes}
 
-        weights = np.zeros((len(rows), pairs_in_a_row(self.seq_len)), np.float32)
+        is_pair = filled_places([len(row.texts) // 2 for row in rows], pairs_in_a_row(self.seq_len))
+        weights = is_pair * np.float32(self.weight)
         reference = np.zeros((*weights.shape, 2), np.float32)
-        for row, (examples, scores) in enumerate(rows):
-            weights[row, : len(examples)] = self.weight
-            reference[row, : len(examples)] = scores
+        reference[is_pair] = np.concatenate([row.scores for row in rows])
         return {**by_token, "replies": replies, "weights": weights, "reference": reference}
 
     @functools.cached_property

@@ -4,7 +4,10 @@ In the token cache, an example is one document of uint32: its label, and then it
 bit. If it has a value, the bits of that float32 come between the two.
 """
 
+import bisect
 import dataclasses
+import functools
+import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,7 +16,20 @@ import numpy as np
 from maxtrn.data.cache.token_file import EXAMPLE_FACTS, TokenFile
 from maxtrn.registry import Rows
 
+TOKEN_BYTES = 4  # A label and a value each take as many.
 _MARK_BIT = 31
+_LABEL = struct.Struct("<I")
+_VALUE = struct.Struct("<f")
+
+
+def ids_of(marked: np.ndarray) -> np.ndarray:
+    """Returns the ids of tokens that are as the cache holds them."""
+    return marked & ((1 << _MARK_BIT) - 1)
+
+
+def marks_of(marked: np.ndarray) -> np.ndarray:
+    """Returns the marks of tokens that are as the cache holds them."""
+    return marked >> _MARK_BIT
 
 
 class Example(NamedTuple):
@@ -77,12 +93,28 @@ class Examples:
         return len(self.chosen)
 
     def __getitem__(self, index: int) -> Example:
-        return self._read(self.chosen[index])
+        return self._read(int(self.chosen[index]))
 
     @property
     def paired(self) -> bool:
         """Whether the examples are preference pairs."""
         return self.scores is not None
+
+    def texts(self, indexes: np.ndarray) -> tuple[list[bytes], list[float]]:
+        """Returns the texts of the chats or pairs `indexes`, and their values if they have any.
+
+        A text is the bytes of its marked tokens. A pair gives its chosen text and then its rejected one.
+        """
+        documents = self._documents(self.file_indexes(indexes).tolist())
+        first = (1 + self.has_values) * TOKEN_BYTES
+        values = [_VALUE.unpack_from(document, TOKEN_BYTES)[0] for document in documents] if self.has_values else []
+        if not self.paired:
+            return [document[first:] for document in documents], values
+        texts: list[bytes] = []
+        for document in documents:
+            second = first + _LABEL.unpack_from(document)[0] * TOKEN_BYTES
+            texts += document[first:second], document[second:]
+        return texts, values
 
     def file_indexes(self, indexes: np.ndarray) -> np.ndarray:
         """Returns where the examples `indexes` are among all that the files hold."""
@@ -115,9 +147,24 @@ class Examples:
         return dataclasses.replace(self, chosen=self.file_indexes(np.flatnonzero(is_chosen)))
 
     def _read(self, index: int) -> Example:
-        file = int(self.offsets.searchsorted(index, "right")) - 1
-        document = self.files[file].document(int(index - self.offsets[file]))
-        label = self.classes[file][document[0]] if self.labels else int(document[0])
-        value = float(document[1].view(np.float32)) if self.has_values else None
-        marked = document[1 + self.has_values :]
-        return Example(marked & ((1 << _MARK_BIT) - 1), marked >> _MARK_BIT, label, value)
+        [document] = self._documents([index])
+        [label] = _LABEL.unpack_from(document)
+        if self.labels:
+            label = self.classes[bisect.bisect(self._offset_list, index) - 1][label]
+        value = _VALUE.unpack_from(document, TOKEN_BYTES)[0] if self.has_values else None
+        marked = np.frombuffer(document, "<u4")[1 + self.has_values :]
+        return Example(ids_of(marked), marks_of(marked), label, value)
+
+    def _documents(self, indexes: list[int]) -> list[bytes]:
+        """Returns the examples that are at `indexes` among all that the files hold, as they are stored."""
+        offsets = self._offset_list
+        documents = []
+        for index in indexes:
+            file = bisect.bisect(offsets, index) - 1
+            documents.append(self.files[file].document_bytes(index - offsets[file]))
+        return documents
+
+    @functools.cached_property
+    def _offset_list(self) -> list[int]:
+        """`offsets` as a list, in which one number is found several times as fast."""
+        return self.offsets.tolist()

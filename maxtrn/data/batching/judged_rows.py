@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from maxtrn.data.batching.batch import MISMATCHED, Batch, pairs_in_a_row
-from maxtrn.data.batching.example_rows import Packing, ReplyRow, ReplyRows, lay_out, pack
-from maxtrn.data.batching.examples import Example, Examples
+from maxtrn.data.batching.example_rows import Packing, ReplyRow, ReplyRows, filled_places, pack
+from maxtrn.data.batching.examples import TOKEN_BYTES, Examples, ids_of
+from maxtrn.data.batching.text_layout import lay_out
 
 
 class Feedback(NamedTuple):
@@ -50,24 +51,23 @@ class FeedbackRows(ReplyRows):
     """
 
     def __getitem__(self, index: int) -> ReplyRow:
-        """Returns a row's examples, and then their mismatched texts."""
+        """Returns a row's own texts, and then the mismatched ones."""
+        _, prompt_lengths, partners = survey(self.examples)
         members = self.members(index)
-        own = [self.examples[member] for member in members.tolist()]
-        others = [self.examples[partner] for partner in survey(self.examples).partners[members].tolist()]
-        return ReplyRow([*own, *map(self._mismatched, own, others)], None)
-
-    def _mismatched(self, example: Example, other: Example) -> Example:
-        prompt = slice(example.marks.argmax())
-        reply = slice(other.marks.argmax(), None)
-        tokens = np.concatenate([example.tokens[prompt], other.tokens[reply]])
-        marks = np.concatenate([example.marks[prompt], other.marks[reply]])
-        return Example(tokens[: self.seq_len + 1], marks[: self.seq_len + 1], 0)
+        texts, values = self.examples.texts(members)
+        others, _ = self.examples.texts(partners[members])
+        mismatched = []
+        for member, text, other in zip(members.tolist(), texts, others, strict=True):
+            prompt = text[: prompt_lengths.item(member) * TOKEN_BYTES]
+            reply = other[prompt_lengths.item(partners.item(member)) * TOKEN_BYTES :]
+            mismatched.append((prompt + reply)[: (self.seq_len + 1) * TOKEN_BYTES])
+        return ReplyRow(texts + mismatched, values)
 
     def batch(self, rows: Sequence[ReplyRow]) -> Batch:
-        own = [examples[: len(examples) // 2] for examples, _ in rows]
-        mismatched = lay_out([examples[len(examples) // 2 :] for examples, _ in rows], self.seq_len)
-        labels, weights = _by_example(own, 2 * pairs_in_a_row(self.seq_len), self.weight)
-        batch = lay_out(own, self.seq_len) | {"labels": labels.astype(np.int32), "weights": weights}
+        own = lay_out([row.texts[: len(row.values)] for row in rows], self.seq_len)
+        mismatched = lay_out([row.texts[len(row.values) :] for row in rows], self.seq_len)
+        labels, weights = _by_example(rows, 2 * pairs_in_a_row(self.seq_len), self.weight)
+        batch = own | {"labels": labels.astype(np.int32), "weights": weights}
         return batch | {MISMATCHED + name: array for name, array in mismatched.items()}
 
     @functools.cached_property
@@ -88,29 +88,21 @@ class ComparisonRows(ReplyRows):
     """
 
     def batch(self, rows: Sequence[ReplyRow]) -> Batch:
-        tokens, positions, segments = np.zeros((3, len(rows), self.seq_len), np.int32)
-        segments[:] = -1
-        for row, (examples, _) in enumerate(rows):
-            start = 0
-            for segment, (ids, _) in enumerate(side for example in examples for side in example.sides()):
-                length = self.tokenizer.unpadded_length(ids)
-                place = row, slice(start, start + length)
-                tokens[place] = ids[:length]
-                positions[place] = np.arange(length)
-                segments[place] = segment
-                start += length
-        margins, weights = _by_example([examples for examples, _ in rows], pairs_in_a_row(self.seq_len), self.weight)
-        return {"tokens": tokens, "positions": positions, "segments": segments, "margins": margins, "weights": weights}
+        batch = lay_out([[self._unpadded(text) for text in row.texts] for row in rows], self.seq_len, has_targets=False)
+        margins, weights = _by_example(rows, pairs_in_a_row(self.seq_len), self.weight)
+        return batch | {"margins": margins, "weights": weights}
+
+    def _unpadded(self, text: bytes) -> bytes:
+        return text[: self.tokenizer.unpadded_length(ids_of(np.frombuffer(text, "<u4"))) * TOKEN_BYTES]
 
     @functools.cached_property
     def _packing(self) -> Packing:
         return _pack_comparisons(self.examples, self.seq_len, self.most_in_a_row)
 
 
-def _by_example(rows: Sequence[Sequence[Example]], places: int, weight: float) -> tuple[np.ndarray, np.ndarray]:
+def _by_example(rows: Sequence[ReplyRow], places: int, weight: float) -> tuple[np.ndarray, np.ndarray]:
     """Returns the values and the weights of the examples, each `[rows, places]`, with 0 in the empty places."""
-    values, weights = np.zeros((2, len(rows), places), np.float32)
-    for row, examples in enumerate(rows):
-        values[row, : len(examples)] = [example.value for example in examples]
-        weights[row, : len(examples)] = weight
-    return values, weights
+    is_filled = filled_places([len(row.values) for row in rows], places)
+    values = np.zeros(is_filled.shape, np.float32)
+    values[is_filled] = [value for row in rows for value in row.values]
+    return values, is_filled * np.float32(weight)

@@ -184,9 +184,12 @@ class TokenFile:
         first, last = self._bounds[:-1].searchsorted((start, stop)).tolist()
         return Chunk(tokens.read(start, stop), self._bounds[first:last] - start)
 
-    def document(self, index: int) -> np.ndarray:
-        """Returns the tokens of one document."""
-        return self._arrays[0].read(*self._bounds[index : index + 2].tolist())
+    def document_bytes(self, index: int) -> bytes:
+        """Returns the tokens of one document, as they are stored."""
+        tokens = self._arrays[0]
+        width = tokens.dtype.itemsize
+        start = self._bounds.item(index)
+        return tokens.file.read(start * width, (self._bounds.item(index + 1) - start) * width)
 
     def lengths(self) -> np.ndarray:
         """Returns the count of tokens in each document."""
