@@ -61,6 +61,8 @@ class Generator:
         **asked: Settings such as `temperature`, which replace the generation config's unless they are None.
     """
 
+    max_tokens: int
+
     def __init__(
         self,
         model: PlacedModel,

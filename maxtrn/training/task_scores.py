@@ -59,7 +59,7 @@ class TaskScores:
 
 
 def _as_metrics(report: JsonObject) -> Row:
-    metrics = {}
+    metrics: Row = {}
     for name, score in report["tasks"].items():
         others = {key: one for key, one in score.get("metrics", {}).items() if key != score["metric"]}
         accuracy = {"value": score["accuracy"], "stderr": score["stderr"]}

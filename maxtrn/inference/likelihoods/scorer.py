@@ -133,8 +133,10 @@ class Scorer:
         """Returns the head's input `[rows, length, width]`, or the logits of a model with no separate head."""
         with running(self._layout, self._compute), branching(self.shares_contexts):
             module = self._model.bind(*weights)
-            inputs = [constrain(array, "batch", None) for array in (tokens, positions, segments)]
-            return module.hidden_states(Tokens(*inputs)) if self._has_separate_head else module(*inputs)
+            tokens, positions, segments = (constrain(array, "batch", None) for array in (tokens, positions, segments))
+            if not self._has_separate_head:
+                return module(tokens, positions, segments)
+            return module.hidden_states(Tokens(tokens, positions, segments))
 
     def _head(self, weights: Weights, hidden: jax.Array, places: jax.Array, targets: jax.Array) -> jax.Array:
         """Does as `_score_rows` for the `targets` `[rows, scored]` that follow the tokens at `places`."""

@@ -78,9 +78,10 @@ class HarnessTask:
                 fewshot_as_multiturn=options.chat,
                 confirm_run_unsafe_code=options.allow_code,
             )
-        for name, samples in results.get("samples", {}).items():
-            for sample in samples if on_answer else ():
-                on_answer({"task": name, **json.loads(json.dumps(sample, default=handle_non_serializable))})
+        if on_answer:
+            for name, samples in results["samples"].items():
+                for sample in samples:
+                    on_answer({"task": name, **json.loads(json.dumps(sample, default=handle_non_serializable))})
         return {name: _score_of(name, results) for name in self.names}
 
     @contextlib.contextmanager

@@ -73,7 +73,7 @@ class HarnessModel(TemplateLM):
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **kwargs: Any) -> list[int]:
         backend = self._tokenizer.framing
         if add_special_tokens is None:  # A chat template may have written BOS already.
-            add_special_tokens = not string.startswith(backend.id_to_token(self.prefix_token_id))
+            add_special_tokens = not string.startswith(str(backend.id_to_token(self.prefix_token_id)))
         return backend.encode(check_text(string, self._label), add_special_tokens=add_special_tokens).ids
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
@@ -102,7 +102,7 @@ class HarnessModel(TemplateLM):
         for index, request in enumerate(requests):
             context, options = request.args
             by_options[json.dumps(options, sort_keys=True)][index] = context
-        texts = {}
+        texts: dict[int, str] = {}
         with self._candidate.working_on(self._label, len(requests)) as advance:
             for options, contexts in by_options.items():
                 texts |= self._generate(contexts, json.loads(options), advance)
