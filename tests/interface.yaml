@@ -12,7 +12,7 @@ maxtrn prepare overrides: {takes: [none, one, many]}
 maxtrn prepare --show: {takes: [one]}
 maxtrn prepare --shard: {takes: [one]}
 maxtrn prepare --output: {takes: [one]}
-maxtrn eval: {is: command, order: [model, overrides], needs: [model, --data]}
+maxtrn eval: {is: command, order: [model, overrides], needs: [model]}
 maxtrn eval model: {takes: [one]}
 maxtrn eval --model-config: {takes: [one]}
 maxtrn eval --precision: {takes: [one], only: [auto, bf16, fp32]}
@@ -20,11 +20,19 @@ maxtrn eval --base: {takes: [one]}
 maxtrn eval --import: {takes: [one]}
 maxtrn eval overrides: {takes: [none, one, many]}
 maxtrn eval --data: {takes: [one]}
+maxtrn eval --tasks: {takes: [one]}
 maxtrn eval --objective: {takes: [one]}
 maxtrn eval --seq-len: {takes: [one]}
 maxtrn eval --reference: {takes: [one]}
 maxtrn eval --json: {takes: [none]}
-maxtrn generate: {is: command, order: [model, overrides], needs: [model, --prompt]}
+maxtrn eval --shots: {takes: [one]}
+maxtrn eval --limit: {takes: [one]}
+maxtrn eval --answers: {takes: [one]}
+maxtrn eval --delimiter: {takes: [one]}
+maxtrn eval --chat: {takes: [none]}
+maxtrn eval --system: {takes: [one]}
+maxtrn eval --allow-code: {takes: [none]}
+maxtrn generate: {is: command, order: [model, overrides], needs: [model]}
 maxtrn generate model: {takes: [one]}
 maxtrn generate --model-config: {takes: [one]}
 maxtrn generate --precision: {takes: [one], only: [auto, bf16, fp32]}
@@ -32,8 +40,11 @@ maxtrn generate --base: {takes: [one]}
 maxtrn generate --import: {takes: [one]}
 maxtrn generate overrides: {takes: [none, one, many]}
 maxtrn generate --prompt: {takes: [one]}
+maxtrn generate --prompts: {takes: [one]}
+maxtrn generate --output: {takes: [one]}
 maxtrn generate --chat: {takes: [none]}
 maxtrn generate --system: {takes: [one]}
+maxtrn generate --tools: {takes: [one]}
 maxtrn generate --max-tokens: {takes: [one]}
 maxtrn generate --temperature: {takes: [one]}
 maxtrn generate --top-k: {takes: [one]}
@@ -45,16 +56,33 @@ maxtrn generate --stop: {takes: [one]}
 maxtrn generate --seed: {takes: [one]}
 maxtrn generate --batch-size: {takes: [one]}
 maxtrn generate --json: {takes: [none]}
+maxtrn chat: {is: command, order: [model, overrides], needs: [model]}
+maxtrn chat model: {takes: [one]}
+maxtrn chat --model-config: {takes: [one]}
+maxtrn chat --precision: {takes: [one], only: [auto, bf16, fp32]}
+maxtrn chat --base: {takes: [one]}
+maxtrn chat --import: {takes: [one]}
+maxtrn chat overrides: {takes: [none, one, many]}
+maxtrn chat --system: {takes: [one]}
+maxtrn chat --max-tokens: {takes: [one]}
+maxtrn chat --temperature: {takes: [one]}
+maxtrn chat --top-k: {takes: [one]}
+maxtrn chat --top-p: {takes: [one]}
+maxtrn chat --min-p: {takes: [one]}
+maxtrn chat --repetition-penalty: {takes: [one]}
+maxtrn chat --ignore: {takes: [one]}
+maxtrn chat --stop: {takes: [one]}
+maxtrn chat --seed: {takes: [one]}
 maxtrn convert: {is: command, order: [model, destination], needs: [model, destination]}
 maxtrn convert model: {takes: [one]}
 maxtrn convert --model-config: {takes: [one]}
-maxtrn convert --precision: {takes: [one], only: [bf16, fp32]}
+maxtrn convert --precision: {takes: [one], only: [bf16, fp32, q8_0]}
 maxtrn convert --base: {takes: [one]}
 maxtrn convert --import: {takes: [one]}
 maxtrn convert destination: {takes: [one]}
 maxtrn convert --merge: {takes: [none]}
 maxtrn convert --shard-gb: {takes: [one]}
-maxtrn convert --format: {takes: [one], only: [hf, megatron]}
+maxtrn convert --format: {takes: [one], only: [gguf, hf, megatron]}
 maxtrn convert --tensor: {takes: [one]}
 maxtrn convert --stage: {takes: [one]}
 maxtrn convert --transformer-impl: {takes: [one], only: [local, transformer_engine]}
@@ -364,6 +392,10 @@ train.scan_layers: {default: NoneType, takes: [bool, None]}
 train.log_every: {default: int, takes: [int]}
 train.log_format: {default: str, takes: [str], only: [maxtext, maxtrn, megatron, torchtitan]}
 train.eval_every: {default: NoneType, takes: [int]}
+train.eval_tasks: {default: tuple, takes: [tuple]}
+train.eval_task_limit: {default: int, takes: [int]}
+train.eval_task_shots: {default: NoneType, takes: [int, None]}
+train.eval_task_chat: {default: bool, takes: [bool]}
 train.early_stopping: {default: int, takes: [int]}
 train.max_nonfinite_steps: {default: int, takes: [int]}
 train.profile_start: {default: int, takes: [int]}
@@ -479,6 +511,7 @@ maxtrn.load(): {is: class}
 maxtrn.load().logits: {is: function, order: [token_ids, token_types], takes: [token_ids, token_types], needs: [token_ids]}
 maxtrn.load().generate: {is: function, order: [prompt, max_tokens, temperature, seed], takes: [prompt, max_tokens, temperature, seed, top_k, top_p, min_p, repetition_penalty, stop, ignore, batch_size, details]}
 maxtrn.load().evaluate: {is: function, order: [data], takes: [data, objective, reference, objective_options, '**'], needs: [data]}
+maxtrn.load().evaluate_tasks: {is: function, order: [tasks], takes: [tasks, shots, limit, delimiter, chat, system, allow_code, on_answer], needs: [tasks]}
 maxtrn.load().config: {is: value}
 maxtrn.load().shape: {is: value}
 maxtrn.convert: {is: function, order: [source, destination], takes: [source, destination, precision, shard_gb, merge, base, model_config, format, tensor, stage, transformer_impl], needs: [source, destination]}
@@ -544,6 +577,8 @@ maxtrn.CheckpointStore.save: {is: function, order: [state], takes: [state, val_l
 maxtrn.CheckpointStore.restore: {is: function, order: [like, step], takes: [like, step], needs: [like]}
 maxtrn.CheckpointStore.steps: {is: function}
 maxtrn.CheckpointStore.wait: {is: function}
+maxtrn.lm_eval.MaxtrnLM: {is: class}
+maxtrn.lm_eval.MaxtrnLM.__init__: {is: function, order: [pretrained, batch_size, max_batch_size, device], takes: [pretrained, batch_size, max_batch_size, device, '**'], needs: [pretrained]}
 maxtrn.objectives.pairs.reply_scores: {is: function, order: [model, batch], takes: [model, batch], needs: [model, batch]}
 maxtrn.objectives.pairs.reply_lengths: {is: function, order: [batch], takes: [batch], needs: [batch]}
 maxtrn.objectives.pairs.reference_scores: {is: function, order: [model, batch], takes: [model, batch], needs: [model, batch]}

@@ -61,8 +61,6 @@ class Generator:
         **asked: Settings such as `temperature`, which replace the generation config's unless they are None.
     """
 
-    max_tokens: int
-
     def __init__(
         self,
         model: PlacedModel,
@@ -74,7 +72,7 @@ class Generator:
     ) -> None:
         model.check_predicts_text()
         _check_count("max_tokens", max_tokens, 0, MAX_NEW_TOKENS)
-        if not (isinstance(seed, numbers.Integral) and seed >= 0):
+        if not (isinstance(seed, int | np.integer) and seed >= 0):
             raise InputError(f"seed must be a whole number of 0 or more, not {seed!r:.60}.")
         self.max_tokens = max_tokens
         self._seed = seed
