@@ -12,7 +12,7 @@ from maxtrn.errors import InputError
 from maxtrn.hardware import absent_gpus
 from maxtrn.hardware.chips import MACHINES
 from maxtrn.logs import log
-from maxtrn.planning.plan import with_vocabulary
+from maxtrn.planning.plan import Plan, with_vocabulary
 from maxtrn.tools.check import compiling
 from maxtrn.tools.check.elsewhere import sizes_to_check
 from maxtrn.tools.check.inputs import read_to_check
@@ -66,7 +66,9 @@ def _compile(request: Request) -> dict[str, object]:
         absent_gpus.check_toolchain(machine)
         config, _ = read_to_check(request.recipe, request.overrides, machine)
         config = with_vocabulary(config).replace("kernels", interpret=False)
-        sizes, _ = sizes_to_check(config, machine, request.nodes)
+        sizes, unsuited = sizes_to_check(config, machine, request.nodes)
+        if not unsuited:
+            config = Plan.of(config, machine, request.nodes).as_run().config
         setup, compiled = compiling.compile_step(config, sizes, machine)
         return {"figures": compiling.read_figures(setup, compiled, machine)}
     except InputError as error:

@@ -50,9 +50,10 @@ def run(arguments: argparse.Namespace) -> None:
     from maxtrn.planning.fitting import overrides_to_fit
     from maxtrn.planning.plan import Plan, search
 
-    plans = (
-        search(config, machine, arguments.nodes) if arguments.search else [Plan.of(config, machine, arguments.nodes)]
-    )
+    if arguments.search:
+        plans = search(config, machine, arguments.nodes)
+    else:
+        plans = [Plan.of(config, machine, arguments.nodes).as_run()]
     best = plans[0]
     facts = best.to_dict()
     text = [tables.plan_text(best)]

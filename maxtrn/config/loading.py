@@ -16,7 +16,7 @@ from maxtrn.config.editable import default_config, given_keys, mark_as_recipe
 from maxtrn.config.fields import kind_of
 from maxtrn.config.imports import error_in_file, run_file
 from maxtrn.config.overrides import apply_overrides, assign
-from maxtrn.config.schema import FIELDS
+from maxtrn.config.schema import FIELDS, MEMORY_KEYS
 from maxtrn.errors import InputError, suggest
 from maxtrn.logs import log
 
@@ -73,7 +73,7 @@ def load_foreign(path: str | os.PathLike[str], overrides: Iterable[str]) -> tupl
         except InputError as error:
             origins = [fate.key for fate in translation.entries if key in fate.settings]
             raise InputError(f"{path}: {error} It comes from {' and '.join(origins) or 'the file'}.") from None
-    mark_as_recipe(config, but=translation.overridden)
+    mark_as_recipe(config, but=translation.overridden | (translation.settings.keys() & MEMORY_KEYS))
     apply_overrides(config, translation.our_overrides)
     return translation, config
 
@@ -134,9 +134,12 @@ def _run_recipe(path: Path) -> ConfigDict:
     names_model = config.model.init_from or config.train.teacher
     means_tokenizer = names_model and os.path.exists(os.path.expanduser(config.data.tokenizer))
     is_packaged = path.resolve() in (recipe.resolve() for recipe in packaged_recipes().values())
+    meant = {"data.tokenizer"} if means_tokenizer else set()
+    if not is_packaged:  # The user wrote these for their own machine, so no run may pick others.
+        meant.update(MEMORY_KEYS)
     mark_as_recipe(
         config,
-        but=given_keys(settings) & {"data.tokenizer"} if means_tokenizer else (),
+        but=given_keys(settings) & meant,
         from_scratch=("optimizer.lr", "optimizer.warmup_steps") if is_packaged and not config.model.init_from else (),
     )
     return config

@@ -220,7 +220,7 @@ class DataConfig:
     micro_batch_size: int | None = setting(
         None,
         "The most rows that one replica computes at once. Gradients are accumulated over the rest. Unset: all its "
-        "rows.",
+        "rows, or as many as [fit in memory](parallelism.md#fitting-in-memory).",
         least=1,
         most=MAX_ROWS,
     )
@@ -353,7 +353,10 @@ class TrainConfig:
         choices=("auto", "fp32", "bf16", "bf16_sr", "fp8"),
     )
     remat: str = setting(
-        "none", "What the backward pass recomputes, to save memory.", choices=("none", "light", "selective", "full")
+        "none",
+        "What the backward pass recomputes, to save memory. Unless you set it, a run takes more if it must to "
+        "[fit](parallelism.md#fitting-in-memory).",
+        choices=("none", "light", "selective", "full"),
     )
     remat_layers: int | None = setting(
         None,
@@ -569,6 +572,13 @@ class MeshConfig:
         least=1,
         below=3,
     )
+    memory_gib: float | None = setting(
+        None,
+        "The GiB that arrays [may take](parallelism.md#fitting-in-memory) on each accelerator, or on a CPU in each "
+        "process. Unset: what is free as the run starts.",
+        above=0,
+        most=MAX_COUNT,
+    )
     on_gpus: Options = setting(
         {}, "Other values of this section's keys, for GPUs. A key that is set after this one holds on every machine."
     )
@@ -732,4 +742,6 @@ SECTIONS: Mapping[str, Any] = {
 FIELDS: Mapping[str, dataclasses.Field] = {
     f"{name}.{field.name}": field for name, section in SECTIONS.items() for field in dataclasses.fields(section)
 }
+# A run whose step would not fit in memory picks those of these that the user has not set.
+MEMORY_KEYS = ("data.micro_batch_size", "train.remat")
 JOB_KEYS = tuple(key for key, field in FIELDS.items() if rules_of(field).suits_job)

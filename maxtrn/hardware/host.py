@@ -4,8 +4,13 @@ import ctypes
 import functools
 import os
 import platform
+import resource
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
+
+from maxtrn.hardware import cgroups
 
 DEVICE_FOLDER = Path("/dev")
 PRODUCT_NAME = Path("/sys/devices/virtual/dmi/id/product_name")
@@ -43,10 +48,19 @@ def cores() -> int:
 
 def memory_bytes() -> int:
     """Return this machine's memory, within a container's limit."""
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limit = Path("/sys/fs/cgroup/memory.max")
-    allowed = limit.read_text().strip() if limit.exists() else "max"
-    return min(physical, int(allowed)) if allowed.isdigit() else physical
+    return min([psutil.virtual_memory().total, *(limit.allowed for limit in cgroups.memory_limits())])
+
+
+def available_bytes() -> int:
+    """Return the memory that this process could take now without swapping, within a container's limit and `ulimit`."""
+    left = [psutil.virtual_memory().available, *(limit.allowed - limit.used for limit in cgroups.memory_limits())]
+    taken = psutil.Process().memory_info()
+    # Only Linux holds a process to these two.
+    for kind, used in ((resource.RLIMIT_AS, taken.vms), (resource.RLIMIT_DATA, taken.data)) if psutil.LINUX else ():
+        allowed, _ = resource.getrlimit(kind)
+        if allowed != resource.RLIM_INFINITY:
+            left.append(allowed - used)
+    return max(0, min(left))
 
 
 @functools.cache

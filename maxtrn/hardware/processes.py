@@ -150,6 +150,20 @@ def gather(*values: int) -> np.ndarray:
     return own[None] if jax.process_count() == 1 else multihost_utils.process_allgather(own)
 
 
+def least(count: int) -> int:
+    """Returns the least of the processes' counts, which may be too large for `gather`."""
+    return min(_gather_count(count))
+
+
+def most(count: int) -> int:
+    """Returns the greatest of the processes' counts, which may be too large for `gather`."""
+    return max(_gather_count(count))
+
+
+def _gather_count(count: int) -> list[int]:
+    return [high * 2**31 + low for high, low in gather(*divmod(count, 2**31)).tolist()]
+
+
 def gather_json(value: JsonValue) -> list[JsonValue]:
     """Returns the `value` of each process, as JSON gives it back. Every process must call it at the same point."""
     text = json.dumps(value).encode()

@@ -4,9 +4,8 @@ import itertools
 from typing import Any
 
 from maxtrn.config.layouts import divisors, replicas
+from maxtrn.planning.choices import REMATS
 from maxtrn.planning.plan import Plan
-
-_REMAT = ("none", "light", "selective", "full")
 
 
 def overrides_to_fit(plan: Plan) -> list[str]:
@@ -18,7 +17,7 @@ def overrides_to_fit(plan: Plan) -> list[str]:
     work = plan.work
     shares = divisors(config.data.batch_size // replicas(work.sizes))
     choices: dict[str, list[Any]] = {
-        "train.remat": list(_REMAT[_REMAT.index(config.train.remat) + 1 :]),
+        "train.remat": list(REMATS[REMATS.index(config.train.remat) + 1 :]),
         "train.remat_layers": [None] * (config.train.remat_layers is not None),
         "data.micro_batch_size": [rows for rows in shares if rows < work.split.rows],
         "mesh.microbatches": divisors(work.split.microbatches)[:-1],

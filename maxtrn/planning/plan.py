@@ -18,11 +18,12 @@ from maxtrn.config.layouts import (
 from maxtrn.config.schema import Config
 from maxtrn.config.vendors import for_vendor
 from maxtrn.errors import InputError
-from maxtrn.hardware.chips import Machine
+from maxtrn.hardware.chips import GIB, Machine
 from maxtrn.hardware.wiring import Wiring
 from maxtrn.logs import warn_once
 from maxtrn.planning import sampling, timing
 from maxtrn.planning.attention_costs import AttentionKind, attention_kinds
+from maxtrn.planning.choices import REMATS, choices, open_keys, overrides_between
 from maxtrn.planning.instructions import HIGHEST_LIMIT, instructions_per_core, size_risk
 from maxtrn.planning.memory import STATE, memory_by_kind
 from maxtrn.planning.traffic import traffic_by_axis
@@ -60,12 +61,18 @@ def with_vocabulary(config: Config) -> Config:
 
 
 class Plan:
-    """What one step of `config` needs on `nodes` of `machine`, with the mesh `sizes`."""
+    """What one step of `config` needs on `nodes` of `machine`, with the mesh `sizes`.
+
+    Attributes:
+        picks: The overrides that `as_run` has applied to the config.
+    """
 
     def __init__(self, config: Config, subject: Subject, sizes: Sizes, machine: Machine, nodes: int) -> None:
         self.config = config
         self.machine = machine
         self.nodes = nodes
+        self.picks: list[str] = []
+        self.usable_bytes = round(config.mesh.memory_gib * GIB) if config.mesh.memory_gib else machine.usable_bytes
         precision = "bf16" if config.train.precision == "auto" else config.train.precision
         self.work = Workload(config, subject, sizes, precision, machine.chip)
         self.memory = memory_by_kind(self.work)
@@ -75,22 +82,31 @@ class Plan:
             self._add_sampling()
         self.step_seconds = timing.step_seconds(self.work, self.seconds)
         self.instructions = instructions_per_core(self.work) if machine.chip.target else None
-        self.usable_bytes = machine.usable_bytes
         self.fits = sum(self.memory.values()) <= self.usable_bytes
 
     def _add_sampling(self) -> None:
-        cost = sampling.estimate(self.work, self.machine, self.memory["parameters"], self.seconds["compute"] / 3)
+        cost = sampling.memory(self.work, self.usable_bytes, self.memory["parameters"])
         # The sampler's copy of the weights is gone before the step starts, and so shares the step's own room.
         temporaries = sum(size for kind, size in self.memory.items() if kind not in STATE)
         self.memory["weight_copies"] += max(0, cost.weight_bytes - temporaries)
         self.memory["cache"] = cost.cache_bytes
-        self.seconds["sampling"] = cost.seconds
+        self.seconds["sampling"] = sampling.seconds(self.work, self.machine, cost, self.seconds["compute"] / 3)
 
     @classmethod
     def of(cls, config: Config, machine: Machine, nodes: int = 1) -> "Plan":
         config = with_vocabulary(for_vendor(config, machine.chip.vendor))
         sizes = check_layout(config, machine.devices * nodes, Wiring.of(machine).routes)
         return cls(config, Subject(config), sizes, machine, nodes)
+
+    def as_run(self) -> "Plan":
+        """Returns the plan of the step that a run would take: if this does not fit, with the picks that make it."""
+        work = self.work
+        for choice in () if self.fits else choices(work, self.machine, open_keys(self.config)):
+            plan = Plan(choice.config, work.subject, work.sizes, self.machine, self.nodes)
+            if plan.fits:
+                plan.picks = overrides_between(self.config, choice.config)
+                return plan
+        return self
 
     def overrides(self) -> list[str]:
         """Returns what turns the config that was searched from into this plan's."""
@@ -173,6 +189,7 @@ class Plan:
             "bytes_per_device": sum(self.memory.values()),
             "usable_bytes_per_device": self.usable_bytes,
             "fits": self.fits,
+            "picks": self.picks,
             "routes": not routing_problem,
             "instructions": self.instructions,
             "size_caution": " ".join(self.size_caution() or ()) or None,
@@ -223,7 +240,7 @@ def search(config: Config, machine: Machine, nodes: int) -> list[Plan]:
     plans = []
     for sizes, candidate in _meshes(config, machine, nodes):
         rows = divisors(config.data.batch_size // replicas(sizes))
-        for remat in ("none", "light", "selective", "full"):
+        for remat in REMATS:
             tried: list[Plan] = []
             # Memory grows with the micro-batch, so the first that does not fit is the last to try.
             while len(tried) < len(rows) and (not tried or tried[-1].fits):

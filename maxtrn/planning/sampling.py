@@ -17,44 +17,57 @@ ASSUMPTION = (
 )
 
 
-class Sampling(NamedTuple):
-    """What one device needs for sampling.
+class Memory(NamedTuple):
+    """The bytes that one device needs for sampling.
 
     Attributes:
         cache_bytes: The keys, values and states of the completions that it samples at once.
         weight_bytes: Its copy of the weights, gathered and rounded, or 0 if there is no room for one.
-        seconds: The time, for each training step.
     """
 
     cache_bytes: int
     weight_bytes: int
-    seconds: float
 
 
-def estimate(work: Workload, machine: Machine, stored_bytes: float, pass_seconds: float) -> Sampling:
-    """Returns the cost of sampling.
+def memory(work: Workload, usable_bytes: float, stored_bytes: float) -> Memory:
+    """Returns what sampling takes of a device's `usable_bytes`, beside the parameters, which are `stored_bytes`."""
+    rows = math.ceil(_rows_at_once(work) / replicas(work.sizes))
+    cache = rows * sum(_row_bytes(work, layer) for layer in work.subject.layers)
+    copy = _copy_bytes(work)
+    # This is the sampler's own rule. Without the copy, it gathers the weights again for each token.
+    has_copy = copy <= (usable_bytes - stored_bytes - cache) / 2
+    return Memory(round(cache), round(copy * has_copy))
+
+
+def seconds(work: Workload, machine: Machine, held: Memory, pass_seconds: float) -> float:
+    """Returns the time of sampling, for each training step.
 
     Args:
         work: The training step.
         machine: Where it runs.
-        stored_bytes: The parameters that a device holds all along.
+        held: What the sampler holds there.
         pass_seconds: The time of a forward pass over all the step's rows.
     """
     config = work.config
     rl = config.rl
-    rows = rl.prompts_at_once(config.data.batch_size, rl.samples) * rl.samples
-    cache = math.ceil(rows / replicas(work.sizes)) * sum(_row_bytes(work, layer) for layer in work.subject.layers)
+    copy = _copy_bytes(work)
+    token_seconds = (copy + held.cache_bytes) / ((machine.chip.memory_gbytes or math.inf) * 1e9)
+    if not held.weight_bytes:
+        token_seconds += copy * (1 - 1 / (work.sizes["fsdp"] * work.sizes["stage"])) / (machine.link_gbytes * 1e9)
+    decoding = math.ceil(config.data.batch_size / _rows_at_once(work)) * rl.max_tokens * token_seconds / _MEMORY_SHARE
+    prompts = pass_seconds * (1 - rl.max_tokens / config.data.seq_len) / rl.samples
+    return (prompts + decoding) / rl.iterations
+
+
+def _rows_at_once(work: Workload) -> int:
+    rl = work.config.rl
+    return rl.prompts_at_once(work.config.data.batch_size, rl.samples) * rl.samples
+
+
+def _copy_bytes(work: Workload) -> float:
     weights = work.weights
     values = (weights.layer + weights.layer_experts) * len(work.subject.layers) + weights.outside_layers
-    copy = values * max(2, work.operand_bytes)  # Sampling is never in FP8.
-    # This is the sampler's own rule. Without the copy, it gathers the weights again for each token.
-    has_copy = copy <= (machine.usable_bytes - stored_bytes - cache) / 2
-    token_seconds = (copy + cache) / ((machine.chip.memory_gbytes or math.inf) * 1e9)
-    if not has_copy:
-        token_seconds += copy * (1 - 1 / (work.sizes["fsdp"] * work.sizes["stage"])) / (machine.link_gbytes * 1e9)
-    decoding = math.ceil(config.data.batch_size / rows) * rl.max_tokens * token_seconds / _MEMORY_SHARE
-    prompts = pass_seconds * (1 - rl.max_tokens / config.data.seq_len) / rl.samples
-    return Sampling(round(cache), round(copy * has_copy), (prompts + decoding) / rl.iterations)
+    return values * max(2, work.operand_bytes)  # Sampling is never in FP8.
 
 
 def _row_bytes(work: Workload, layer: LayerConfig) -> float:

@@ -27,28 +27,41 @@ def memory_table(memory: Mapping[str, int]) -> str:
     return table([(kind.replace("_", " "), size_text(count)) for kind, count in kinds.items()])
 
 
-def advice(work: Workload, memory: Mapping[str, int]) -> str:
-    """Returns what to change, the most promising first."""
+def advice(work: Workload, memory: Mapping[str, int], *, only_state: bool = False) -> str:
+    """Returns what to change, the most promising first. With `only_state`, `memory` has no activations."""
     config = work.config
     sizes = work.sizes
+    is_on_cpu = work.platform == "cpu"  # Its devices share one memory, so more of them bring none.
+    activations = 0 if only_state else memory["activations"] + memory["loss"]
+    for_cache = {"lower rl.sample_batch_size": memory.get("cache", 0) > memory.get("activations", memory["gradients"])}
     for_activations = {
-        "lower rl.sample_batch_size": memory.get("cache", 0) > memory["activations"],
         f"lower data.micro_batch_size below {work.split.rows}": work.split.rows > 1,
         "set train.remat=full": work.remat != "full",
         "unset train.remat_layers": work.remat == "full" and work.recomputed < 1,
         "set mesh.sequence_parallel=true": sizes["tensor"] > 1 and not work.sequence_parallel,
         "lower mesh.microbatches": work.split.microbatches > sizes["stage"],
-        "raise mesh.context or mesh.tensor": True,
+        "lower mesh.cpu_devices": is_on_cpu and sizes["data"] * sizes["fsdp"] > 1,
+        "lower data.seq_len" if is_on_cpu else "raise mesh.context or mesh.tensor": True,
     }
     for_state = {
         "move devices from mesh.data to mesh.fsdp": sizes["data"] > 1,
-        "set mesh.zero1=true": sizes["data"] > 1 and not config.mesh.zero1,
-        "set train.precision=bf16_sr": work.precision != "bf16_sr",
-        "use more devices, for mesh.fsdp or mesh.tensor": True,
+        "set mesh.zero1=true": sizes["data"] > 1 and not work.layout.options.zero1,
+        "train adapters, with lora.rank": bool(config.model.init_from and not config.lora.rank),
+        "set train.precision=bf16_sr": work.precision != "bf16_sr" and not config.lora.rank,
+        "take a smaller model" if is_on_cpu else "use more devices, for mesh.fsdp or mesh.tensor": True,
     }
-    state_leads = 2 * (memory["activations"] + memory["loss"] + memory.get("cache", 0)) < sum(memory.values())
-    changes = {**for_state, **for_activations} if state_leads else {**for_activations, **for_state}
-    return "To need less: " + "; or ".join([change for change, helps in changes.items() if helps][:4]) + "."
+    if only_state:
+        changes = for_cache | for_state
+    elif 2 * (activations + memory.get("cache", 0)) < sum(memory.values()):
+        changes = for_state | for_cache | for_activations
+    else:
+        changes = for_cache | for_activations | for_state
+    return "To need less: " + "; or ".join([change for change, helps in changes.items() if helps][:5]) + "."
+
+
+def picks_text(plan: Plan) -> str:
+    """Returns what a run picks to take the step of `plan`, which has some picks."""
+    return f"a run picks {' '.join(plan.picks)}, since the step as configured does not fit"
 
 
 def attention_lines(kinds: Sequence[AttentionKind]) -> list[str]:
@@ -129,6 +142,7 @@ def plan_text(plan: Plan) -> str:
         f"  mesh        {_mesh_text(plan)}",
         f"  batch       {data.batch_size:,} x {data.seq_len:,} tokens; for a replica, {passes} of {split.rows}",
         f"  compute     {work.precision}, remat {work.remat}, {_attention_text(kinds)}",
+        *([f"  picked      {picks_text(plan)}"] if plan.picks else []),
         *([program] if plan.instructions else []),
         *(["\nAttention", *attention] if attention else []),
         "\nMemory on one device",

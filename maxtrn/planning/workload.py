@@ -185,6 +185,7 @@ class Workload:
         sizes: The size of each mesh axis.
         precision: The precision, which may not be `auto`.
         chip: The accelerator, or None for a CPU.
+        layout: The run's own layout, if there is one. The default is the one that `config` and `sizes` describe.
 
     Attributes:
         gradient_bytes: The bytes of gradient for each weight that is used, on average.
@@ -200,7 +201,15 @@ class Workload:
         recomputed: The share of the runs that have remat.
     """
 
-    def __init__(self, config: Config, subject: Subject, sizes: Sizes, precision: str, chip: Chip | None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        subject: Subject,
+        sizes: Sizes,
+        precision: str,
+        chip: Chip | None,
+        layout: Layout | None = None,
+    ) -> None:
         self.config = config
         self.subject = subject
         self.shape = subject.shape
@@ -208,9 +217,11 @@ class Workload:
         self.precision = precision
         self.chip = chip
         self.platform = chip.platform if chip else "cpu"
-        self.layout = _abstract_layout(tuple(sizes.items()), config.mesh)
+        self.layout = layout or _abstract_layout(tuple(sizes.items()), config.mesh)
         self.weights = subject.weights(self.layout)
         self.state_bytes, self.operand_bytes, self.activation_bytes = _BYTES[precision]
+        if not chip:
+            self.activation_bytes = 4  # A CPU rounds only the operands of its products.
         self.gradient_bytes = self.state_bytes * subject.trained_share
 
         self.split = split_batch(config, sizes)
@@ -235,13 +246,17 @@ class Workload:
         remat_layers = depth if config.train.remat_layers is None else min(depth, config.train.remat_layers)
         self.recomputed = 0.0 if self.remat == "none" else remat_layers / depth
 
+    def with_config(self, config: Config) -> "Workload":
+        """Returns the work of `config`, which may differ only in its micro-batch and its remat."""
+        return Workload(config, self.subject, self.sizes, self.precision, self.chip, self.layout)
+
     @functools.cached_property
     def teacher(self) -> "Workload | None":
         """The work of training any teacher on the same mesh and batch. Only its forward pass is really done."""
         if not self.subject.teacher:
             return None
         precision = "bf16" if self.precision == "fp8" else self.precision
-        return Workload(self.config, self.subject.teacher, self.sizes, precision, self.chip)
+        return Workload(self.config, self.subject.teacher, self.sizes, precision, self.chip, self.layout)
 
     def with_teacher(self, figure: Callable[["Workload"], float]) -> float:
         """Returns `figure` of this work, plus that of any teacher's forward pass."""

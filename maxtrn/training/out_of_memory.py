@@ -1,29 +1,40 @@
-"""Explains a lack of memory with the planner's table, and with what to change."""
+"""Holds a compiled step against the memory that is left, and explains a lack of memory that a device reports."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+
+import jax
 
 from maxtrn.errors import TrainingError, is_out_of_memory
-from maxtrn.hardware import host, runtime
-from maxtrn.hardware.chips import CHIPS
-from maxtrn.planning.memory import STATE, memory_by_kind
-from maxtrn.planning.tables import advice, memory_table, size_text
-from maxtrn.planning.workload import Subject, Workload
+from maxtrn.hardware import processes
+from maxtrn.parallel.room import free_room
+from maxtrn.training.memory_needs import Needs
 from maxtrn.training.setup import Setup
 
 
-def check_host_memory(setup: Setup) -> None:
-    """Refuses a run on a CPU that cannot fit. No allocation would fail there: the system would kill the process."""
-    if setup.layout.device.platform != "cpu":
-        return
-    memory = memory_by_kind(_workload(setup))
-    devices = len(setup.layout.mesh.local_devices)
-    # The size of the state is exact. The rest is an estimate, so only half of it is counted.
-    least = devices * sum(size if kind in STATE else size / 2 for kind, size in memory.items())
-    available = host.memory_bytes()
-    if least > available:
-        shared = f", shared by {devices} devices" if devices > 1 else ""
-        raise _error(setup, f"The run would be out of memory: this machine has {size_text(available)}{shared}.")
+def temporary_bytes(programs: Iterable[jax.stages.Compiled], state_bytes: int) -> int:
+    """Returns the most that any of `programs` takes on a device beyond the state, or 0 if the compiler does not say."""
+    sizes = [0]
+    for program in programs:
+        if memory := program.memory_analysis():
+            # The state is both an argument and a result, in the same memory.
+            results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+            sizes.append(memory.temp_size_in_bytes + results + max(0, memory.argument_size_in_bytes - state_bytes))
+    return max(sizes)
+
+
+def check_compiled(setup: Setup, state_bytes: int, programs: Iterable[jax.stages.Compiled]) -> None:
+    """Refuses a step that does not fit beside what the devices hold now. Every process must call it.
+
+    The run was fitted to memory as it was made. Since then other programs may have taken some, and a model of the
+    user's own may need many times what the planner thought.
+    """
+    size = processes.most(temporary_bytes(programs, state_bytes))
+    left = free_room(setup.layout, state_bytes, host_share=1)
+    if size * left.devices > left.size:
+        needs = Needs(setup)
+        room = left._replace(size=left.size + left.devices * state_bytes)
+        raise needs.step_error(needs.work, size / needs.estimate(needs.work), room, is_compiled=True)
 
 
 @contextlib.contextmanager
@@ -35,22 +46,8 @@ def explaining_memory(setup: Setup) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         reason = str(error).partition("\n")[0][:160]
-        raise _error(setup, f"A device ran out of memory ({reason})") from None
-
-
-def _workload(setup: Setup) -> Workload:
-    device = setup.layout.device
-    # An accelerator that the table lacks is planned as the first chip of its platform.
-    similar = (chip for chip in CHIPS.values() if chip.platform == device.platform)
-    chip = runtime.chip_of(device) or next(similar, None)
-    subject = Subject(setup.config, setup.model)
-    return Workload(setup.config, subject, dict(setup.layout.mesh.shape), setup.compute.precision, chip)
-
-
-def _error(setup: Setup, problem: str) -> TrainingError:
-    work = _workload(setup)
-    memory = memory_by_kind(work)
-    return TrainingError(
-        f"{problem}\nBy the plan, each device needs:\n{memory_table(memory)}\n{advice(work, memory)} "
-        "`maxtrn plan CONFIG --hardware NAME --search` finds settings that fit."
-    )
+        needs = Needs(setup)
+        raise TrainingError(
+            f"A device ran out of memory ({reason})\n{needs.explanation([needs.work])} "
+            "`maxtrn plan CONFIG --hardware NAME --search` finds settings that fit."
+        ) from None

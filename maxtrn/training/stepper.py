@@ -14,6 +14,8 @@ from maxtrn.registry import Rows
 from maxtrn.storage.metrics import Row
 from maxtrn.training.batches import BatchSource
 from maxtrn.training.callbacks.dispatch import Callbacks
+from maxtrn.training.fitting import Fit
+from maxtrn.training.out_of_memory import check_compiled
 from maxtrn.training.pace import Pace
 from maxtrn.training.rl.rollout import with_logged
 from maxtrn.training.run.run import Run
@@ -25,16 +27,24 @@ from maxtrn.training.stopping import StopRequest
 class Stepper:
     """Advances a run by one step at a time.
 
+    Args:
+        run: The run.
+        hooks: Each may change the gradients.
+        fit: How the run fits in memory. If it has compiled the step, that is used.
+
     Attributes:
         train_steps: The jitted step for each size of batch. There are several only under a batch ramp.
     """
 
-    def __init__(self, run: Run, hooks: Sequence[GradientHook]) -> None:
+    def __init__(self, run: Run, hooks: Sequence[GradientHook], fit: Fit) -> None:
         self._run = run
+        self._state_bytes = fit.needs.state_bytes
         data = run.config.data
         smallest = data.batch_size // data.ramp_stages
         sizes = range(smallest, data.batch_size + 1, smallest)
         self.train_steps = {rows: run.setup.make_step(hooks, rows) for rows in sizes}
+        if fit.step:
+            self.train_steps[data.batch_size] = fit.step
         self._traced: list[jax.stages.Traced] = []
 
     def trace(self, batches: BatchSource, stop: StopRequest) -> None:
@@ -48,14 +58,14 @@ class Stepper:
                 self._traced += [program.trace() for program in programs.values()]
 
     def compile(self) -> None:
-        """Compiles what `trace` has traced, unless that is done."""
+        """Compiles what `trace` has traced, unless that is done, and refuses a step that would not fit."""
         if not self._traced:
             return
         log.info("Compiling the step")
-        for traced in self._traced:
-            traced.lower().compile()
-        self._traced = []
+        compiled = [traced.lower().compile() for traced in self._traced]
         host.release_freed_memory()  # Reading the weights and compiling leave much behind.
+        check_compiled(self._run.setup, self._state_bytes, compiled)
+        self._traced = []
 
     def step(
         self, batches: BatchSource, pace: Pace, stop: StopRequest, callbacks: Callbacks, *, is_first: bool

@@ -157,6 +157,11 @@ class StopRequest:
         return _FAILURE if self._failure else self.signals.received, self._is_asked
 
 
+def abstract_step_arguments(layout: Layout) -> dict[str, jax.ShapeDtypeStruct]:
+    """Returns the shapes of what `StopRequest.step_arguments` returns."""
+    return {"stop_requests": abstract_stop_requests(layout)} if jax.process_count() > 1 else {}
+
+
 def abstract_stop_requests(layout: Layout) -> jax.ShapeDtypeStruct:
     """Returns the shape of the step's `stop_requests`: a row for each device, in fp32 since Neuron reduces no ints."""
     by_device = layout.sharding([tuple(layout.mesh.axis_names)])

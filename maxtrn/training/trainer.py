@@ -39,16 +39,17 @@ from maxtrn.training.budget.clock import ClockPace
 from maxtrn.training.callbacks.base import Callback, EarlyStopping, check_callback
 from maxtrn.training.callbacks.dispatch import Callbacks, built_in_callbacks, by_saved_name
 from maxtrn.training.callbacks.trackers import make_trackers
+from maxtrn.training.fitting import check_state_early, fit_to_memory
 from maxtrn.training.loop import Loop
-from maxtrn.training.out_of_memory import check_host_memory, explaining_memory
+from maxtrn.training.out_of_memory import explaining_memory
 from maxtrn.training.pace import Pace, StepPace
 from maxtrn.training.rl.rollouts import Rollouts
 from maxtrn.training.run import ending, summaries
 from maxtrn.training.run.directory import RunDirectory
 from maxtrn.training.run.progress import Progress, Ranking, Result
-from maxtrn.training.run.resuming import as_it_began, check_shared_disk
+from maxtrn.training.run.resuming import as_it_began, check_shared_disk, stored_memory_settings
 from maxtrn.training.run.run import Run
-from maxtrn.training.setup import Setup, for_this_machine, make_layout
+from maxtrn.training.setup import for_this_machine, make_layout
 from maxtrn.training.state import TrainState
 from maxtrn.training.step import TrainStep
 from maxtrn.training.stepper import Stepper
@@ -60,8 +61,8 @@ _IN_PYTHON = "(given in Python)"  # Stands for `data.train` or `data.valid` in t
 class Trainer:
     """Trains the model that a config describes. If `config.run.dir` holds a checkpoint, it resumes from that.
 
-    Making a Trainer tokenises the data, makes or restores the weights, and traces the step, so most mistakes show at
-    once. Nothing is written to the run directory before `fit()` or `steps()`.
+    Making a Trainer tokenises the data, fits the step to memory, makes or restores the weights, and traces the step, so
+    most mistakes show at once. Nothing is written to the run directory before `fit()` or `steps()`.
 
     Args:
         config: From `maxtrn.load_config`. It is read once, so make a new Trainer after changing it.
@@ -99,6 +100,8 @@ class Trainer:
             metric = Ranking.usual(self.config).metric
             self.callbacks.append(EarlyStopping(self.config.train.early_stopping, monitor=metric))
         self.layout = make_layout(sizing.for_any_mesh(self.config))
+        check_state_early(self.config, self.layout)
+        hooks = [callback.on_gradients for callback in self.callbacks]
         job_id = processes.gather(secrets.randbits(31), secrets.randbits(31))[0].tobytes().hex()
         with contextlib.ExitStack() as lock:
             with watchdog.phase("data"), processes.together():
@@ -110,20 +113,27 @@ class Trainer:
             self._complete_config()
             in_python = {key: _IN_PYTHON for key, rows in (("train", data), ("valid", valid)) if rows is not None}
             self.config = dataclasses.replace(self.config.replace("data", **in_python), given=set_by_user)
-            self.setup = Setup(self.config, self.layout)
-            check_host_memory(self.setup)
+            with watchdog.phase("compile"):
+                before = stored_memory_settings(self.directory.checkpoints)
+                self._fit = fit = fit_to_memory(self.config, self.layout, hooks, before)
+            self.setup = fit.setup
+            self.config = fit.setup.config
+            self.layout = fit.setup.layout
             self._batches = self._batch_source()
             saved = by_saved_name(self.callbacks)
             stopper = self._stopper
             ranking = Ranking(stopper.monitor, stopper.mode == "max") if stopper else Ranking.usual(self.config)
             with watchdog.phase("restore"), explaining_memory(self.setup):
-                self._run = Run(self.setup, self.corpus, self.directory, self._batches, saved, ranking)
+                self._run = Run(
+                    self.setup, self.corpus, self.directory, self._batches, saved, ranking, fit.saves_in_background
+                )
 
         self._stop = StopRequest(self._run, DeferredSignals(save=self.close))
-        self._stepper = Stepper(self._run, [callback.on_gradients for callback in self.callbacks])
+        self._stepper = Stepper(self._run, hooks, fit)
         # Tracing is where a model's faults show, so it comes before any file is touched.
-        with watchdog.phase("compile"), recording_choices() as self.kernels:
+        with watchdog.phase("compile"), recording_choices() as kernels:
             self._stepper.trace(self._batches, self._stop)
+        self.kernels = fit.kernels or kernels  # A step that was traced before chooses nothing again.
         self._loop: Loop | None = None  # Set while one is running.
         self._last_iterator: Callable[[], GeneratorType | None] = lambda: None
         self._state_replaced_at: int | None = None
@@ -335,7 +345,9 @@ class Trainer:
 
     def _run_loop(self, launched_at: float) -> Generator[Row, None, None]:
         run = self._run
-        log.info(summaries.introduction(run, self.data, str(self.kernels), self.picks))
+        log.info(summaries.introduction(run, self.data, str(self.kernels), self.picks, self._fit.summary))
+        if self._fit.warning:
+            log.warning(self._fit.warning)
         run.begin()
         with watchdog.phase("save"):
             run.origins.hold()

@@ -15,8 +15,6 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
-from maxtrn.hardware import host, runtime
-from maxtrn.hardware.chips import GIB, Machine
 from maxtrn.kernels import compute
 from maxtrn.kernels.experts.dropless import gathers_weights
 from maxtrn.models.base import Cache
@@ -204,12 +202,3 @@ def repeat_rows(array: jax.Array, axes: Axes, copies: int, rows: int) -> jax.Arr
     # Some rows must go to other devices. Gathering them all first takes no permute, which Neuron cannot route.
     whole = constrain(array, *(None if name == "batch" else name for name in axes))
     return constrain(jnp.take(whole, constrain(jnp.arange(rows) // copies, "batch"), axis, mode="clip"), *axes)
-
-
-def device_bytes(layout: Layout) -> float:
-    """Returns the memory that one device has for arrays, or infinity if that is not known."""
-    device = layout.device
-    if device.platform == "cpu":
-        return host.memory_bytes() / len(layout.mesh.local_devices)
-    chip = runtime.chip_of(device)
-    return chip.memory_gib * GIB * Machine.usable_memory if chip else math.inf

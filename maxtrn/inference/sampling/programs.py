@@ -17,7 +17,6 @@ from maxtrn.inference.sampling.placement import (
     Held,
     Layers,
     SamplingLayout,
-    device_bytes,
     joined,
     repeat_rows,
     weights_to_copy,
@@ -25,6 +24,7 @@ from maxtrn.inference.sampling.placement import (
 from maxtrn.kernels.compute import Compute, running
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.parallel.layout import Layout, constrain, per_device
+from maxtrn.parallel.room import device_bytes
 from maxtrn.planning.tables import size_text
 
 Weights = tuple[Arrays, Arrays]  # The trained arrays, and the frozen ones.

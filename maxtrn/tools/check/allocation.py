@@ -143,7 +143,7 @@ class Allocation:
         if self.config.train.pick:
             return None
         config, subject = self._planned
-        finding = memory_finding(Plan(config, subject, sizes, machine, nodes))
+        finding = memory_finding(Plan(config, subject, sizes, machine, nodes).as_run())
         return finding and f"{finding.what} That is an estimate. {finding.remedy}"
 
     @functools.cached_property

@@ -10,6 +10,7 @@ from maxtrn.hardware import environment, runtime
 from maxtrn.hardware.chips import Machine
 from maxtrn.hardware.wiring import Wiring
 from maxtrn.planning.plan import Plan, with_vocabulary
+from maxtrn.planning.tables import picks_text
 from maxtrn.tools.check.estimates import memory_finding, memory_needed, routing_finding
 from maxtrn.tools.check.program import check_program
 from maxtrn.tools.check.report import CheckReport, Finding
@@ -45,7 +46,9 @@ def check_for(config: Config, machine: Machine, nodes: int, *, will_compile: boo
     if unsuited:
         report.add_findings(unsuited)
     else:
-        _check_plan(Plan.of(config, machine, nodes), report, checks_memory=not will_compile)
+        plan = Plan.of(config, machine, nodes).as_run()
+        config = plan.config
+        _check_plan(plan, report, checks_memory=not will_compile)
     if config.kernels.interpret:
         report.add_findings(Finding("kernels.interpret runs kernels on the CPU.", "Unset it for an accelerator."))
         config = config.replace("kernels", interpret=False)
@@ -62,6 +65,8 @@ def _check_plan(plan: Plan, report: CheckReport, checks_memory: bool) -> None:
     report.add_findings(*(Finding(what, remedy, is_caution=True) for what, remedy in cautions))
     if plan.instructions:
         report.add_lines("Machine", f"instructions, by estimate: at least {plan.instructions:,} a core in one pass")
+    if plan.picks:
+        report.add_lines("Machine", picks_text(plan))
     if checks_memory:
         report.add_lines("Machine", f"memory, by estimate: {memory_needed(plan)}")
         if too_large := memory_finding(plan):

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from maxtrn.config.layouts import replicas, split_batch
 from maxtrn.config.schema import Config, KernelsConfig, MeshConfig
 from maxtrn.data.batching.batch import MISMATCHED
-from maxtrn.errors import InputError
+from maxtrn.errors import InputError, TrainingError
 from maxtrn.hardware import environment, host, runtime
 from maxtrn.kernels import verification
 from maxtrn.kernels.backends import sdk
@@ -26,6 +26,7 @@ from maxtrn.planning.plan import with_vocabulary
 from maxtrn.registry import Rows
 from maxtrn.tools.check.program import check_program
 from maxtrn.tools.check.report import CheckReport, Finding
+from maxtrn.training.fitting import fit_to_memory
 from maxtrn.training.gradients import Accumulation, Totals
 from maxtrn.training.host_accumulation import jit_with_gradients
 from maxtrn.training.setup import Setup, layout_on, make_layout, runtime_options
@@ -68,7 +69,7 @@ def check_here(config: Config) -> CheckReport:
 
     with _reporting_failure("A collective", report):
         _check_collective(layout, report)
-    check_program(Setup(config, layout), report)
+    check_program(_fitted(config, layout, report), report)
     with _reporting_failure("A small step", report):
         _check_gradients(config, layout, report)
     return report
@@ -91,6 +92,19 @@ def neuron_findings(versions: dict[str, str]) -> list[Finding]:
         what = "NEURON_RUN_TRIVIAL_COMPUTATION_ON_CPU=1 moves every program with no collective to the CPU."
         findings.append(Finding(what, "Unset it: weights are initialised on the host already."))
     return findings
+
+
+def _fitted(config: Config, layout: Layout, report: CheckReport) -> Setup:
+    """Returns the parts of the run, with the micro-batch and the remat that it would pick here."""
+    try:
+        with _reporting_failure("The step", report):
+            fit = fit_to_memory(config, layout)
+            report.add_lines("Devices", *filter(None, [fit.picks, fit.warning]))
+            return fit.setup
+    except TrainingError as error:
+        what, _, remedy = str(error).partition(". ")
+        report.add_findings(Finding(f"{what}.", remedy))
+    return Setup(config, layout)
 
 
 @contextlib.contextmanager

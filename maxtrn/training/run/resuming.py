@@ -18,7 +18,7 @@ from maxtrn.config.fields import Resume
 from maxtrn.config.idle_keys import idle_keys
 from maxtrn.config.job_defaults import as_stored
 from maxtrn.config.presets import Shape, fill_sizes
-from maxtrn.config.schema import FIELDS, Config
+from maxtrn.config.schema import FIELDS, MEMORY_KEYS, Config
 from maxtrn.data import hub_datasets
 from maxtrn.errors import InputError, listing
 from maxtrn.hardware import processes
@@ -139,6 +139,17 @@ def as_it_began(checkpoints: Place, config: Config) -> tuple[Config, Tokenizer |
             return config, ByteTokenizer()
         return config, read_tokenizer(described_copy(data.tokenizer, "data.tokenizer"), data.tokenizer_pattern)
     return config, tokenizer
+
+
+def stored_memory_settings(checkpoints: Place) -> dict[str, object]:
+    """Returns the values of `MEMORY_KEYS` in the newest checkpoint, or nothing for a new run. All processes call it."""
+    with processes.together():
+        newest = _newest_sound(checkpoints)
+    check_same_checkpoints([newest.step] if newest else [])
+    if not newest:
+        return {}
+    names = (key.split(".") for key in MEMORY_KEYS)
+    return {f"{section}.{name}": newest.metadata["config"][section][name] for section, name in names}
 
 
 def _keeping_as_many(config: Config, stored: JsonObject) -> Config:

@@ -73,6 +73,7 @@ class Run:
         batches: The source of batches, whose state is saved too.
         callbacks: The callbacks, by the names that their states are saved under.
         ranking: Decides which checkpoint is the best.
+        saves_in_background: Whether there is memory for a save's copy of the state beside a step.
 
     Attributes:
         state: The arrays on the devices.
@@ -103,6 +104,7 @@ class Run:
         batches: BatchSource,
         callbacks: Mapping[str, Stateful],
         ranking: Ranking,
+        saves_in_background: bool = True,
     ) -> None:
         self.config = config = setup.config
         self.setup = setup
@@ -116,6 +118,7 @@ class Run:
             check=directory.check_held,
             before_commit=directory.sync,
         )
+        self._saves_in_background = saves_in_background
         self._batches = batches
         self._callbacks = callbacks
         is_precomputed = config.train.needs.reference and config.train.reference == "precomputed"
@@ -212,6 +215,8 @@ class Run:
         elif stored_progress != self._saved_progress:
             self.store.amend(progress.step, val_loss=progress.val_loss, score=score, metadata=host_state)
         self._saved_progress = stored_progress
+        if not self._saves_in_background:
+            self.store.wait()
         return is_new
 
     def diverged(self, problem: str, *, are_weights_ruined: bool = False) -> DivergedError:

@@ -35,7 +35,7 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain")
 _OPTIONAL_SCORES = ("val_accuracy", "val_f1", "val_margin", "val_reward")
 
 
-def introduction(run: Run, data: TrainingData, kernels: str, picks: str) -> str:
+def introduction(run: Run, data: TrainingData, kernels: str, picks: str, memory: str) -> str:
     """Returns the lines that a run logs as it starts or resumes.
 
     Args:
@@ -43,6 +43,7 @@ def introduction(run: Run, data: TrainingData, kernels: str, picks: str) -> str:
         data: Its training rows.
         kernels: The back end that each kernel was given, in words.
         picks: What `train.pick` chose, in words, if anything.
+        memory: What was done to fit in memory, in words, if anything.
     """
     config = run.config
     setup = run.setup
@@ -59,6 +60,7 @@ def introduction(run: Run, data: TrainingData, kernels: str, picks: str) -> str:
         "lora": _describe_adapters(setup),
         "frozen": _describe_frozen(setup),
         "precision": setup.compute.precision,
+        "memory": memory,
         "kernels": kernels or "none dispatched",
         "train": f"{_describe_parts(run.corpus.train)}, tokenizer {config.data.tokenizer}",
         "valid": _describe_validation(run.corpus) + _describe_interval(run),

@@ -1,0 +1,66 @@
+"""How much memory the devices of a layout have for arrays."""
+
+import math
+from typing import NamedTuple
+
+import jax
+
+from maxtrn.hardware import host, processes, runtime
+from maxtrn.hardware.chips import GIB, Machine
+from maxtrn.parallel.layout import Layout
+
+
+class Room(NamedTuple):
+    """The memory for arrays on one accelerator, or on all the virtual devices of one process.
+
+    Attributes:
+        size: Its bytes, or infinity if they are not known.
+        devices: How many devices share it.
+        where: Words that follow the size in a message.
+    """
+
+    size: float
+    devices: int
+    where: str
+
+
+def device_bytes(layout: Layout) -> float:
+    """Returns the memory that one device has for arrays when it is empty. It does not change during a run."""
+    if layout.options.memory_gib:
+        return layout.options.memory_gib * GIB / _sharing(layout)
+    if layout.device.platform == "cpu":
+        return host.memory_bytes() / _sharing(layout)
+    chip = runtime.chip_of(layout.device)
+    return chip.memory_gib * GIB * Machine.usable_memory if chip else math.inf
+
+
+def free_room(layout: Layout, held: int = 0, host_share: float = Machine.usable_memory) -> Room:
+    """Returns the room for new arrays, in the process that has the least. Every process must call it.
+
+    Args:
+        layout: The devices.
+        held: The bytes that each device is known to hold already. They matter where nothing can be measured.
+        host_share: On a CPU, the share of the free memory to count on. The rest is for programs and batches.
+    """
+    devices = _sharing(layout)
+    if layout.options.memory_gib:
+        return Room(devices * (device_bytes(layout) - held), devices, "that mesh.memory_gib allows")
+    if layout.device.platform == "cpu":
+        where = "free on this machine" if jax.process_count() == 1 else "free for each process"
+        return Room(host_share * free_host_bytes(), devices, where)
+    reports = [device.memory_stats() or {} for device in layout.mesh.local_devices]
+    if all(report.get("bytes_limit") for report in reports):
+        free = min(report["bytes_limit"] - report.get("bytes_in_use", 0) for report in reports)
+        return Room(processes.least(free), devices, "free on each device")
+    return Room(device_bytes(layout) - held, devices, "usable on each device")
+
+
+def free_host_bytes() -> int:
+    """Returns a process's share of its host's free memory, where that is least. Every process must call it."""
+    hosts = processes.hosts()
+    host.release_freed_memory()
+    return processes.least(host.available_bytes() // hosts.count(hosts[jax.process_index()]))
+
+
+def _sharing(layout: Layout) -> int:
+    return len(layout.mesh.local_devices) if layout.device.platform == "cpu" else 1
