@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
     report = check_for(config, machine, nodes, will_compile=arguments.compile) if machine else check_here(config)
     if machine and arguments.compile and report.has_train_step:
         request = check_compile.Request(arguments.config, arguments.overrides, machine.name, nodes)
-        check_compile.add_to_report(request, report)
+        check_compile.add_to_report(request, report, config.mesh.memory_gib)
     report.add_lines("Unchecked", *unchecked)
     print(to_json(report.to_dict(), indent=2) if arguments.json else printable(str(report)))
     return 1 if report.findings else 0

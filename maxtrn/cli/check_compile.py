@@ -30,9 +30,9 @@ class Request(NamedTuple):
     nodes: int
 
 
-def add_to_report(request: Request, report: CheckReport) -> None:
+def add_to_report(request: Request, report: CheckReport, memory_gib: float | None = None) -> None:
     """Compiles in a child process, and adds its figures to `report`, or its failure as a finding."""
-    machine = MACHINES[request.machine]
+    machine = MACHINES[request.machine].with_usable_gib(memory_gib)
     log.info(f"Compiling the train step for the {machine.chip.name}. A large model takes a few minutes")
     with tempfile.TemporaryDirectory() as folder:
         reply_file = Path(folder, "reply.json")

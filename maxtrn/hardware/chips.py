@@ -154,6 +154,10 @@ class Machine:
         """The bytes of one device's memory that a run can use."""
         return round(self.chip.memory_gib * GIB * self.usable_memory)
 
+    def with_usable_gib(self, gib: float | None) -> "Machine":
+        """Return the machine as `mesh.memory_gib=gib` describes it."""
+        return dataclasses.replace(self, usable_memory=gib / self.chip.memory_gib) if gib else self
+
 
 _EIGHT_GPUS = "A node is taken to be 8 GPUs, with a 400 Gb/s network card for each."
 _ULTRA_SERVER = "The links between an UltraServer's instances are left out."

@@ -9,6 +9,10 @@ from maxtrn.hardware import host, processes, runtime
 from maxtrn.hardware.chips import GIB, Machine
 from maxtrn.parallel.layout import Layout
 
+# A CPU's arrays leave the greater of these free, though never more than half.
+_RESERVED_SHARE = 0.1
+_RESERVED_BYTES = 2**29
+
 
 class Room(NamedTuple):
     """The memory for arrays on one accelerator, or on all the virtual devices of one process.
@@ -34,22 +38,25 @@ def device_bytes(layout: Layout) -> float:
     return chip.memory_gib * GIB * Machine.usable_memory if chip else math.inf
 
 
-def free_room(layout: Layout, held: int = 0, host_share: float = Machine.usable_memory) -> Room:
+def free_room(layout: Layout, held: int = 0, *, keeps_reserve: bool = True) -> Room:
     """Returns the room for new arrays, in the process that has the least. Every process must call it.
 
     Args:
         layout: The devices.
         held: The bytes that each device is known to hold already. They matter where nothing can be measured.
-        host_share: On a CPU, the share of the free memory to count on. The rest is for programs and batches.
+        keeps_reserve: Whether a CPU is to leave some memory for compiling, for batches and for other programs.
     """
     devices = _sharing(layout)
     if layout.options.memory_gib:
         return Room(devices * (device_bytes(layout) - held), devices, "that mesh.memory_gib allows")
     if layout.device.platform == "cpu":
         where = "free on this machine" if jax.process_count() == 1 else "free for each process"
-        return Room(host_share * free_host_bytes(), devices, where)
+        free = free_host_bytes()
+        reserve = max(_RESERVED_SHARE * free, min(_RESERVED_BYTES, free / 2))
+        return Room(free - reserve * keeps_reserve, devices, where)
     reports = [device.memory_stats() or {} for device in layout.mesh.local_devices]
-    if all(report.get("bytes_limit") for report in reports):
+    # It is not known whether a Trainium's figure allows for its programs, so the chip table's is taken.
+    if layout.device.platform != "neuron" and all(report.get("bytes_limit") for report in reports):
         free = min(report["bytes_limit"] - report.get("bytes_in_use", 0) for report in reports)
         return Room(processes.least(free), devices, "free on each device")
     return Room(device_bytes(layout) - held, devices, "usable on each device")

@@ -18,7 +18,7 @@ from maxtrn.config.layouts import (
 from maxtrn.config.schema import Config
 from maxtrn.config.vendors import for_vendor
 from maxtrn.errors import InputError
-from maxtrn.hardware.chips import GIB, Machine
+from maxtrn.hardware.chips import Machine
 from maxtrn.hardware.wiring import Wiring
 from maxtrn.logs import warn_once
 from maxtrn.planning import sampling, timing
@@ -69,10 +69,10 @@ class Plan:
 
     def __init__(self, config: Config, subject: Subject, sizes: Sizes, machine: Machine, nodes: int) -> None:
         self.config = config
-        self.machine = machine
+        self.machine = machine = machine.with_usable_gib(config.mesh.memory_gib)
         self.nodes = nodes
         self.picks: list[str] = []
-        self.usable_bytes = round(config.mesh.memory_gib * GIB) if config.mesh.memory_gib else machine.usable_bytes
+        self.usable_bytes = machine.usable_bytes
         precision = "bf16" if config.train.precision == "auto" else config.train.precision
         self.work = Workload(config, subject, sizes, precision, machine.chip)
         self.memory = memory_by_kind(self.work)

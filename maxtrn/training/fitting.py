@@ -32,8 +32,9 @@ from maxtrn.training.stopping import abstract_step_arguments
 _PLAIN_MARGIN = 4  # A step plainly fits if it would with this many times the estimate of its temporaries.
 # A step is worth compiling if it would fit with this share of the estimate, before and after XLA has corrected that.
 _DOUBT = 0.5
-_CORRECTED_DOUBT = 0.9
+_CORRECTED_DOUBT = 0.75
 _MOST_IMPROVEMENTS = 2  # The further steps that are compiled in the hope of a faster one, once one is known to fit.
+_LEAST_VOCABULARY = 256
 _MOST_BYTES_PER_WEIGHT = 48  # More than the state, the gradients and a save's copy take with any built-in optimizer.
 
 
@@ -79,10 +80,12 @@ class _Trial:
 
 
 def check_state_early(config: Config, layout: Layout) -> None:
-    """Refuses a state that cannot fit, before any time is spent on the data. An unknown vocabulary counts as tiny."""
+    """Refuses a state that cannot fit, before any time is spent on the data. Unknown sizes count as tiny."""
     if config.train.pick:
         return
-    config = config.replace("model", vocab_size=config.model.vocab_size or 2)
+    config = config.replace("model", vocab_size=config.model.vocab_size or _LEAST_VOCABULARY)
+    if config.awaits_seq_len:  # The stand-in's length would count in a sampler's cache.
+        config = config.replace("data", seq_len=2 * layout.mesh.size)
     if config.train.needs.rows is Rows.LABELLED and not config.model.labels:
         config = config.replace("model", labels=("0", "1"))
     models = [config.model, config.teacher.model] if config.teacher else [config.model]
@@ -109,7 +112,8 @@ def fit_to_memory(
     needs = Needs(setup)
     room = free_room(layout)
     _check_state(needs, room)
-    if layout.device.platform != "cpu" and not layout.options.memory_gib:
+    is_on_cpu = layout.device.platform == "cpu"
+    if not (is_on_cpu or layout.options.memory_gib):
         _check_save(needs)
 
     search = _Search(setup, needs, room, hooks)
@@ -128,7 +132,7 @@ def fit_to_memory(
         needs,
         search.describe(trial),
         warning and f"data.micro_batch_size={picked.data.micro_batch_size} was picked to fit in memory.{warning}",
-        needs.peak(trial.temporaries, room, saves_in_background=True) <= room.size,
+        not is_on_cpu or needs.peak(trial.temporaries, room, saves_in_background=True) <= room.size,
         trial.step,
         trial.kernels,
     )
@@ -170,7 +174,9 @@ class _Search:
         trial = self._first_to_fit(works)
         # On an accelerator the run is to take the step that `maxtrn plan` describes, unless that does not fit.
         for _ in range(_MOST_IMPROVEMENTS if trial.is_measured and not self._needs.machine else 0):
-            better = self._promising(works[: works.index(trial.work)])
+            preferred = works[: works.index(trial.work)]
+            # The step as it is configured gets the benefit of the doubt.
+            better = self._promising(preferred[:1], _CORRECTED_DOUBT) or self._promising(preferred)
             if not better:
                 break
             other = self._try(better)
@@ -184,6 +190,8 @@ class _Search:
             return ""
         picks = " ".join(overrides_between(start.config, trial.work.config))
         unchanged = self._bytes(start)
+        if self.fits(unchanged):  # It was passed over before the estimate was corrected, or not for its size.
+            unchanged = self._estimate(start)
         if self.fits(unchanged):
             return f"picked {picks}, to go on as the run did, since {follows_micro_batch(start.config)} follow it"
         needed, instead = (self._needs.peak(size, self._room) for size in (trial.temporaries, unchanged))
@@ -208,8 +216,10 @@ class _Search:
             if self.fits(trial.temporaries) or not trial.is_measured:
                 return trial
 
-    def _promising(self, works: list[Workload]) -> Workload | None:
-        return next((work for work in works if work not in self._measured and self.fits(self._bytes(work))), None)
+    def _promising(self, works: list[Workload], share: float = 1) -> Workload | None:
+        """Returns the first of `works` that is still to be tried, and would fit with `share` of its estimate."""
+        untried = (work for work in works if work not in self._measured)
+        return next((work for work in untried if self.fits(share * self._bytes(work))), None)
 
     def _bytes(self, work: Workload) -> float:
         return self._measured.get(work, self._scale * self._estimate(work))

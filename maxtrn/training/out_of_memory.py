@@ -30,7 +30,7 @@ def check_compiled(setup: Setup, state_bytes: int, programs: Iterable[jax.stages
     user's own may need many times what the planner thought.
     """
     size = processes.most(temporary_bytes(programs, state_bytes))
-    left = free_room(setup.layout, state_bytes, host_share=1)
+    left = free_room(setup.layout, state_bytes, keeps_reserve=False)
     if size * left.devices > left.size:
         needs = Needs(setup)
         room = left._replace(size=left.size + left.devices * state_bytes)

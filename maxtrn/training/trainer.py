@@ -43,6 +43,7 @@ from maxtrn.training.fitting import check_state_early, fit_to_memory
 from maxtrn.training.loop import Loop
 from maxtrn.training.out_of_memory import explaining_memory
 from maxtrn.training.pace import Pace, StepPace
+from maxtrn.training.rl.rewards import Rewards
 from maxtrn.training.rl.rollouts import Rollouts
 from maxtrn.training.run import ending, summaries
 from maxtrn.training.run.directory import RunDirectory
@@ -113,13 +114,16 @@ class Trainer:
             self._complete_config()
             in_python = {key: _IN_PYTHON for key, rows in (("train", data), ("valid", valid)) if rows is not None}
             self.config = dataclasses.replace(self.config.replace("data", **in_python), given=set_by_user)
+            samples = self.config.train.needs.rows is Rows.PROMPTS
+            # A reward model is placed first, so that the step is fitted to the memory that it leaves.
+            rewards = Rewards(self.config, self.layout) if samples and self.config.rl.rewards else None
             with watchdog.phase("compile"):
                 before = stored_memory_settings(self.directory.checkpoints)
                 self._fit = fit = fit_to_memory(self.config, self.layout, hooks, before)
             self.setup = fit.setup
             self.config = fit.setup.config
             self.layout = fit.setup.layout
-            self._batches = self._batch_source()
+            self._batches = self._batch_source(rewards)
             saved = by_saved_name(self.callbacks)
             stopper = self._stopper
             ranking = Ranking(stopper.monitor, stopper.mode == "max") if stopper else Ranking.usual(self.config)
@@ -166,9 +170,9 @@ class Trainer:
             )
         self.config = with_length_known(config, self._validation_rows, stops_early=bool(self._stopper))
 
-    def _batch_source(self) -> BatchSource:
+    def _batch_source(self, rewards: Rewards | None) -> BatchSource:
         if self.config.train.needs.rows is Rows.PROMPTS:
-            return Rollouts(self.setup, self.corpus, self.data, lambda: (self.state, self.step))
+            return Rollouts(self.setup, self.corpus, self.data, rewards, lambda: (self.state, self.step))
         return DatasetBatches(self.setup, self.corpus, self.data)
 
     @property

@@ -135,7 +135,11 @@ def describe(figures: Figures, machine: Machine, nodes: int, report: CheckReport
     needed = figures["bytes_per_device"] + figures["workspace_bytes"]
     if needed > machine.usable_bytes:
         what = f"The compiled step needs {needed / GIB:,.1f} GiB of a device's {machine.usable_bytes / GIB:.1f}."
-        report.add_findings(Finding(what, "`maxtrn plan --search` finds a layout that fits."))
+        remedy = (
+            "A run would try a smaller micro-batch and more remat, unless you have set them. "
+            "`maxtrn plan --search` finds a layout that fits."
+        )
+        report.add_findings(Finding(what, remedy))
 
 
 def _kernel_row(name: str, kernels: list[Figures]) -> tuple[str, ...]:

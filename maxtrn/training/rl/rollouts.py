@@ -58,20 +58,26 @@ class Rollouts:
         setup: The model, its layout and the config.
         corpus: The prompts and the tokenizer.
         data: The order of the training prompts.
+        rewards: Those of `rl.rewards`, if there are any.
         present: Returns the run's state and its count of steps, as they are now.
     """
 
     def __init__(
-        self, setup: Setup, corpus: Corpus, data: TrainingData, present: Callable[[], tuple[TrainState, int]]
+        self,
+        setup: Setup,
+        corpus: Corpus,
+        data: TrainingData,
+        rewards: Rewards | None,
+        present: Callable[[], tuple[TrainState, int]],
     ) -> None:
         self._setup = setup
-        self._config = config = setup.config
+        self._config = setup.config
         self._corpus = corpus
         self._data = data
         self._present = present
         self._sampler = _sampler(setup)
         self._stop_ids = stop_ids(corpus.tokenizer)
-        self._rewards = Rewards(config, setup.layout) if config.rl.rewards else None
+        self._rewards = rewards
         if self._rewards:
             for part in (*corpus.train, *corpus.valid):
                 self._rewards.check_columns({name for file in part.files for name in file.footer.columns})
