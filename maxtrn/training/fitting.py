@@ -81,7 +81,7 @@ class _Trial:
 
 def check_state_early(config: Config, layout: Layout) -> None:
     """Refuses a state that cannot fit, before any time is spent on the data. Unknown sizes count as tiny."""
-    if config.train.pick:
+    if config.train.pick or not config.data.train:  # The model is still to be sized, or there is no file to wait for.
         return
     config = config.replace("model", vocab_size=config.model.vocab_size or _LEAST_VOCABULARY)
     if config.awaits_seq_len:  # The stand-in's length would count in a sampler's cache.
@@ -231,8 +231,9 @@ class _Search:
         log.info("Compiling the step, to see that it fits in memory")
         step = setup.make_step(self._hooks)
         extras = {"learning_rate": np.float32(0), **abstract_step_arguments(setup.layout)}
+        state, batch = setup.abstract_inputs()
         with recording_choices() as kernels:
-            traced = [program.trace() for program in programs_of(step, *setup.abstract_inputs(), **extras).values()]
+            traced = [program.trace() for program in programs_of(step, state, batch, **extras).values()]
         try:
             size = temporary_bytes([one.lower().compile() for one in traced], self._needs.state_bytes)
         except (RuntimeError, ValueError) as error:

@@ -101,7 +101,6 @@ class Trainer:
             metric = Ranking.usual(self.config).metric
             self.callbacks.append(EarlyStopping(self.config.train.early_stopping, monitor=metric))
         self.layout = make_layout(sizing.for_any_mesh(self.config))
-        check_state_early(self.config, self.layout)
         hooks = [callback.on_gradients for callback in self.callbacks]
         job_id = processes.gather(secrets.randbits(31), secrets.randbits(31))[0].tobytes().hex()
         with contextlib.ExitStack() as lock:
@@ -109,6 +108,8 @@ class Trainer:
                 self.directory = RunDirectory(self.config.run.dir, processes.is_first(), job_id)
                 lock.enter_context(self.directory.locked_if_present())
                 self.config, tokenizer = as_it_began(self.directory.checkpoints, self.config)
+            check_state_early(self.config, self.layout)
+            with watchdog.phase("data"), processes.together():
                 self.corpus = prepare(self.config, data, valid, tokenizer)
             self.tokenizer = self.corpus.tokenizer
             self._complete_config()
