@@ -1,10 +1,11 @@
 """Training speed of maxtrn's own loop beside Transformers on PyTorch, and MaxText, as ratios from one run.
 
-    python benchmarks/throughput.py [--shape NAME] [--maxtext] [--rounds N] [--seconds S] [--json] [KEY=VALUE ...]
+    python benchmarks/throughput.py [--shape NAME] [--alone] [--maxtext] [--rounds N] [--seconds S] [KEY=VALUE ...]
 
 The contenders take turns, so a busy machine slows them alike; a ratio is the median over the rounds of that round's
-ratio. Overrides apply to maxtrn, and those of the model's and the batch's shape to the peers as well. On a GPU they
-would not fit together: `make test-gpu` runs them one after another.
+ratio. With `--alone`, each turn is a new process, and no other contender exists meanwhile. Overrides apply to maxtrn,
+and those of the model's and the batch's shape to the peers as well. On a GPU they would not fit together:
+`make test-gpu` runs them one after another.
 """
 
 import argparse
@@ -35,13 +36,21 @@ def race(arguments: argparse.Namespace) -> tuple[list[Contender], dict[str, list
     names = [LOOP, *peers, *[MAXTEXT] * arguments.maxtext, PEAK]
     overrides = [*SHAPES[arguments.shape].split(), *arguments.overrides]
     speeds: dict[str, list[float]] = {}
-    with contextlib.ExitStack() as stack:
-        contenders = [(MaxText if name == MAXTEXT else Contender)(name, overrides, stack) for name in names]
+    largest: dict[str, Contender] = {}  # Of each name, the process with the most memory.
+
+    def start(name: str, stack: contextlib.ExitStack) -> Contender:
+        return (MaxText if name == MAXTEXT else Contender)(name, overrides, stack)
+
+    with contextlib.ExitStack() as race_stack:
+        waiting = {} if arguments.alone else {name: start(name, race_stack) for name in names}
         for number in range(arguments.rounds):
-            for contender in contenders[:: -1 if number % 2 else 1]:
-                for label, speed in contender.run(arguments.seconds / (3 if contender.name == PEAK else 1)).items():
-                    speeds.setdefault(label, []).append(speed)
-    return contenders, speeds
+            for name in names[:: -1 if number % 2 else 1]:
+                with contextlib.ExitStack() as turn_stack:
+                    contender = waiting.get(name) or start(name, turn_stack)
+                    for label, speed in contender.run(arguments.seconds / (3 if name == PEAK else 1)).items():
+                        speeds.setdefault(label, []).append(speed)
+                largest[name] = max(largest.get(name, contender), contender, key=lambda one: one.peak_bytes)
+    return list(largest.values()), speeds
 
 
 def compare(contenders: list[Contender], speeds: dict[str, list[float]]) -> dict[str, Any]:
@@ -85,6 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--shape", choices=SHAPES, default="reference")
+    parser.add_argument("--alone", action="store_true", help="start each contender anew for each of its turns")
     parser.add_argument("--maxtext", action="store_true", help="race MaxText too, which .ci/maxtext installs")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=float, default=3.0, help="length of one turn")

@@ -438,6 +438,7 @@ mesh.microbatches: {default: NoneType, takes: [int, None]}
 mesh.stage_repeats: {default: int, takes: [int]}
 mesh.cpu_devices: {default: NoneType, takes: [int, None]}
 mesh.neuron_cores: {default: NoneType, takes: [int, None]}
+mesh.memory_gib: {default: NoneType, takes: [float, None]}
 mesh.on_gpus: {default: dict, takes: [dict]}
 checkpoint.every: {default: int, takes: [int]}
 checkpoint.keep: {default: int, takes: [int]}

@@ -88,6 +88,20 @@ def defaults(vendor: str, machine: Machine | None, environ: Variables, options: 
     return {name: value if name.endswith("_FLAGS") else environ.get(name, value) for name, value in ours.items()}
 
 
+def cpu_defaults(environ: Variables) -> dict[str, str]:
+    """Return the variables that we set for a run on the CPU, given the user's own variables `environ`."""
+    # By default XLA orders a step so that many operations can run at once, which holds far more arrays. Each device
+    # has only one core, and so gains nothing by that.
+    flag = "--xla_cpu_enable_concurrency_optimized_scheduler=false"
+    return _xla_flags(environ, {flag: "(no)?xla_cpu_(enable_concurrency_optimized_scheduler|scheduler_type)"})
+
+
+def _xla_flags(environ: Variables, ours: Mapping[str, str]) -> dict[str, str]:
+    """Return `XLA_FLAGS` with our flags, unless it names a file of flags, as it does if it begins with no dash."""
+    names_file = environ.get("XLA_FLAGS", "").strip()[:1] not in ("", "-")
+    return {} if names_file else {"XLA_FLAGS": _with_flags("XLA_FLAGS", environ, ours)}
+
+
 def _with_flags(variable: str, environ: Variables, ours: Mapping[str, str]) -> str:
     """Put our flags before the user's. `ours` maps each flag to a pattern for the user's flags that replace it."""
     theirs = environ.get(variable, "")
@@ -188,9 +202,7 @@ def _gpu(vendor: str, environ: Variables, options: RuntimeOptions) -> dict[str, 
     # O1 moves a loop's collectives into the previous or the next iteration, where there is work to overlap. That suits
     # scanned layers and ring attention. In a pipeline's loop it only adds copies.
     variables = {"JAX_OPTIMIZATION_LEVEL": "O1" if options.stages == 1 else "O0"}
-    # Unless it begins with a dash, the variable names a file of flags.
-    if environ.get("XLA_FLAGS", "").strip()[:1] in ("", "-"):
-        variables["XLA_FLAGS"] = _with_flags("XLA_FLAGS", environ, flags)
+    variables |= _xla_flags(environ, flags)
     if "XLA_CLIENT_MEM_FRACTION" not in environ:  # JAX refuses the two names together.
         variables["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(Machine.usable_memory)
     if vendor == "rocm":

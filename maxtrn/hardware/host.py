@@ -1,6 +1,5 @@
 """Facts about this machine that the operating system gives without JAX."""
 
-import ctypes
 import functools
 import os
 import platform
@@ -14,10 +13,6 @@ from maxtrn.hardware import cgroups
 
 DEVICE_FOLDER = Path("/dev")
 PRODUCT_NAME = Path("/sys/devices/virtual/dmi/id/product_name")
-# The options of `mallopt`, from glibc's malloc.h.
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_MAX = -4
-_M_ARENA_MAX = -8
 
 
 class Accelerator(NamedTuple):
@@ -101,24 +96,3 @@ def instance_type() -> str:
         return PRODUCT_NAME.read_text().strip()
     except OSError:
         return ""
-
-
-def keep_freed_memory() -> None:
-    """Tell glibc to reuse freed memory, and not to return it to the operating system.
-
-    XLA's CPU runtime allocates a step's temporaries again in every step. By default they are new mappings, so each of
-    their pages has to be faulted in again. Only the main arena can serve blocks that large, so no other is allowed.
-    Nothing is changed if the user has set any `MALLOC_*` variable.
-    """
-    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
-        return
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_MMAP_MAX, 0)
-    mallopt(_M_TRIM_THRESHOLD, -1)
-    mallopt(_M_ARENA_MAX, 1)
-
-
-def release_freed_memory() -> None:
-    """Return to the operating system the memory that `keep_freed_memory` has kept so far."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

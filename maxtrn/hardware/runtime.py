@@ -14,7 +14,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from maxtrn.config.limits import MAX_CPU_DEVICES
 from maxtrn.errors import InputError
-from maxtrn.hardware import environment, host, program_cache
+from maxtrn.hardware import environment, heap, host, program_cache
 from maxtrn.hardware.chips import Chip, Machine, find_chip
 from maxtrn.hardware.environment import RuntimeOptions
 from maxtrn.logs import log
@@ -104,7 +104,8 @@ def start(cpu_devices: int = 1, options: RuntimeOptions | None = None) -> list[D
         if accelerator.vendor == "neuron":
             _put_own_programs_on_path()
     else:
-        host.keep_freed_memory()
+        heap.keep_freed_memory()
+        set_variables(environment.cpu_defaults(os.environ))
     default_cpu_devices = 1 if jax.distributed.is_initialized() else host.cores()
     with contextlib.suppress(RuntimeError):  # JAX is running already.
         jax.config.update("jax_num_cpu_devices", max(cpu_devices, _USER_CPU_DEVICES or default_cpu_devices))

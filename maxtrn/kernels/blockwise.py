@@ -130,11 +130,12 @@ def _add_to_tile(tiled: jax.Array, index: jax.Array, tile: jax.Array) -> jax.Arr
 def forward(queries: Queries, keys: Keys, *, causal: bool, window: int | None, scale: float) -> Attended:
     """Compute attention's output and the log-sum-exp of its scores."""
     tiles, q, k, v, mask = _split_into_tiles(queries, keys, causal, window)
+    k_transposed = k.swapaxes(-1, -2)  # Once, where a CPU's product would do it for each pair of tiles.
 
     def add_pair(so_far: Attended, pair: jax.Array) -> Attended:
         out, log_sum = so_far
         row, column = pair
-        scores = product("bhgqd,bhkd->bhgqk", q[row], k[column]) * scale
+        scores = product("bhgqd,bhdk->bhgqk", q[row], k_transposed[column]) * scale
         scores = jnp.where(tiles.visible(mask, pair)[:, None, None], scores, MASKED)
         # The two lower bounds give a query that sees no key weights of 0, and so an output of 0.
         largest = jnp.maximum(scores.max(-1, keepdims=True), MASKED / 2)
@@ -159,21 +160,22 @@ def backward(
     log_sum, row_sums, d_out = map(tiles.split_heads, (inputs.log_sum, inputs.row_sums, inputs.d_out))
     # Here the scores have a row for each key. With k and dq transposed too, no product has to transpose the scores.
     k_transposed = k.swapaxes(-1, -2)
+    q_transposed, d_out_transposed = (jnp.moveaxis(x, -1, 3) for x in (q, d_out))
 
     def add_pair(so_far: Gradients, pair: jax.Array) -> Gradients:
         dq, dk, dv = so_far
         row, column = pair
         visible = tiles.visible(mask, pair).swapaxes(1, 2)[:, None, :, None]
-        scores = jnp.where(visible, product("bhkd,bhgqd->bhkgq", k[column], q[row]) * scale, MASKED)
+        scores = jnp.where(visible, product("bhkd,bhdgq->bhkgq", k[column], q_transposed[row]) * scale, MASKED)
         weights = jnp.exp(scores - log_sum[row][:, :, None])
-        d_weights = product("bhkd,bhgqd->bhkgq", v[column], d_out[row])
+        d_weights = product("bhkd,bhdgq->bhkgq", v[column], d_out_transposed[row])
         d_scores = weights * (d_weights - row_sums[row][:, :, None]) * scale
         pair_dq = product("bhdk,bhkgq->bhdgq", k_transposed[column], d_scores)
         pair_dk = product("bhkgq,bhgqd->bhkd", d_scores, q[row])
         pair_dv = product("bhkgq,bhgqd->bhkd", weights, d_out[row])
         return _add_to_tile(dq, row, pair_dq), _add_to_tile(dk, column, pair_dk), _add_to_tile(dv, column, pair_dv)
 
-    dq, dk, dv = (jnp.zeros(x.shape, jnp.float32) for x in (jnp.moveaxis(q, -1, 3), k, v))
+    dq, dk, dv = (jnp.zeros(x.shape, jnp.float32) for x in (q_transposed, k, v))
     dq, dk, dv = tiles.loop(add_pair, (dq, dk, dv), mask)
     dq = jnp.moveaxis(dq, 3, -1)
     dk = dk[:, :, :, None]

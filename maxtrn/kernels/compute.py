@@ -118,11 +118,12 @@ def once(x: jax.Array) -> jax.Array:
     """Return `x`, in a form that XLA computes only once however many operations read it.
 
     On a CPU, XLA treats even a sine as cheap, and recomputes it for each element of each reader, even across an
-    optimization barrier. It never recomputes a division, and dividing by 1 is exact.
+    optimization barrier. It never recomputes a division, and dividing by 1 is exact. The ones have the whole shape,
+    because a division by a scalar would be turned into a product.
     """
     if device().platform != "cpu":
         return x
-    return x / jax.lax.optimization_barrier(jnp.ones((), x.dtype))
+    return x / jax.lax.optimization_barrier(jnp.ones_like(x))
 
 
 def operand_dtype() -> DTypeLike:

@@ -24,8 +24,9 @@ def swiglu(x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array) -> jax
     if backend is XLA:
         # This stays outside `per_device`, so that `matmuls` can gather and scatter no more than it must.
         gated, linear = (save_for_backward(y, "mlp") for y in matmuls(x, [gate, up], _UP_AXES))
-        hidden = constrain(jax.nn.silu(gated) * linear, "batch", "seq", "mlp")
-        (out,) = matmuls(hidden, [down], _DOWN_AXES)
+        # A CPU would save three more arrays of this size, and it recomputes them as quickly as it reads them.
+        saves_less = compute.device().platform == "cpu" and not compute.recomputing.value
+        out = (jax.checkpoint(_gate_and_project) if saves_less else _gate_and_project)(gated, linear, down)
     else:
         weights = map(gathered, operands[1:], (_UP_AXES, _UP_AXES, _DOWN_AXES))
         # Each shard of the `mlp` axis gives a partial sum.
@@ -33,6 +34,11 @@ def swiglu(x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array) -> jax
         dtype = compute.activation_dtype()
         out = run(operands[0], *weights).astype(dtype).sum(2, dtype=dtype)
     return constrain(out, "batch", "residual", "embed")
+
+
+def _gate_and_project(gated: jax.Array, linear: jax.Array, down: jax.Array) -> jax.Array:
+    hidden = constrain(jax.nn.silu(gated) * linear, "batch", "seq", "mlp")
+    return matmuls(hidden, [down], _DOWN_AXES)[0]
 
 
 def on_one_device(x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from maxtrn.kernels import compute
 from maxtrn.kernels.dispatch import choose
 from maxtrn.kernels.operation import Backend, Operation, Shape
 from maxtrn.parallel.layout import constrain, dividing, own_part, per_device, shards
@@ -22,6 +23,9 @@ def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
     run = functools.partial(backend, eps=eps)
     if backend is not XLA:
         return per_device(run, (axes, (None,)), axes)(x, scale)
+    if compute.device().platform == "cpu" and all(shards(axis) == 1 for axis in axes[1:] if axis):
+        # A CPU's sums are ten times slower in an array whose first axis is 1, as when each core has one row.
+        return run(x.reshape(-1, x.shape[-1]), scale).reshape(x.shape)
     out = run(x, scale)  # XLA partitions its own implementation.
     if shards("residual") > shards("seq"):
         # Under sequence parallelism, XLA would otherwise gather the fp32 values and only then round them.

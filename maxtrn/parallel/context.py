@@ -180,7 +180,8 @@ def row_sums(out: jax.Array, d_out: jax.Array) -> jax.Array:
 
     They come from the output `[..., dim]` and its gradient, which are much smaller than the attention weights.
     """
-    return jnp.sum(out.astype(jnp.float32) * d_out, axis=-1)
+    width = out.shape[-1]  # A CPU sums the rows of a matrix far faster than those of an array with an axis of 1.
+    return jnp.sum(out.reshape(-1, width).astype(jnp.float32) * d_out.reshape(-1, width), -1).reshape(out.shape[:-1])
 
 
 def _visit_others(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 
-from maxtrn.hardware import host, processes, runtime
+from maxtrn.hardware import heap, host, processes, runtime
 from maxtrn.hardware.chips import GIB, Machine
 from maxtrn.parallel.layout import Layout
 
@@ -65,7 +65,7 @@ def free_room(layout: Layout, held: int = 0, *, keeps_reserve: bool = True) -> R
 def free_host_bytes() -> int:
     """Returns a process's share of its host's free memory, where that is least. Every process must call it."""
     hosts = processes.hosts()
-    host.release_freed_memory()
+    heap.release_freed_memory()
     return processes.least(host.available_bytes() // hosts.count(hosts[jax.process_index()]))
 
 

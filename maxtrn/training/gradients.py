@@ -139,7 +139,9 @@ class Accumulation:
         if layout.device.platform == "gpu" and layout.mesh.size > 1:
             grads = jax.tree.map(_in_row_major_order, grads, self._shardings(layout.optimizer_sharding))
         # Dividing once makes every token count the same, however the rows were grouped.
-        return totals, optax.tree.scale(1 / totals.loss.divisor, widened(grads))
+        grads = optax.tree.scale(1 / totals.loss.divisor, widened(grads))
+        # The norm and each array of the optimizer's state would otherwise transpose and stack them again.
+        return totals, jax.tree.map(compute.once, grads)
 
     def _micro_batches(self, x: jax.Array) -> jax.Array:
         """`[rows, ...] -> [count, rows / count, ...]`"""

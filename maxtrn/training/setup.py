@@ -10,8 +10,9 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from maxtrn.config.fields import Resume
-from maxtrn.config.layouts import Sizes, check_layout, split_batch
-from maxtrn.config.presets import Shape
+from maxtrn.config.layouts import Sizes, check_layout, given_sizes, split_batch
+from maxtrn.config.model.counting import count_parameters
+from maxtrn.config.presets import Shape, lookup
 from maxtrn.config.schema import FIELDS, Config
 from maxtrn.config.vendors import for_vendor
 from maxtrn.data.batching.batch import batch_shapes
@@ -30,7 +31,7 @@ from maxtrn.optim.schedules import make_schedule
 from maxtrn.parallel.layout import Layout
 from maxtrn.parallel.mesh import find_devices, make_mesh, wiring_of
 from maxtrn.planning.plan import routing_advice
-from maxtrn.registry import KERNELS, OBJECTIVES, Rows
+from maxtrn.registry import KERNELS, MODELS, OBJECTIVES, Rows
 from maxtrn.training.run.directory import profile_folder
 from maxtrn.training.state import TrainState, abstract_state
 from maxtrn.training.step import TrainStep, make_train_step, programs_of
@@ -39,6 +40,7 @@ GradientHook = Callable[[Arrays], Arrays]
 
 # Hosts may keep the same files in different places, so these keys may differ between processes.
 _PATH_KEYS = ("run.dir", "run.imports", "data.cache_dir", "model.init_from", "lora.base")
+_LEAST_SHARDED_PARAMETERS = 4_000_000
 
 
 def runtime_options(config: Config) -> RuntimeOptions:
@@ -70,11 +72,26 @@ def make_layout(config: Config) -> Layout:
     devices = find_devices(config.mesh, suits, runtime_options(config))
     _check_same_settings(config)
     wiring = wiring_of(devices)
-    sizes = check_layout(config, len(devices), lambda sizes: not wiring or wiring.routes(sizes))
+    laid_out = config.replace("mesh", fsdp=-1) if _shards_over_cores(config, devices) else config
+    sizes = check_layout(laid_out, len(devices), lambda sizes: not wiring or wiring.routes(sizes))
     if wiring and (problem := wiring.layout_problem(sizes)):
         raise InputError(f"{problem} {routing_advice(config, wiring, len(devices))}")
     runtime.use_compile_cache(config.run.compile_cache)
     return layout_on(config, devices, sizes)
+
+
+def _shards_over_cores(config: Config, devices: Sequence[runtime.Device]) -> bool:
+    """Returns whether a CPU's devices, which share one memory, should hold one copy of the state between them.
+
+    That is so unless the user has chosen a mesh, or the model is so small that copies are cheaper than the gathers. A
+    model of the user's own may have sizes that the devices do not divide.
+    """
+    mesh = config.mesh
+    is_open = not (mesh.data or mesh.cpu_devices or mesh.zero1) and max(given_sizes(mesh).values()) == 1
+    models = [config.model, config.teacher.model] if config.teacher else [config.model]
+    are_built_in = all(MODELS.is_built_in(lookup(model.name)[0]) for model in models)
+    is_one_cpu = devices[0].platform == "cpu" and jax.process_count() == 1
+    return is_one_cpu and is_open and are_built_in and sum(map(count_parameters, models)) >= _LEAST_SHARDED_PARAMETERS
 
 
 def layout_on(

@@ -8,14 +8,14 @@ import jax
 import numpy as np
 
 from maxtrn.data.batching.batch import Batch, batch_shapes
-from maxtrn.hardware import host, tether, watchdog
+from maxtrn.hardware import heap, tether, watchdog
 from maxtrn.logs import log
 from maxtrn.registry import Rows
 from maxtrn.storage.metrics import Row
 from maxtrn.training.batches import BatchSource
 from maxtrn.training.callbacks.dispatch import Callbacks
 from maxtrn.training.fitting import Fit
-from maxtrn.training.out_of_memory import check_compiled
+from maxtrn.training.out_of_memory import check_compiled, temporary_bytes
 from maxtrn.training.pace import Pace
 from maxtrn.training.rl.rollout import with_logged
 from maxtrn.training.run.run import Run
@@ -45,7 +45,9 @@ class Stepper:
         self.train_steps = {rows: run.setup.make_step(hooks, rows) for rows in sizes}
         if fit.step:
             self.train_steps[data.batch_size] = fit.step
-        self._traced: list[jax.stages.Traced] = []
+        self._traced: list[tuple[int, jax.stages.Traced]] = []  # Each with its rows.
+        self._workspace = heap.Workspace()
+        self._temporary_bytes: dict[int, int] = {}  # On one CPU device, by the rows.
 
     def trace(self, batches: BatchSource, stop: StopRequest) -> None:
         """Traces the step for each size of batch that is still to come."""
@@ -55,16 +57,18 @@ class Stepper:
             if rows >= run.next_rows:
                 batch = run.setup.layout.shard_batch(batches.trial(run.progress.rows, rows), rows)
                 programs = programs_of(train_step, run.state, batch, **extras)
-                self._traced += [program.trace() for program in programs.values()]
+                self._traced += [(rows, program.trace()) for program in programs.values()]
 
     def compile(self) -> None:
         """Compiles what `trace` has traced, unless that is done, and refuses a step that would not fit."""
         if not self._traced:
             return
         log.info("Compiling the step")
-        compiled = [traced.lower().compile() for traced in self._traced]
-        host.release_freed_memory()  # Reading the weights and compiling leave much behind.
-        check_compiled(self._run.setup, self._state_bytes, compiled)
+        compiled = [(rows, traced.lower().compile()) for rows, traced in self._traced]
+        heap.release_freed_memory()  # Reading the weights and compiling leave much behind.
+        check_compiled(self._run.setup, self._state_bytes, [program for _, program in compiled])
+        if self._run.setup.layout.device.platform == "cpu":
+            self._temporary_bytes = {rows: temporary_bytes([program], self._state_bytes) for rows, program in compiled}
         self._traced = []
 
     def step(
@@ -93,6 +97,8 @@ class Stepper:
         learning_rate = run.setup.schedule(progress.step + 1, budget_used) * math.sqrt(rows / data.batch_size)
         learning_rate *= progress.rewarming
         placed = run.setup.layout.shard_batch(batch, rows)
+        if rows in self._temporary_bytes:
+            self._workspace.prepare(self._temporary_bytes[rows], len(run.setup.layout.mesh.local_devices))
 
         run.must_reload = True  # If anything raises now, the arrays and the counts may disagree.
         with watchdog.waiting_for_others(jax.process_count() > 1):
@@ -100,7 +106,7 @@ class Stepper:
             run.state, outputs = train_step(
                 run.state, placed, learning_rate=np.float32(learning_rate), **stop_arguments
             )
-            results = jax.device_get(outputs)
+            results = jax.device_get(jax.block_until_ready(outputs))  # Every device, and not only the first.
         stop_request = results.pop("stop_request", np.zeros(2))
         if stop_request.any():
             stop.accept(stop_request)
@@ -111,8 +117,6 @@ class Stepper:
         tokens = rows * data.seq_len
         progress.count(rows, tokens, seconds, values["loss"], values.pop("skipped"), steady=not is_first)
         if is_first:
-            # The first step leaves small allocations where its temporaries were, so the second would take new memory.
-            host.release_freed_memory()
             tether.note("stepped")
         pace.charge_step(rows, seconds)
         run.must_reload = False

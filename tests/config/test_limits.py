@@ -43,7 +43,7 @@ def huge_flags():
         parser = argparse.ArgumentParser()
         importlib.import_module(f"maxtrn.cli.{module}").add_arguments(parser)
         for action in parser._actions:
-            if action.type:
+            if action.type not in (None, str.lower):
                 yield [*command, action.option_strings[0], f"0/{HUGE}" if action.metavar == "I/N" else str(HUGE)]
 
 
