@@ -2,11 +2,13 @@
 
     python benchmarks/tasks.py FOLDER published [--tasks A,B]
     python benchmarks/tasks.py FOLDER transformers [--tasks A,B] [--limit N]
+    python benchmarks/tasks.py FOLDER rounding
     python benchmarks/tasks.py FOLDER harness [--limit N] [--rounds N]
 
 FOLDER has CORE's lambada_openai.jsonl, piqa.jsonl, arc_easy.jsonl and arc_challenge.jsonl, and gsm8k_test.jsonl.
 `published` scores whole tasks against nanochat's figures. `transformers` compares each row with a plain forward pass of
-Transformers. `harness` gives the same requests to both models, in turns. The status is 1 if a target is missed.
+Transformers. `rounding` scores all of LAMBADA in Transformers, also with the output head in bf16, as nanochat has it.
+`harness` gives the same requests to both models, in turns. The status is 1 if a target is missed.
 """
 
 import argparse
@@ -64,6 +66,35 @@ def beside_transformers(arguments: argparse.Namespace) -> bool:
         print(f"{name}: {score['accuracy']:.1%}; {same} of {len(pairs)} verdicts agree; gap {gap:.1e}", flush=True)
         agrees &= same == len(pairs) and gap < TOLERANCE
     return agrees
+
+
+def with_rounded_logits(arguments: argparse.Namespace) -> bool:
+    import torch
+
+    transformers = import_transformers()
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32").requires_grad_(False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    texts = []
+    for row in read_rows(arguments.folder / "lambada_openai.jsonl"):
+        context = row["context"].strip()
+        ids = [tokenizer.bos_token_id, *tokenizer.encode(f"{context} {row['continuation']}")]
+        texts.append((torch.tensor(ids), 1 + len(tokenizer.encode(context))))
+    texts.sort(key=lambda text: len(text[0]))
+    table = model.lm_head.weight
+    rounded_table = table.bfloat16().float()
+    exact = rounded = 0
+    for first in range(0, len(texts), 16):
+        batch = texts[first : first + 16]
+        padded = torch.nn.utils.rnn.pad_sequence([ids[:-1] for ids, _ in batch], batch_first=True)
+        states = model.transformer(padded, use_cache=False).last_hidden_state
+        inputs = torch.cat([own[start - 1 : len(ids) - 1] for own, (ids, start) in zip(states, batch, strict=True)])
+        targets = [ids[start:] for ids, start in batch]
+        counts = list(map(len, targets))
+        exact += sum(map(torch.equal, (inputs @ table.T).argmax(-1).split(counts), targets))
+        logits = (inputs.bfloat16().float() @ rounded_table.T).bfloat16()
+        rounded += sum(map(torch.equal, logits.argmax(-1).split(counts), targets))
+    print(f"LAMBADA: {exact / len(texts):.2%} in fp32, and {rounded / len(texts):.2%} with the head in bf16")
+    return abs(100 * rounded / len(texts) - PUBLISHED["lambada_openai"]) <= 0.5
 
 
 def requests_of(path: Path, shots: int, limit: int) -> list[Any]:
@@ -125,6 +156,7 @@ def beside_harness(arguments: argparse.Namespace) -> bool:
 
 def main() -> None:
     comparisons = {"published": beside_published, "transformers": beside_transformers, "harness": beside_harness}
+    comparisons["rounding"] = with_rounded_logits
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("comparison", choices=comparisons)

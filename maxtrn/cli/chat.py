@@ -34,14 +34,13 @@ def run(arguments: argparse.Namespace) -> None:
     from maxtrn.inference.conversation import Conversation
 
     conversation = Conversation(model, arguments.system, **sampling)
-    tell(_HELP)
+    tell(f"{_HELP}\nThe first reply begins once the model is compiled.")
     while (text := _read_message()) not in (None, "/exit", "/quit"):
         if text == "/clear":
             conversation.clear()
             tell("The conversation is empty.")
         elif text == "/undo":
-            conversation.undo()
-            tell("The last exchange is taken back.")
+            tell("The last exchange is taken back." if conversation.undo() else "There is nothing to take back.")
         elif text == "/help":
             tell(_HELP)
         elif text and text.strip():
@@ -61,6 +60,11 @@ def _read_message() -> str | None:
             lines.append(line[:-1])
     except EOFError:
         return "\n".join(lines) if lines else None
+    except KeyboardInterrupt:
+        if not is_terminal:
+            raise
+        tell("\nThat message was dropped. /exit or Ctrl-D leaves.")
+        return ""
     except UnicodeError:
         raise InputError("The input is not valid Unicode. Check the terminal's encoding.") from None
     return "\n".join([*lines, line])

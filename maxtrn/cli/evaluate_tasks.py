@@ -29,10 +29,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     answers = None if arguments.answers is None else Path(arguments.answers).expanduser()
-    if answers and (s3.is_url(arguments.answers) or answers.exists()):
-        raise InputError(
-            f"--answers {arguments.answers} exists, or is a URL. Give the name of a new file on this machine."
-        )
+    if s3.is_url(arguments.answers):
+        raise InputError("--answers is written on this machine. Give a local file, and copy it afterwards.")
+    if answers and answers.exists():
+        raise InputError(f"--answers {answers} exists. Give the name of a new file, or delete it.")
+    if loose := [word for word in arguments.overrides if "=" not in word]:
+        raise InputError(f"Join the tasks with commas, as in --tasks {','.join([*arguments.tasks, *loose][:3])}.")
     from maxtrn.hardware import processes
     from maxtrn.inference.tasks.suite import Suite
     from maxtrn.inference.tasks.task import TaskOptions
@@ -85,6 +87,8 @@ def _table(report: JsonObject) -> str:
         ]
         if score.get("delimiter", " ") != " ":
             notes.append(f"{name} has the delimiter {score['delimiter']!r}.")
+        if score.get("truncated"):
+            notes.append(f"In {name}, {score['truncated']:,} of the rows were cut to fit the context.")
         if score.get("unread"):
             notes.append(f"{name} also has {listing(score['unread'])}, which the method does not read.")
 
@@ -95,7 +99,7 @@ def _table(report: JsonObject) -> str:
         lines.append(f"Scale: {mean['scale']}")
         if "not_core" in mean:
             lines.append(f"This is not CORE: {mean['not_core']}.")
-    facts = (f"{key}: {report[key]}" for key in ("precision", "context", "chat", "step") if key in report)
+    facts = (f"{key}: {report[key]}" for key in ("precision", "context", "chat", "step") if report.get(key))
     return "\n".join([*lines, *notes, *facts])
 
 

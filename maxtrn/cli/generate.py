@@ -13,7 +13,9 @@ from maxtrn.errors import InputError
 from maxtrn.storage import s3
 from maxtrn.storage.files import fingerprint
 
-_FILE_KEYS = ("data.fields", "data.format", "data.encoding", "data.template_options", "data.template_date")
+_FILE_KEYS = tuple(
+    f"data.{key}" for key in ("fields", "format", "encoding", "overlong", "template_options", "template_date")
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +40,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("--prompts and --output go together. Give both, or give --prompt TEXT to print the result.")
     if s3.is_url(arguments.output):
         raise InputError("--output is appended to, which S3 cannot do. Give a local file, and copy it afterwards.")
+    if Path(arguments.output or "").suffix.lower() in (".csv", ".tsv", ".parquet", ".xlsx", ".gz", ".zst"):
+        raise InputError(
+            f"--output is written as plain JSON Lines, and {arguments.output} says otherwise. End it in .jsonl."
+        )
     from maxtrn.data.chat.dialogues import Dialogue
     from maxtrn.inference.completion_files import complete_file
     from maxtrn.inference.generation import Generator

@@ -1,5 +1,6 @@
 """Writes the completions of a file of prompts, a batch at a time, and goes on from where a stop left them."""
 
+import collections
 import contextlib
 import fcntl
 import itertools
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from maxtrn import progress
-from maxtrn.errors import InputError, TrainingError, counted, listing
+from maxtrn.errors import InputError, TrainingError, counted
 from maxtrn.hardware import processes
 from maxtrn.inference.generation import Generator
 from maxtrn.inference.prompt_files import PromptFile, PromptRow
@@ -34,7 +35,8 @@ def complete_file(
         file = None
         done = 0
         with processes.together():
-            total = sum(1 for _ in prompts)
+            counts = collections.Counter(row.prompt is not None for row in prompts)
+            total = counts.total()
             if not total:
                 raise InputError("--prompts has no rows. Check the path.")
             if any(output.resolve() == source.path for source in prompts.sources):
@@ -43,15 +45,20 @@ def complete_file(
                 file = stack.enter_context(_opened(output))
                 done = _resume(file, output, prompts, settings)
         done = int(processes.gather(done)[0, 0])
+        if counts[False]:
+            log.warning(f"Of {counted(total, 'row')}, {counts[False]:,} do not fit the context, and get no completion.")
         if done:
             log.info(f"{output} has {done:,} of the {counted(total, 'row')} already.")
         rows = itertools.islice(prompts, done, None)
         bar = stack.enter_context(progress.progress_bar(output.name, total, done=done, is_shown=file is not None))
         filled = 0
         while batch := list(itertools.islice(rows, batch_size - done % batch_size)):
-            found = generator.continue_batch([row.prompt for row in batch], range(done, done + len(batch)))
+            fitting = {index: row.prompt for index, row in enumerate(batch, done) if row.prompt}
+            found = generator.continue_batch(list(fitting.values()), list(fitting)) if fitting else []
             filled += sum(map(generator.has_filled_context, found))
-            added = (dict(zip(_ADDED, (one.text, one.finish_reason), strict=True)) for one in found)
+            results = {index: (one.text, one.finish_reason) for index, one in zip(fitting, found, strict=True)}
+            indexes = range(done, done + len(batch))
+            added = (dict(zip(_ADDED, results.get(index, (None, "overlong")), strict=True)) for index in indexes)
             with processes.together():
                 if file:
                     _append(file, output, (_kept(row) | more for row, more in zip(batch, added, strict=True)))
@@ -109,9 +116,10 @@ def _resume(file: BinaryIO, output: Path, prompts: PromptFile, settings: JsonObj
             done += 1
             end += len(line)
     if done and stored and (changed := [key for key in settings if stored.get(key) != settings[key]]):
-        raise InputError(f"{output} was begun with another {listing(changed)}. {_ANOTHER}")
+        before = ", ".join(f"{key}={stored.get(key)!r:.40}" for key in changed)
+        raise InputError(f"{output} was begun with other settings: {before}. {_ANOTHER}")
     if done and not stored:
-        log.warning(f"{record} is missing, so {output} cannot be shown to come from this model and these settings.")
+        raise InputError(f"{output} has rows, and {record}, which says what model wrote them, is missing. {_ANOTHER}")
     with _writing(output):
         file.truncate(end)
         write_text(record, to_json(settings, indent=2) + "\n")

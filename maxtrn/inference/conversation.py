@@ -35,9 +35,11 @@ class Conversation:
         """Forgets every turn but the system's."""
         self._turns.clear()
 
-    def undo(self) -> None:
-        """Forgets the last message and its reply."""
+    def undo(self) -> bool:
+        """Forgets the last message and its reply, and returns whether there were any."""
+        had_turns = bool(self._turns)
         del self._turns[-2:]
+        return had_turns
 
     def say(self, text: str, write: Callable[[str], None]) -> str | None:
         """Adds a message and the model's reply, which `write` gets a piece at a time.

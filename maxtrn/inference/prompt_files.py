@@ -19,7 +19,7 @@ from maxtrn.data.formats.records import Cell, Row
 from maxtrn.data.formats.table import format_of
 from maxtrn.data.sources import Source, find_sources
 from maxtrn.errors import InputError
-from maxtrn.inference.generation import Generator, Prompt
+from maxtrn.inference.generation import Generator, Prompt, PromptTooLong
 from maxtrn.logs import warn_once
 from maxtrn.storage.files import JsonObject, JsonValue
 from maxtrn.storage.text_files import open_text
@@ -42,10 +42,10 @@ class Framing(NamedTuple):
 
 
 class PromptRow(NamedTuple):
-    """A row's own fields as JSON values, and the prompt that they make."""
+    """A row's own fields as JSON values, and the prompt that they make, or None if it is too long."""
 
     fields: JsonObject
-    prompt: Prompt
+    prompt: Prompt | None
 
 
 def read_tools_file(name: str) -> list[JsonObject]:
@@ -88,6 +88,8 @@ class PromptEncoder:
             return self._generator.encode(ids, is_chat=True)
         except BadRow as error:
             raise InputError(error.without_skipping) from None
+        except PromptTooLong as error:
+            raise PromptTooLong(f"{dialogue.where}: {error}") from None
         except InputError as error:
             raise InputError(f"{dialogue.where}: {error}") from None
 
@@ -96,6 +98,8 @@ class PromptFile:
     """The rows of the files that `name` stands for. Each iteration reads them again."""
 
     def __init__(self, name: str, encode: PromptEncoder, config: DataConfig) -> None:
+        if config.overlong == "truncate":
+            raise InputError("A prompt is never cut. To pass over those that are too long, set data.overlong=drop.")
         self.sources = [_by_lines(source, config) for source in find_sources(name, "--prompts", config)]
         self._encode = encode
         self._config = config
@@ -105,9 +109,17 @@ class PromptFile:
             try:
                 for row, dialogue in read_dialogues(source, _Reader(self._config), self._config, Footer()):
                     assert dialogue is not None
-                    yield PromptRow(_as_json(dict(zip(row.names, row.values, strict=True))), self._encode(dialogue))
+                    yield PromptRow(_as_json(dict(zip(row.names, row.values, strict=True))), self._prompt(dialogue))
             except BadRow as error:
                 raise InputError(error.without_skipping) from None
+
+    def _prompt(self, dialogue: Dialogue) -> Prompt | None:
+        try:
+            return self._encode(dialogue)
+        except PromptTooLong as error:
+            if self._config.overlong == "drop":
+                return None
+            raise InputError(f"{error} Or add data.overlong=drop, and such rows get no completion.") from None
 
 
 class _Reader(PromptReader):

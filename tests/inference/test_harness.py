@@ -110,3 +110,16 @@ def test_a_task_that_cannot_run_is_one_error(folder, tmp_path, capsys):
     assert "could not be loaded" in refused(capsys, "eval", folder, "--tasks", lacking)
     beams = local_task(tmp_path, "beams", SUMS, **WRITING | {"generation_kwargs": {"num_beams": 4}})
     assert "num_beams" in refused(capsys, "eval", folder, "mesh.data=1", "--tasks", beams)
+
+
+def test_a_groups_file_finds_its_tasks_in_the_files_beside_it(model, tmp_path):
+    for name, rows in (("first", SUMS[:4]), ("second", SUMS[4:])):
+        local_task(tmp_path, name, map(as_arc, rows), "arc/arc_easy.yaml")
+    mean = {"metric": "acc", "aggregation": "mean", "weight_by_size": True}
+    group = {"group": "both", "task": ["first", "second"], "aggregate_metric_list": [mean]}
+    (tmp_path / "both.yaml").write_text(json.dumps(group))
+    scores = model.evaluate_tasks(tmp_path / "both.yaml")["tasks"]
+    assert [scores[name]["rows"] for name in ("first", "second", "both")] == [4, 8, 12]
+    assert scores["both"]["accuracy"] == pytest.approx(
+        (scores["first"]["accuracy"] + 2 * scores["second"]["accuracy"]) / 3
+    )

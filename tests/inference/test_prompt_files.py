@@ -91,7 +91,7 @@ def test_a_stop_loses_no_finished_row_and_the_same_command_goes_on(folder, tmp_p
     assert cli(capsys, *command)[0] != 0 and len(output.read_text().splitlines()) == 2
     with output.open("a") as file:
         file.write('{"id": null, "pro')  # As a crash would leave it.
-    assert "another 'seed'" in refused(capsys, *command, "--seed", 1)
+    assert "other settings: seed=0" in refused(capsys, *command, "--seed", 1)
     assert complete(capsys, folder, prompts, output) == expected
     assert complete(capsys, folder, prompts, output) == expected and batches == [[0, 1], [2, 3], [2, 3], [4]]
 
@@ -100,7 +100,7 @@ def test_the_settings_that_an_earlier_release_kept_are_read(tmp_path, capsys):
     shutil.copytree(ROOT / "tests/stored/2/completions", tmp_path, dirs_exist_ok=True)
     run, output = shutil.copytree(ROOT / "tests/stored/2/run", tmp_path / "run"), tmp_path / "out.jsonl"
     begun = output.read_text()
-    assert "another 'seed'" in refused(
+    assert "other settings: seed=0" in refused(
         capsys, "generate", run, "--prompts", tmp_path / "in.txt", "--output", output, *FLAGS, "--seed", 1
     )
     assert len(complete(capsys, run, tmp_path / "in.txt", output)) == 3 and output.read_text().startswith(begun)
@@ -111,6 +111,8 @@ def test_a_bad_row_or_another_file_is_refused_before_anything_is_written(folder,
     output = tmp_path / "out.jsonl"
     command = ("generate", folder, *FLAGS, "--prompts", prompts, "--output")
     assert "in.jsonl, line 6: The prompt has 15" in refused(capsys, *command, output) and not output.exists()
+    found = complete(capsys, folder, prompts, tmp_path / "most.jsonl", "data.overlong=drop")
+    assert [row["finish_reason"] == "overlong" for row in found] == [False] * 5 + [True]
     write_rows(prompts, ROWS)
     assert "a file of --prompts too" in refused(capsys, *command, prompts)
     output.write_text("My notes")

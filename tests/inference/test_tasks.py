@@ -79,7 +79,7 @@ def test_the_command_prints_scores_and_writes_each_answer(folder, tmp_path, caps
         ({"gold": None}, "needs 'gold'"),
         ({"choices": ["only"]}, "two texts or more"),
         ({"query": ["a"]}, "must be text"),
-        ({"choices": ["a", "b" * 70, "c"]}, "the answer has 70 tokens"),
+        ({"query": " "}, "'query' is empty"),
     ],
 )
 def test_a_bad_row_is_refused_with_its_line(change, message, model, tmp_path):
@@ -96,6 +96,7 @@ def test_a_bad_row_is_refused_with_its_line(change, message, model, tmp_path):
         ("--seq-len 8", "--seq-len has no effect with --tasks"),
         ("--tasks sums.jsonl", "two tasks named 'sums'"),
         ("--tasks absent.jsonl", "absent.jsonl"),
+        ("other.jsonl", "Join the tasks with commas, as in --tasks sums.jsonl,other.jsonl"),
         ("--tasks .", "is not a bundle"),
     ],
 )
@@ -103,6 +104,13 @@ def test_what_cannot_take_effect_is_refused(more, message, folder, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     write_rows(tmp_path / "sums.jsonl", CHOICES)
     assert message in refused(capsys, "eval", folder, "--tasks", "sums.jsonl", *more.split())
+
+
+def test_an_answer_longer_than_the_context_is_scored_on_its_end(model, tmp_path):
+    path = write_rows(tmp_path / "long.jsonl", [CHOICES[0] | {"choices": ["a", "b" * 70, "c"]}])
+    answers = []
+    assert model.evaluate_tasks(path, on_answer=answers.append)["tasks"]["long"]["truncated"] == 1
+    assert answers[0]["tokens"] == [1, 63, 1]
 
 
 def test_a_file_that_is_named_as_one_of_cores_has_its_shots_and_delimiter(tmp_path, model):

@@ -116,9 +116,11 @@ class Bundle:
 
     def _scale(self) -> str:
         for name, published in _SCALES.items():
-            if all(abs(baseline - published.get(task, -1)) < 0.05 for task, baseline in self._baselines.items()):
+            if self._baselines.keys() == published.keys() and all(
+                abs(baseline - published.get(task, -1)) < 0.05 for task, baseline in self._baselines.items()
+            ):
                 return name
-        return "the bundle's own, which is neither of DCLM's"
+        return "the bundle's own baselines"
 
 
 def _why_not_core(scores: Mapping[str, JsonObject]) -> str | None:

@@ -71,7 +71,8 @@ class CoreTask:
         if truncated:
             warn_once(
                 f"In {name}, {truncated:,} of {len(self._rows):,} rows are longer than the model's context of "
-                f"{candidate.model.context:,} tokens. As the method has it, they lost their start."
+                f"{candidate.model.context:,} tokens. As the method has it, they lost their start. An answer that is "
+                "too long by itself is scored on its end."
             )
         accuracy = right / len(self._rows)
         score = {"accuracy": accuracy, "stderr": standard_error(accuracy, len(self._rows))}
@@ -98,13 +99,8 @@ class CoreTask:
                 strings.append((start + row.options[0][0] + self._delimiter).rstrip())
             ids = [np.insert(one.astype(np.int32), 0, tokenizer.bos) for one in tokenizer.encode(strings)]
             texts = self._with_scored_counts(row, ids)
-            if (most := max(text.scored for text in texts)) >= context:
-                raise InputError(
-                    f"{row.where}: the answer has {most:,} tokens, and the model's context of {context:,} must hold it "
-                    "and one more. Remove the row, or use a model with a longer context."
-                )
             truncated += any(len(text.ids) > context for text in texts)
-            encoded.append([Text(text.ids[-context:], text.scored) for text in texts])
+            encoded.append([Text(text.ids[-context:], min(text.scored, context - 1)) for text in texts])
         return encoded, truncated
 
     def _with_scored_counts(self, row: Question, ids: list[np.ndarray]) -> list[Text]:

@@ -8,11 +8,14 @@ import os
 import random
 import sys
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import numpy as np
 from lm_eval import evaluator
 from lm_eval.tasks import TaskManager
+from lm_eval.tasks._yaml_loader import load_yaml
 from lm_eval.utils import handle_non_serializable
 
 from maxtrn.errors import InputError, MaxtrnError, is_out_of_memory, nearest
@@ -35,16 +38,14 @@ class HarnessTask:
         self._name = name
         self._options = options
         is_file = os.path.isfile(name)
-        # To index the stock tasks takes seconds. A task's own file needs none of them, but a group's may.
-        manager = TaskManager(include_defaults=False) if is_file and not _is_group(name) else _stock_tasks()
-        if not is_file and name not in manager.all_tasks:
-            close = nearest(name, manager.all_tasks, 0.8)
+        if not is_file and name not in _stock_tasks().all_tasks:
+            close = nearest(name, _stock_tasks().all_tasks, 0.8)
             advice = f"Did you mean {close}?" if close else "`lm-eval ls tasks` lists those."
             raise InputError(f"{setting}: {name} is no file, no bundle and no task of lm-evaluation-harness. {advice}")
         with self._calling_harness(
             "could not be loaded", "Check its YAML and its data. With no hub, give it local data."
         ):
-            self._loaded = manager.load([name])
+            self._loaded = _load_file(Path(name)) if is_file else _stock_tasks().load([name])
         self.names = [*self._loaded["tasks"], *self._loaded["groups"]]
         for task_name, task in self._loaded["tasks"].items():
             if getattr(task, "UNSAFE_CODE", False) and not options.allow_code:
@@ -114,9 +115,12 @@ class HarnessTask:
 _stock_tasks = functools.cache(TaskManager)
 
 
-def _is_group(path: str) -> bool:
-    with open(path, errors="replace") as file:
-        return any(line.startswith("group:") for line in file)
+def _load_file(path: Path) -> dict[str, Any]:
+    """Loads a task's file, or a group's, whose members may be stock tasks or those of the files beside it."""
+    content = load_yaml(path, resolve_func=False)
+    if "group" in content and isinstance(content.get("task"), list):
+        return TaskManager(include_path=str(path.parent)).load([content["group"]])
+    return TaskManager(include_defaults=False).load([str(path)])  # To index the stock tasks takes seconds.
 
 
 def _score_of(name: str, results: JsonObject) -> JsonObject:

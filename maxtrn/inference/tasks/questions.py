@@ -59,7 +59,10 @@ def read_questions(name: str, setting: str, form: str | None = None) -> Question
         indexes = {field: row.column_index(field, "the task's fields") for field in FIELDS[form]}
         cells = {field: None if index is None else to_plain(row.values[index]) for field, index in indexes.items()}
         if missing := [field for field, cell in cells.items() if cell is None]:
-            raise InputError(f"{row.where}: a {form} row needs {listing(missing)}. {_FIX}")
+            raise InputError(
+                f"{row.where}: a {form} row needs {listing(missing)}, and its columns are {listing(row.names)}. "
+                "Fill in the cells, or rename the columns."
+            )
         questions.append(_question(form, cells, row.where))
         unread |= {str(column): None for index, column in enumerate(row.names) if index not in indexes.values()}
     if not (questions and form):
@@ -112,6 +115,9 @@ def _question(form: str, cells: dict[str, JsonValue], where: str) -> Question:
             )
         return [text(item, field) for item in items]
 
+    first = FIELDS[form][0]
+    if isinstance(cells[first], str) and not cells[first].strip():
+        raise InputError(f"{where}: {first!r} is empty, so the row asks nothing. {_FIX}")
     if form == MULTIPLE_CHOICE:
         options = [(text(cells["query"], "query"), choice) for choice in texts("choices")]
     else:
