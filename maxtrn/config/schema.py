@@ -605,9 +605,10 @@ class LoraConfig:
     rslora: bool = setting(False, "Divide `alpha` by the square root of the rank instead.", FIXED)
     base_precision: str = setting(
         "auto",
-        "The type in which the frozen matrices are kept. `auto`: bf16, except on a CPU or in an fp32 run.",
+        "The type in which the frozen matrices are kept. `auto`: bf16, except on a CPU or in an fp32 run. `nf4` is "
+        "QLoRA: four bits in the layers, and `auto` elsewhere. A run cannot be resumed into or out of `nf4`.",
         LEARNING,
-        choices=("auto", "fp32", "bf16"),
+        choices=("auto", "fp32", "bf16", "nf4"),
     )
     base: PathName | None = setting(
         None, "Where the frozen weights are now, if they have moved since the adapter or the run was saved."
@@ -620,6 +621,11 @@ class LoraConfig:
         most=MAX_VOCABULARY,
     )
     first_new_row: int = setting(0, "The token id of the first of those rows.", FIXED, least=0, most=MAX_VOCABULARY)
+
+    @property
+    def is_quantised(self) -> bool:
+        """Whether the layers' frozen matrices are in NF4."""
+        return self.base_precision == "nf4"
 
     @property
     def scale(self) -> float:

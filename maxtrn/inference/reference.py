@@ -8,7 +8,7 @@ from maxtrn.errors import InputError
 from maxtrn.inference.placed import PlacedModel, place
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.models.random_weights import initial_weights
-from maxtrn.pretrained.adapted import AdaptedModel
+from maxtrn.pretrained.adapted import AdaptedModel, on_nf4_base
 from maxtrn.pretrained.opening import Name, open_model, reopen
 from maxtrn.pretrained.records import RunRecord
 from maxtrn.pretrained.resized import Resized
@@ -37,6 +37,8 @@ def load_reference(model: PlacedModel, record: RunRecord, objective: str, name: 
         arrays = initial_weights(model.definition, model.layout, seed)
         return Reference(f"the random weights of run.seed={seed}", model.definition, arrays)
     source = _open_named(model, name) if name else _open_recorded(model, record, objective)
+    if not name and record.reference and record.reference.get("nf4"):
+        source = on_nf4_base(source)
     with protected(source):
         return Reference(source.location, *place(source, model.layout))
 

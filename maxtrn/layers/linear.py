@@ -11,6 +11,7 @@ from maxtrn.kernels.divergence import Factors
 from maxtrn.kernels.loss import capped, cross_entropy, summed_cross_entropy
 from maxtrn.kernels.matmul import gathered_as, matmuls, product
 from maxtrn.layers.dropout import apply_dropout
+from maxtrn.layers.nf4 import Nf4Matrix, with_matrices
 from maxtrn.parallel.layout import Axes, active_layout, constrain, dividing, gathered, mesh_axes, per_device
 
 
@@ -31,9 +32,9 @@ def axes_of(variable: nnx.Variable) -> tuple[str | None, ...]:
     return variable.get_metadata().get("logical_axes", unnamed)
 
 
-def _matrix_axes(matrix: nnx.Variable) -> tuple[str | None, ...]:
+def _matrix_axes(matrix: nnx.Variable | Nf4Matrix) -> tuple[str | None, ...]:
     """Returns the axes of one layer's matrix. Inside a `Stack`, the metadata still has the leading `layers`."""
-    return axes_of(matrix)[-2:]
+    return axes_of(matrix.codes if isinstance(matrix, Nf4Matrix) else matrix)[-2:]
 
 
 class Adapter(nnx.Module):
@@ -95,6 +96,11 @@ class Linear(nnx.Module):
         (y,) = project(x, self)
         return y
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the layer has no adapter, and its matrix is not quantised."""
+        return self.adapter is None and not isinstance(self.kernel, Nf4Matrix)
+
     def matrix(self) -> jax.Array:
         """Returns the matrix `[inputs, outputs]` that the layer multiplies by, with any adapter added."""
         if self.adapter is None:
@@ -108,7 +114,8 @@ def project(x: jax.Array, *layers: Linear) -> list[jax.Array]:
     This sends less between devices than calling each layer, because the gradients of `x` are added up first.
     """
     axes = _matrix_axes(layers[0].kernel)
-    products = matmuls(x, [layer.kernel[...] for layer in layers], axes)
+    kernels = {index: layer.kernel for index, layer in enumerate(layers)}
+    products = with_matrices(lambda values, x: matmuls(x, list(values.values()), axes), kernels, x)
     outputs = []
     for layer, y in zip(layers, products, strict=True):
         if layer.adapter is not None:

@@ -81,11 +81,14 @@ class SwiGLU(nnx.Module):
 
     def __call__(self, x: jax.Array, is_token: jax.Array | None = None) -> jax.Array:
         """Returns the output. A dense MLP treats padding as any other token, so it does not read `is_token`."""
-        if not (self.gate.adapter or self.up.adapter or self.down.adapter):
+        if self.gate.is_plain and self.up.is_plain and self.down.is_plain:
             return swiglu(x, self.gate.kernel[...], self.up.kernel[...], self.down.kernel[...])
         kernel = compute.current().kernels.mlp
         if kernel not in ("auto", "xla"):
-            raise InputError(f"kernels.mlp={kernel} takes no adapters. Unset it, or leave the MLP out of lora.targets.")
+            raise InputError(
+                f"kernels.mlp={kernel} takes no adapters, and no lora.base_precision=nf4. Unset it, or leave the MLP "
+                "out of lora.targets and unquantised."
+            )
         hidden = _hidden_units(x, "swiglu", self.gate, self.up)
         return constrain(self.down(hidden), "batch", "residual", "embed")
 

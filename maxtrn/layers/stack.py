@@ -337,9 +337,12 @@ def _split_layers(array: jax.Array, sizes: list[int]) -> Sequence[jax.Array]:
     layout = active_layout.value
     is_unpipelined_on_neuron = layout is not None and layout.any_rows and layout.device.platform == "neuron"
     stages = layout.size(["stage"]) if is_unpipelined_on_neuron else 1
-    is_divided = stages > 1 and len(array) % stages == 0 and jnp.issubdtype(array.dtype, jnp.floating)
+    is_weight = jnp.issubdtype(array.dtype, jnp.floating) or array.dtype == jnp.uint8
+    is_divided = stages > 1 and len(array) % stages == 0 and is_weight
     if not is_divided or max(sizes) > 1:
         return jax.lax.split(array, sizes)
+    if array.dtype == jnp.uint8:  # NF4's codes. Neuron has no all-reduce of integers, and bf16 holds a byte exactly.
+        return [layer.astype(array.dtype) for layer in _split_layers(array.astype(jnp.bfloat16), sizes)]
     # With no pipeline, as when sampling, every stage runs every layer. XLA would fetch a layer from its stage by
     # permutes, which Neuron cannot route. So that stage adds it to the other stages' zeros instead.
     by_stage = array.reshape(stages, -1, *array.shape[1:])

@@ -13,10 +13,12 @@ from jax.typing import DTypeLike
 from maxtrn.config.presets import Shape
 from maxtrn.config.schema import LoraConfig
 from maxtrn.errors import InputError, listing, suggest
+from maxtrn.layers import nf4
 from maxtrn.layers.auxiliary import Statistics
 from maxtrn.layers.linear import Adapter, Linear, parameter
 from maxtrn.models.definition import Arrays, ModelDef, Module, ParameterInfo, count
 from maxtrn.models.mapping import Architecture, Weight
+from maxtrn.models.quantising import CODES, SCALES, parts_of, quantised_matrices
 
 Array = TypeVar("Array", jax.Array, np.ndarray)
 # The names that NxD gives to its fused matrices, which `lora.targets` takes too.
@@ -162,6 +164,15 @@ def change(name: str, a: Array, b: Array, scale: float, library: ModuleType) -> 
     return product.swapaxes(-1, -2) if is_table(name) else product
 
 
+def _to_quantise(model: ModelDef) -> list[str]:
+    if names := quantised_matrices(model):
+        return names
+    raise InputError(
+        f"lora.base_precision=nf4 finds nothing to quantise: no Linear or expert has a multiple of {nf4.BLOCK} inputs. "
+        "Unset it, or change the model's width."
+    )
+
+
 class LoraDef(ModelDef):
     """A model with adapters. Only they, any classifier and the rows of any new tokens are trained.
 
@@ -169,7 +180,10 @@ class LoraDef(ModelDef):
         base: The model without adapters.
         shape: Its sizes.
         config: The `lora` section of the config.
-        dtype: The type in which the frozen matrices are kept.
+        dtype: The type in which the frozen matrices are kept, apart from any in NF4.
+
+    Attributes:
+        quantised: The names of the matrices that are in NF4. In place of each, `frozen` has its codes and its scales.
     """
 
     def __init__(self, base: ModelDef, shape: Shape, config: LoraConfig, dtype: DTypeLike = jnp.float32) -> None:
@@ -181,9 +195,12 @@ class LoraDef(ModelDef):
         self._new_rows = new_rows(base, config.new_rows)
         self.params = self.factors | self._new_rows
         self.frozen = dict(base.frozen)
+        self.quantised = _to_quantise(base) if config.is_quantised else []
         for name, info in base.params.items():
             if name.startswith("classifier"):
                 self.params[name] = info
+            elif name in self.quantised:
+                self.frozen |= parts_of(name, info)
             else:
                 self.frozen[name] = dataclasses.replace(info, dtype=info.stored_as(dtype)) if info.is_matrix else info
 
@@ -212,6 +229,9 @@ class LoraDef(ModelDef):
         first = self._config.first_new_row
         for name in self._new_rows:
             arrays[name] = arrays[name.removesuffix(NEW_ROWS)][first : first + self._config.new_rows]
+        for name in self.quantised:
+            arrays[name + CODES] = nf4.codes_of(arrays[name], jnp)
+            arrays[name + SCALES] = nf4.scales_of(arrays[name], jnp)
         return {name: arrays[name] for name in self.params}, {name: arrays[name] for name in self.frozen}
 
     def updated_state(self, frozen: Arrays, statistics: Statistics) -> Arrays:
@@ -221,7 +241,18 @@ class LoraDef(ModelDef):
     def bind_base(self, params: Arrays, frozen: Arrays, key: jax.Array | None = None) -> Module:
         """Returns the module without its adapters."""
         base_params = {name: array for name, array in params.items() if name in self.base.params}
-        return self.base.bind(base_params, frozen, key)
+        arrays = dict(frozen)
+        matrices = {}
+        for name in self.quantised:
+            codes, scales = (
+                parameter(arrays.pop(part), self.frozen[part].axes) for part in (name + CODES, name + SCALES)
+            )
+            matrices[name] = nf4.Nf4Matrix(codes, scales)
+            arrays[name] = codes[...]  # It holds the parameter's place until the module exists.
+        module = self.base.bind(base_params, arrays, key)
+        for name, matrix in matrices.items():
+            setattr(self.base.owner(module, name), name.rpartition(".")[2], matrix)
+        return module
 
     def bind(self, params: Arrays, frozen: Arrays, key: jax.Array | None = None) -> Module:
         module = self.bind_base(params, frozen | self._tables_with_new_rows(params, frozen), key)
@@ -229,6 +260,11 @@ class LoraDef(ModelDef):
             layer = self.base.owner(module, name)
             if isinstance(layer, Linear):
                 layer.adapter = self._adapter(target, params, key)
+            elif name in self.quantised:
+                raise InputError(
+                    f"{stem(name)} is no Linear, so its adapter would be added to every layer's widened matrix at "
+                    "once. Leave it out of lora.targets, or unset lora.base_precision=nf4."
+                )
             elif self._config.dropout:
                 raise InputError(f"{listing([stem(name)])} takes no lora.dropout. Set it to 0, or change lora.targets.")
             else:

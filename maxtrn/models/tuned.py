@@ -105,7 +105,7 @@ def model_to_train(config: Config, precision: str) -> ModelDef:
     model = ModelDef.from_config(sizes)
     lora = config.lora
     if lora.rank:
-        base_precision = precision if lora.base_precision == "auto" else lora.base_precision
+        base_precision = precision if lora.base_precision in ("auto", "nf4") else lora.base_precision
         base_dtype = jnp.float32 if base_precision == "fp32" else jnp.bfloat16
         model = LoraDef(model, Shape(**vars(config.model)), lora, base_dtype)
     if config.train.freeze:

@@ -38,7 +38,12 @@ _SHARED_RULES: Rules = {
 }
 PARAMETER_RULES: Rules = {**_SHARED_RULES, "layers": ("stage",), "embed": ("fsdp",), "taps": ()} | {
     "columns": ("fsdp",),  # Of a table that, unlike the weights along `embed`, is never gathered.
+    "embed_blocks": ("fsdp",),
+    "heads_blocks": ("tensor",),
+    "mlp_blocks": ("tensor",),
 }
+# The axis along which a quantised matrix has a scale for each block of its inputs, by the axis of those inputs.
+BLOCK_AXES: Mapping[str | None, str] = {axis: f"{axis}_blocks" for axis in ("embed", "heads", "mlp")}
 ACTIVATION_RULES: Rules = {
     **_SHARED_RULES,
     "batch": ("data", "fsdp", "expert"),
@@ -176,13 +181,12 @@ class Layout:
         if len(axes) != len(shape):
             raise InputError(f"{name} has the shape {tuple(shape)} but the axes {tuple(axes)}. Name each axis once.")
         placement = self._place(axes, PARAMETER_RULES)
-        # A vocabulary or a number of layers can have any size, and circular stages do not hold neighbouring layers.
-        # In those cases another axis is sharded instead. That saves as much memory, and the step rearranges it.
+        # A vocabulary, or a number of layers or blocks, can have any size, and circular stages do not hold neighbouring
+        # layers. In those cases another axis is sharded instead. That saves as much memory, and the step rearranges it.
+        may_be_cut = {"layers": self.options.stage_repeats == 1, "vocab": self.cuts_vocabulary}
+        may_be_cut |= dict.fromkeys(BLOCK_AXES.values(), True)
         for index, (size, axis) in enumerate(zip(shape, axes, strict=True)):
-            if axis not in ("layers", "vocab"):
-                continue
-            is_allowed = self.options.stage_repeats == 1 if axis == "layers" else self.cuts_vocabulary
-            if not is_allowed or size % self.size(placement[index]):
+            if axis in may_be_cut and (not may_be_cut[axis] or size % self.size(placement[index])):
                 displaced = placement[index]
                 placement[index] = ()
                 for mesh_axis in displaced:

@@ -7,6 +7,7 @@ import jax
 
 from maxtrn.config.layouts import replicas
 from maxtrn.hardware.chips import Machine
+from maxtrn.layers import nf4
 from maxtrn.layers.configs import LayerConfig
 from maxtrn.planning.workload import Workload
 
@@ -67,7 +68,9 @@ def _rows_at_once(work: Workload) -> int:
 def _copy_bytes(work: Workload) -> float:
     weights = work.weights
     values = (weights.layer + weights.layer_experts) * len(work.subject.layers) + weights.outside_layers
-    return values * max(2, work.operand_bytes)  # Sampling is never in FP8.
+    quantised = weights.quantised * len(work.subject.layers)
+    operand_bytes = max(2, work.operand_bytes)  # Sampling is never in FP8.
+    return (values - quantised) * operand_bytes + quantised * nf4.BYTES_PER_VALUE
 
 
 def _row_bytes(work: Workload, layer: LayerConfig) -> float:

@@ -19,6 +19,7 @@ from maxtrn.kernels.experts.dropless import Blocks, dropless_blocks, gathers_wei
 from maxtrn.layers.configs import AttentionSizes, LayerConfig, MLPSizes
 from maxtrn.layers.moe import expert_capacity
 from maxtrn.models.definition import ModelDef, count
+from maxtrn.models.quantising import CODES, SCALES
 from maxtrn.models.teacher import TEACHER, WithTeacher
 from maxtrn.models.tuned import REFERENCE, WithReference, model_to_train
 from maxtrn.optim.optimizers import group_of, make_optimizer
@@ -47,6 +48,8 @@ class Weights(NamedTuple):
         outside_layers: The embeddings, the head and the other weights outside the layers, when they are gathered.
         table_columns: The width of the tables that are never gathered, since only their rows travel.
         rearranged: The stored weights that each pass must send to their pipeline stages anew.
+        quantised: The part of `layer` and `layer_experts` that is stored in NF4.
+        widened: Its shard of the largest matrix in NF4, of one layer.
     """
 
     stored: float = 0
@@ -60,6 +63,8 @@ class Weights(NamedTuple):
     outside_layers: float = 0
     table_columns: float = 0
     rearranged: float = 0
+    quantised: float = 0
+    widened: float = 0
 
 
 class Flops(NamedTuple):
@@ -132,7 +137,7 @@ class Subject:
     def _weights(self, layout: Layout) -> Weights:
         totals: dict[str, float] = collections.defaultdict(int)
         for field, amount in self._amounts(layout):
-            totals[field] += amount
+            totals[field] = max(totals[field], amount) if field == "widened" else totals[field] + amount
         return Weights(**totals)
 
     def _amounts(self, layout: Layout) -> Iterator[tuple[str, float]]:
@@ -149,7 +154,7 @@ class Subject:
                 yield "stored_in_fp32", stored * info.stays_fp32
             else:
                 yield "frozen_bytes", stored * np.dtype(info.dtype).itemsize
-            if name.startswith((REFERENCE, TEACHER)):
+            if name.startswith((REFERENCE, TEACHER)) or name.endswith(SCALES):
                 continue
             if "columns" in info.axes:
                 yield "table_columns", info.shape[-1]
@@ -160,6 +165,10 @@ class Subject:
             gathered: float = shard_size(shape, layout.place_in_use(shape, axes))
             if info.is_stacked:
                 gathered *= info.shape[0] / len(self.layers)  # Only that share of the layers has this array.
+            if name.endswith(CODES):
+                gathered *= 2  # A byte holds two values, and they are widened before they are gathered.
+                yield "quantised", gathered * info.is_stacked
+                yield "widened", 2 * shard_size(shape, layout.place_parameter(name, shape, axes))
             if "experts" in axes:
                 yield "layer_experts", gathered
             else:

@@ -9,6 +9,8 @@ import numpy as np
 from maxtrn.config.schema import LoraConfig
 from maxtrn.models import lora
 from maxtrn.models.definition import ModelDef
+from maxtrn.models.quantising import CODES, is_part, quantised_matrices
+from maxtrn.pretrained.nf4 import read_rounded
 from maxtrn.pretrained.resized import with_rows
 from maxtrn.pretrained.source import Index, ModelSource
 from maxtrn.storage.files import JsonObject
@@ -17,6 +19,8 @@ from maxtrn.tokenizers.tokenizer import Tokenizer
 
 class AdaptedModel(ModelSource):
     """A model with a LoRA adapter merged in as it is read.
+
+    If the adapter was trained on a base in NF4, it is merged into those values. `base` itself is as it is stored.
 
     Args:
         own: Has the factors, and any whole arrays that replace the base's. If there is no base, it has every array.
@@ -57,12 +61,16 @@ class AdaptedModel(ModelSource):
         factors = {name for target in self.targets.values() for name in target}
         return {
             name: shape
-            for name, shape in Unmerged(self).arrays.items()
+            for name, shape in self._unmerged.arrays.items()
             if name not in factors and not name.endswith(lora.NEW_ROWS)
         }
 
+    @functools.cached_property
+    def _unmerged(self) -> ModelSource:
+        return Rounded(Unmerged(self)) if self.config.is_quantised else Unmerged(self)
+
     def read(self, name: str, index: Index) -> np.ndarray:
-        whole = Unmerged(self).read(name, index)
+        whole = self._unmerged.read(name, index)
         if shape := self.own.arrays.get(name + lora.NEW_ROWS):
             new_rows = self.own.read(name + lora.NEW_ROWS, tuple(slice(0, size) for size in shape))
             whole = with_rows(whole, index, self.config.first_new_row, new_rows)
@@ -77,13 +85,10 @@ class AdaptedModel(ModelSource):
 
     def settled(self, config: LoraConfig) -> LoraConfig:
         """Returns `config` with what this adapter's arrays determine."""
-        return dataclasses.replace(
-            config,
-            **{
-                key: getattr(self.config, key)
-                for key in ("rank", "alpha", "targets", "rslora", "new_rows", "first_new_row")
-            },
-        )
+        keys = ["rank", "alpha", "targets", "rslora", "new_rows", "first_new_row"]
+        if self.config.is_quantised:  # It has learned to make up for the rounding.
+            keys.append("base_precision")
+        return dataclasses.replace(config, **{key: getattr(self.config, key) for key in keys})
 
 
 class Unmerged(ModelSource):
@@ -93,6 +98,7 @@ class Unmerged(ModelSource):
         self._own = model.own
         self._base = model.base
         self.name = model.name
+        self.location = model.location
         self.settings = model.settings
 
     def tokenizer(self) -> Tokenizer | None:
@@ -104,3 +110,37 @@ class Unmerged(ModelSource):
 
     def read(self, name: str, index: Index) -> np.ndarray:
         return (self._base if self._base and name not in self._own.arrays else self._own).read(name, index)
+
+
+class Rounded(ModelSource):
+    """`source` with the values that a run with `lora.base_precision=nf4` computes with."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self._source = source
+        self.name = source.name
+        self.location = source.location
+        self.run = source.run
+        self.settings = source.settings
+        model = ModelDef.from_config(self.shape)
+        self._matrices = {name: model.params[name].shape for name in quantised_matrices(model)}
+
+    def tokenizer(self) -> Tokenizer | None:
+        return self._source.tokenizer()
+
+    @functools.cached_property
+    def arrays(self) -> dict[str, tuple[int, ...]]:
+        stored = self._source.arrays
+        plain = {name: shape for name, shape in stored.items() if not is_part(name)}
+        return plain | {name: shape for name, shape in self._matrices.items() if name + CODES in stored}
+
+    def read(self, name: str, index: Index) -> np.ndarray:
+        if name in self._matrices:
+            return read_rounded(self._source.read, self._source.arrays, name, index)
+        return self._source.read(name, index)
+
+
+def on_nf4_base(source: ModelSource) -> ModelSource:
+    """Returns the model that a run with `lora.base_precision=nf4` starts as, if it starts from `source`."""
+    if not isinstance(source, AdaptedModel):
+        return Rounded(source)
+    return AdaptedModel(source.own, dataclasses.replace(source.config, base_precision="nf4"), lambda: source.base)

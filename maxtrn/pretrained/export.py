@@ -38,6 +38,15 @@ _FORMATS = ("hf", "gguf", "megatron")
 _SHARD_GB = 5.0
 _SCRATCH = ".partial-"
 _LAST = ("config.json", peft.CONFIG, MEGATRON_TRACKER)  # Written last: without one, a folder is no model.
+_MERGED_INTO_NF4 = (
+    "The adapter was trained on a base in NF4, and is added to those rounded values, not to the original weights. "
+    "So this is the model that was trained and validated."
+)
+_ADAPTER_FOR_NF4 = (
+    "This adapter was trained on its base in NF4, and maxtrn loads it so. In PEFT, load the base with "
+    'quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"). On the original weights it '
+    "is another model."
+)
 
 
 @despite_pruning
@@ -65,7 +74,8 @@ def convert(
             written whole or not at all.
         precision: "fp32" or "bf16", or for GGUF also "q8_0".
         shard_gb: The largest size of a safetensors file.
-        merge: Whether to add an adapter to its base. Otherwise an adapter is written for PEFT.
+        merge: Whether to add an adapter to its base. Otherwise an adapter is written for PEFT. If it was trained with
+            `lora.base_precision=nf4`, it is added to the base's NF4 values.
         base: Where an adapter's base is now, if it has moved.
         model_config: Describes another trainer's checkpoint that holds no shape: a `config.json`, a YAML or a recipe.
         format: "hf"; "gguf" for llama.cpp, which always merges; or "megatron" for a legacy checkpoint of Megatron-LM.
@@ -99,6 +109,8 @@ def convert(
     with protected(model):
         log_step(model)
         definition = model.whole()
+        if format != "hf" and _has_nf4_base(model):
+            log.info(_MERGED_INTO_NF4)
         if format == "gguf":
             return _to_gguf(model, definition, folder, precision)
         if format == "megatron":
@@ -115,13 +127,15 @@ def _to_hugging_face(
     _check_same_forward_pass(definition.module_type, form.model_type)
     tokenizer = model.tokenizer()
     generation = _generation_config(tokenizer, shape) if tokenizer else model.generation()
-    card = None
+    notes = []  # For the log, and for the model card.
     # Another program's adapter that was saved with its base has no base apart to name.
     if isinstance(model, AdaptedModel) and not merge and (model.run or model.base):
         config, write = peft.adapter_writer(model, precision)
         files = {peft.CONFIG: config}
         kind = "a PEFT adapter"
         _advise_on_stop_tokens(model, generation, folder)
+        if _has_nf4_base(model):
+            notes.append(_ADAPTER_FOR_NF4)
         if model.base and model.base.wrapper and not shape.labels:
             log.info(
                 f"This adapter is for the whole {model.base.wrapper} model, with its other towers. In PEFT, load it "
@@ -133,12 +147,14 @@ def _to_hugging_face(
         files = {"config.json": config}
         kind = config["architectures"][0]
         if wrapper := _wrapper_of(model, tokenizer):
-            note = (
+            notes.append(
                 f"This is the text model of a {wrapper} model, written by itself with the model_type "
                 f"{form.model_type}. The other towers are left out, so it takes text only."
             )
-            log.info(note)
-            card = f"---\nlibrary_name: transformers\n---\n\n# {kind}\n\n{note}\n"
+        if _has_nf4_base(model):
+            notes.append(_MERGED_INTO_NF4)
+    for note in notes:
+        log.info(note)
     if record := exported_record(model, folder, as_adapter=peft.CONFIG in files):
         files[RUN_FILE] = record
     log.info(f"Writing {model.name} as {kind}, in {precision}")
@@ -150,9 +166,15 @@ def _to_hugging_face(
             files["generation_config.json"] = generation
         for name, content in files.items():
             write_text(scratch / name, to_json(content, indent=2) + "\n")
-        if card:
-            write_text(scratch / "README.md", card)
+        if notes:
+            library, title = ("peft", "LoRA adapter") if peft.CONFIG in files else ("transformers", kind)
+            card = "\n\n".join([f"---\nlibrary_name: {library}\n---", f"# {title}", *notes])
+            write_text(scratch / "README.md", card + "\n")
     return folder
+
+
+def _has_nf4_base(model: ModelSource) -> bool:
+    return isinstance(model, AdaptedModel) and model.config.is_quantised
 
 
 def _wrapper_of(model: ModelSource, tokenizer: Tokenizer | None) -> str | None:

@@ -37,6 +37,8 @@ CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _NEW_ROWS = ".token_adapter.trainable_tokens_delta"  # Despite its name, it holds the rows themselves.
+# A key of the weights' metadata. PEFT's config has no place for it, and leaves the base's type to whoever loads it.
+_BASE_PRECISION = "maxtrn_base_precision"
 # Keys that are read, or that only say which tensors there are. Any other that is set asks for something else than LoRA.
 _UNDERSTOOD = (
     *("peft_type", "task_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "base_model_name_or_path"),
@@ -98,6 +100,7 @@ class _Files(ModelFolder):
         if hub_name:
             buckets.add_files(hub_name, [WEIGHTS])
         self._shards = Shards(folder, self.name, WEIGHTS)
+        self.is_for_nf4 = self._shards.metadata.get(_BASE_PRECISION) == "nf4"
         self.has_tokenizer = base.has_tokenizer or (folder / "tokenizer.json").exists()
         # A table that is saved whole may come with the copies that PEFT's wrappers hold, and an adapter on one with a
         # copy of that table.
@@ -238,6 +241,8 @@ def read_adapter(folder: Path, hub_name: str | None, open_base: Callable[[JsonVa
     settings = dataclasses.replace(
         settings, targets=files.targets, new_rows=len(new_tokens) if has_rows else 0, first_new_row=new_tokens.start
     )
+    if files.is_for_nf4:
+        settings = dataclasses.replace(settings, base_precision="nf4")
     return AdaptedModel(files, settings, lambda: base)
 
 
@@ -317,6 +322,8 @@ def adapter_writer(model: AdaptedModel, precision: str) -> tuple[JsonObject, Cal
         }
         checked.verify()
         notes = {"format": "pt", **({"labels": json.dumps(shape.labels)} if shape.labels else {})}
+        if config.is_quantised:
+            notes[_BASE_PRECISION] = "nf4"
         (folder / WEIGHTS).write_bytes(safetensors.numpy.save(tensors, notes))
 
     alpha = config.alpha or 2 * config.rank

@@ -16,7 +16,9 @@ from maxtrn.config.presets import Shape
 from maxtrn.data.sources import file_digest
 from maxtrn.errors import InputError, listing
 from maxtrn.models.definition import Arrays, ModelDef
+from maxtrn.models.quantising import is_part
 from maxtrn.models.tuned import REFERENCE
+from maxtrn.pretrained import nf4
 from maxtrn.storage.files import JsonObject, cache_home, fingerprint
 from maxtrn.tokenizers.tokenizer import Tokenizer
 
@@ -136,16 +138,20 @@ class ModelSource(abc.ABC):
     def place(self, like: Mapping[str, jax.ShapeDtypeStruct | jax.Array]) -> Arrays:
         """Reads the arrays that `like` describes onto their devices. Each process reads only its own shards.
 
-        A reference's copy is read as the array that it is a copy of.
+        A reference's copy is read as the array that it is a copy of. NF4's codes and scales are made from their
+        matrix as it is read.
         """
 
         def one(name: str, wanted: jax.ShapeDtypeStruct | jax.Array) -> jax.Array:
+            is_made = is_part(name) and name not in self.arrays
+            read = functools.partial(nf4.read_part, self.read) if is_made else self.read
+
             def bounds_of(index: Index | None) -> Bounds:
                 return chunks.bounds_of(index or (), wanted.shape)
 
             @functools.cache  # Replicas ask for the same part.
             def part(bounds: Bounds) -> np.ndarray:
-                return self.read(name, chunks.index_of(bounds)).astype(wanted.dtype, copy=False)
+                return read(name, chunks.index_of(bounds)).astype(wanted.dtype, copy=False)
 
             own = {bounds_of(index) for index in wanted.sharding.addressable_devices_indices_map(wanted.shape).values()}
             joined = _joined(own) if self.run else None  # A checkpoint's chunk may lie in several of these shards.

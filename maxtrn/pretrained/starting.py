@@ -12,6 +12,7 @@ from maxtrn.errors import InputError, listing
 from maxtrn.logs import log, warn_once
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.models.lora import NEW_ROWS, is_factor, vocabulary_arrays
+from maxtrn.models.quantising import CODES, matrix_of, part_shapes
 from maxtrn.models.tuned import REFERENCE
 from maxtrn.parallel.layout import Layout
 from maxtrn.pretrained.adapted import AdaptedModel, Unmerged
@@ -170,11 +171,13 @@ def weights(
     has = dict(source.arrays)
     if isinstance(source, Resized):
         has |= {name: info.shape for name, info in model.params.items() if name.endswith(NEW_ROWS)}
+    for name in [name for name in has if name + CODES in like]:
+        has |= part_shapes(name, has[name])
     if source.shape.labels != config.model.labels:
         has = {name: shape for name, shape in has.items() if not name.startswith("classifier")}
     found = {name: wanted for name, wanted in like.items() if has.get(name.removeprefix(REFERENCE)) == wanted.shape}
     new = {name for name in like.keys() - found.keys() if not name.startswith(REFERENCE) and not is_factor(name)}
-    unused = source.arrays.keys() - found.keys()
+    unused = source.arrays.keys() - found.keys() - set(map(matrix_of, found))
     if odd := sorted(name for name in new | unused if not model.is_head(name)):
         if config.model.name == start.shape.name:
             raise source.mismatch(odd)
@@ -213,5 +216,5 @@ def _origins(config: Config, start: ModelSource, frozen: list[str]) -> dict[str,
         origins["base"] = {**base.pin(), "arrays": left_out}
     reference = base if config.train.reference == "base" else start
     if config.has_reference and reference:
-        origins["reference"] = reference.pin()
+        origins["reference"] = {**reference.pin(), **({"nf4": True} if config.lora.is_quantised else {})}
     return origins

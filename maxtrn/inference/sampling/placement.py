@@ -44,7 +44,7 @@ class SamplingLayout(Layout):
 
     def place_parameter(self, name: str, shape: Sequence[int], axes: Axes) -> Placed:
         placement = super().place_parameter(name, shape, axes)
-        whole = ("embed", "layers") if self.is_gathered else ()
+        whole = ("embed", "embed_blocks", "layers") if self.is_gathered else ()
         return [() if axis in whole else mesh_axes for axis, mesh_axes in zip(axes, placement, strict=True)]
 
     @property

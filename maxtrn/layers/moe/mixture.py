@@ -1,6 +1,7 @@
 """A mixture of gated MLPs, as the layer of every family that has experts."""
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from maxtrn.layers.configs import MLPConfig, MLPSizes
 from maxtrn.layers.linear import Linear, parameter
 from maxtrn.layers.mlp import ACTIVATIONS, DenseConfig
 from maxtrn.layers.moe.router import BiasUpdate, RouterConfig, shares
+from maxtrn.layers.nf4 import with_matrices
 from maxtrn.parallel.layout import constrain, gathered, per_device
 from maxtrn.parallel.zigzag import from_zigzag, is_zigzag, to_zigzag
 
@@ -181,10 +183,11 @@ class MixtureOfExperts(nnx.Module):
         self, x: jax.Array, choices: jax.Array, accepted: jax.Array, gates: jax.Array, capacity: int | None
     ) -> jax.Array:
         """Returns the sum of the experts' outputs. The arguments are those of `apply_experts`."""
-        weights = {"gate": self.gate[...], "up": self.up[...], "down": self.down[...]}
+        weights = {"gate": self.gate, "up": self.up, "down": self.down}
         if self.gate_bias is not None and self.up_bias is not None:
-            weights |= {"gate_bias": self.gate_bias[...], "up_bias": self.up_bias[...]}
-        y = apply_experts(self._activate, weights, x, choices, accepted, gates, capacity)
+            weights |= {"gate_bias": self.gate_bias, "up_bias": self.up_bias}
+        apply = functools.partial(apply_experts, self._activate, capacity=capacity)
+        y = with_matrices(apply, weights, x, choices, accepted, gates)
         y = constrain(y, "batch", "residual", "embed")
         if self.down_bias is not None:
             # Inside an expert, each shard of `mesh.tensor` would add it again.

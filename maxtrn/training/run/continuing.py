@@ -61,6 +61,8 @@ class Job:
         self._has_no_count = samples is None
         self.checkpoint = own_checkpoint(source)
         changed = self._changed(_STATE_KEYS)
+        if config.lora.is_quantised:
+            changed += self._changed(("lora.base_precision",))
         self.obstacle = f"the job had another {' and '.join(changed)}" if changed else None
 
     def with_moments(self, state: TrainState, setup: Setup) -> TrainState:

@@ -64,6 +64,9 @@ def check_resumable(
     refused = changes_that_are(Resume.FIXED)
     if "rl.beta" in changes and 0 in (config.rl.beta, metadata["config"]["rl"]["beta"]):
         refused.append(f"{changes['rl.beta']}, which adds or removes the reference model")
+    was_quantised = metadata["config"]["lora"]["base_precision"] == "nf4"
+    if config.lora.rank and config.lora.is_quantised != was_quantised:
+        refused.append(f"{changes['lora.base_precision']}, which gives the adapters another base")
     changed_data = list(_changed_data(metadata["data"], data))
     if changed_data:
         refused += changes_that_are(Resume.BY_CONTENT) + changed_data

@@ -17,12 +17,15 @@ from maxtrn.data.loader import TrainingData
 from maxtrn.data.parts import Part
 from maxtrn.errors import counted
 from maxtrn.hardware import host, runtime
+from maxtrn.layers.nf4 import BLOCK, BYTES_PER_VALUE
 from maxtrn.logs import log
-from maxtrn.models.definition import count
+from maxtrn.models.definition import ModelDef, count
 from maxtrn.models.freezing import PartlyFrozen
+from maxtrn.models.quantising import is_part, layer_matrices, quantised_matrices
 from maxtrn.models.teacher import WithTeacher, without_teacher
 from maxtrn.models.tuned import WithReference
 from maxtrn.parallel.layout import Layout
+from maxtrn.planning.tables import size_text
 from maxtrn.registry import OBJECTIVES, Rows
 from maxtrn.storage.files import JsonObject
 from maxtrn.storage.metrics import TASK_PREFIX, describe_task_score, is_task_score
@@ -58,6 +61,7 @@ def introduction(run: Run, data: TrainingData, kernels: str, picks: str, memory:
         "teacher": _describe_teacher(setup),
         "flops": f"{setup.flops_per_token:,.0f} a token",
         "lora": _describe_adapters(setup),
+        "nf4": _describe_quantised(setup),
         "frozen": _describe_frozen(setup),
         "precision": setup.compute.precision,
         "memory": memory,
@@ -211,6 +215,17 @@ def _describe_adapters(setup: Setup) -> str:
     params = setup.model.params
     layers = sorted({name.split(".")[-2] for name in params if name.endswith(".lora_b")})
     return f"rank {lora.rank}, scale {lora.scale:g}, on {', '.join(layers)}: {count(params):,} trained parameters"
+
+
+def _describe_quantised(setup: Setup) -> str:
+    if not any(map(is_part, setup.model.frozen)):
+        return ""
+    base = ModelDef.from_config(setup.config.model)
+    quantised = {name: base.params[name] for name in quantised_matrices(base)}
+    line = f"{count(quantised):,} frozen parameters in {size_text(count(quantised) * BYTES_PER_VALUE)}"
+    if others := [name for name in layer_matrices(base) if name not in quantised]:
+        line += f"; not quantised, as their inputs are no multiple of {BLOCK}: {', '.join(others)}"
+    return line
 
 
 def _describe_frozen(setup: Setup) -> str:
