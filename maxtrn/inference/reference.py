@@ -8,7 +8,7 @@ from maxtrn.errors import InputError
 from maxtrn.inference.placed import PlacedModel, place
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.models.random_weights import initial_weights
-from maxtrn.pretrained.adapted import AdaptedModel, on_nf4_base
+from maxtrn.pretrained.adapted import AdaptedModel, Rounded, on_nf4_base
 from maxtrn.pretrained.opening import Name, open_model, reopen
 from maxtrn.pretrained.records import RunRecord
 from maxtrn.pretrained.resized import Resized
@@ -33,12 +33,15 @@ class Reference(NamedTuple):
 def load_reference(model: PlacedModel, record: RunRecord, objective: str, name: Name | None) -> Reference:
     """Returns the model `name`, or else the one that `model` was compared with in training. It never guesses."""
     if not name and _began_with_random_reference(model):
+        if isinstance(model.source, AdaptedModel) and model.source.config.is_quantised:
+            return Reference("the run's random base", *place(Rounded(model.source.own), model.layout))
         seed = model.config["run"]["seed"]
         arrays = initial_weights(model.definition, model.layout, seed)
         return Reference(f"the random weights of run.seed={seed}", model.definition, arrays)
     source = _open_named(model, name) if name else _open_recorded(model, record, objective)
-    if not name and record.reference and record.reference.get("nf4"):
-        source = on_nf4_base(source)
+    pin = record.reference or {}
+    if pin.get("nf4") and (not name or source.pin()["digest"] == pin["digest"]):
+        source = on_nf4_base(source)  # The run's reference shared its base.
     with protected(source):
         return Reference(source.location, *place(source, model.layout))
 

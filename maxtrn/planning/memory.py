@@ -18,7 +18,7 @@ def memory_by_kind(work: Workload) -> dict[str, int]:
         "optimizer": optimizer + weights.optimizer_other_bytes,
         **(gpu_estimates.temporary_bytes(work) if work.platform == "gpu" else _temporary_bytes(work)),
     }
-    # Matrices in NF4 are widened for one product at a time, and at most three share one: an MLP's or a mixer's.
+    # Matrices in NF4 are widened only for the products of one input, such as an expert's three matrices.
     kinds["weight_copies"] += 3 * weights.widened * max(2, work.operand_bytes)
     for kind, count in _teachers_bytes(work.teacher).items() if work.teacher else ():
         kinds[kind] += count

@@ -174,7 +174,7 @@ class Subject:
             else:
                 yield "layer" if info.is_stacked else "outside_layers", gathered
             if info.is_stacked and layout.shards("stage") > 1 and not placed[0]:
-                yield "rearranged", stored
+                yield "rearranged", stored / 4 if name.endswith(CODES) else stored  # Bytes are counted as fp32 values.
 
         for owner, leaf in self._optimizer_arrays:
             if owner:
