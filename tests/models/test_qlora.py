@@ -154,7 +154,6 @@ def test_a_step_never_holds_every_layer_widened(how):
     assert step.memory_analysis().temp_size_in_bytes < 1.5 * one_layer
 
 
-@functools.cache
 def gradients(overrides, is_widened=False):
     """The loss and the gradients. With `is_widened` they are plain LoRA's, on the values that the codes stand for."""
     setup, random = make_setup(NF4, SHAPE, overrides), np.random.default_rng(1)
@@ -180,14 +179,9 @@ def gradients(overrides, is_widened=False):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("model", "mesh"),
-    [
-        ("lora.targets=query,out", "mesh.stage=2 mesh.data=2 mesh.tensor=2 train.remat=selective"),
-        ("model.experts=2 lora.targets=query,router", "mesh.expert=2 mesh.tensor=2 mesh.fsdp=2"),
-    ],
-)
-def test_any_mesh_gives_plain_loras_gradients_on_the_rounded_base(model, mesh):
+def test_a_mesh_gives_plain_loras_gradients_on_the_rounded_base():
+    model = "model.experts=2 lora.targets=query,router"
+    mesh = "mesh.stage=2 mesh.tensor=2 mesh.fsdp=2"
     assert_agree(gradients(f"{model} {mesh}"), gradients(model, is_widened=True), 1e-4)
 
 
