@@ -110,7 +110,7 @@ def with_matrices(
     keys = list(matrices)
 
     def apply(parts: Tree, x: jax.Array, plain: Tree, *others: Tree) -> Tree:
-        values = plain | {key: _widened(*parts[key], axes[key]) for key in parts}
+        values = plain | {key: _widened(codes, scales, axes[key]) for key, (codes, scales) in parts.items()}
         return function({key: values[key] for key in keys}, x, *others)
 
     def forward(parts: Tree, x: jax.Array, *rest: Tree) -> Tree:
