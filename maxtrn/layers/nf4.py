@@ -95,12 +95,17 @@ class Nf4Matrix(nnx.Module):
 
 
 def with_matrices(
-    function: Callable[..., Tree], matrices: Mapping[Any, nnx.Variable | Nf4Matrix], x: jax.Array, *others: Tree
+    function: Callable[..., Tree],
+    matrices: Mapping[Any, nnx.Variable | Nf4Matrix],
+    x: jax.Array,
+    *others: Tree,
+    is_per_device: bool = False,
 ) -> Tree:
     """Returns `function(values, x, *others)`, where `values` has the array of each of `matrices`.
 
     One that is in NF4 is widened when `x` is ready, and is not saved. The backward pass widens it again when the
     gradient is ready, and repeats as much of `function` as it needs: for a plain product, nothing.
+    `is_per_device` says that `function` calls `per_device`, on a mesh of several devices.
     """
     quantised = {key: matrix for key, matrix in matrices.items() if isinstance(matrix, Nf4Matrix)}
     plain = {key: matrix[...] for key, matrix in matrices.items() if key not in quantised}
@@ -122,9 +127,12 @@ def with_matrices(
         _, pull_back = jax.vjp(lambda *arguments: apply(parts, *arguments), *arguments)
         return None, *pull_back(gradient)
 
+    parts = {key: (matrix.codes[...], matrix.scales[...]) for key, matrix in quantised.items()}
+    if is_per_device:
+        # Under the `vmap` over replicas or stages, JAX cannot differentiate a `shard_map` inside a custom derivative.
+        return jax.checkpoint(forward)(parts, x, plain, *others)
     call = jax.custom_vjp(forward)
     call.defvjp(lambda *arguments: (forward(*arguments), arguments), backward)
-    parts = {key: (matrix.codes[...], matrix.scales[...]) for key, matrix in quantised.items()}
     return call(parts, x, plain, *others)
 
 
@@ -134,7 +142,8 @@ def _not_before(parts: Tree, ready: Tree) -> tuple[Tree, Tree]:
     Widening needs nothing but weights. So XLA would do it once for both passes, ahead of any loop, and hold them all.
     """
     if compute.device().platform != "cpu":
-        return jax.lax.optimization_barrier((parts, ready))
+        parts, ready = jax.lax.optimization_barrier((parts, ready))
+        return jax.lax.stop_gradient(parts), ready
     # A CPU drops barriers before it orders the operations, so it is given a dependence that it cannot see through.
     first = jax.tree.leaves(ready)[0]
     value = first[(0,) * first.ndim]
