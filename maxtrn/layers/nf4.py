@@ -105,7 +105,7 @@ def with_matrices(
 
     One that is in NF4 is widened when `x` is ready, and is not saved. The backward pass widens it again when the
     gradient is ready, and repeats as much of `function` as it needs: for a plain product, nothing.
-    `is_per_device` says that `function` calls `per_device`, on a mesh of several devices.
+    `is_per_device` says that `function` calls `per_device`.
     """
     quantised = {key: matrix for key, matrix in matrices.items() if isinstance(matrix, Nf4Matrix)}
     plain = {key: matrix[...] for key, matrix in matrices.items() if key not in quantised}
@@ -128,7 +128,8 @@ def with_matrices(
         return None, *pull_back(gradient)
 
     parts = {key: (matrix.codes[...], matrix.scales[...]) for key, matrix in quantised.items()}
-    if is_per_device:
+    layout = active_layout.value
+    if is_per_device and layout and (layout.in_replica or layout.shards("stage") > 1):
         # Under the `vmap` over replicas or stages, JAX cannot differentiate a `shard_map` inside a custom derivative.
         return jax.checkpoint(forward)(parts, x, plain, *others)
     call = jax.custom_vjp(forward)

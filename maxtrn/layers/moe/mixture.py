@@ -17,7 +17,7 @@ from maxtrn.layers.linear import Linear, parameter
 from maxtrn.layers.mlp import ACTIVATIONS, DenseConfig
 from maxtrn.layers.moe.router import BiasUpdate, RouterConfig, shares
 from maxtrn.layers.nf4 import with_matrices
-from maxtrn.parallel.layout import active_layout, constrain, gathered, per_device
+from maxtrn.parallel.layout import constrain, gathered, per_device
 from maxtrn.parallel.zigzag import from_zigzag, is_zigzag, to_zigzag
 
 _UP_AXES = ("experts", "embed", "mlp")
@@ -187,8 +187,7 @@ class MixtureOfExperts(nnx.Module):
         if self.gate_bias is not None and self.up_bias is not None:
             weights |= {"gate_bias": self.gate_bias, "up_bias": self.up_bias}
         apply = functools.partial(apply_experts, self._activate, capacity=capacity)
-        is_sharded = active_layout.value is not None and active_layout.value.mesh.size > 1
-        y = with_matrices(apply, weights, x, choices, accepted, gates, is_per_device=is_sharded)
+        y = with_matrices(apply, weights, x, choices, accepted, gates, is_per_device=True)
         y = constrain(y, "batch", "residual", "embed")
         if self.down_bias is not None:
             # Inside an expert, each shard of `mesh.tensor` would add it again.
