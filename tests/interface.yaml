@@ -455,7 +455,7 @@ lora.alpha: {default: NoneType, takes: [float, None]}
 lora.targets: {default: tuple, takes: [tuple]}
 lora.dropout: {default: float, takes: [float]}
 lora.rslora: {default: bool, takes: [bool]}
-lora.base_precision: {default: str, takes: [str], only: [auto, bf16, fp32]}
+lora.base_precision: {default: str, takes: [str], only: [auto, bf16, fp32, nf4]}
 lora.base: {default: NoneType, takes: [PathName, None]}
 lora.new_rows: {default: int, takes: [int]}
 lora.first_new_row: {default: int, takes: [int]}
