@@ -259,5 +259,5 @@ def test_the_plan_counts_ktos_forward_passes(capsys):
 def test_lopsided_labels_are_pointed_out(start, tmp_path):
     run = trainer(start, tmp_path, "train.objective=kto", data=FEEDBACK)
     assert "8 of 12 replies are desirable. To balance them, set train.options.undesirable_weight=2\n" in introduction(
-        run._run, run.data, "", ""
+        run._run, run.data, "", "", ""
     )

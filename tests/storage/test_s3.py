@@ -179,7 +179,7 @@ def test_restart_waits_for_the_lock_of_the_job_before(in_bucket, s3, own_disk, m
 
 
 def test_bucket_that_cannot_be_used_is_refused_before_any_compile(s3, corpus, capsys, monkeypatch):
-    monkeypatch.setattr("maxtrn.training.trainer.Setup", None)
+    monkeypatch.setattr("maxtrn.training.trainer.fit_to_memory", None)
     command = "train", "base", *tiny(corpus, f"{s3.url}/run")
     with s3.checking_keys():
         assert "S3 refuses the keys" in refused(capsys, *command)
