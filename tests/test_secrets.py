@@ -123,6 +123,9 @@ def test_no_secret_comes_out_of_any_command(run, corpus, monkeypatch):
     assert "The server refused ***" in run("train", *run.job("failed", "data.options.fail=true"), status=1)
     run("plan", "base", "--api_key=zq7mark_unknown_flag", status=2)
     run("generate", *model, "--prompt=the", "--max-tokens=2")
+    (prompts := run.inputs / "prompts.txt").write_text("the\n")
+    run("generate", "run", f"--prompts={prompts}", "--output=answers.jsonl", "--max-tokens=2")
+    assert "no chat template" in run("chat", "run", status=2)
     run("convert", "run", "export", model[1])
     run("prepare", "base", "data.train=https://zq7mark_data@host.invalid/a.jsonl", status=2)
 
