@@ -11,16 +11,14 @@ import pytest
 
 import maxtrn
 from helpers import assert_same, cli, learning
-from maxtrn.kernels.compute import running
 from maxtrn.layers import nf4
 from maxtrn.models.base import whole_rows
 from maxtrn.models.quantising import CODES, SCALES
 from maxtrn.planning.memory import memory_by_kind
 from maxtrn.planning.workload import Subject, Workload
 from maxtrn.pretrained.opening import open_model
-from maxtrn.training.gradients import loss_and_gradients
 from maxtrn.training.state import shardings_of
-from meshes import assert_agree, make_batch, make_setup
+from meshes import answerer_with, assert_agree, make_batch, make_setup
 from oracles import TOKENS, assert_same_logits, reopened, their_logits
 from tuning import PAIRS, chat_model, trainer, write_rows
 
@@ -167,15 +165,7 @@ def gradients(overrides, is_widened=False):
         setup = make_setup("lora.rank=2", SHAPE, overrides)
     like = setup.model.abstract(setup.layout)
     weights = jax.device_put(tuple({name: arrays[name] for name in group} for group in like), shardings_of(like))
-
-    @jax.jit
-    def run(weights, batch):
-        state = maxtrn.TrainState(np.int32(0), *weights, (), np.uint32(0))
-        with running(setup.layout, setup.compute):
-            loss, grads = loss_and_gradients(setup.model, setup.objective, state, batch, setup.accumulation)
-        return {name: total / count for name, (total, count) in loss.ratios().items()} | grads
-
-    return jax.device_get(run(weights, setup.layout.shard_batch(make_batch())))
+    return answerer_with(setup, weights)(make_batch())
 
 
 @slow

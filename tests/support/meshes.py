@@ -67,6 +67,11 @@ def answerer(overrides, chip=None):
         for group in (setup.model.params, setup.model.frozen)
     )
     weights = jax.device_put(values, shardings_of(setup.model.abstract(setup.layout)))
+    return answerer_with(setup, weights)
+
+
+def answerer_with(setup, weights):
+    """As `answerer`, for parameters and frozen arrays that are on the devices already."""
 
     @jax.jit
     def run(weights, batch):
