@@ -1,9 +1,10 @@
-"""How good a model `configs/budget.py` trains in a given time, beside nanoGPT's CPU recipe and `configs/base.py`.
+"""How good a model `configs/budget.py` trains in a given time, beside nanoGPT's CPU recipe and an earlier self.
 
-    python benchmarks/time_to_quality.py FOLDER [shakespeare] [books] [techniques]
+    python benchmarks/time_to_quality.py FOLDER [shakespeare] [books] [repeats] [techniques]
 
 FOLDER holds tinyshakespeare.txt, and books/ with its valid.jsonl. Runs take turns, each in a process of its own.
-Every side's training time leaves out start-up through its fifth step, and is scored on all the validation text.
+Every side's training time leaves out start-up through its fifth step. The recipe was tuned on the first half of each
+validation text, so the books are scored on the second, and Tiny Shakespeare on that and on the whole.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import json
 import math
 import multiprocessing
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -22,10 +24,13 @@ from typing import Any
 
 from peers import import_transformers
 
+REPOSITORY = Path(__file__).resolve().parents[1]
 CONTEXT, FREE_STEPS = 64, 5
+SMALL_TEXT = 40_000  # In characters.
 # What each technique's row changes in the recipe.
 TECHNIQUES = {
     "No n-gram tables": "model.ngrams=1",
+    "Dense updates of small tables": "optimizer.ngram_lr=0 model.ngrams=6 model.ngram_rows=16381",
     "AdamW for Muon": "optimizer.name=adamw optimizer.lr=0.006 optimizer.embedding_lr_scale=12",
     "One rate for all groups": "optimizer.embedding_lr_scale=1",
     "SwiGLU for ReLU squared": "model.activation=swiglu",
@@ -40,11 +45,14 @@ TECHNIQUES = {
     "Batch ramp": "data.ramp_stages=2",
     "Weight averaging": "optimizer.average=0.03",
 }
-SIZES = ["model.layers=2", "model.width=64", "model.ngram_rows=16381", "data.batch_size=16"]
+SIZES = ["model.layers=2", "model.width=64", "data.batch_size=16"]
 
 
-def nanogpt(text: str, seed: int) -> tuple[float, float]:
-    """Validation loss and training seconds of the hyper-parameters in nanoGPT's README, on Transformers' GPT-2."""
+def nanogpt(text: str, seed: int) -> tuple[float, float, float]:
+    """Trains Transformers' GPT-2 with the hyper-parameters in nanoGPT's README.
+
+    Returns the loss on the validation text, that on its second half, and the seconds of training.
+    """
     import torch
 
     transformers, steps, warmup = import_transformers(), 2000, 100
@@ -79,25 +87,49 @@ def nanogpt(text: str, seed: int) -> tuple[float, float]:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-    seconds, rows = time.perf_counter() - started, valid.unfold(0, CONTEXT + 1, CONTEXT)
-    with torch.no_grad():
-        return sum(loss_on(some).item() * len(some) for some in rows.split(64)) / len(rows), seconds
+    seconds = time.perf_counter() - started
+
+    @torch.no_grad()
+    def score(letters: Any) -> float:
+        rows = letters.unfold(0, CONTEXT + 1, CONTEXT)
+        return sum(loss_on(some).item() * len(some) for some in rows.split(64)) / len(rows)
+
+    return score(valid), score(valid[len(valid) // 2 :]), seconds
 
 
-def ours(recipe: str, seconds: float, seed: int, *overrides: str) -> dict[str, Any]:
-    """The summary of one `maxtrn train`."""
+def command(*words: str, code: Path = REPOSITORY) -> str:
+    """Returns what `maxtrn WORDS` prints, when it is run from the source in `code`."""
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(code)}
+    line = [sys.executable, "-m", "maxtrn", *words]
+    done = subprocess.run(line, env=environment, cwd=code, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr[-3000:])
+    return done.stdout
+
+
+def ours(
+    seconds: float, seed: int, *overrides: str, also_on: Path | None = None, code: Path = REPOSITORY
+) -> dict[str, Any]:
+    """Returns the summary of one run of `budget.py`, and as `other_loss` its loss on the file `also_on`."""
     with tempfile.TemporaryDirectory() as folder:
         settings = [f"run.dir={folder}", f"run.seed={seed}", f"train.budget_seconds={seconds}", "train.sample_tokens=0"]
-        command = [sys.executable, "-m", "maxtrn", "train", recipe, *settings, *overrides]
-        done = subprocess.run(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stderr[-3000:])
+        command("train", str(code / "configs/budget.py"), *settings, *overrides, code=code)
         summary = json.loads(Path(folder, "summary.json").read_text())
+        if also_on:
+            summary["other_loss"] = json.loads(command("eval", folder, "--data", str(also_on), "--json"))["loss"]
     figures = {name: round(summary[name], 4) for name in ("val_loss", "val_bpb", "train_seconds", "steps", "tokens")}
-    print(
-        f"  {recipe} {' '.join(overrides[-1:])}, {seconds:.1f} s, seed {seed}: {figures}", file=sys.stderr, flush=True
-    )
+    print(f"  {' '.join(overrides[-1:])}, {seconds:.1f} s, seed {seed}: {figures}", file=sys.stderr, flush=True)
     return summary
+
+
+def earlier_source(arguments: argparse.Namespace) -> Path:
+    """Returns a folder with this repository's files as they were at the commit `--earlier`."""
+    folder = arguments.scratch / "earlier"
+    if not folder.exists():
+        archive = arguments.scratch / "earlier.zip"
+        subprocess.run(["git", "archive", f"--output={archive}", arguments.earlier], cwd=REPOSITORY, check=True)
+        shutil.unpack_archive(archive, folder)
+    return folder
 
 
 def spread(values: list[float]) -> str:
@@ -107,58 +139,65 @@ def spread(values: list[float]) -> str:
 def shakespeare(folder: Path, arguments: argparse.Namespace) -> None:
     file = folder / "tinyshakespeare.txt"
     data = f"data.train={file}", "data.split=9,1,0", "data.tokenizer=bytes", f"data.seq_len={CONTEXT}"
-    found: dict[str, list[tuple[float, float]]] = {}
+    text = file.read_text()
+    second_half = arguments.scratch / "second_half.txt"
+    second_half.write_text(text[(int(0.9 * len(text)) + len(text)) // 2 :])
+    found: dict[str, list[tuple[float, float, float]]] = {}
     for seed in range(arguments.seeds):
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            loss, seconds = pool.submit(nanogpt, file.read_text(), seed).result()
-        found.setdefault("nanoGPT's recipe", []).append((loss, seconds))
-        for share in (20, 1):
-            summary = ours("budget", seconds / share, seed, *data)
+            peer = pool.submit(nanogpt, text, seed).result()
+        found.setdefault("nanoGPT's recipe", []).append(peer)
+        for share in (50, 1):
+            summary = ours(peer[-1] / share, seed, *data, also_on=second_half)
             found.setdefault(f"budget.py in 1/{share} of its time", []).append(
-                (summary["val_loss"], summary["train_seconds"])
+                (summary["val_loss"], summary["other_loss"], summary["train_seconds"])
             )
     for name, runs in found.items():
-        losses, times = map(list, zip(*runs, strict=True))
-        print(f"Tiny Shakespeare, {name}: loss {spread(losses)}, seconds {spread(times)}", flush=True)
+        whole, half, times = (spread(list(values)) for values in zip(*runs, strict=True))
+        print(f"Tiny Shakespeare, {name}: loss {whole}, on the second half {half}, seconds {times}", flush=True)
 
 
 def _books(folder: Path, arguments: argparse.Namespace) -> list[str]:
-    books = folder / "books"
-    return [f"data.train={books}", f"data.valid={books / 'valid.jsonl'}", f"data.tokenizer={arguments.tokenizer}"]
+    documents = (folder / "books/valid.jsonl").read_bytes().splitlines(keepends=True)
+    valid = arguments.scratch / "valid.jsonl"
+    valid.write_bytes(b"".join(documents[len(documents) // 2 :]))
+    return [f"data.train={folder}/books/train*.jsonl", f"data.valid={valid}", f"data.tokenizer={arguments.tokenizer}"]
+
+
+def _beside_earlier(title: str, seconds: float, data: list[str], arguments: argparse.Namespace) -> None:
+    earlier, present = [], []
+    for seed in range(arguments.seeds):
+        earlier.append(ours(seconds, seed, *data, code=earlier_source(arguments))["val_bpb"])
+        present.append(ours(seconds, seed, *data)["val_bpb"])
+    gain = 1 - statistics.mean(present) / statistics.mean(earlier)
+    print(f"{title} in {seconds:g} s, bits per byte: {spread(present)}")
+    print(f"  which is {gain:.1%} below the {spread(earlier)} of {arguments.earlier}", flush=True)
 
 
 def books(folder: Path, arguments: argparse.Namespace) -> None:
-    data, seconds = _books(folder, arguments), arguments.seconds
+    _beside_earlier("Books", arguments.seconds, _books(folder, arguments), arguments)
 
-    def plain(rate: float, seed: int, seconds: float) -> float:
-        quiet = "checkpoint.every=0", "train.tensorboard=false", "train.log_every=50"  # As the other side has.
-        return ours("base", seconds, seed, *data, *quiet, "optimizer.name=adamw", f"optimizer.lr={rate}")["val_bpb"]
 
-    tried = {rate: plain(rate, 0, seconds * arguments.tuning_share) for rate in arguments.rates}
-    best = min(tried, key=tried.__getitem__)
-    if best in (min(tried), max(tried)):
-        print(f"The best rate, {best}, is at an end of --rates, so the baseline may not be tuned.")
-    baseline, budget = [], []
-    for seed in range(arguments.seeds):
-        baseline.append(plain(best, seed, seconds))
-        budget.append(ours("budget", seconds, seed, *data)["val_bpb"])
-    gain = 1 - statistics.mean(budget) / statistics.mean(baseline)
-    print(f"Books in {seconds:g} s, bits per byte: base.py with AdamW at {best} {spread(baseline)}")
-    print(f"  budget.py {spread(budget)}, which is {gain:.1%} lower", flush=True)
+def repeats(folder: Path, arguments: argparse.Namespace) -> None:
+    """Trains on the start of one of the books, which is read dozens of times, and scores on what follows it."""
+    lines = (folder / "books/train-00000.jsonl").read_bytes().splitlines()
+    small = arguments.scratch / "small.txt"
+    small.write_text("".join(json.loads(line)["text"] for line in lines)[:SMALL_TEXT])
+    _beside_earlier("A small text", arguments.repeat_seconds, [f"data.train={small}", "data.split=3,1,0"], arguments)
 
 
 def techniques(folder: Path, arguments: argparse.Namespace) -> None:
     """The sizes are held, so that a row differs from the recipe in one thing."""
     data, seconds = [*_books(folder, arguments), *SIZES], arguments.technique_seconds
-    recipe = [ours("budget", seconds, seed, *data)["val_bpb"] for seed in range(arguments.seeds)]
+    recipe = [ours(seconds, seed, *data)["val_bpb"] for seed in range(arguments.seeds)]
     print(f"The recipe in {seconds:g} s: {spread(recipe)} bits per byte", flush=True)
     for name, change in TECHNIQUES.items():
-        found = ours("budget", seconds, 0, *data, *change.split())
+        found = ours(seconds, 0, *data, *change.split())
         print(f"  {name}: {found['val_bpb'] / statistics.mean(recipe) - 1:+.1%} in {found['steps']} steps", flush=True)
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (shakespeare, books, techniques)}
+    parts = {part.__name__: part for part in (shakespeare, books, repeats, techniques)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("parts", nargs="*", default=["shakespeare", "books"], help=f"of: {', '.join(parts)}")
@@ -166,13 +205,15 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=300, help="of each run on the books")
     parser.add_argument("--technique-seconds", type=float, default=30, help="of each run of `techniques`")
     parser.add_argument("--tokenizer", default="bytes", help="of both sides, on the books")
-    parser.add_argument("--rates", type=float, nargs="+", default=[1.5e-3, 3e-3, 6e-3], help="to try for AdamW")
-    parser.add_argument("--tuning-share", type=float, default=1 / 3, help="of --seconds, for each of those tries")
+    parser.add_argument("--repeat-seconds", type=float, default=60, help="of each run of `repeats`")
+    parser.add_argument("--earlier", default="6cf9c25", help="the commit to compare with; this has dense n-gram tables")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - parts.keys():
         parser.error(f"there is no part named {unknown.pop()}")
-    for name in arguments.parts:
-        parts[name](arguments.folder, arguments)
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments.scratch = Path(scratch)
+        for name in arguments.parts:
+            parts[name](arguments.folder.resolve(), arguments)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ def get_config() -> ConfigDict:
     config.run.dir = "runs/budget"
     config.train.budget_seconds = 60.0
     config.train.pick = PICKABLE
-    config.model.ngrams = config.data.batch_size = config.optimizer.lr = config.optimizer.weight_decay = None
+    config.model.ngrams = config.data.batch_size = config.train.eval_every = None
+    config.optimizer.lr = config.optimizer.weight_decay = None
 
     config.model.activation = "relu2"
     config.model.qk_norm = True
@@ -39,5 +40,5 @@ def get_config() -> ConfigDict:
 
     config.train.log_every = 50
     config.train.tensorboard = False
-    config.checkpoint.every = 5000
+    config.checkpoint.every = 10_000
     return config

@@ -26,6 +26,7 @@ class StoredProgress(TypedDict):
     step: int
     rows: int
     rows_before: int
+    skipped_rows: int
     loss: float | None
     skipped_steps: int
     skipped_in_a_row: int
@@ -45,6 +46,7 @@ class StoredProgress(TypedDict):
     rewarm_steps: int
     stopped: bool
     stopped_early: bool
+    ended_on_best: bool
     changes: list[str]
 
 
@@ -150,6 +152,8 @@ def _upgrade_config(stored: StoredConfig, name: str) -> StoredConfig:
 def _upgrade_progress(stored: JsonObject, callbacks: JsonObject) -> JsonObject:
     added_since_format_1: JsonObject = {
         "rows_before": 0,
+        "skipped_rows": 0,
+        "ended_on_best": False,
         "free_seconds": 0.0,
         "seconds_a_row": 0.0,
         "spent_budget": 0.0,

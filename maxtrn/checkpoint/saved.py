@@ -145,7 +145,8 @@ class Checkpoint:
         if (path / METADATA).parent.is_dir() and (path / "model").is_dir():
             return cls(path)
         last = cls._last(path / "checkpoints")
-        if last and is_from_trainer(last.metadata) and last.metadata["progress"]["stopped_early"]:
+        progress = last.metadata["progress"] if last and is_from_trainer(last.metadata) else None
+        if progress and (progress["stopped_early"] or progress["ended_on_best"]):
             return cls.best(path / "checkpoints") or last
         return last or cls._last(path)
 

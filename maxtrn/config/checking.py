@@ -146,6 +146,8 @@ def complete(config: Config) -> Config:
     _check_early_stopping(config)
     _check_final_mix(config.data)
     check_budget(config)
+    if config.optimizer.ngram_lr and config.train.precision == "bf16_sr":
+        raise InputError("optimizer.ngram_lr needs tables in fp32. Set it to 0, or train.precision=bf16 for bf16_sr.")
     for operation, backends in KERNELS.items():
         backend = getattr(config.kernels, operation)
         if backend != "auto" and backend not in backends:

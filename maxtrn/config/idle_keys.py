@@ -53,7 +53,8 @@ def _neutral_values(config: Config, key: str) -> list[object]:
     section, name = key.split(".")
     default = default_of(FIELDS[key])
     preset = lookup(config.model.name)[1].get(name, default) if section == "model" else default
-    return [default, preset, *[0] * (section != "optimizer" and key != "data.pack")]
+    is_off_at_zero = key == "optimizer.ngram_lr" or (section != "optimizer" and key != "data.pack")
+    return [default, preset, *[0] * is_off_at_zero]
 
 
 def _of_model(config: Config) -> Iterator[_Condition]:
@@ -127,6 +128,8 @@ def _of_sampling(config: Config) -> Iterator[_Condition]:
 
 def _of_optimizer(config: Config) -> Iterator[_Condition]:
     optimizer = config.optimizer
+    has_tables = config.model.ngrams > 1 or "model.ngrams" in config.train.pick
+    yield "optimizer", "ngram_lr", has_tables and not config.lora.rank, "model.ngrams above 1, and no lora.rank"
     if not (OPTIMIZERS.is_built_in(optimizer.name) and SCHEDULES.is_built_in(optimizer.schedule)):
         return
     yield "optimizer", "momentum", optimizer.name != "adamw", "optimizer.name=muon or sgd; AdamW has optimizer.beta1"

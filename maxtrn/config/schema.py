@@ -52,6 +52,8 @@ PICKABLE = (
     "data.batch_size",
     "optimizer.lr",
     "optimizer.weight_decay",
+    "optimizer.ngram_lr",
+    "train.eval_every",
 )
 # The names that `data.fields` may map to columns.
 ROW_FIELDS = ("messages", "system", "prompt", "context", "completion", "chosen", "rejected", "tools")
@@ -450,6 +452,13 @@ class OptimizerConfig:
     head_lr_scale: float = setting(1.0, "A factor on the learning rate of an untied output head.", LEARNING, least=0)
     vector_lr_scale: float = setting(
         1.0, "A factor on the learning rate of norms, biases and scalars.", LEARNING, least=0
+    )
+    ngram_lr: float | None = setting(
+        None,
+        "Update only the rows of the [n-gram tables](budget.md#n-gram-tables) that a step looks up, by Adagrad at this "
+        "rate. Unset or 0: they are updated whole, as embeddings are.",
+        FIXED,
+        least=0,
     )
     weight_decay: float = setting(
         0.1,

@@ -1,6 +1,7 @@
 """Hashed n-gram embeddings: an embedding of each token together with the few before it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from maxtrn.parallel.layout import constrain
 # Small primes. With them, the hashes for a table of up to 2 ** 15 rows stay below 2 ** 24, and all stay within 32 bits.
 _MULTIPLIER = 389
 _OTHER_MULTIPLIER = 397
+_TABLES = "ngrams.tables."  # How the name of each table begins.
 
 
 def row_width(width: int) -> int:
@@ -23,12 +25,52 @@ def row_width(width: int) -> int:
     return max(16, width // 8)
 
 
+def is_ngram_table(name: str) -> bool:
+    """Returns whether the parameter `name` is one of a model's n-gram tables."""
+    return name.startswith(_TABLES)
+
+
+class Lookups(NamedTuple):
+    """The gradient of one table, as a list with an entry for each time that a row was looked up."""
+
+    rows: jax.Array  # `[lookups]`. They are in fp32, which holds them exactly, as Neuron sends no integers.
+    gradients: jax.Array  # `[lookups, width]`
+
+
+class Tap:
+    """Lets a step find the gradient of what was looked up, and so spares it a gradient of each whole table.
+
+    The model adds `zeros` to what it looks up. The gradient of those is the one that is wanted.
+
+    Args:
+        zeros: For each call of the model, and for each table by its name, `[batch, length, width]`. With None, nothing
+            is added, and the pass only shows what shapes they must have.
+
+    Attributes:
+        rows: For each call so far, and for each table, the rows `[batch, length]` that were looked up.
+    """
+
+    def __init__(self, zeros: Sequence[dict[str, jax.Array]] | None = None) -> None:
+        self._zeros = zeros
+        self.rows: list[dict[str, jax.Array]] = []
+
+    def __call__(self, hashes: Sequence[jax.Array], embedded: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        names = [f"{_TABLES}{index}.table" for index in range(len(hashes))]
+        self.rows.append(dict(zip(names, hashes, strict=True)))
+        if self._zeros is None:
+            return embedded
+        zeros = self._zeros[len(self.rows) - 1]
+        return [x + zeros[name].astype(x.dtype) for name, x in zip(names, embedded, strict=True)]
+
+
 class NGrams(nnx.Module):
     """One table for each n from 2 to `longest`, in which a hash of the last n tokens is looked up.
 
     A lookup costs no arithmetic, and it spares the layers from learning which tokens usually follow which. Each table
     has `rows` rows, and starts at zero.
     """
+
+    tap: Tap | None = None  # A step that updates the tables sparsely sets it.
 
     def __init__(self, longest: int, rows: int, width: int, *, rngs: nnx.Rngs) -> None:
         self.rows = rows
@@ -53,5 +95,7 @@ class NGrams(nnx.Module):
 
     def __call__(self, hashes: Sequence[jax.Array]) -> jax.Array:
         """Returns what to add to the token embeddings, `[batch, length, width]`."""
-        embedded = [table(rows) for table, rows in zip(self.tables, hashes, strict=True)]
+        embedded: Sequence[jax.Array] = [table(rows) for table, rows in zip(self.tables, hashes, strict=True)]
+        if self.tap is not None:
+            embedded = self.tap(hashes, embedded)
         return self.up(jnp.concatenate(embedded, -1))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from maxtrn.models.definition import Arrays
+from maxtrn.optim.sparse import SparseState, without
 
 
 class Average(NamedTuple):
@@ -35,6 +36,9 @@ def averaging(share: float) -> optax.GradientTransformation:
 
 def exchanged(params: Arrays, opt_state: optax.OptState) -> tuple[Arrays, optax.OptState]:
     """Swap `params` with the averaged weights in `opt_state`. Without averaging, return both unchanged."""
+    if isinstance(opt_state, SparseState):  # Its tables have no average.
+        dense, others = exchanged(without(params, opt_state.squares), opt_state.others)
+        return params | dense, opt_state._replace(others=others)
     if not isinstance(opt_state, tuple) or not opt_state:
         return params, opt_state
     *others, average = opt_state

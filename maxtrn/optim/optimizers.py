@@ -13,17 +13,25 @@ import optax
 from jax.typing import ArrayLike
 
 from maxtrn.config.schema import OptimizerConfig
+from maxtrn.layers.ngrams import is_ngram_table
 from maxtrn.models.definition import Arrays, ParameterInfo
 from maxtrn.optim.averaging import averaging
 from maxtrn.optim.orthogonal import orthogonalised
+from maxtrn.optim.sparse import Optimizer, WithSparseTables
 from maxtrn.registry import OPTIMIZERS
 
 Parameters = Mapping[str, ParameterInfo]
 Group = Literal["vector", "head", "embedding", "matrix"]
 
 
-def make_optimizer(config: OptimizerConfig, params: Parameters) -> optax.GradientTransformationExtraArgs:
+def make_optimizer(config: OptimizerConfig, params: Parameters) -> Optimizer:
     """Build the configured optimizer. Its `update` takes the step's rate as the keyword `learning_rate`."""
+    tables = tuple(filter(is_ngram_table, params)) if config.ngram_lr else ()
+    dense = _for_whole_arrays(config, {name: info for name, info in params.items() if name not in tables})
+    return WithSparseTables(dense, tables, config.ngram_lr or 0) if tables else dense
+
+
+def _for_whole_arrays(config: OptimizerConfig, params: Parameters) -> optax.GradientTransformationExtraArgs:
     build = OPTIMIZERS.bind(config.name, config.options, "optimizer.options")
 
     def update(

@@ -6,10 +6,11 @@ from jax.tree_util import KeyPath
 from jax.typing import DTypeLike
 
 from maxtrn.models.definition import ModelDef
+from maxtrn.optim.sparse import Optimizer
 from maxtrn.parallel.layout import Layout
 
 
-def optimizer_shapes(model: ModelDef, optimizer: optax.GradientTransformation) -> optax.OptState:
+def optimizer_shapes(model: ModelDef, optimizer: Optimizer) -> optax.OptState:
     """Return the optimizer's state for `model`, with a `jax.ShapeDtypeStruct` in place of each array."""
     shapes = {name: jax.ShapeDtypeStruct(info.shape, info.dtype) for name, info in model.params.items()}
     return jax.eval_shape(optimizer.init, shapes)

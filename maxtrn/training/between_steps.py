@@ -112,7 +112,7 @@ class BetweenSteps:
             return
         # This does not test for a multiple of `every`, so that a skipped step only delays its checkpoint.
         is_overdue = settings.every and step // settings.every > run.saved_step // settings.every
-        if (is_overdue or (is_best and settings.keep_best)) and self._pace.has_time("save"):
+        if (is_best and settings.keep_best) or (is_overdue and self._pace.has_time("save")):
             with self._pace.timing("save"):
                 self.save()
 
@@ -147,8 +147,13 @@ class BetweenSteps:
         if row.get(run.ranking.metric) is not None:  # A callback may have added it.
             progress.validation[run.ranking.metric] = float(row[run.ranking.metric])
         score = run.ranking.score(progress.validation)
+        keeps_best = run.config.checkpoint.keep_best
         if not (progress.has_trained and _is_lower(score, progress.best_score)):
+            is_budget_spent = bool(run.config.train.budget_seconds) and progress.is_at_end(run.config)
+            progress.ended_on_best = is_budget_spent and keeps_best and progress.best_step is not None
             return False
+        if keeps_best and not self._pace.has_time("save"):
+            return False  # The best step is always one that has a checkpoint.
         progress.best_score = score
         progress.best_step = progress.step
         progress.best_validation = dict(progress.validation)

@@ -16,19 +16,33 @@ from maxtrn.errors import InputError
 from maxtrn.kernels import compute
 from maxtrn.kernels.loops import scan_as_it_is
 from maxtrn.layers.auxiliary import Statistics, collecting_statistics
-from maxtrn.models.definition import Arrays, ModelDef
+from maxtrn.layers.ngrams import Lookups, Tap
+from maxtrn.models.definition import Arrays, ModelDef, ParameterInfo
 from maxtrn.objectives.applying import apply_objective
 from maxtrn.objectives.loss import Batch, Loss, Objective, Sums, first_pass_of, with_sums
 from maxtrn.optim.rounding import widened
+from maxtrn.optim.sparse import without
 from maxtrn.parallel.layout import Layout, active_layout, constrain, split_microbatches
-from maxtrn.training.state import TrainState
+from maxtrn.training.state import PyTree, TrainState
 
 
 class Totals(NamedTuple):
-    """What a forward pass gives besides gradients. Every array is a sum over rows, so passes and replicas add up."""
+    """What a pass gives besides the gradients of whole parameters."""
 
     loss: Loss
     statistics: Statistics  # For the model's running state, such as a router's bias. Most models have none.
+    lookups: dict[str, Lookups]  # The gradients of the summed loss for any tables that are updated sparsely, by name.
+
+
+def merged(parts: PyTree) -> PyTree:
+    """Returns the `Totals`, or other sums, of passes or replicas that lie along a leading axis, as those of one."""
+
+    def merge(x: jax.Array | Lookups) -> jax.Array | Lookups:
+        if isinstance(x, Lookups):
+            return Lookups(*(array.reshape(-1, *array.shape[2:]) for array in x))
+        return x.sum(0, dtype=x.dtype)
+
+    return jax.tree.map(merge, parts, is_leaf=lambda x: isinstance(x, Lookups))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,12 +51,15 @@ class Accumulation:
 
     `run` does it all in one program. Its stages are `split`, `first_pass`, `zeros`, `one_pass` and `finish`,
     which `HostAccumulation` compiles separately. All must be traced under `running(layout, ...)`.
+
+    The n-gram tables named in `sparse` have their gradients among the totals, and not among the others.
     """
 
     model: ModelDef
     objective: Objective
     layout: Layout
     count: int
+    sparse: tuple[str, ...] = ()
 
     def run(self, state: TrainState, batch: Batch) -> tuple[Totals, Arrays]:
         """Returns the batch's totals, and the fp32 gradients of its mean loss, sharded as the optimizer's state is."""
@@ -61,7 +78,7 @@ class Accumulation:
             return self.one_pass(state, summed, with_sums(some_rows, sums), key)
 
         grads, totals = scan(add_pass, self.zeros(state), (rows, keys))
-        return self.finish(grads, jax.tree.map(lambda x: x.sum(0), totals))
+        return self.finish(grads, merged(totals))
 
     @property
     def is_by_replica(self) -> bool:
@@ -97,26 +114,21 @@ class Accumulation:
         leading = [("data",)] if self.is_by_replica else []
         return {
             name: self.layout.sharding([*leading, *self.layout.place_parameter(name, info.shape, info.axes)])
-            for name, info in self.model.params.items()
+            for name, info in self._dense.items()
         }
 
     def zeros(self, state: TrainState) -> Arrays:
         """Returns the fp32 sums of the gradients before the first pass."""
         leading = (self.layout.shards("replica"),) if self.is_by_replica else ()
-        return jax.tree.map(lambda x: jnp.zeros((*leading, *x.shape), x.dtype), widened(state.params))
+        dense = without(state.params, self.sparse)
+        return jax.tree.map(lambda x: jnp.zeros((*leading, *x.shape), x.dtype), widened(dense))
 
     def one_pass(self, state: TrainState, summed: Arrays | None, rows: Batch, key: jax.Array) -> tuple[Arrays, Totals]:
         """Returns the gradients of the summed loss of `rows`, added to any `summed` so far, and the rows' totals."""
         layout = self.layout
 
         def run(summed: Arrays | None, rows: Batch, key: jax.Array) -> tuple[Arrays, Totals]:
-            def total(params: Arrays) -> tuple[jax.Array, Totals]:
-                module = self.model.bind(params, state.frozen, key)
-                with collecting_statistics() as statistics:
-                    minimised, loss = apply_objective(self.objective, module, rows)
-                return minimised, Totals(loss, statistics)
-
-            grads, totals = jax.grad(total, has_aux=True)(state.params)
+            grads, totals = self._differentiate(state, rows, key)
             grads = self._constrained(grads, layout.parameter_sharding)
             if summed is not None:
                 grads = self._constrained(optax.tree.add(summed, grads), layout.parameter_sharding)
@@ -134,7 +146,7 @@ class Accumulation:
         layout = self.layout
         if self.is_by_replica:
             grads = {name: self._sum_over_replicas(name, by_replica) for name, by_replica in grads.items()}
-            totals = jax.tree.map(lambda x: x.sum(0, dtype=x.dtype), totals)
+            totals = merged(totals)
         grads = self._constrained(grads, layout.optimizer_sharding)
         if layout.device.platform == "gpu" and layout.mesh.size > 1:
             grads = jax.tree.map(_in_row_major_order, grads, self._shardings(layout.optimizer_sharding))
@@ -142,6 +154,35 @@ class Accumulation:
         grads = optax.tree.scale(1 / totals.loss.divisor, widened(grads))
         # The norm and each array of the optimizer's state would otherwise transpose and stack them again.
         return totals, jax.tree.map(compute.once, grads)
+
+    @property
+    def _dense(self) -> dict[str, ParameterInfo]:
+        return {name: info for name, info in self.model.params.items() if name not in self.sparse}
+
+    def _differentiate(self, state: TrainState, rows: Batch, key: jax.Array) -> tuple[Arrays, Totals]:
+        def total(dense: Arrays, zeros: list[Arrays] | None) -> tuple[jax.Array, tuple[Loss, Statistics, list[Arrays]]]:
+            module = self.model.bind(state.params | dense, state.frozen, key)
+            tap = Tap(zeros)
+            if self.sparse:
+                module.ngrams.tap = tap
+            with collecting_statistics() as statistics:
+                minimised, loss = apply_objective(self.objective, module, rows)
+            return minimised, (loss, statistics, tap.rows)
+
+        dense = without(state.params, self.sparse)
+        zeros = []
+        if self.sparse:  # Only the objective knows how often it calls the model, and on what shapes.
+            _, (*_, calls) = jax.eval_shape(total, dense, None)
+            zeros = [
+                {name: jnp.zeros((*x.shape, state.params[name].shape[1])) for name, x in call.items()} for call in calls
+            ]
+        (grads, tapped), (loss, statistics, calls) = jax.grad(total, (0, 1), has_aux=True)(dense, zeros)
+        lookups = {}
+        for name in self.sparse:
+            looked_up = [call[name].astype(jnp.float32).ravel() for call in calls]
+            gradients = [call[name].reshape(-1, call[name].shape[-1]) for call in tapped]
+            lookups[name] = Lookups(jnp.concatenate(looked_up), jnp.concatenate(gradients))
+        return grads, Totals(loss, statistics, lookups)
 
     def _micro_batches(self, x: jax.Array) -> jax.Array:
         """`[rows, ...] -> [count, rows / count, ...]`"""
@@ -162,7 +203,7 @@ class Accumulation:
         return jnp.concatenate([jax.lax.with_sharding_constraint(layer, sharding) for layer in layers])
 
     def _shardings(self, sharding: Callable[..., NamedSharding]) -> dict[str, NamedSharding]:
-        return {name: sharding(name, info.shape, info.axes) for name, info in self.model.params.items()}
+        return {name: sharding(name, info.shape, info.axes) for name, info in self._dense.items()}
 
     def _constrained(self, grads: Arrays, sharding: Callable[..., NamedSharding]) -> Arrays:
         return jax.lax.with_sharding_constraint(grads, self._shardings(sharding))

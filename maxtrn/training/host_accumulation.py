@@ -16,7 +16,7 @@ from maxtrn.kernels.compute import Compute, running
 from maxtrn.models.definition import Arrays
 from maxtrn.objectives.loss import Batch, Sums, first_pass_of, with_sums
 from maxtrn.parallel.layout import Layout
-from maxtrn.training.gradients import Accumulation, Totals
+from maxtrn.training.gradients import Accumulation, Totals, merged
 from maxtrn.training.state import PyTree, TrainState
 
 GradientUser = Callable[Concatenate[TrainState, Totals, Arrays, ...], PyTree]
@@ -67,7 +67,7 @@ class HostAccumulation:
                 return accumulation.one_pass(state, summed, with_sums(rows, of_batch), key)
 
         def add_totals(passes: list[PyTree]) -> PyTree:
-            return jax.tree.map(lambda *parts: jnp.stack(parts).sum(0), *passes)
+            return merged(jax.tree.map(lambda *parts: jnp.stack(parts), *passes))
 
         def update(state: TrainState, summed: Arrays, totals: Totals, **extras: PyTree) -> PyTree:
             with running(layout, compute):

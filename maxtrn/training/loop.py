@@ -9,6 +9,7 @@ from maxtrn.training.batches import BatchSource
 from maxtrn.training.between_steps import BetweenSteps
 from maxtrn.training.callbacks.dispatch import Callbacks
 from maxtrn.training.pace import Pace
+from maxtrn.training.repeats import start_epoch_if_due
 from maxtrn.training.run.run import Run
 from maxtrn.training.stepper import Stepper
 from maxtrn.training.stopping import StopRequest
@@ -71,6 +72,7 @@ class Loop:
         progress = self._run.progress
         batches = self._batches
         epochs_before = progress.rows // batches.rows_per_epoch
+        start_epoch_if_due(self._run, batches.rows_per_epoch)
         is_first = progress.step == self._first_step
         metrics = self._stepper.step(batches, self._pace, self._stop, self._callbacks, is_first=is_first)
         if metrics is None:  # Another process had asked to stop.

@@ -13,6 +13,7 @@ from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.models.random_weights import init_arrays, init_on_host
 from maxtrn.optim.averaging import exchanged
 from maxtrn.optim.placement import optimizer_shapes, place_optimizer
+from maxtrn.optim.sparse import Optimizer
 from maxtrn.parallel.layout import Layout
 
 PyTree = Any  # Arrays, or their shapes or shardings, in any nesting of containers.
@@ -56,9 +57,7 @@ class TrainState:
         return dataclasses.replace(self, params=params, opt_state=opt_state)
 
 
-def abstract_state(
-    model: ModelDef, optimizer: optax.GradientTransformation, layout: Layout, dtype: DTypeLike | None = None
-) -> TrainState:
+def abstract_state(model: ModelDef, optimizer: Optimizer, layout: Layout, dtype: DTypeLike | None = None) -> TrainState:
     """Returns a state of `jax.ShapeDtypeStruct`s, each with its sharding on `layout`. Nothing is allocated."""
     params, frozen = model.abstract(layout, dtype)
     opt_state = place_optimizer(optimizer_shapes(model, optimizer), model, layout, dtype)
@@ -74,7 +73,7 @@ def shardings_of(tree: PyTree) -> PyTree:
 
 def init_state(
     model: ModelDef,
-    optimizer: optax.GradientTransformation,
+    optimizer: Optimizer,
     layout: Layout,
     seed: int = 0,
     dtype: DTypeLike | None = None,

@@ -12,6 +12,7 @@ from maxtrn.kernels.compute import Compute, running
 from maxtrn.models.definition import Arrays, ModelDef
 from maxtrn.objectives.loss import Batch, Objective, divide
 from maxtrn.optim.rounding import rounded_like, widened
+from maxtrn.optim.sparse import Optimizer, SparseState, WithSparseTables, without
 from maxtrn.parallel.layout import Layout
 from maxtrn.training.gradients import Accumulation, Totals
 from maxtrn.training.host_accumulation import HostAccumulation, jit_with_gradients
@@ -27,7 +28,7 @@ class TrainStep(Protocol):
 def make_train_step(
     model: ModelDef,
     objective: Objective,
-    optimizer: optax.GradientTransformation,
+    optimizer: Optimizer,
     layout: Layout,
     *,
     compute: Compute | None = None,
@@ -63,9 +64,15 @@ def make_train_step(
         ...     state, metrics = train_step(state, layout.shard_batch(batch))
     """
     compute = compute or Compute()
-    optimizer_update = optax.with_extra_args_support(optimizer).update
+    sparse = optimizer if isinstance(optimizer, WithSparseTables) else None
+    tables = sparse.names if sparse else ()
+    optimizer_update = (sparse.others if sparse else optax.with_extra_args_support(optimizer)).update  # type: ignore[arg-type]
     # Under ZeRO-1 each replica updates its own share of the weights, which are gathered at the end.
-    shares = {name: layout.optimizer_sharding(name, info.shape, info.axes) for name, info in model.params.items()}
+    shares = {
+        name: layout.optimizer_sharding(name, info.shape, info.axes)
+        for name, info in model.params.items()
+        if name not in tables
+    }
 
     @jax.named_scope("optimizer")
     def update(
@@ -77,14 +84,18 @@ def make_train_step(
         if clip_norm:
             grads = optax.tree.scale(clip_norm / jnp.maximum(norm, clip_norm), grads)
 
-        old = (jax.lax.with_sharding_constraint(state.params, shares), state.opt_state)
+        squares, dense_state = cast(SparseState, state.opt_state) if sparse else ({}, state.opt_state)
+        old = (jax.lax.with_sharding_constraint(without(state.params, tables), shares), dense_state)
         params, opt_state = widened(old)
         with running(layout, compute):
             updates, opt_state = optimizer_update(grads, opt_state, params, **extras)
             rounding_key = jax.random.fold_in(jax.random.key(~state.seed), state.step)
         new = rounded_like((optax.apply_updates(params, updates), opt_state), old, rounding_key)
 
+        lookups = jax.lax.with_sharding_constraint(totals.lookups, layout.replicated)
         is_finite = jnp.isfinite(loss.total) & jnp.isfinite(norm)
+        for _, gradients in lookups.values():
+            is_finite &= jnp.isfinite(jnp.square(gradients).sum())
         is_applied = is_finite & (loss.weight > 0)
         step = state.step + 1
         metrics = {name: divide(*pair) for name, pair in loss.ratios().items()}
@@ -101,12 +112,17 @@ def make_train_step(
 
         params, opt_state = jax.tree.map(select, new, old)
         params = jax.lax.with_sharding_constraint(params, shares)
+        if sparse:
+            opt_state = SparseState({}, opt_state)
+            for name in tables:
+                rows = sparse.update_rows(state.params[name], squares[name], lookups[name], is_applied)
+                params[name], opt_state.squares[name] = rows
         updated = model.updated_state(state.frozen, totals.statistics)
         frozen = state.frozen | {name: select(updated[name], state.frozen[name]) for name in totals.statistics}
         return TrainState(step, params, frozen, opt_state, state.seed), metrics
 
     shardings = (shardings_of(abstract_state(model, optimizer, layout)), layout.replicated)
-    passes = Accumulation(model, objective, layout, accumulation)
+    passes = Accumulation(model, objective, layout, accumulation, tables)
     return jit_with_gradients(passes, compute, update, donate_argnums=0, out_shardings=shardings)
 
 

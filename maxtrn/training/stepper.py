@@ -130,7 +130,7 @@ class Stepper:
             "loss": progress.loss,
             "learning_rate": learning_rate,
             **values,
-            "tokens": progress.rows * data.seq_len,
+            "tokens": progress.trained_rows * data.seq_len,
             "tokens_per_second": tokens / seconds,
             "step_seconds": seconds,
             # The work of a step that samples is not that of its rows.

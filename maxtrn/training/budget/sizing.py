@@ -14,6 +14,7 @@ from maxtrn.config.picking import with_picks
 from maxtrn.config.presets import Shape, fill_sizes
 from maxtrn.config.schema import Config
 from maxtrn.data.corpus import Corpus
+from maxtrn.data.loader import rows_of
 from maxtrn.errors import InputError
 from maxtrn.hardware import processes
 from maxtrn.layers.ngrams import row_width
@@ -28,9 +29,14 @@ _EFFICIENCY = 0.7  # The share of `measure_speed` that a wide model's whole step
 _HALF_SPEED_WIDTH = 80  # At this width, a CPU spends as long on what lies between the products as on them.
 _WIDTHS = (32, 48, 64, 80, 96, 128, 160, 192, *range(256, 1024, 128), *range(1024, 8193, 256))
 _WIDTH_PER_LAYER = 56
-_USEFUL_EPOCHS = 2.5  # Past these, a larger model does more good than more passes.
+_DEPTHS_PER_WIDTH = 12  # To try every depth would take seconds.
+_USEFUL_EPOCHS = 4  # Past these, a larger model does more good than more passes.
 _SINGLE_PASS_EPOCHS = 1.3  # Up to these, the text counts as seen once.
-_MEMORISING_EPOCHS = 15  # Past these, dropout and weight decay cannot keep a model from learning the text by heart.
+_MEMORISING_EPOCHS = 8  # Past these, the last model may not be the best, so the run validates on the way.
+_VALIDATIONS = 8
+_NGRAM_RATE = 0.2
+_MOST_WEIGHT_DECAY = 8.0
+_MOST_TABLE_BYTES = 2**30  # Of all the n-gram tables in one memory, which on a CPU holds every replica's.
 _MIN_STEP_SECONDS = 0.015  # The host's share of a shorter step is too large.
 _HIGHLY_DIVISIBLE = 2**10 * 3**2 * 5 * 7
 
@@ -66,7 +72,9 @@ def for_any_mesh(config: Config) -> Config:
     return config.replace("data", batch_size=config.data.batch_size * _HIGHLY_DIVISIBLE)
 
 
-def sized_for(config: Config, flops: float, text_tokens: int, sizes: Sizes) -> tuple[Config, float]:
+def sized_for(
+    config: Config, flops: float, text_tokens: int, sizes: Sizes, shares_memory: bool = False
+) -> tuple[Config, float]:
     """Returns `config` with its picks, and the number of tokens that it should get through.
 
     Args:
@@ -74,7 +82,9 @@ def sized_for(config: Config, flops: float, text_tokens: int, sizes: Sizes) -> t
         flops: What the machine can do in the whole budget.
         text_tokens: The size of the training data.
         sizes: The mesh.
+        shares_memory: Whether its devices are the cores of a CPU.
     """
+    config = with_picks(config, {"optimizer.ngram_lr": 0.0 if config.train.precision == "bf16_sr" else _NGRAM_RATE})
     config = _best_model(config, flops, text_tokens, sizes)
     shape = Shape(**vars(config.model))
     data = config.data
@@ -88,7 +98,7 @@ def sized_for(config: Config, flops: float, text_tokens: int, sizes: Sizes) -> t
     picks = {
         "data.batch_size": row_multiple * max(1, round(wanted_batch / data.seq_len / row_multiple)),
         "optimizer.lr": _to_two_digits(0.11 / math.sqrt(shape.width)),
-        "model.ngrams": _longest_ngram(epochs, is_subword=shape.vocab_size > 1024),
+        "model.ngrams": _longest_ngram(config, epochs),
         "model.dropout": dropout,
         "model.embedding_dropout": dropout,
     }
@@ -96,16 +106,21 @@ def sized_for(config: Config, flops: float, text_tokens: int, sizes: Sizes) -> t
 
     # The rest depends on the values above, which the user may have given.
     batch_tokens = config.data.batch_size * data.seq_len
-    tables = max(1, config.model.ngrams - 1)
     is_single_pass = epochs <= _SINGLE_PASS_EPOCHS
-    # Every step updates all of a table on every replica. This many rows add about an eighth to its time.
-    affordable_rows = batch_tokens * cost / replicas(sizes) / 200 / tables / row_width(shape.width)
-    useful_rows = text_tokens / (32 if is_single_pass else 256)
-    rows = np.clip(min(affordable_rows, useful_rows), 256, 2**20)
+    values_per_row = max(1, config.model.ngrams - 1) * row_width(shape.width)
+    if config.optimizer.ngram_lr:
+        affordable_rows = _MOST_TABLE_BYTES / 4 / values_per_row / (replicas(sizes) if shares_memory else 1)
+        useful_rows = min(tokens, text_tokens) / 4
+    else:  # Every step updates all of a table on every replica. This many rows add about an eighth to its time.
+        affordable_rows = batch_tokens * cost / replicas(sizes) / 200 / values_per_row
+        useful_rows = text_tokens / (32 if is_single_pass else 256)
+    rows = np.clip(min(affordable_rows, useful_rows), 256, 2**19)
     # Over the whole run, at the peak rate, decay takes away this many times a weight.
     total_decay = 0.3 if is_single_pass else epochs
-    weight_decay = min(1.0, total_decay * batch_tokens / tokens / (config.optimizer.lr or 1))
+    weight_decay = min(_MOST_WEIGHT_DECAY, total_decay * batch_tokens / tokens / (config.optimizer.lr or 1))
     picks = {"model.ngram_rows": _largest_prime_up_to(rows), "optimizer.weight_decay": _to_two_digits(weight_decay)}
+    if config.model.ngrams == 1:
+        picks["optimizer.ngram_lr"] = 0.0  # There is no table for it.
     return with_picks(config, picks), tokens
 
 
@@ -113,20 +128,37 @@ def _pick_for_machine(config: Config, corpus: Corpus, layout: Layout) -> tuple[C
     speed = measure_speed(layout, config.train.precision)
     text_tokens = sum(len(part.content) for part in corpus.train)
     flops = speed * _EFFICIENCY * (config.train.budget_seconds or 0)
-    config, tokens = sized_for(config, flops, text_tokens, layout.mesh.shape)
+    config, tokens = sized_for(config, flops, text_tokens, layout.mesh.shape, layout.device.platform == "cpu")
     epochs = tokens / text_tokens
-    if epochs > _MEMORISING_EPOCHS:
+    if epochs > _MEMORISING_EPOCHS and corpus.valid:
+        config = with_picks(config, {"train.eval_every": _steps_between_validations(config, corpus, epochs)})
+    if epochs > _MEMORISING_EPOCHS and not (corpus.valid and config.train.eval_every):
         log.warning(
-            f"The text will be seen about {epochs:,.0f} times, and may be learnt by heart. Add text, lower "
-            "train.budget_seconds, or set train.eval_every and use the best checkpoint."
+            f"The text will be seen about {epochs:,.0f} times, and may be learnt by heart. Add text, or give the run "
+            "validation data and a train.eval_every, so that it can keep its best model."
         )
     return config, f"for the {speed / 1e9:,.1f} GFLOP/s measured: about {tokens:,.0f} tokens, or {epochs:.2g} epochs"
+
+
+def _steps_between_validations(config: Config, corpus: Corpus, epochs: float) -> int:
+    """Returns an interval that ends just before an epoch does, when the n-gram tables are full."""
+    train_rows, valid_rows = (
+        sum(len(rows_of(part, corpus.tokenizer, config.data)) for part in parts)
+        for parts in (corpus.train, corpus.valid)
+    )
+    # A row costs a validation a third of what it costs a step, so the second term holds them to a tenth of the time.
+    epochs_between = math.ceil(max(epochs / _VALIDATIONS, 3 * valid_rows / train_rows))
+    return max(1, epochs_between * train_rows // config.data.batch_size)
 
 
 def _best_model(config: Config, flops: float, text_tokens: int, sizes: Sizes) -> Config:
     """Returns the candidate that is nearest to the wanted tokens per weight, and to the wanted width per layer."""
     # Small models gain more from tokens than from weights, since their n-gram tables remember for them.
-    max_tokens_per_weight = float(np.clip(28 * (flops / 1e12) ** -0.12, 8, 28))
+    # That holds less for subwords, whose head takes most of a small model's time, so that layers are cheap beside it.
+    has_tables = config.model.ngrams > 1 or "model.ngrams" in config.train.pick
+    has_large_byte_tables = has_tables and config.optimizer.ngram_lr and not _is_subword(config)
+    most, power = (220, -0.2) if has_large_byte_tables else (28, -0.12)
+    max_tokens_per_weight = float(np.clip(most * (flops / 1e12) ** power, 8, most))
 
     def misfit(candidate: Config) -> float:
         shape = Shape(**vars(candidate.model))
@@ -147,10 +179,12 @@ def _candidate_models(config: Config, sizes: Sizes) -> Iterator[Config]:
     to_pick = config.train.pick
     derived = dict.fromkeys(("model.kv_heads", "model.head_dim", "model.mlp_width"))  # `fill_sizes` sets these.
     head_multiple = math.lcm(sizes["tensor"], 1 if "model.kv_heads" in to_pick else model.kv_heads or 1)
+    stages = sizes["stage"] * (config.mesh.stage_repeats if sizes["stage"] > 1 else 1)
     for width in _WIDTHS if "model.width" in to_pick else [model.width or 0]:
         heads = _head_count(width, head_multiple)
         most_layers = 2 * width // _WIDTH_PER_LAYER + 1 + (model.layers or 0)
-        for layers in range(1, most_layers + 1) if "model.layers" in to_pick else [model.layers or 0]:
+        step = stages * math.ceil(most_layers / stages / _DEPTHS_PER_WIDTH)
+        for layers in range(step, most_layers + 1, step) if "model.layers" in to_pick else [model.layers or 0]:
             sized = with_picks(config, {**derived, "model.layers": layers, "model.width": width, "model.heads": heads})
             try:
                 sized = dataclasses.replace(sized, model=fill_sizes(sized.model))
@@ -180,21 +214,25 @@ def _cost_per_token(config: Config) -> float:
     return (layers.active + layers.mixing + head) * (1 + _HALF_SPEED_WIDTH / shape.width)
 
 
-def _longest_ngram(epochs: float, *, is_subword: bool) -> int:
-    """Long n-grams learn repeated text by heart. A subword token is worth several bytes."""
-    if epochs <= _SINGLE_PASS_EPOCHS:
+def _is_subword(config: Config) -> bool:
+    return (config.model.vocab_size or 0) > 1024
+
+
+def _longest_ngram(config: Config, epochs: float) -> int:
+    """Long n-grams learn repeated text by heart, unless their tables are emptied. A subword is worth several bytes."""
+    if config.optimizer.ngram_lr:
+        in_bytes = 8
+    elif epochs <= _SINGLE_PASS_EPOCHS:
         in_bytes = 6
     elif epochs <= 4:
         in_bytes = 4
     else:
         in_bytes = 2
-    return in_bytes // 2 if is_subword else in_bytes
+    return in_bytes // 2 if _is_subword(config) else in_bytes
 
 
 def _dropout(epochs: float) -> float:
-    if epochs <= 4:
-        return 0.0
-    return 0.1 if epochs <= 12 else 0.2
+    return 0.0 if epochs <= 40 else 0.1
 
 
 def _largest_prime_up_to(limit: float) -> int:

@@ -83,6 +83,7 @@ class Progress:
     step: int = 0
     rows: int = 0  # Rows consumed. This is the whole state of the data loader.
     inherited_rows: int = 0  # Those of them that another job consumed, if this run continues one.
+    skipped_rows: int = 0  # Those of them that were passed over, so that the run ends on a whole epoch.
     loss: float | None = None
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
@@ -104,6 +105,7 @@ class Progress:
     rewarm_steps: int = 0
     stopped: bool = False  # By `Trainer.stop()`, which holds until the run's length changes.
     stopped_early: bool = False  # By `EarlyStopping`. The run then stands for its best checkpoint.
+    ended_on_best: bool = False  # A budget has ended worse than an earlier checkpoint, and so stands for that one.
     changes: list[str] = dataclasses.field(default_factory=list)  # What has changed on resuming, a line each.
 
     @classmethod
@@ -121,6 +123,11 @@ class Progress:
         return self.rows > self.inherited_rows
 
     @property
+    def trained_rows(self) -> int:
+        """The rows that steps have taken, with those of any job that this run continues."""
+        return self.rows - self.skipped_rows
+
+    @property
     def rewarming(self) -> float:
         """The share of the schedule's rate that the next step takes."""
         return min(1.0, (self.step + 1 - self.rewarm_after) / self.rewarm_steps) if self.rewarm_steps else 1.0
@@ -131,6 +138,11 @@ class Progress:
         return self.validation if self.validation.get("step") == self.step else {}
 
     @property
+    def final_validation(self) -> Row:
+        """The validation that a run reports as its result."""
+        return self.best_validation if self.ended_on_best else self.present_validation
+
+    @property
     def val_loss(self) -> float | None:
         """The validation loss of the present weights, or None if they have not been validated."""
         return self.present_validation.get("val_loss")
@@ -138,6 +150,7 @@ class Progress:
     def count(self, rows: int, tokens: int, seconds: float, loss: float, skipped: bool, *, steady: bool) -> None:
         """Adds one step. The run's `Pace` adds to `train_seconds`."""
         self.step += 1
+        self.ended_on_best = False
         self.rows += rows
         self.loss = loss
         if steady:
@@ -169,18 +182,19 @@ class Progress:
 
     def result(self, run_dir: Place, seq_len: int, interrupted: bool) -> Result:
         # A run of one step has no steady ones.
-        tokens = self.steady_tokens or (self.rows - self.inherited_rows) * seq_len
+        tokens = self.steady_tokens or (self.trained_rows - self.inherited_rows) * seq_len
         seconds = self.steady_seconds or self.train_seconds
+        validation = self.final_validation
         return Result(
             run_dir=run_dir,
             steps=self.step,
             loss=self.loss,
-            val_loss=self.val_loss,
-            val_bpb=None if self.val_loss is None else self.validation["val_bpb"],
+            val_loss=validation.get("val_loss"),
+            val_bpb=None if validation.get("val_loss") is None else validation["val_bpb"],
             tokens_per_second=tokens / seconds if seconds else None,
             train_seconds=self.train_seconds,
             interrupted=interrupted,
             start_val_loss=self.first_validation.get("val_loss"),
             best_step=self.best_step,
-            val_reward=self.present_validation.get("val_reward"),
+            val_reward=validation.get("val_reward"),
         )

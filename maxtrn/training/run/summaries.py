@@ -96,7 +96,8 @@ def before_and_after(progress: Progress, config: Config) -> list[str]:
     first = progress.first_validation
     best = progress.best_validation
     is_best_kept = config.checkpoint.keep_best
-    last = best if progress.stopped_early and is_best_kept else progress.validation
+    stands_for_best = progress.stopped_early or progress.ended_on_best
+    last = best if stands_for_best and is_best_kept else progress.validation
     ranking = Ranking.usual(config)
     metrics = {ranking.name: ranking.metric}
     if not config.train.needs.reference:  # A model ties with its own reference on every pair, which is no accuracy.
@@ -111,7 +112,7 @@ def before_and_after(progress: Progress, config: Config) -> list[str]:
         scores = ", ".join(f"{describe_task_score(row, name)} at step {row['step']:,}" for row in rows)
         lines.append(f"{'Before and after' if len(rows) > 1 else 'Task'}, {name.removeprefix(TASK_PREFIX)}: {scores}")
     if best.get(ranking.metric) is not None and best["step"] != progress.step:
-        meaning = "The run directory stands for it" if progress.stopped_early else "checkpoints/best names it"
+        meaning = "The run directory stands for it" if stands_for_best else "checkpoints/best names it"
         meaning = meaning if is_best_kept else "checkpoint.keep_best=false does not keep it"
         lines.append(f"Best step: {best['step']:,}, with a {ranking.name} of {best[ranking.metric]:.4f}. {meaning}.")
     return lines
@@ -136,6 +137,7 @@ def summary(run: Run, startup_seconds: float) -> JsonObject:
     layout = run.setup.layout
     result = progress.result(run.directory.path, run.config.data.seq_len, interrupted=False)
     peak_bytes, total_bytes = device_memory(layout)
+    validation = progress.best_validation if progress.ended_on_best else progress.validation
     return {
         "steps": result.steps,
         "loss": result.loss,
@@ -143,10 +145,10 @@ def summary(run: Run, startup_seconds: float) -> JsonObject:
         "val_bpb": result.val_bpb,
         "train_seconds": result.train_seconds,
         "tokens_per_second": result.tokens_per_second,
-        **{name: progress.validation[name] for name in _OPTIONAL_SCORES if name in progress.validation},
-        **{name: value for name, value in progress.validation.items() if name.startswith(TASK_PREFIX)},
+        **{name: validation[name] for name in _OPTIONAL_SCORES if name in validation},
+        **{name: value for name, value in validation.items() if name.startswith(TASK_PREFIX)},
         "startup_seconds": progress.free_seconds if run.config.train.budget_seconds else startup_seconds,
-        "tokens": progress.rows * run.config.data.seq_len,
+        "tokens": progress.trained_rows * run.config.data.seq_len,
         "parameters": run.setup.model.parameter_count,
         "start_val_loss": result.start_val_loss,
         "best_val_loss": progress.best_val_loss,

@@ -250,7 +250,8 @@ def test_our_own_features_route_on_a_torus():
         "base mesh.tensor=16 mesh.fsdp=4 model.name=qwen3 model.kv_heads=2 model.head_dim=8 optimizer.name=muon",
         "base mesh.tensor=4 mesh.fsdp=16 lora.rank=16 lora.dropout=0.1 mesh.sequence_parallel=true",
         "base mesh.context=4 mesh.expert=4 model.experts=4 model.capacity_factor=1.25 model.ngrams=2 mesh.zero1=true",
-        "base mesh.tensor=4 mesh.fsdp=4 mesh.stage=4 model.layers=4 model.dropout=0.1",
+        "base mesh.tensor=4 mesh.fsdp=4 mesh.stage=4 model.layers=4 model.dropout=0.1 model.ngrams=2 "
+        "optimizer.ngram_lr=0.2",
         "bert_base mesh.tensor=4 mesh.fsdp=4 model.kv_heads=16 model.vocab_size=1024",
         "base mesh.tensor=4 mesh.fsdp=4 train.objective=classify",
     ]

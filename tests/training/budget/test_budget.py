@@ -111,6 +111,28 @@ def test_a_validation_longer_than_the_budget_is_never_begun(config, monkeypatch)
     assert trainer.fit().steps == 24
 
 
+def test_a_budget_that_ends_worse_than_it_was_hands_over_its_best_model(config, monkeypatch):
+    class Harm(maxtrn.Callback):
+        def on_step_start(self, trainer, batch):
+            return batch | {"targets": 0 * batch["targets"]} if trainer.step >= 8 else batch
+
+    def trainer_for(seconds, *callbacks):
+        overrides = "optimizer.schedule=linear", f"train.budget_seconds={seconds}", "train.eval_every=8"
+        return maxtrn.Trainer(config(*overrides), [Pace(monkeypatch), *callbacks])
+
+    trainer = trainer_for(20.1, Harm())
+    result = trainer.fit()
+    losses = {row["step"]: row["val_loss"] for row in trainer.history() if "val_loss" in row}
+    lowest = min(losses.values())
+    assert result.val_loss == losses[result.best_step] == lowest < losses[result.steps]
+    assert json.loads(trainer.directory.summary.read_text())["val_loss"] == lowest
+    best = maxtrn.load(trainer.directory.checkpoints / str(result.best_step))
+    assert_close(maxtrn.load(trainer.directory.path).params, best.params, 0)
+
+    extended = trainer_for(80.1).fit()
+    assert extended.steps > result.steps and extended.val_loss < lowest
+
+
 def test_a_resumed_run_keeps_the_time_spent_and_a_larger_budget_extends_it(config, monkeypatch):
     pace = Pace(monkeypatch)
     for metrics in paced(config, pace, "train.budget_seconds=20.1").steps():
@@ -159,7 +181,8 @@ def test_picks_grow_with_the_budget_and_keep_to_what_is_given():
         assert sorted(set(map(size, ladder))) == list(map(size, ladder))
     given = picks(300, "model.width=80", "data.batch_size=16", "optimizer.lr=0.003")
     assert (given.model.width, given.data.batch_size, given.optimizer.lr) == (80, 16, 0.003)
-    assert given.model.layers > ladder[1].model.layers and given.model.heads * given.model.head_dim == 80
+    assert picks(300, "model.width=32").model.layers > ladder[1].model.layers
+    assert given.model.heads * given.model.head_dim == 80
     meshed = picks(300, "data.ramp_stages=2", data=7, tensor=4)
     assert meshed.data.batch_size % 14 == meshed.model.heads % 4 == 0
 
@@ -171,6 +194,15 @@ def test_the_picks_fit_round_any_one_size(given):
     key, value = given.removeprefix("model.").split("=")
     model = picks(60, given).model
     assert str(getattr(model, key)) == value and model.embedding_dropout == model.dropout
+
+
+def test_a_text_that_repeats_is_validated_just_before_epochs_end(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(sizing, "measure_speed", lambda *_: 2e8)
+    overrides = [f"data.train={corpus}", f"run.dir={tmp_path}", "data.seq_len=16", "data.holdout=0.1"]
+    overrides += ["data.batch_size=4", "mesh.cpu_devices=1"]
+    trainer = maxtrn.Trainer(maxtrn.load_config("budget", overrides))
+    rows, epoch = trainer.config.train.eval_every * 4, trainer.data.rows_per_epoch
+    assert rows > epoch - 4 and -rows % epoch < 4
 
 
 def test_the_picks_fit_the_mesh_and_a_model_to_start_from(straight):
