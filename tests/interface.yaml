@@ -410,6 +410,7 @@ optimizer.lr: {default: NoneType, takes: [float]}
 optimizer.embedding_lr_scale: {default: float, takes: [float]}
 optimizer.head_lr_scale: {default: float, takes: [float]}
 optimizer.vector_lr_scale: {default: float, takes: [float]}
+optimizer.ngram_lr: {default: NoneType, takes: [float, None]}
 optimizer.weight_decay: {default: float, takes: [float]}
 optimizer.beta1: {default: float, takes: [float]}
 optimizer.beta2: {default: float, takes: [float]}

@@ -131,7 +131,8 @@ class Checkpoint:
     def at(cls, path: Place) -> "Checkpoint | None":
         """Returns the checkpoint `path`, or the newest one if `path` is a run directory or a folder of checkpoints.
 
-        `checkpoints/best` means the best one, and so does the directory of a run that was stopped early.
+        `checkpoints/best` means the best one, and so does the directory of a run that was stopped early or
+        whose time budget ended worse.
 
         Raises:
             DamageError: If the one that `path` means is damaged. No other takes its place.

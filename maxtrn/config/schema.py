@@ -730,9 +730,14 @@ class Config:
         return needs.reference and (needs.rows is not Rows.PROMPTS or self.rl.beta > 0)
 
     @property
+    def models(self) -> list[ModelConfig]:
+        """The model, and any teacher."""
+        return [self.model, self.teacher.model] if self.teacher else [self.model]
+
+    @property
     def common_width(self) -> int:
         """The greatest number that divides the widths of the model and of any teacher, as `mesh.fsdp` must."""
-        return math.gcd(self.model.width or 0, (self.teacher and self.teacher.model.width) or 0)
+        return math.gcd(*(model.width or 0 for model in self.models))
 
     @property
     def rows_per_example(self) -> int:

@@ -186,9 +186,9 @@ def load(
     The step of a checkpoint is logged. Weights that are not finite raise a `TrainingError`.
 
     Args:
-        model: A run directory, which means its newest checkpoint, or its best if it stopped early; one checkpoint, such
-            as `RUN/checkpoints/best`; a Hugging Face or PEFT folder; a hub name; or a checkpoint of NxD, NNM or
-            Megatron-LM. An adapter is added to its base.
+        model: A run directory, which means its newest checkpoint, or its best if it stopped early or spent a time
+            budget; one checkpoint, such as `RUN/checkpoints/best`; a Hugging Face or PEFT folder; a hub name; or a
+            checkpoint of NxD, NNM or Megatron-LM. An adapter is added to its base.
         precision: What to compute in, as for `train.precision`.
         base: Where an adapter's base is, if not where the adapter says.
         model_config: A file that gives the shape, for a checkpoint that holds none.

@@ -78,8 +78,7 @@ def scans_layers(config: Config, platform: str) -> bool:
 
 def packs_documents(config: Config) -> bool:
     """Returns whether a row may hold several documents that attention must keep apart."""
-    models = [config.model, config.teacher.model] if config.teacher else [config.model]
-    families = [lookup(model.name)[0] for model in models]
+    families = [lookup(model.name)[0] for model in config.models]
     if not (OBJECTIVES.is_built_in(config.train.objective) and all(map(MODELS.is_built_in, families))):
         return True  # A user's own model or objective may make segments of its own.
     by_kind_of_rows = {

@@ -6,7 +6,7 @@ whatever their size.
 
 import dataclasses
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +59,7 @@ class WithSparseTables:
         return table.at[rows].add(-steps[:, None] * gradients), squares
 
 
-Optimizer = optax.GradientTransformation | WithSparseTables
+Optimizer: TypeAlias = optax.GradientTransformation | WithSparseTables
 
 
 def without(params: Arrays, names: Collection[str]) -> Arrays:

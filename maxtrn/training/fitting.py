@@ -88,9 +88,8 @@ def check_state_early(config: Config, layout: Layout) -> None:
         config = config.replace("data", seq_len=2 * layout.mesh.size)
     if config.train.needs.rows is Rows.LABELLED and not config.model.labels:
         config = config.replace("model", labels=("0", "1"))
-    models = [config.model, config.teacher.model] if config.teacher else [config.model]
     room = free_room(layout)
-    if room.devices * _MOST_BYTES_PER_WEIGHT * sum(map(count_parameters, models)) > room.size:
+    if room.devices * _MOST_BYTES_PER_WEIGHT * sum(map(count_parameters, config.models)) > room.size:
         _check_state(Needs(Setup(config, layout)), room)
 
 

@@ -88,7 +88,7 @@ def _shards_over_cores(config: Config, devices: Sequence[runtime.Device]) -> boo
     """
     mesh = config.mesh
     is_open = not (mesh.data or mesh.cpu_devices or mesh.zero1) and max(given_sizes(mesh).values()) == 1
-    models = [config.model, config.teacher.model] if config.teacher else [config.model]
+    models = config.models
     are_built_in = all(MODELS.is_built_in(lookup(model.name)[0]) for model in models)
     is_one_cpu = devices[0].platform == "cpu" and jax.process_count() == 1
     return is_one_cpu and is_open and are_built_in and sum(map(count_parameters, models)) >= _LEAST_SHARDED_PARAMETERS
