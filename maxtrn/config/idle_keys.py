@@ -129,7 +129,9 @@ def _of_sampling(config: Config) -> Iterator[_Condition]:
 def _of_optimizer(config: Config) -> Iterator[_Condition]:
     optimizer = config.optimizer
     has_tables = config.model.ngrams > 1 or "model.ngrams" in config.train.pick
-    yield "optimizer", "ngram_lr", has_tables and not config.lora.rank, "model.ngrams above 1, and no lora.rank"
+    yield "optimizer", "ngram_lr", has_tables, "model.ngrams above 1"
+    if config.lora.rank:
+        yield "optimizer", "ngram_lr", False, "lora.rank=0, since adapters leave the tables as they are"
     if not (OPTIMIZERS.is_built_in(optimizer.name) and SCHEDULES.is_built_in(optimizer.schedule)):
         return
     yield "optimizer", "momentum", optimizer.name != "adamw", "optimizer.name=muon or sgd; AdamW has optimizer.beta1"

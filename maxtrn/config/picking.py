@@ -21,8 +21,7 @@ def keys_to_pick(settings: SettingValues, is_users_list: bool) -> Names:
     if "model.dropout" in given:
         given.add("model.embedding_dropout")  # It follows model.dropout.
     if settings.get("model.init_from"):
-        # Rates that are picked for random weights would undo that model's training.
-        given |= {"optimizer.lr", "optimizer.ngram_lr"}
+        given.add("optimizer.lr")  # A rate that is picked for random weights would undo that model's training.
     return tuple(key for key in keys if key not in given)
 
 

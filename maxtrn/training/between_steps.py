@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from maxtrn.data.batching.batch import Batch
 from maxtrn.hardware import watchdog
+from maxtrn.logs import log
 from maxtrn.storage.metrics import Row
 from maxtrn.training.batches import BatchSource, ValidationBatch
 from maxtrn.training.callbacks.dispatch import Callbacks
@@ -137,7 +138,8 @@ class BetweenSteps:
         progress.validation = dict(row)
         if not progress.has_trained:  # These weights are the starting model's, and so cannot be this run's best.
             progress.first_validation = dict(row)
-        elif _is_lower(row["val_loss"], progress.best_val_loss):
+        lowest_before = progress.best_val_loss
+        if progress.has_trained and _is_lower(row["val_loss"], lowest_before):
             progress.best_val_loss = row["val_loss"]
         try:
             self._callbacks.call("on_eval_end", row)
@@ -153,7 +155,9 @@ class BetweenSteps:
             progress.ended_on_best = is_budget_spent and keeps_best and progress.best_step is not None
             return False
         if keeps_best and not self._pace.has_time("save"):
-            return False  # The best step is always one that has a checkpoint.
+            log.info(f"Step {progress.step:,} is the best so far, but the budget has no time left to save it.")
+            progress.best_val_loss = lowest_before  # The best step is always one that has a checkpoint.
+            return False
         progress.best_score = score
         progress.best_step = progress.step
         progress.best_validation = dict(progress.validation)

@@ -57,9 +57,11 @@ def scores(cell: Cell, summary: JsonObject, status: RunStatus | None, ranked_by:
         if name in ("loss", "reward") or name.startswith("val_"):
             found[name] = (curve.values[-1], curve.steps[-1])
     other_steps = {"best_val_loss": _whole(summary.get("best_step")), "start_val_loss": 0}
+    other_steps["loss"] = steps
+    scored_step = _whole(summary.get("best_step")) if summary.get("ended_on_best") else steps
     for name, value in summary.items():
         if value is not None:
-            found[name] = (value, steps if name == "loss" or name.startswith("val_") else other_steps.get(name))
+            found[name] = (value, scored_step if name.startswith("val_") else other_steps.get(name))
     if summary.get("best_val_loss") == summary.get("val_loss") and ranked_by != "best_val_loss":
         found.pop("best_val_loss", None)
 
@@ -104,6 +106,8 @@ def ending(
         return DIVERGED, f"Diverged{at_step}: {ruin}"
     if summary or (recorded and recorded.status == DONE):
         notes = [f"Ended early{at_step}: {status.cause}"] if status and status.cause else []
+        if summary.get("ended_on_best") and (best_step := _whole(summary.get("best_step"))):
+            notes.append(f"The scores are those of step {best_step:,}, which validated better than the last.")
         start, best = summary.get("start_val_loss"), summary.get("best_val_loss")
         if isinstance(start, float) and isinstance(best, float) and best > start:
             notes.append("No step validated better than the model that it started from.")

@@ -2,9 +2,12 @@
 
 import collections
 import contextlib
+import importlib
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
+import jax
 import numpy as np
 
 from maxtrn.errors import InputError
@@ -19,7 +22,10 @@ _SAFETY_MARGIN = 1.5
 _RECENT_STEPS = 50
 _STALL_SHARE = 0.03  # Of the budget.
 _MAX_STALL_SECONDS = 0.5
-_FIRST_SAVE_SECONDS = 4.0  # What a save is taken to cost until one has been timed.
+# Until a save has been timed, it is taken to cost one of these, and to copy the state at this rate.
+_DISK_SAVE_SECONDS = 0.25
+_BUCKET_SAVE_SECONDS = 4.0
+_SAVED_BYTES_PER_SECOND = 5e8
 
 
 class ClockPace:
@@ -49,6 +55,7 @@ class ClockPace:
 
     def start(self, validation_seconds: float) -> None:
         """Marks the end of start-up. `validation_seconds` is how long a validation is expected to take."""
+        importlib.import_module("maxtrn.checkpoint.writing")  # The first save would pay a second or two for Orbax.
         self._longest["validation"] = _max_over_processes(validation_seconds)
         self._charge(is_free=True)
         if self._run.progress.seconds_per_row:
@@ -88,7 +95,7 @@ class ClockPace:
             if step < self._min_steps:
                 return False  # The budget may yet be refused, which must leave nothing behind.
             # A save cannot be abandoned, and slows the steps while it goes on in the background.
-            needed = max(needed or _FIRST_SAVE_SECONDS, min(self._budget / 30, 60))
+            needed = max(needed or self._first_save_seconds, min(self._budget / 30, 60))
         fits = self._fits_before_a_step(needed)
         if task and not fits and task not in self._left_out:
             self._left_out.add(task)
@@ -111,6 +118,14 @@ class ClockPace:
     @property
     def _min_steps(self) -> int:
         return _MIN_CHARGED_STEPS + (self._train.free_steps if self._free_left else 0)
+
+    @property
+    def _first_save_seconds(self) -> float:
+        run = self._run
+        state_bytes = sum(array.nbytes for array in jax.tree.leaves((run.state.params, run.state.opt_state)))
+        is_on_disk = isinstance(run.directory.checkpoints, Path)
+        fixed = _DISK_SAVE_SECONDS if is_on_disk else _BUCKET_SAVE_SECONDS
+        return fixed + state_bytes / jax.process_count() / _SAVED_BYTES_PER_SECOND
 
     @property
     def _step_seconds(self) -> float:

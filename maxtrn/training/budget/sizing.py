@@ -20,6 +20,7 @@ from maxtrn.hardware import processes
 from maxtrn.layers.ngrams import row_width
 from maxtrn.logs import log
 from maxtrn.parallel.layout import Layout
+from maxtrn.parallel.room import free_room
 from maxtrn.registry import Rows
 from maxtrn.storage.s3 import Place
 from maxtrn.training.budget.speed import measure_speed
@@ -35,8 +36,10 @@ _SINGLE_PASS_EPOCHS = 1.3  # Up to these, the text counts as seen once.
 _MEMORISING_EPOCHS = 8  # Past these, the last model may not be the best, so the run validates on the way.
 _VALIDATIONS = 8
 _NGRAM_RATE = 0.2
-_MOST_WEIGHT_DECAY = 8.0
-_MOST_TABLE_BYTES = 2**30  # Of all the n-gram tables in one memory, which on a CPU holds every replica's.
+# These limit all the n-gram tables in one memory, which on a CPU holds every core's copy.
+_MOST_TABLE_BYTES = 2**30
+_TABLE_SHARE = 0.2
+_LEAST_STEPS_PER_EPOCH = 24  # With fewer, the tables hardly fill, and weight decay cannot act within an epoch.
 _MIN_STEP_SECONDS = 0.015  # The host's share of a shorter step is too large.
 _HIGHLY_DIVISIBLE = 2**10 * 3**2 * 5 * 7
 
@@ -73,7 +76,7 @@ def for_any_mesh(config: Config) -> Config:
 
 
 def sized_for(
-    config: Config, flops: float, text_tokens: int, sizes: Sizes, shares_memory: bool = False
+    config: Config, flops: float, text_tokens: int, sizes: Sizes, table_bytes: float = math.inf
 ) -> tuple[Config, float]:
     """Returns `config` with its picks, and the number of tokens that it should get through.
 
@@ -82,9 +85,10 @@ def sized_for(
         flops: What the machine can do in the whole budget.
         text_tokens: The size of the training data.
         sizes: The mesh.
-        shares_memory: Whether its devices are the cores of a CPU.
+        table_bytes: The most that one copy of the n-gram tables may take.
     """
-    config = with_picks(config, {"optimizer.ngram_lr": 0.0 if config.train.precision == "bf16_sr" else _NGRAM_RATE})
+    can_be_sparse = config.train.precision != "bf16_sr" and not config.lora.rank
+    config = with_picks(config, {"optimizer.ngram_lr": _NGRAM_RATE if can_be_sparse else 0.0})
     config = _best_model(config, flops, text_tokens, sizes)
     shape = Shape(**vars(config.model))
     data = config.data
@@ -93,6 +97,7 @@ def sized_for(
     epochs = tokens / text_tokens
 
     wanted_batch = max(2.0 * math.sqrt(tokens), tokens * _MIN_STEP_SECONDS / (config.train.budget_seconds or 1))
+    wanted_batch = min(wanted_batch, text_tokens / _LEAST_STEPS_PER_EPOCH)
     row_multiple = replicas(sizes) * data.ramp_stages * (config.mesh.microbatches or 1) * (data.micro_batch_size or 1)
     dropout = _dropout(epochs)
     picks = {
@@ -109,18 +114,22 @@ def sized_for(
     is_single_pass = epochs <= _SINGLE_PASS_EPOCHS
     values_per_row = max(1, config.model.ngrams - 1) * row_width(shape.width)
     if config.optimizer.ngram_lr:
-        affordable_rows = _MOST_TABLE_BYTES / 4 / values_per_row / (replicas(sizes) if shares_memory else 1)
+        affordable_rows = math.inf
         useful_rows = min(tokens, text_tokens) / 4
     else:  # Every step updates all of a table on every replica. This many rows add about an eighth to its time.
         affordable_rows = batch_tokens * cost / replicas(sizes) / 200 / values_per_row
         useful_rows = text_tokens / (32 if is_single_pass else 256)
-    rows = np.clip(min(affordable_rows, useful_rows), 256, 2**19)
+    rows = np.clip(min(affordable_rows, useful_rows, table_bytes / 4 / values_per_row), 256, 2**19)
     # Over the whole run, at the peak rate, decay takes away this many times a weight.
     total_decay = 0.3 if is_single_pass else epochs
-    weight_decay = min(_MOST_WEIGHT_DECAY, total_decay * batch_tokens / tokens / (config.optimizer.lr or 1))
+    most_decay = 1.0 if config.model.init_from else 8.0
+    weight_decay = min(most_decay, total_decay * batch_tokens / tokens / (config.optimizer.lr or 1))
     picks = {"model.ngram_rows": _largest_prime_up_to(rows), "optimizer.weight_decay": _to_two_digits(weight_decay)}
     if config.model.ngrams == 1:
         picks["optimizer.ngram_lr"] = 0.0  # There is no table for it.
+    elif config.model.init_from and config.optimizer.ngram_lr:
+        # Those tables are trained already, and are not emptied when the text repeats.
+        picks["optimizer.ngram_lr"] = _to_two_digits(_NGRAM_RATE / 4 / max(1, epochs))
     return with_picks(config, picks), tokens
 
 
@@ -128,7 +137,9 @@ def _pick_for_machine(config: Config, corpus: Corpus, layout: Layout) -> tuple[C
     speed = measure_speed(layout, config.train.precision)
     text_tokens = sum(len(part.content) for part in corpus.train)
     flops = speed * _EFFICIENCY * (config.train.budget_seconds or 0)
-    config, tokens = sized_for(config, flops, text_tokens, layout.mesh.shape, layout.device.platform == "cpu")
+    room = free_room(layout)
+    table_bytes = min(_MOST_TABLE_BYTES, _TABLE_SHARE * room.size) / room.devices
+    config, tokens = sized_for(config, flops, text_tokens, layout.mesh.shape, table_bytes)
     epochs = tokens / text_tokens
     if epochs > _MEMORISING_EPOCHS and corpus.valid:
         config = with_picks(config, {"train.eval_every": _steps_between_validations(config, corpus, epochs)})
@@ -137,7 +148,10 @@ def _pick_for_machine(config: Config, corpus: Corpus, layout: Layout) -> tuple[C
             f"The text will be seen about {epochs:,.0f} times, and may be learnt by heart. Add text, or give the run "
             "validation data and a train.eval_every, so that it can keep its best model."
         )
-    return config, f"for the {speed / 1e9:,.1f} GFLOP/s measured: about {tokens:,.0f} tokens, or {epochs:.2g} epochs"
+    return (
+        config,
+        f"for the {speed / 1e9:,.1f} GFLOP/s measured: about {tokens:,.0f} tokens, or {epochs:,.2f} epochs",
+    )
 
 
 def _steps_between_validations(config: Config, corpus: Corpus, epochs: float) -> int:
@@ -215,7 +229,7 @@ def _cost_per_token(config: Config) -> float:
 
 
 def _is_subword(config: Config) -> bool:
-    return (config.model.vocab_size or 0) > 1024
+    return (config.model.vocab_size or 0) > 512
 
 
 def _longest_ngram(config: Config, epochs: float) -> int:

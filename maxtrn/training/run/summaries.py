@@ -154,6 +154,7 @@ def summary(run: Run, startup_seconds: float) -> JsonObject:
         "best_val_loss": progress.best_val_loss,
         "best_step": result.best_step,
         "stopped_early": progress.stopped_early,
+        "ended_on_best": progress.ended_on_best,
         "skipped_steps": progress.skipped_steps,
         "changes": progress.changes,
         "versions": {

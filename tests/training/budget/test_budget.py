@@ -111,7 +111,7 @@ def test_a_validation_longer_than_the_budget_is_never_begun(config, monkeypatch)
     assert trainer.fit().steps == 24
 
 
-def test_a_budget_that_ends_worse_than_it_was_hands_over_its_best_model(config, monkeypatch):
+def test_a_budget_that_ends_worse_than_it_was_hands_over_its_best_model(config, monkeypatch, capsys, tmp_path):
     class Harm(maxtrn.Callback):
         def on_step_start(self, trainer, batch):
             return batch | {"targets": 0 * batch["targets"]} if trainer.step >= 8 else batch
@@ -128,9 +128,25 @@ def test_a_budget_that_ends_worse_than_it_was_hands_over_its_best_model(config, 
     assert json.loads(trainer.directory.summary.read_text())["val_loss"] == lowest
     best = maxtrn.load(trainer.directory.checkpoints / str(result.best_step))
     assert_close(maxtrn.load(trainer.directory.path).params, best.params, 0)
+    cli(capsys, "report", trainer.directory.path, "--html", tmp_path / "page.html")
+    assert f"those of step {result.best_step}," in (tmp_path / "page.html").read_text()
 
     extended = trainer_for(80.1).fit()
     assert extended.steps > result.steps and extended.val_loss < lowest
+
+
+def test_a_step_that_there_was_no_time_to_save_is_not_called_the_best(config, monkeypatch):
+    class Harm(maxtrn.Callback):
+        def on_step_start(self, trainer, batch):
+            return batch | {"targets": 0 * batch["targets"]} if trainer.step >= 16 else batch
+
+    trainer = paced(config, Pace(monkeypatch, save=6), "train.budget_seconds=26.1", "train.eval_every=8")
+    trainer.callbacks.append(Harm())
+    result = trainer.fit()
+    losses = {row["step"]: row["val_loss"] for row in trainer.history() if "val_loss" in row}
+    assert min(losses, key=losses.get) == 16 and 16 not in trainer.store.steps()
+    assert trainer.progress.best_val_loss == losses[result.best_step] == result.val_loss > losses[16]
+    assert "Step 16 is the best so far, but" in trainer.directory.log.read_text()
 
 
 def test_a_resumed_run_keeps_the_time_spent_and_a_larger_budget_extends_it(config, monkeypatch):
@@ -194,6 +210,14 @@ def test_the_picks_fit_round_any_one_size(given):
     key, value = given.removeprefix("model.").split("=")
     model = picks(60, given).model
     assert str(getattr(model, key)) == value and model.embedding_dropout == model.dropout
+
+
+def test_the_tables_fit_the_memory_and_a_small_text_has_many_steps_an_epoch():
+    config = resolve(maxtrn.load_config("budget", ["model.vocab_size=258"]))
+    roomy, tight = (sizing.sized_for(config, 4e12, 10**9, dict.fromkeys(AXES, 1), size)[0] for size in (2**30, 2**24))
+    assert tight.model.ngram_rows * 7 * 16 * 4 == pytest.approx(2**24, rel=0.01)
+    assert roomy.model.ngram_rows == 2**19 - 1
+    assert sizing.sized_for(config, 4e12, 8000, dict.fromkeys(AXES, 1))[0].data.batch_size * 128 < 8000 / 20
 
 
 def test_a_text_that_repeats_is_validated_just_before_epochs_end(corpus, tmp_path, monkeypatch):
