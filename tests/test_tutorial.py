@@ -4,7 +4,6 @@ import io
 import json
 import re
 import shlex
-import shutil
 
 import numpy as np
 import pytest
@@ -19,16 +18,17 @@ pytestmark = pytest.mark.slow
 
 def test_the_tutorial_works_in_the_order_written(tmp_path, monkeypatch, capsys):
     """It is made quick with a fiftieth of the steps, and a smaller model and validation set."""
-    for folder in ("docs", "examples"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs/tutorial.md").read_text()
     page = re.sub(r"train\.steps=(\d+)", lambda found: f"train.steps={max(1, int(found[1]) // 50)}", page)
     small = ["mesh.cpu_devices=1", "model.layers=1", "data.batch_size=4", "data.holdout_max_tokens=512"]
     small += ["train.sample_tokens=0", "optimizer.name=adamw"]
-    page = page.replace('["run.dir=runs/python"', f'[*{small}, "run.dir=runs/python"')
+    page = page.replace('["run.dir=runs/first_program"', f'[*{small}, "run.dir=runs/first_program"')
     commands = [line for block in re.findall(r"```sh\n(.*?)```", page, re.DOTALL) for line in block.splitlines()]
-    for _, verb, recipe, *words in map(shlex.split, commands):
+    for program, verb, recipe, *words in map(shlex.split, commands):
+        if program == "python":  # It prints a text, which the shell would put in the file that ends the line.
+            (tmp_path / words[-1]).write_text(python(verb, recipe).stdout)
+            continue
         defaults = ["train.steps=6", *small] if verb == "train" else []
         given = [word.partition("=")[0] for word in words]
         more = [word for word in defaults if word.partition("=")[0] not in given]
@@ -36,7 +36,7 @@ def test_the_tutorial_works_in_the_order_written(tmp_path, monkeypatch, capsys):
         assert status == 0, err
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], made := {})
     assert made["result"].steps == 1 and json.loads((tmp_path / "runs/base/summary.json").read_text())["steps"] == 8
-    assert (tmp_path / "compare.html").exists() and (tmp_path / "my_model/config.json").exists()
+    assert (tmp_path / "compare.html").exists() and (tmp_path / "base_model/config.json").exists()
 
 
 def shrink(name):

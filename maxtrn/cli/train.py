@@ -86,7 +86,8 @@ def _report(trainer: "Trainer", result: "Result", sample: str | None) -> None:
     figures = {"Training loss": result.loss, "Validation loss": result.val_loss, "Bits per byte": result.val_bpb}
     if train.needs.rewards:  # Its loss says nothing of how well it has learned.
         figures = {"Validation reward": result.val_reward}
-    figures |= {name: trainer.progress.validation.get(f"val_{name.lower()}") for name in ("Accuracy", "F1", "Margin")}
+    validation = trainer.progress.final_validation
+    figures |= {name: validation.get(f"val_{name.lower()}") for name in ("Accuracy", "F1", "Margin")}
     for name, value in figures.items():
         if value is not None:
             print(f"{name}: {value:.4f}")
@@ -95,7 +96,8 @@ def _report(trainer: "Trainer", result: "Result", sample: str | None) -> None:
     if train.budget_seconds:
         charged = result.train_seconds
         free = trainer.progress.free_seconds
-        print(f"Time: {charged:.2f} s of {train.budget_seconds:g} for {result.steps:,} steps, after {free:.1f} s free")
+        spent = f"{charged:.2f} s of {train.budget_seconds:g} for {result.steps:,} steps"
+        print(f"Time: {spent}, after {free:.1f} s of start-up that was not charged")
     if sample is not None:
         print(f"Sample:\n{printable(train.sample_prompt + sample)}\n")
     print(f"Run directory: {printable(str(result.run_dir))}")

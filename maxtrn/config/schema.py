@@ -459,6 +459,7 @@ class OptimizerConfig:
         "rate. Unset or 0: they are updated whole, as embeddings are.",
         FIXED,
         least=0,
+        most=10,
     )
     weight_decay: float = setting(
         0.1,

@@ -10,7 +10,7 @@ from maxtrn.errors import InputError
 from maxtrn.hardware.chips import GIB, MACHINES, Chip, Machine
 from maxtrn.hardware.runtime import Device
 
-INSTALL = 'On Linux, run `pip install ".[compile]"` in maxtrn\'s folder. It needs no GPU and no driver.'
+INSTALL = 'On Linux, run `pip install "maxtrn[compile]"`. It needs no GPU and no driver.'
 _PLUGINS = ("jax-cuda13-pjrt", "jax-cuda12-pjrt")
 _OLDEST_JAX = (0, 10, 2)
 _NEWEST_JAX = (0, 11, 2)  # Later releases cannot compile a call to cuDNN without a GPU.

@@ -120,7 +120,7 @@ def _harness_task(name: str, setting: str, options: TaskOptions) -> Task:
     if not importlib.util.find_spec("lm_eval"):
         raise InputError(
             f"{setting}: {name} is no file in CORE's forms, and no folder with a {LIST_FILE}. If it is a task of "
-            "lm-evaluation-harness, install that with maxtrn's extra `eval`: pip install '.[eval]'."
+            "lm-evaluation-harness, install that with maxtrn's extra `eval`: pip install 'maxtrn[eval]'."
         )
     from maxtrn.inference.tasks.harness import HarnessTask
 

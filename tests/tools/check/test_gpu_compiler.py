@@ -306,7 +306,7 @@ def test_a_step_that_does_not_fit_is_a_finding_by_the_compilers_figure(capsys):
         ("--compile --hardware trn2", (0, 11, 2), "for the NVIDIA machines (h100,"),
         ("--compile --hardware mi300x", (0, 11, 2), "not mi300x"),
         ("--compile --hardware h100", (0, 12, 1), "needs JAX 0.10.2 to 0.11.2, and this is"),
-        ("--compile --hardware h100", (0, 11, 2), 'is missing. On Linux, run `pip install ".[compile]"`'),
+        ("--compile --hardware h100", (0, 11, 2), 'is missing. On Linux, run `pip install "maxtrn[compile]"`'),
     ],
 )
 def test_where_it_cannot_compile_it_says_what_to_install(arguments, version, message, capsys, monkeypatch):
