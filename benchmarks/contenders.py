@@ -46,6 +46,8 @@ def maxtrn_steps(name: str, config: Config) -> Ready:
     loop, batch = trainer.steps(), trainer.layout.shard_batch(trainer.next_batch())
 
     def bare() -> None:
+        # It shares the loop's process, whose peak would otherwise count a second set of temporaries.
+        trainer._stepper.prepare_memory(config.data.batch_size)
         trainer.state, metrics = trainer.train_step(trainer.state, batch, learning_rate=np.float32(3e-4))
         jax.block_until_ready(metrics)
 

@@ -71,6 +71,11 @@ class Stepper:
             self._temporary_bytes = {rows: temporary_bytes([program], self._state_bytes) for rows, program in compiled}
         self._traced = []
 
+    def prepare_memory(self, rows: int) -> None:
+        """On a CPU, releases the last step's temporaries if they would pile up. Call it just before a step."""
+        if rows in self._temporary_bytes:
+            self._workspace.prepare(self._temporary_bytes[rows], len(self._run.setup.layout.mesh.local_devices))
+
     def step(
         self, batches: BatchSource, pace: Pace, stop: StopRequest, callbacks: Callbacks, *, is_first: bool
     ) -> Row | None:
@@ -97,8 +102,7 @@ class Stepper:
         learning_rate = run.setup.schedule(progress.step + 1, budget_used) * math.sqrt(rows / data.batch_size)
         learning_rate *= progress.rewarming
         placed = run.setup.layout.shard_batch(batch, rows)
-        if rows in self._temporary_bytes:
-            self._workspace.prepare(self._temporary_bytes[rows], len(run.setup.layout.mesh.local_devices))
+        self.prepare_memory(rows)
 
         run.must_reload = True  # If anything raises now, the arrays and the counts may disagree.
         with watchdog.waiting_for_others(jax.process_count() > 1):
