@@ -85,6 +85,15 @@ def accelerator_in_use() -> host.Accelerator | None:
     return None if _asked_for_cpu() else host.installed_accelerator()
 
 
+def reuse_freed_memory() -> None:
+    """On a CPU, keep a program's freed temporaries for the next. Call it before JAX starts its threads.
+
+    It is not for a user's own loop, in which nothing would release them as they pile up.
+    """
+    if not accelerator_in_use():
+        heap.keep_freed_memory()
+
+
 def start(cpu_devices: int = 1, options: RuntimeOptions | None = None) -> list[Device]:
     """Set the accelerator's default variables, start JAX, and return all of the job's devices.
 
@@ -104,7 +113,6 @@ def start(cpu_devices: int = 1, options: RuntimeOptions | None = None) -> list[D
         if accelerator.vendor == "neuron":
             _put_own_programs_on_path()
     else:
-        heap.keep_freed_memory()
         set_variables(environment.cpu_defaults(os.environ))
     default_cpu_devices = 1 if jax.distributed.is_initialized() else host.cores()
     with contextlib.suppress(RuntimeError):  # JAX is running already.

@@ -203,6 +203,7 @@ def load(
     with protected(source):
         log_step(source)
         tokenizer = source.tokenizer()
+        runtime.reuse_freed_memory()
         layout = dataclasses.replace(Layout.create(batch_size=1, **mesh), tied_table=source.shape.tie_embeddings)
         definition, arrays = place(source, layout)
     params = {name: arrays[name] for name in definition.params}

@@ -69,6 +69,7 @@ def make_layout(config: Config) -> Layout:
             return False  # Sampling waits for memory, and each more replica on a CPU would read all the weights again.
         return most_replicas > 0 and most_replicas % replicas == 0
 
+    runtime.reuse_freed_memory()
     devices = find_devices(config.mesh, suits, runtime_options(config))
     _check_same_settings(config)
     wiring = wiring_of(devices)

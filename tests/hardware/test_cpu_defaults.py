@@ -67,3 +67,12 @@ def test_freed_temporaries_do_not_pile_up(tmp_path):
     """A device's logits take 128 MiB. With nothing released, the process grew by several times that."""
     resident = [int(size) for size in python("-c", STEPS, tmp_path).stdout.splitlines()[-1].split()]
     assert len(resident) == 8 and max(resident) - resident[0] < 400
+
+
+def test_a_users_own_loop_leaves_malloc_as_it_is(monkeypatch):
+    told = []
+    monkeypatch.setattr(runtime.heap, "keep_freed_memory", lambda: told.append(True))
+    maxtrn.Layout.create()
+    assert not told
+    make_layout(resolve(maxtrn.load_config("base")))
+    assert told
