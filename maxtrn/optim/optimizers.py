@@ -17,7 +17,7 @@ from maxtrn.layers.ngrams import is_ngram_table
 from maxtrn.models.definition import Arrays, ParameterInfo
 from maxtrn.optim.averaging import averaging
 from maxtrn.optim.orthogonal import orthogonalised
-from maxtrn.optim.sparse import Optimizer, WithSparseTables
+from maxtrn.optim.sparse import Optimizer, WithSparseTables, without
 from maxtrn.registry import OPTIMIZERS
 
 Parameters = Mapping[str, ParameterInfo]
@@ -27,7 +27,7 @@ Group = Literal["vector", "head", "embedding", "matrix"]
 def make_optimizer(config: OptimizerConfig, params: Parameters) -> Optimizer:
     """Build the configured optimizer. Its `update` takes the step's rate as the keyword `learning_rate`."""
     tables = tuple(filter(is_ngram_table, params)) if config.ngram_lr else ()
-    dense = _for_whole_arrays(config, {name: info for name, info in params.items() if name not in tables})
+    dense = _for_whole_arrays(config, without(params, tables))
     return WithSparseTables(dense, tables, config.ngram_lr or 0) if tables else dense
 
 

@@ -1,12 +1,12 @@
 """`optimizer.ngram_lr`: Adagrad on only those rows of the n-gram tables that a step has looked up.
 
-A dense update reads and writes every row, so its cost limits the tables to a few thousand rows. This one costs the same
-whatever their size.
+A dense update reads and writes every row, so its cost grows with the tables. This one costs the same whatever their
+size.
 """
 
 import dataclasses
-from collections.abc import Collection
-from typing import NamedTuple, TypeAlias
+from collections.abc import Collection, Mapping
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ import optax
 
 from maxtrn.layers.ngrams import Lookups
 from maxtrn.models.definition import Arrays
+
+Value = TypeVar("Value")
 
 # Every row starts as if it had been seen this often, which keeps a slight first gradient from moving it a whole step.
 _PRIOR_LOOKUPS = 1.0
@@ -62,5 +64,6 @@ class WithSparseTables:
 Optimizer: TypeAlias = optax.GradientTransformation | WithSparseTables
 
 
-def without(params: Arrays, names: Collection[str]) -> Arrays:
-    return {name: array for name, array in params.items() if name not in names}
+def without(by_name: Mapping[str, Value], names: Collection[str]) -> dict[str, Value]:
+    """Returns what `by_name` has for each parameter, such as its array or its shape, but for the tables `names`."""
+    return {name: value for name, value in by_name.items() if name not in names}

@@ -157,7 +157,7 @@ class Accumulation:
 
     @property
     def _dense(self) -> dict[str, ParameterInfo]:
-        return {name: info for name, info in self.model.params.items() if name not in self.sparse}
+        return without(self.model.params, self.sparse)
 
     def _differentiate(self, state: TrainState, rows: Batch, key: jax.Array) -> tuple[Arrays, Totals]:
         def total(dense: Arrays, zeros: list[Arrays] | None) -> tuple[jax.Array, tuple[Loss, Statistics, list[Arrays]]]:

@@ -70,8 +70,7 @@ def make_train_step(
     # Under ZeRO-1 each replica updates its own share of the weights, which are gathered at the end.
     shares = {
         name: layout.optimizer_sharding(name, info.shape, info.axes)
-        for name, info in model.params.items()
-        if name not in tables
+        for name, info in without(model.params, tables).items()
     }
 
     @jax.named_scope("optimizer")
@@ -115,8 +114,9 @@ def make_train_step(
         if sparse:
             opt_state = SparseState({}, opt_state)
             for name in tables:
-                rows = sparse.update_rows(state.params[name], squares[name], lookups[name], is_applied)
-                params[name], opt_state.squares[name] = rows
+                params[name], opt_state.squares[name] = sparse.update_rows(
+                    state.params[name], squares[name], lookups[name], is_applied
+                )
         updated = model.updated_state(state.frozen, totals.statistics)
         frozen = state.frozen | {name: select(updated[name], state.frozen[name]) for name in totals.statistics}
         return TrainState(step, params, frozen, opt_state, state.seed), metrics

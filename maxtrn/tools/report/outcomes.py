@@ -56,8 +56,7 @@ def scores(cell: Cell, summary: JsonObject, status: RunStatus | None, ranked_by:
     for name, curve in cell.curves.items():
         if name in ("loss", "reward") or name.startswith("val_"):
             found[name] = (curve.values[-1], curve.steps[-1])
-    other_steps = {"best_val_loss": _whole(summary.get("best_step")), "start_val_loss": 0}
-    other_steps["loss"] = steps
+    other_steps = {"best_val_loss": _whole(summary.get("best_step")), "start_val_loss": 0, "loss": steps}
     scored_step = _whole(summary.get("best_step")) if summary.get("ended_on_best") else steps
     for name, value in summary.items():
         if value is not None:

@@ -137,7 +137,7 @@ def summary(run: Run, startup_seconds: float) -> JsonObject:
     layout = run.setup.layout
     result = progress.result(run.directory.path, run.config.data.seq_len, interrupted=False)
     peak_bytes, total_bytes = device_memory(layout)
-    validation = progress.best_validation if progress.ended_on_best else progress.validation
+    validation = progress.final_validation
     return {
         "steps": result.steps,
         "loss": result.loss,
