@@ -26,7 +26,8 @@ def start_epoch_if_due(run: Run, rows_per_epoch: int) -> None:
     """
     progress = run.progress
     config = run.config
-    if not isinstance(run.state.opt_state, SparseState) or config.model.init_from:  # Those tables hold other text too.
+    holds_other_text = config.model.init_from and not config.train.continue_job
+    if not isinstance(run.state.opt_state, SparseState) or holds_other_text:
         return
     left = _rows_left(run) / rows_per_epoch
     if left < _LEAST_TO_REFILL:

@@ -103,6 +103,14 @@ def test_each_epoch_refills_the_tables_the_last_is_whole_and_a_resumed_run_agree
     assert learning(tmp_path / "broken") == learning(tmp_path / "run")
     assert_same(dataclasses.astuple(resumed.state), dataclasses.astuple(whole.state))
 
+    first = maxtrn.Trainer(config(*overrides, f"run.dir={tmp_path / 'first'}"))
+    next(metrics for metrics in first.steps() if metrics["step"] == 2)
+    first.close()
+    job = f"model.init_from={tmp_path / 'first'}", "train.continue_job=true", f"run.dir={tmp_path / 'continued'}"
+    continued = maxtrn.Trainer(config(*overrides, *job))
+    continued.fit()
+    assert_same(continued.state.params, whole.state.params)
+
     # The tables of a model to start from hold other text, so they are never emptied.
     seen = Lookups()
     start = f"model.init_from={tmp_path / 'run'}", f"run.dir={tmp_path / 'tuned'}"
