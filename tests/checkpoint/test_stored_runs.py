@@ -14,7 +14,7 @@ from helpers import ROOT, cli
 from maxtrn.tools.sweep import runs
 
 STORED = ROOT / "tests" / "stored"
-SLOW = ("2-budget", "2-chat", "2-chat-data2", "2-checked-cache", "2-classifier", "2-dpo", "2-lora-held")
+SLOW = ("2-budget", "2-chat", "2-chat-data2", "2-checked-cache", "2-classifier", "2-dpo", "2-lora-held", "2-sparse")
 
 
 @pytest.mark.parametrize(

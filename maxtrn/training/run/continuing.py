@@ -57,9 +57,10 @@ class Job:
                 "Set train.steps to the whole job's length, or train.continue_job=false."
             )
         rows = step * config.data.batch_size if samples is None else samples
-        self.progress = Progress(step=step, rows=rows, inherited_rows=rows)
         self._has_no_count = samples is None
         self.checkpoint = own_checkpoint(source)
+        skipped = self.checkpoint.metadata["progress"]["skipped_rows"] if self.checkpoint and samples else 0
+        self.progress = Progress(step=step, rows=rows, inherited_rows=rows - skipped, skipped_rows=skipped)
         changed = self._changed(_STATE_KEYS)
         if config.lora.is_quantised:
             changed += self._changed(("lora.base_precision",))
@@ -102,7 +103,7 @@ class Job:
         moments = "" if self.obstacle else "the optimizer's state, "
         line = (
             f"train.continue_job: {self._source.name} gives the weights, {moments}step {progress.step:,} of the "
-            f"schedule and {progress.rows:,} samples{counted}."
+            f"schedule and {progress.trained_rows:,} samples{counted}."
         )
         if self.obstacle:
             line += (

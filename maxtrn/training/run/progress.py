@@ -82,7 +82,7 @@ class Progress:
 
     step: int = 0
     rows: int = 0  # Rows consumed. This is the whole state of the data loader.
-    inherited_rows: int = 0  # Those of them that another job consumed, if this run continues one.
+    inherited_rows: int = 0  # Those of them that another job trained on, if this run continues one.
     skipped_rows: int = 0  # Those of them that were passed over, so that the run ends on a whole epoch.
     loss: float | None = None
     skipped_steps: int = 0
@@ -120,7 +120,7 @@ class Progress:
     @property
     def has_trained(self) -> bool:
         """Whether this run has taken a step of its own."""
-        return self.rows > self.inherited_rows
+        return self.trained_rows > self.inherited_rows
 
     @property
     def trained_rows(self) -> int:

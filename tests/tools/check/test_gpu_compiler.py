@@ -252,6 +252,16 @@ def test_a_dropless_expert_runs_only_on_the_blocks_that_its_tokens_fill():
 
 
 @needs_compiler
+def test_sparse_tables_compile_and_their_gradients_are_never_sent_whole():
+    tables = "model.ngrams=2 model.ngram_rows=1000003 mesh.data=2 data.batch_size=2"
+
+    def sent_bytes(more):
+        return sum(one["sent_bytes"] for one in compiled(f"{tables} {more}")[0]["collectives"])
+
+    assert sent_bytes("optimizer.ngram_lr=0.2") < sent_bytes("") / 10
+
+
+@needs_compiler
 @pytest.mark.parametrize("machine", ["a100", "l40s", "b200"])
 def test_the_other_generations_compile(machine):
     figures = compiled("data.batch_size=1", machine)[0]

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import maxtrn
-from helpers import assert_close, assert_same, learning, refused
+from helpers import assert_close, assert_same, learning, refused, tiny
 from meshes import make_batch, make_setup
+from servers import two_processes
 
 TABLES = ["ngrams.tables.0.table", "ngrams.tables.1.table"]
 MODEL = "model.layers=2 model.ngrams=3 model.ngram_rows=101 optimizer.clip_norm=0"
@@ -103,19 +104,36 @@ def test_each_epoch_refills_the_tables_the_last_is_whole_and_a_resumed_run_agree
     assert learning(tmp_path / "broken") == learning(tmp_path / "run")
     assert_same(dataclasses.astuple(resumed.state), dataclasses.astuple(whole.state))
 
-    first = maxtrn.Trainer(config(*overrides, f"run.dir={tmp_path / 'first'}"))
-    next(metrics for metrics in first.steps() if metrics["step"] == 2)
-    first.close()
-    job = f"model.init_from={tmp_path / 'first'}", "train.continue_job=true", f"run.dir={tmp_path / 'continued'}"
-    continued = maxtrn.Trainer(config(*overrides, *job))
-    continued.fit()
-    assert_same(continued.state.params, whole.state.params)
+    for last in (2, steps - 2):  # A job is taken over before the skip, and after it.
+        first = maxtrn.Trainer(config(*overrides, f"run.dir={tmp_path / 'first'}"))
+        next(metrics for metrics in first.steps() if metrics["step"] == last)
+        first.close()
+        job = f"model.init_from={tmp_path / 'first'}", "train.continue_job=true", f"run.dir={tmp_path / str(last)}"
+        continued = maxtrn.Trainer(config(*overrides, *job))
+        continued.fit()
+        assert_same(continued.state.params, whole.state.params)
+        assert learning(tmp_path / str(last))[-2] == learning(tmp_path / "run")[-2]
 
     # The tables of a model to start from hold other text, so they are never emptied.
     seen = Lookups()
     start = f"model.init_from={tmp_path / 'run'}", f"run.dir={tmp_path / 'tuned'}"
     maxtrn.Trainer(config(*overrides, *start), [seen]).fit()
     assert seen.counts == [tokens * (step + 1) for step in range(steps)]
+
+
+@pytest.mark.slow
+def test_two_processes_fill_and_empty_the_tables_as_one_does(config, corpus, tmp_path):
+    overrides = *SPARSE, "data.epoch_multiple=8"
+    epoch = maxtrn.Trainer(config(*overrides, f"run.dir={tmp_path / 'probe'}")).data.rows_per_epoch // 8
+    overrides += (f"train.steps={2 * epoch + epoch // 2}",)
+    alone = maxtrn.Trainer(config(*overrides))
+    alone.fit()
+    spread = tiny(corpus, tmp_path / "both", *overrides, "mesh.cpu_devices=2", "mesh.fsdp=2")
+    for status, _, err in two_processes(tmp_path, "-m", "maxtrn.train", "base", *spread):
+        assert status == 0, err
+    assert alone.progress.skipped_rows
+    for got, expected in zip(learning(tmp_path / "both"), learning(tmp_path / "run"), strict=True):
+        assert got == pytest.approx(expected, 1e-3)
 
 
 @pytest.mark.parametrize(
