@@ -46,7 +46,8 @@ def temporary_bytes(work: Workload) -> dict[str, float]:
     head_gradient_bytes = 4 * work.subject.trained_share * (2 if has_fsdp else 1)
     head = work.vocabulary * work.shape.width * (work.activation_bytes + head_gradient_bytes)
     loss = head + 1.5 * min(4 * work.logits, chunk_bytes(work.config.kernels, "gpu"))
-    activations = saved + max(0, backward_pass - loss / 2)
+    # The layers' backward pass reuses the loss's memory, but for the head's gradient if FSDP does not scatter that.
+    activations = saved + max(0, backward_pass - (loss if has_fsdp else loss / 2))
     return {"gradients": gradients, "weight_copies": copies, "activations": activations, "loss": loss}
 
 
