@@ -59,6 +59,8 @@ def test_notebook_runs(tmp_path):
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any('<progress value="60" max="60">' in data.get("text/html", "") for data in shown)
     assert any("image/png" in data for data in shown)
+    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", []))
+    assert "validation loss" in printed and "Warning" not in printed
     assert learning(tmp_path / "runs" / "tour")[-1]["val_bpb"] < 6
 
 
