@@ -4,6 +4,7 @@
     maxtrn train configs/grpo.py data.train=YOUR_PROMPTS rl.rewards=YOUR_FILE.py:FUNCTION rl.max_tokens=128
 
 As it is, the model learns to answer small sums and stop. `rl.max_tokens` suits those, so raise it for longer answers.
+With prompts of your own, also set `train.sample_prompt`, whose reply is printed at the end.
 """
 
 from ml_collections import ConfigDict

@@ -124,6 +124,8 @@ class BetweenSteps:
         progress = run.progress
         if self._stop.exchange() or not self._pace.has_time("validation"):
             return False
+        if not progress.has_trained:  # Nothing has been shown yet, and this may take minutes.
+            log.info("Validating the model that the run starts from")
         self._callbacks.call("on_eval_start")
         with self._pace.timing("validation"):
             row = run.evaluate(self._validation_batches())

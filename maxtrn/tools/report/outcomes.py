@@ -160,4 +160,14 @@ def rank_runs(results: Results, earlier: Sequence[Ranking | None]) -> None:
     # Without their runs, only the settings are compared. Unlike a sweep's, these may be meant to differ in size.
     scored = [trial for trial in trials.values() if trial.settings and score.of_runs(trial.runs)]
     apart = Record(trials=[Trial(trial.number, trial.settings) for trial in scored])
-    results.card.notices += [it for it in comparability_warnings(apart, score) if it not in results.card.notices]
+    warnings = [*comparability_warnings(apart, score), *_length_warnings(scored)]
+    results.card.notices += [it for it in warnings if it not in results.card.notices]
+
+
+def _length_warnings(trials: Sequence[Trial]) -> list[str]:
+    """Returns a warning if the finished runs of `trials` differ in length by over a tenth, and none had a budget."""
+    tokens = [count for trial in trials for count in Score("tokens").of_runs(trial.runs)]
+    has_budget = any(trial.settings.get("train.budget_seconds") for trial in trials)
+    if has_budget or not tokens or max(tokens) <= 1.1 * min(tokens):
+        return []
+    return [f"The runs trained on {min(tokens):,.0f} to {max(tokens):,.0f} tokens, which favours the longer ones."]

@@ -124,6 +124,7 @@ class Rollouts:
         at_once = config.rl.prompts_at_once(config.data.batch_size, copies)
         state, step = self._present()
         batches = validation_batches(self._corpus.valid, self._corpus.tokenizer, config.data, at_once)
+        log.info("Sampling completions of the validation's prompts")
         done = 0
         while True:
             with processes.together():

@@ -315,6 +315,22 @@ def test_runs_of_any_release_are_ranked_and_warned_of(tmp_path):
         assert ["different text" in notice for notice in results.card.notices] == [True]
 
 
+@pytest.mark.parametrize(
+    ("tokens", "budget", "notices"),
+    [
+        (3000, None, ["The runs trained on 1,000 to 3,000 tokens, which favours the longer ones."]),
+        (1024, None, []),
+        (3000, 60, []),
+    ],
+)
+def test_a_ranking_says_when_the_runs_differ_in_length(tokens, budget, notices, tmp_path):
+    folders = [write_run(tmp_path / name, [9.0]) for name in "ab"]
+    for folder, count in zip(folders, (1000, tokens), strict=True):
+        (folder / "summary.json").write_text(json.dumps({"val_loss": 2.0, "tokens": count}))
+        (folder / "config.json").write_text(json.dumps({"train": {"budget_seconds": budget}}))
+    assert maxtrn.Report(*folders).results.card.notices == notices
+
+
 def test_nulls_are_gaps_or_nan_and_odd_lines_are_counted(tmp_path, monkeypatch):
     rows = [
         {"step": step, "loss": step / 7 if step % 9 else None, "mfu": None if step % 4 else 1} for step in range(99)

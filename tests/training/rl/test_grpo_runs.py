@@ -108,6 +108,8 @@ def test_each_step_samples_with_the_weights_that_it_trains_and_compiles_nothing(
 def test_the_log_leads_with_the_reward_and_the_run_keeps_its_completions(straight):
     log = straight.directory.log.read_text()
     assert f"step 1/12  reward {rewards(straight)[0]:.4f}  loss" in log and "step 0  validation reward 0." in log
+    assert log.count("Validating the model that the run starts from") == 1
+    assert log.count("Sampling completions of the validation's prompts") == len(rewards(straight, "val_reward"))
     first = [row for row in completions(straight) if row["step"] == 1]
     assert np.mean([row["reward"] for row in first]) == pytest.approx(rewards(straight)[0])
     assert len({json.dumps(row["prompt"]) for row in first}) == 4 and len({row["completion"] for row in first}) > 12
