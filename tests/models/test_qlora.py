@@ -111,6 +111,19 @@ def test_a_run_and_its_exports_have_the_base_that_it_was_trained_on(tuned, tmp_p
     np.testing.assert_allclose(open_model(tmp_path / "adapter").read(name, across_blocks)[0], whole[50:130, 3:9], 1e-5)
 
 
+@slow
+def test_gguf_and_megatron_exports_are_those_of_the_merged_model(tuned, tmp_path):
+    import gguf
+
+    folder, _ = tuned
+    merged = maxtrn.convert(folder / "run", tmp_path / "merged", merge=True)
+    theirs = reopened(merged)
+    assert_same_logits(maxtrn.load(maxtrn.convert(folder / "run", tmp_path / "megatron", format="megatron")), theirs)
+    file = maxtrn.convert(folder / "run", tmp_path / "model.gguf")
+    tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(file).tensors}
+    assert_same(tensors["blk.1.ffn_down.weight"], theirs.model.layers[1].mlp.down_proj.weight.data.numpy())
+
+
 def test_the_base_cannot_change_under_an_adapter(tuned, tmp_path):
     folder, _ = tuned
     with pytest.raises(maxtrn.InputError, match="gives the adapters another base"):
