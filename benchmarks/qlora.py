@@ -20,7 +20,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTH = 512
 SETTINGS = [
     *(f"model.init_from={MODEL}", "lora.rank=16", "optimizer.lr=0.001", "train.precision=fp32", "train.remat=none"),
-    *(f"data.seq_len={LENGTH}", "data.batch_size=1", "data.overlong=truncate", "data.holdout_max_tokens=6144"),
+    *(f"data.seq_len={LENGTH}", "data.batch_size=1", "data.overlong=truncate", "data.holdout_max_tokens=32768"),
     *("train.eval_every=0", "train.log_every=1000", "train.sample_tokens=0", "train.tensorboard=false"),
 ]
 
