@@ -20,6 +20,7 @@ _M_MMAP_MAX = -4
 _M_ARENA_MAX = -8
 _MOST_KEPT = 256 * 2**20  # Of freed temporaries, between two steps.
 _MARGIN = 32 * 2**20  # For all else that a step allocates.
+_PATIENCE = 2e-10  # Seconds of waiting for XLA to free a block, for each of its bytes. A step takes far longer.
 
 
 @functools.cache
@@ -63,6 +64,7 @@ class Workspace:
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._most_resident = 0
+        self._resident_without = sys.maxsize  # The resident bytes just after temporaries were last released.
         self._first_page = sys.maxsize  # The lowest address that temporaries may have had.
 
     def prepare(self, block_bytes: int, blocks: int) -> None:
@@ -70,7 +72,20 @@ class Workspace:
         library = _glibc()
         if not library or self._process.memory_info().rss <= self._most_resident:
             return
-        time.sleep(0.002)  # XLA frees a step's temporaries just after it says that the results are ready.
+        self._release(library, block_bytes, blocks)
+        # XLA frees a step's temporaries just after it says that the results are ready, so a block may still be in use.
+        # The process may also have grown for another reason, so the wait has an end.
+        deadline = time.monotonic() + block_bytes * _PATIENCE
+        while self._process.memory_info().rss - self._resident_without > block_bytes // 2:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.001)
+            self._release(library, block_bytes, blocks)
+        self._resident_without = self._process.memory_info().rss
+        self._most_resident = self._resident_without + min(blocks * block_bytes, _MOST_KEPT) + _MARGIN
+
+    def _release(self, library: ctypes.CDLL, block_bytes: int, blocks: int) -> None:
+        """Returns all freed memory to the operating system, and leaves room in the heap for the next `blocks`."""
         # Holding as much as the program needs keeps the heap from shrinking below that. It can then be marked for
         # huge pages, which are faulted in ten times as fast.
         requests = (library.malloc(block_bytes + mmap.PAGESIZE) for _ in range(blocks))
@@ -81,4 +96,3 @@ class Workspace:
         for address, page in pages.items():
             library.madvise(page, block_bytes - block_bytes % mmap.PAGESIZE, mmap.MADV_DONTNEED)
             library.free(address)
-        self._most_resident = self._process.memory_info().rss + min(blocks * block_bytes, _MOST_KEPT) + _MARGIN

@@ -69,6 +69,26 @@ def test_freed_temporaries_do_not_pile_up(tmp_path):
     assert len(resident) == 8 and max(resident) - resident[0] < 400
 
 
+FREED_LATE = """
+import ctypes, threading, psutil
+from maxtrn.hardware import heap
+heap.keep_freed_memory()
+library, workspace, size = heap._glibc(), heap.Workspace(), 2**30
+workspace.prepare(size, 1)
+before = psutil.Process().memory_info().rss
+block = library.malloc(size)
+ctypes.memset(block, 1, size)
+threading.Timer(0.02, library.free, [block]).start()
+workspace.prepare(size, 1)
+print((psutil.Process().memory_info().rss - before) >> 20)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep freed memory")
+def test_a_block_that_is_freed_late_is_released_before_the_next_step():
+    assert int(python("-c", FREED_LATE).stdout) < 100
+
+
 def test_a_users_own_loop_leaves_malloc_as_it_is(monkeypatch):
     told = []
     monkeypatch.setattr(runtime.heap, "keep_freed_memory", lambda: told.append(True))
