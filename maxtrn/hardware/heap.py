@@ -20,7 +20,7 @@ _M_MMAP_MAX = -4
 _M_ARENA_MAX = -8
 _MOST_KEPT = 256 * 2**20  # Of freed temporaries, between two steps.
 _MARGIN = 32 * 2**20  # For all else that a step allocates.
-_PATIENCE = 2e-10  # Seconds of waiting for XLA to free a block, for each of its bytes. A step takes far longer.
+_WAIT_SECONDS_PER_BYTE = 2e-10  # The longest wait for XLA to free a block. A step takes far longer.
 
 
 @functools.cache
@@ -64,7 +64,7 @@ class Workspace:
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._most_resident = 0
-        self._resident_without = sys.maxsize  # The resident bytes just after temporaries were last released.
+        self._resident_after_release = sys.maxsize  # In bytes. Before the first release there is nothing to wait for.
         self._first_page = sys.maxsize  # The lowest address that temporaries may have had.
 
     def prepare(self, block_bytes: int, blocks: int) -> None:
@@ -75,14 +75,14 @@ class Workspace:
         self._release(library, block_bytes, blocks)
         # XLA frees a step's temporaries just after it says that the results are ready, so a block may still be in use.
         # The process may also have grown for another reason, so the wait has an end.
-        deadline = time.monotonic() + block_bytes * _PATIENCE
-        while self._process.memory_info().rss - self._resident_without > block_bytes // 2:
+        deadline = time.monotonic() + block_bytes * _WAIT_SECONDS_PER_BYTE
+        while self._process.memory_info().rss - self._resident_after_release > block_bytes // 2:
             if time.monotonic() > deadline:
                 break
             time.sleep(0.001)
             self._release(library, block_bytes, blocks)
-        self._resident_without = self._process.memory_info().rss
-        self._most_resident = self._resident_without + min(blocks * block_bytes, _MOST_KEPT) + _MARGIN
+        self._resident_after_release = self._process.memory_info().rss
+        self._most_resident = self._resident_after_release + min(blocks * block_bytes, _MOST_KEPT) + _MARGIN
 
     def _release(self, library: ctypes.CDLL, block_bytes: int, blocks: int) -> None:
         """Returns all freed memory to the operating system, and leaves room in the heap for the next `blocks`."""
